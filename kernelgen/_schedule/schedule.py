@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._ir.expr import Buffer
+from kernelgen._ir.expr import Buffer, Var
 from kernelgen._origin import Origin, user_origin
 from kernelgen._schedule import dataflow
 from kernelgen._schedule.plan import Plan, listing, refuse
+from kernelgen._schedule.script import Script
 from kernelgen._schedule.stage import Stage, describe_call, parse_scope
+from kernelgen._schedule.trace import Trace, recorded
 from kernelgen._tensor.axis import IterVar
+from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp, definitions_of
-from kernelgen._tensor.tensor import Operation, Tensor, producers_first
+from kernelgen._tensor.tensor import Operation, Tensor, producers_first, tensor_of
 
 
 class Schedule:
@@ -22,6 +27,7 @@ class Schedule:
         self._outputs = list(outputs)
         self._stages: list[Stage] = []
         self._by_buffer: dict[Buffer | None, Stage] = {}
+        self._trace = Trace()
         ops = producers_first(outputs)
         needed = {
             definition: op._is_running(definition, timing)
@@ -48,6 +54,29 @@ class Schedule:
     def __contains__(self, key: object) -> bool:
         return _buffer_of(key) in self._by_buffer
 
+    def find(self, name: str, occurrence: int = 0) -> Any:
+        """The tensor or symbolic size of that name, such as one made inside an operator.
+
+        `occurrence` chooses among several of one name: producers first, and then those that primitives added.
+        """
+        matches = [item for item in self._findable() if item.name == name]
+        if occurrence not in range(len(matches)):
+            names = listing(list(dict.fromkeys(repr(item.name) for item in self._findable())), "and")
+            rule = f"This schedule has {len(matches) or 'nothing'} of that name."
+            raise refuse(describe_call("s", "find", name, occurrence=occurrence or None), rule, f"It has {names}.")
+        found = matches[int(occurrence)]
+        return PrimExpr(found) if isinstance(found, Var) else tensor_of(found)
+
+    def as_python(self) -> str:
+        """The calls that would make this schedule, as a script that leaves it in `s`.
+
+        The script knows the outputs by their names or, where those will not do as variables, as the list `outputs`.
+        """
+        return str(self._script())
+
+    __str__ = as_python
+
+    @recorded
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A copy of `tensor` in another scope, which `readers` read instead. Place it with `compute_at`."""
         origin = describe_call("s", "cache_read", tensor, scope, readers)
@@ -63,6 +92,7 @@ class Schedule:
         self._insert(self._stages.index(producer) + 1, cache)
         return cache.op.output(0)
 
+    @recorded
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
         """A new stage in another scope that computes `tensor`, whose own stage then only copies it.
 
@@ -82,6 +112,7 @@ class Schedule:
         caches = [cache.op.output(each.value_index if isinstance(each, Tensor) else 0) for each in tensors]
         return caches if isinstance(tensor, Sequence) else caches[0]
 
+    @recorded
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """A new stage with a partial result for each iteration of a reduction axis.
 
@@ -107,6 +138,17 @@ class Schedule:
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""
         return self
+
+    def _script(self) -> Script:
+        return Script(self._trace.steps, self._outputs, self._findable())
+
+    def _findable(self) -> list[Buffer | Var]:
+        """Primitives only add to the end of this."""
+        return [*self._variables, *filter(None, self._by_buffer)]
+
+    @functools.cached_property
+    def _variables(self) -> list[Var]:
+        return host_variables(producers_first(self._outputs))
 
     def _plans(self) -> list[Plan]:
         return [stage._plan for stage in self._stages]

@@ -15,6 +15,7 @@ from kernelgen._ir.printer import format_access
 from kernelgen._origin import Origin, user_origin
 from kernelgen._schedule.plan import Attachment, Mark, Plan, Request, listing, refuse
 from kernelgen._schedule.relations import Fuse, Relation, Split, split_extents
+from kernelgen._schedule.trace import recorded
 from kernelgen._tensor import arithmetic
 from kernelgen._tensor.axis import Axis, IterVar, axis_of
 from kernelgen._tensor.expression import index_of, operand
@@ -77,6 +78,7 @@ class Stage:
     def __repr__(self) -> str:
         return f"s[{self._plan.name}]"
 
+    @recorded
     def split(self, parent: IterVar, factor: object = None, nparts: object = None) -> tuple[IterVar, IterVar]:
         """Makes two loops of one: an inner one of `factor` iterations, or an outer one of `nparts`.
 
@@ -91,6 +93,7 @@ class Stage:
         outer, inner = self._split(self._plan.leaf(parent, origin), size, nparts is None, origin)
         return outer.public, inner.public
 
+    @recorded
     def fuse(self, *axes: IterVar) -> IterVar:
         """Makes one loop of adjacent ones.
 
@@ -115,6 +118,7 @@ class Stage:
         self._relate(Fuse(tuple(parents), (fused,)), origin)
         return fused.public
 
+    @recorded
     def reorder(self, *axes: IterVar) -> None:
         """Puts some loops in the given order, in the places that they held."""
         origin = self._call("reorder", *axes)
@@ -124,6 +128,7 @@ class Stage:
         order = iter(chosen)
         self._plan.leaves = [next(order) if axis in chosen else axis for axis in self._plan.leaves]
 
+    @recorded
     def tile(
         self, x_parent: IterVar, y_parent: IterVar, x_factor: object, y_factor: object
     ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
@@ -138,6 +143,7 @@ class Stage:
         self.reorder(*tiled)
         return tiled
 
+    @recorded
     def bind(self, ivar: IterVar, thread_ivar: IterVar) -> None:
         """Runs a loop's iterations on the blocks, threads or virtual threads of a `thread_axis`.
 
@@ -169,18 +175,22 @@ class Stage:
                 )
         plan.marks[axis] = mark
 
+    @recorded
     def vectorize(self, var: IterVar) -> None:
         """Runs a loop's iterations in the lanes of vectors. Its extent need not be the vector width."""
         self._hint("vectorize", "vectorized", var)
 
+    @recorded
     def unroll(self, var: IterVar) -> None:
         """Asks for a loop of constant extent to be unrolled."""
         self._hint("unroll", "unrolled", var)
 
+    @recorded
     def parallel(self, var: IterVar) -> None:
         """Runs a loop's iterations on all cores; on a device, each is a work-group."""
         self._hint("parallel", "parallel", var)
 
+    @recorded
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
         """Computes this stage inside a loop of a consumer, just the part that the iteration needs."""
         origin = self._call("compute_at", parent, scope)
@@ -200,6 +210,7 @@ class Stage:
         self._plan.attachment = Attachment(parent._plan, parent._plan.leaf(scope, origin), origin)
         self._plan.inlined_by = None
 
+    @recorded
     def compute_inline(self) -> None:
         """Stores nothing: every reader computes the element that it needs."""
         origin, plan = self._call("compute_inline"), self._plan
@@ -219,10 +230,12 @@ class Stage:
             )
         plan.attachment, plan.inlined_by = None, origin
 
+    @recorded
     def compute_root(self) -> None:
         """Computes the whole stage in a kernel of its own, which is the default."""
         self._plan.attachment = self._plan.inlined_by = None
 
+    @recorded
     def set_scope(self, scope: str) -> None:
         """Keeps an attached stage in "local" (one thread's), "shared" (one block's) or "global" memory.
 
@@ -234,12 +247,14 @@ class Stage:
             self._plan.computed(origin)
         self._plan.scope = known, origin
 
+    @recorded
     def set_store_predicate(self, predicate: object) -> None:
         """Chooses which thread stores a value that several hold. None is needed: one is chosen anyway."""
         origin = self._call("set_store_predicate", predicate)
         self._plan.computed(origin)
         self._plan.store_predicate = arithmetic.condition(operand(predicate)), origin
 
+    @recorded
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: object = None) -> None:
         """Gives a hint for a loop and what is inside it.
 
@@ -264,6 +279,7 @@ class Stage:
             raise refuse(origin, f"This pragma takes C source as a string, not {pragma_value!r}.")
         self._plan.pragmas.append(Request(axis, (name, pragma_value), origin))
 
+    @recorded
     def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
         """Pads an attached stage, so that the stride of `axis` is `offset` more than a multiple of `factor`."""
         origin = self._call("storage_align", axis, factor, offset)
@@ -276,12 +292,14 @@ class Stage:
         alignment = _whole_number(factor, 1, origin), _whole_number(offset, 0, origin)
         self._plan.alignments[axes.index(found)] = Request(found, alignment, origin)
 
+    @recorded
     def double_buffer(self) -> None:
         """Keeps two copies of an attached stage, and fills one for the next iteration while the other is read."""
         origin = self._call("double_buffer")
         self._plan.computed(origin)
         self._plan.double_buffered_by = origin
 
+    @recorded
     def prefetch(self, tensor: Tensor, var: IterVar, offset: int) -> None:
         """At each iteration of a loop, asks for the part of `tensor` that is read `offset` iterations later."""
         origin = self._call("prefetch", tensor, var, offset)
@@ -291,6 +309,7 @@ class Stage:
         request = tensor._buffer, _whole_number(offset, 0, origin)
         self._plan.prefetches.append(Request(self._plan.leaf(var, origin), request, origin))
 
+    @recorded
     def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin) -> None:
         """Replaces a loop, and those inside it, by an intrinsic that is declared to compute the same."""
         origin = self._call("tensorize", var, tensor_intrin)
