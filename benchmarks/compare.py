@@ -3,62 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from benchmarks.contestants import Contestant, Kernelgen, NumPy
-from benchmarks.timing import Timing, batched, interleave
-from benchmarks.workloads import Workload
+from benchmarks.contestants import Contestant, NumPy, Prepared
+from benchmarks.results import OWN, Comparison
+from benchmarks.timing import batched, interleave
+from benchmarks.workload import Array, BenchmarkError, Workload
 
 # Of the largest expected value. float32 sums of a few thousand terms stay inside it; TF32 and float16 do not.
-TOLERANCE = 2e-5
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "uint8": 0.0}
+TRIALS = 3
 
 
-class BenchmarkError(Exception):
-    """The run cannot give honest figures."""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    name: str
-    timings: dict[str, Timing]
-    rates: dict[str, float]
-    unit: str
-    # By peer: its time over kernelgen's. Above 1, kernelgen is the faster.
-    speedups: dict[str, float]
-
-
-def check(who: str, actual: NDArray[Any], expected: NDArray[Any]) -> None:
-    wrong = ~(np.abs(actual - expected) <= TOLERANCE * np.abs(expected).max())  # NaN counts as wrong.
+def check(who: str, actual: Array, expected: Array) -> None:
+    if actual.shape != expected.shape:
+        raise BenchmarkError(f"{who} has the shape {actual.shape}, and not {expected.shape}")
+    wrong = ~(np.abs(actual - expected) <= TOLERANCES[actual.dtype.name] * np.abs(expected).max())  # NaN is wrong.
     if wrong.any():
         raise BenchmarkError(f"{who} is wrong in {wrong.sum()} of {wrong.size} elements")
 
 
-def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) -> Comparison:
-    random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape, np.float32) for shape in workload.inputs]
-    unwritten = np.full(workload.output, np.nan, np.float32)
+def reference(workload: Workload, inputs: Sequence[Array]) -> Array:
     expected = np.empty(workload.output, np.float64)
-    workload.spellings[NumPy.name](*(array.astype(np.float64) for array in inputs), expected)
+    workload.spelled_for(NumPy.name)[0](*(array.astype(np.float64) for array in inputs), expected)
+    return expected
 
-    samplers = {}
+
+def fastest(candidates: Sequence[Prepared]) -> Prepared:
+    if len(candidates) == 1:
+        return candidates[0]
+    samplers = [batched(candidate.call, candidate.wait) for candidate in candidates]
+    trials = np.array([[sample() for sample in samplers] for _ in range(TRIALS)])
+    return candidates[int(trials.min(axis=0).argmin())]
+
+
+def unmeasured(workload: Workload) -> Comparison:
+    read, written = workload.bytes_in(*workload.inputs), workload.bytes_in(workload.output)
+    return Comparison(workload.name, workload.kind, workload.dtype, workload.operations, read, written)
+
+
+def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) -> Comparison:
+    arrays = workload.arrays()
+    expected = reference(workload, arrays[:-1])
+    row, samplers = unmeasured(workload), {}
     for contestant in contestants:
-        if spelling := workload.spellings.get(contestant.name):
-            prepared = contestant.prepare(spelling, [*inputs, unwritten])
-            prepared.call()
-            prepared.wait()
-            check(f"{contestant.name}'s {workload.name}", prepared.read_output(), expected)
-            samplers[contestant.name] = batched(prepared.call, prepared.wait)
-
-    timings = interleave(samplers, rounds)
-    own = timings[Kernelgen.name].median
-    return Comparison(
-        workload.name,
-        timings,
-        rates={name: workload.work / timing.median / 1e9 for name, timing in timings.items()},
-        unit=workload.unit,
-        speedups={name: timing.median / own for name, timing in timings.items() if name != Kernelgen.name},
-    )
+        candidates = list(contestant.prepare(workload, arrays))
+        for candidate in candidates:
+            check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected)
+        if candidates:
+            chosen = fastest(candidates)
+            samplers[contestant.name] = batched(chosen.call, chosen.wait)
+            if chosen.note:
+                row.notes[contestant.name] = chosen.note
+            if contestant.name == OWN:
+                row.workspaces = list(chosen.workspaces)
+    row.timings = interleave(samplers, rounds)
+    return row

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.util
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelgen as kg
-
-Array = NDArray[np.float32]
+from benchmarks.results import OWN
+from benchmarks.rows.scheduled import ByHand
+from benchmarks.workload import Array, Spelling, Workload
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,16 @@ class Prepared:
 
     call: Callable[[], object]
     wait: Callable[[], object]
-    read_output: Callable[[], NDArray[Any]]
+    read_output: Callable[[], Array]
+    # What a reader of its time should know.
+    note: str = ""
+    # The name and the bytes of each.
+    workspaces: Sequence[tuple[str, int]] = ()
+
+    def first_result(self) -> Array:
+        self.call()
+        self.wait()
+        return self.read_output()
 
 
 class Contestant(Protocol):
@@ -30,25 +39,41 @@ class Contestant(Protocol):
     # Its version, and what it runs on.
     description: str
 
-    def prepare(self, spelling: Callable[..., Any], arrays: Sequence[Array]) -> Prepared:
-        """The last array is the output. Each contestant works on copies of its own."""
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        """Each way that it has to run the row, on copies of its own. The last array is the output."""
 
 
 class Kernelgen:
-    """A spelling takes the target, and gives a schedule and its arguments."""
+    """A spelling is a function for `kg.jit`, or `ByHand`."""
 
-    name = "kernelgen"
+    name = OWN
 
     def __init__(self, target: str) -> None:
         self.target = target
         self.device = kg.device(target)
         self.description = f"{target} on {self.device.device_name}, {self.device.multi_processor_count} compute units"
 
-    def prepare(self, spelling: Callable[..., Any], arrays: Sequence[Array]) -> Prepared:
-        schedule, arguments = spelling(self.target)
-        module = kg.build(schedule, arguments, self.target)
-        copies = [kg.nd.array(array, self.device) for array in arrays]
-        return Prepared(partial(module, *copies), self.device.sync, copies[-1].numpy)
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        for spelling in workload.spelled_for(OWN):
+            copies = [kg.nd.array(array, self.device) for array in arrays]
+            call, module = self.build(spelling, copies)
+            yield Prepared(call, self.device.sync, copies[-1].numpy, workspaces=_workspaces(module))
+
+    def build(self, spelling: Spelling, arrays: Sequence[kg.nd.NDArray]) -> tuple[Callable[[], object], Any]:
+        """The call, and the module behind it."""
+        if isinstance(spelling, ByHand):
+            module = kg.build(*spelling(self.target), self.target)
+            return partial(module, *arrays), module
+        jit: Any = kg.jit
+        jitted = jit(spelling, target=self.target)
+        return partial(jitted, *arrays[:-1], out=arrays[-1]), None
+
+
+def _workspaces(module: Any) -> list[tuple[str, int]]:
+    if module is None:
+        return []
+    buffers = module._artifacts[0].default.program.workspaces
+    return [(one.name, math.prod(size.value for size in one.shape) * one.dtype.bits // 8) for one in buffers]
 
 
 class NumPy:
@@ -57,13 +82,18 @@ class NumPy:
     name = "NumPy"
     description = f"{np.__version__} on the CPU"
 
-    def prepare(self, spelling: Callable[..., Any], arrays: Sequence[Array]) -> Prepared:
-        copies = [array.copy() for array in arrays]
-        return Prepared(partial(spelling, *copies), lambda: None, lambda: copies[-1])
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        inputs = [array.copy() for array in arrays[:-1]]
+        for spelling in workload.spelled_for(self.name):
+            output = arrays[-1].copy()
+            yield Prepared(partial(spelling, *inputs, output), lambda: None, output.view)
 
 
 class PyTorch:
-    """A spelling takes the `torch` module, the inputs and the output. On CUDA, its matmul is cuBLAS's."""
+    """A spelling takes the `torch` module, the inputs and the output. One with no use for the output gives its own.
+
+    On CUDA, its matmul is cuBLAS's and its convolution cuDNN's.
+    """
 
     name = "PyTorch"
 
@@ -73,17 +103,18 @@ class PyTorch:
         self.torch = torch
         on_gpu = kg.target.Target(target).kind.name == "cuda" and torch.cuda.is_available()
         self.device = "cuda" if on_gpu else "cpu"
-        hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU, {torch.get_num_threads()} threads"
+        if on_gpu:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+            torch.backends.cudnn.benchmark = True
+        hardware = f"{torch.cuda.get_device_name()}, TF32 off" if on_gpu else f"{torch.get_num_threads()} CPU threads"
         self.description = f"{torch.__version__} on {hardware}"
 
-    def prepare(self, spelling: Callable[..., Any], arrays: Sequence[Array]) -> Prepared:
-        copies = [self.torch.tensor(array, device=self.device) for array in arrays]
-        wait = getattr(self.torch, self.device).synchronize
-        return Prepared(partial(spelling, self.torch, *copies), wait, lambda: copies[-1].cpu().numpy())
-
-
-def installed_contestants(target: str) -> list[Contestant]:
-    contestants: list[Contestant] = [Kernelgen(target), NumPy()]
-    if importlib.util.find_spec("torch"):
-        contestants.append(PyTorch(target))
-    return contestants
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        inputs = [self.torch.tensor(array, device=self.device) for array in arrays[:-1]]
+        for spelling in workload.spelled_for(self.name):
+            output = self.torch.tensor(arrays[-1], device=self.device)
+            call = partial(spelling, self.torch, *inputs, output)
+            result = call()
+            allocates = result is not None and result is not output
+            read = partial((result if allocates else output).numpy, force=True)
+            yield Prepared(call, getattr(self.torch, self.device).synchronize, read, "allocates" * allocates)

@@ -7,30 +7,20 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyopencl as cl
 
 import kernelgen as kg
 from benchmarks import schedules
 from benchmarks.compare import check
-from benchmarks.timing import Sampler, Timing, interleave, seconds_for
+from benchmarks.results import Overhead
+from benchmarks.timing import Sampler, interleave, seconds_for
 
 ROOT = Path(__file__).parent.parent
 QUEUED_CALLS = 1000
 SHORT_CHAIN, LONG_CHAIN = 20, 200
-
-
-@dataclass(frozen=True)
-class Overhead:
-    name: str
-    figure: float
-    unit: str
-    meaning: str
-    timings: dict[str, Timing]
 
 
 def in_fresh_process(name: str, meaning: str, setup: str, statement: str, rounds: int) -> Overhead:
@@ -78,6 +68,8 @@ def queueing(call: Callable[[], object], wait: Callable[[], object]) -> Sampler:
 
 
 def bare_launch(device_name: str, zeros: np.ndarray) -> Sampler:
+    import pyopencl as cl
+
     devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
     context = cl.Context([next(device for device in devices if device.name.strip() == device_name)])
     queue = cl.CommandQueue(context)

@@ -1,14 +1,9 @@
-"""Prints results as Markdown tables, and stores them as JSON."""
+"""Prints results as Markdown tables."""
 
-import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
-from benchmarks.compare import Comparison
-from benchmarks.overheads import Overhead
+from benchmarks.goals import Goal, goals
+from benchmarks.results import BASELINES, OWN, Comparison, Overhead, Results, Roofline
 from benchmarks.timing import Timing
 
 
@@ -17,10 +12,41 @@ def show_timing(timing: Timing) -> str:
     return f"{timing.median * scale:.3g} {unit} ({timing.spread:.0%})"
 
 
-def comparison_cells(row: Comparison) -> dict[str, str]:
-    times = {name: f"{show_timing(timing)}, {row.rates[name]:.1f} {row.unit}" for name, timing in row.timings.items()}
-    speedups = {f"against {peer}": f"{speedup:.2f}x" for peer, speedup in row.speedups.items()}
-    return {"Workload": row.name, **times, **speedups}
+def show_bytes(count: int) -> str:
+    scale, unit = (2**20, "MiB") if count >= 2**20 else (2**10, "KiB") if count >= 2**10 else (1, "B")
+    return f"{count / scale:.4g} {unit}"
+
+
+def show_rate(row: Comparison) -> str:
+    is_arithmetic = row.operations > 2 * row.bytes
+    work, unit = (row.operations, "GFLOP/s") if is_arithmetic else (row.bytes, "GB/s")
+    return f"{work / row.timings[OWN].median / 1e9:.1f} {unit}"
+
+
+def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roofline | None) -> dict[str, str]:
+    if row.failure:
+        return {"Row": row.name, OWN: "failed"}
+    times = {name: show_timing(timing) for name, timing in row.timings.items()}
+    times |= {name: f"{times[name]}, {note}" for name, note in row.notes.items()}
+    speedups = {"Speed-up": row.speedup()}
+    speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, *BASELINES)}
+    share = roofline.share(row) if roofline else None
+    return {
+        "Row": row.name,
+        **{name: times.get(name, "") for name in contestants},
+        **{heading: f"{speedup:.2f}x" if speedup else "" for heading, speedup in speedups.items()},
+        "Rate": show_rate(row),
+        "Of roofline": f"{share:.0%}" if share else "",
+        "First call": f"{row.first_call:.2f} s" if row.first_call else "",
+        "Workspaces": ", ".join(f"{name} {show_bytes(size)}" for name, size in row.workspaces) or "none",
+    }
+
+
+def goal_cells(goal: Goal) -> dict[str, str]:
+    figure = "" if goal.figure is None else goal.unit.format(goal.figure)
+    verdict = "met" if goal.is_met else "MISSED" if goal.source else "not measured"
+    limit = goal.unit.format(goal.limit)
+    return {"Goal": goal.name, "Limit": limit, "Measured": figure, "From": goal.source, "Verdict": verdict}
 
 
 def overhead_cells(row: Overhead) -> dict[str, str]:
@@ -29,11 +55,18 @@ def overhead_cells(row: Overhead) -> dict[str, str]:
     return {"Overhead": row.name, "Figure": f"{row.figure:.3g} {row.unit}", "Of": row.meaning, "Times": times}
 
 
+def bandwidth_cells(roofline: Roofline) -> list[dict[str, str]]:
+    return [
+        {"Data": show_bytes(one.footprint), "Read": f"{one.read / 1e9:.1f} GB/s", "Copy": f"{one.copy / 1e9:.1f} GB/s"}
+        for one in roofline.bandwidths
+    ]
+
+
 def table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Has every column that any row has."""
-    widths = {
-        heading: max(len(heading), *(len(row.get(heading, "")) for row in rows)) for one in rows for heading in one
-    }
+    """Has every column in which some row has something."""
+    headings = [heading for one in sorted(rows, key=len, reverse=True) for heading in one]
+    lengths = {heading: max(len(row.get(heading, "")) for row in rows) for heading in headings}
+    widths = {heading: max(len(heading), length) for heading, length in lengths.items() if length}
 
     def line(cells: Iterable[str]) -> str:
         return "| " + " | ".join(map(str.ljust, cells, widths.values())) + " |"
@@ -42,12 +75,17 @@ def table(rows: Sequence[Mapping[str, str]]) -> str:
     return "\n".join([line(widths), line("-" * width for width in widths.values()), *body])
 
 
-def write_json(path: Path, results: Mapping[str, Any]) -> None:
-    """A reader, or a run that is killed, finds the old file or the new one, and never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        unfinished.write_text(json.dumps(results, indent=2, default=asdict) + "\n")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+def report(results: Results) -> str:
+    heading = f"{results.machine['processor']['name']}, {results.threads} threads. Medians (spread between quartiles)."
+    parts = ["\n".join([heading, *(f"{name}: {text}" for name, text in results.contestants.items())])]
+    if rows := results.workloads.values():
+        parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
+        parts.append("Speed-up is the time of the faster of NumPy and PyTorch, over kernelgen's.")
+        if any(row.kind != "scheduled" for row in rows):
+            parts.append(table(list(map(goal_cells, goals(results)))))
+    if results.roofline:
+        parts.append(f"Multiply-add peak: {results.roofline.peak / 1e9:.0f} GFLOP/s in float32.")
+        parts.append(table(bandwidth_cells(results.roofline)))
+    if results.overheads:
+        parts.append(table(list(map(overhead_cells, results.overheads.values()))))
+    return "\n\n".join(parts)

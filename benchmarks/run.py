@@ -1,54 +1,93 @@
 """One run of the harness."""
 
+import importlib.util
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
-from benchmarks.compare import BenchmarkError, compare
-from benchmarks.contestants import installed_contestants
+from benchmarks.compare import compare, unmeasured
+from benchmarks.contestants import Contestant, Kernelgen, NumPy, PyTorch
+from benchmarks.first_call import first_call
 from benchmarks.machine import describe_machine
 from benchmarks.overheads import overheads_for
-from benchmarks.report import comparison_cells, overhead_cells, table, write_json
-from benchmarks.workloads import WORKLOADS
+from benchmarks.report import report
+from benchmarks.results import Comparison, Results, load, save
+from benchmarks.rows import BY_NAME, SMALL_WORKLOADS, WORKLOADS
+from benchmarks.schedules import is_cpu
+from benchmarks.workload import BenchmarkError, Workload
+from kernelgen import KernelgenError
+
+# By the module that each needs. Each takes kernelgen's target.
+PEERS: dict[str, Callable[[str], Contestant]] = {"numpy": lambda target: NumPy(), "torch": PyTorch}
 
 
 def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
+    """A word picks the row of that name, or else every row whose name contains it."""
+    chosen = set()
     for word in words:
-        if not any(word in name for name in names):
+        if not (matches := [word] if word in names else [name for name in names if word in name]):
             raise BenchmarkError(f"no row's name contains {word!r}. The rows are {', '.join(names)}")
-    return [name for name in names if not words or any(word in name for word in words)]
+        chosen.update(matches)
+    return [name for name in names if not words or name in chosen]
 
 
-def run(words: Sequence[str], target: str, threads: int, rounds: int, json_path: Path) -> None:
-    workloads = {workload.name: workload for workload in WORKLOADS}
+def peers_for(target: str, names: Sequence[str] | None) -> list[Contestant]:
+    """A peer that was asked for must run. Of the others, those that can do."""
+    peers = []
+    for name in PEERS if names is None else names:
+        try:
+            if not importlib.util.find_spec(name):
+                raise BenchmarkError(f"{name} is not installed")
+            peers.append(PEERS[name](target))
+        except BenchmarkError as error:
+            if names is not None:
+                raise
+            print(f"Left out: {error}", file=sys.stderr)
+    return peers
+
+
+def measure_row(workload: Workload, contestants: Sequence[Contestant], options: Namespace) -> Comparison:
+    """A row that fails is reported, and leaves the others to run."""
+    try:
+        row = compare(workload, contestants, options.rounds)
+        return replace(row, first_call=first_call(row.name, options.target)) if options.full else row
+    except (BenchmarkError, KernelgenError) as error:
+        return replace(unmeasured(workload), failure=str(error))
+
+
+def measure(options: Namespace) -> Results:
+    target, words = options.target, [word.strip().lower() for word in options.words]
+    options.full |= not words
+    is_gpu = not is_cpu(target)
+    offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
     measures = overheads_for(target)
-    chosen = choose([*workloads, *measures], words)
-    contestants = installed_contestants(target)
-    machine = describe_machine()
-    print(f"{machine['processor']['name']}, {threads} threads. Medians of {rounds} rounds (spread between quartiles).")
-    for contestant in contestants:
-        print(f"{contestant.name}: {contestant.description}")
+    chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures], words)
+    contestants: list[Contestant] = [Kernelgen(target)]
+    if not BY_NAME.keys().isdisjoint(chosen):
+        contestants += peers_for(target, options.peers)
 
-    comparisons, overheads = [], []
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    descriptions = {contestant.name: contestant.description for contestant in contestants}
+    results = Results(date, describe_machine(), target, is_gpu, options.threads, descriptions)
+    if options.add and options.json.exists():
+        results.take_rows_of(load(options.json))
     for name in chosen:
         print(f"Measuring {name}", file=sys.stderr)
-        if name in workloads:
-            comparisons.append(compare(workloads[name], contestants, rounds))
+        if name in measures:
+            results.overheads[name] = measures[name](name, options.rounds)
         else:
-            overheads.append(measures[name](name, rounds))
+            results.workloads[name] = measure_row(BY_NAME[name], contestants, options)
+            # In the order of the table, whatever the order of the runs.
+            rows = results.workloads
+            results.workloads = {one: rows[one] for one in (*BY_NAME, *rows) if one in rows}
+        save(results, options.json)
+    return results
 
-    results = {
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": machine,
-        "target": target,
-        "threads": threads,
-        "contestants": {contestant.name: contestant.description for contestant in contestants},
-        "workloads": comparisons,
-        "overheads": overheads,
-    }
-    write_json(json_path, results)
-    for rows in (list(map(comparison_cells, comparisons)), list(map(overhead_cells, overheads))):
-        if rows:
-            print(f"\n{table(rows)}")
-    print(f"\nWrote {json_path}")
+
+def run(options: Namespace) -> None:
+    results = load(options.json) if options.redraw else measure(options)
+    print(report(results))
+    if failures := [f"{row.name}: {row.failure}" for row in results.workloads.values() if row.failure]:
+        raise BenchmarkError("\n".join(failures))

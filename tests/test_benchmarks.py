@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import overheads, report, timing, workloads
-from benchmarks.compare import BenchmarkError, compare
+from benchmarks import overheads, report, results, timing
+from benchmarks.compare import check, compare, reference
 from benchmarks.contestants import Kernelgen, NumPy, PyTorch
+from benchmarks.goals import goals
+from benchmarks.results import Bandwidth, Comparison, Results, Roofline
+from benchmarks.rows import BY_NAME, SMALL_WORKLOADS
+from benchmarks.run import choose
+from benchmarks.workload import BenchmarkError
 
-SMALL_WORKLOADS = [workloads.matmul(40), workloads.vector_add(1001), workloads.row_sums(19, 300)]
 each_workload = pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.name)
 
 
@@ -49,18 +53,46 @@ def test_a_sample_includes_the_wait_for_queued_calls(monkeypatch):
     assert len(queued) == 2 + 4
 
 
+def assert_right(contestant, workload):
+    """Every spelling that it has, and it has one."""
+    arrays = workload.arrays()
+    outputs = [prepared.first_result() for prepared in contestant.prepare(workload, arrays)]
+    assert outputs
+    for output in outputs:
+        assert output.dtype == workload.dtype
+        check(contestant.name, output, reference(workload, arrays[:-1]))
+
+
+@pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.kind == "scheduled"])
+def test_schedules_by_hand_are_right_and_are_compared(name, target):
+    row = compare(BY_NAME[name], [Kernelgen(target), NumPy()], rounds=1)
+    assert row.speedup() == row.timings["NumPy"].median / row.timings["kernelgen"].median
+
+
 @each_workload
-def test_kernelgen_is_right_and_is_compared(workload, target):
-    row = compare(workload, [Kernelgen(target), NumPy()], rounds=1)
-    own, peer = row.timings["kernelgen"].median, row.timings["NumPy"].median
-    assert row.speedups == {"NumPy": peer / own}
-    assert row.rates["kernelgen"] == workload.work / own / 1e9
+def test_numpy_is_right(workload):
+    assert_right(NumPy(), workload)
 
 
 @pytest.mark.needs("torch")
 @each_workload
 def test_pytorch_is_right(workload, target):
-    assert "PyTorch" in compare(workload, [Kernelgen(target), PyTorch(target)], rounds=1).speedups
+    assert_right(PyTorch(target), workload)
+
+
+def test_the_fastest_spelling_of_a_peer_is_the_one_timed(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+
+    def taking(seconds):
+        def add(a, b, out):
+            clock[0] += seconds
+            np.add(a, b, out=out)
+
+        return add
+
+    workload = replace(BY_NAME["small-scheduled-add"], spellings={"NumPy": (taking(5), taking(2), taking(3))})
+    assert compare(workload, [NumPy()], rounds=1).timings["NumPy"].median == 2
 
 
 @pytest.mark.parametrize(
@@ -74,8 +106,8 @@ def test_pytorch_is_right(workload, target):
 def test_a_wrong_result_stops_the_run(spelling):
     cheat = NumPy()
     cheat.name = "cheat"
-    workload = workloads.vector_add(100)
-    with pytest.raises(BenchmarkError, match="cheat's add-100 is wrong"):
+    workload = BY_NAME["small-scheduled-add"]
+    with pytest.raises(BenchmarkError, match="cheat's small-scheduled-add is wrong"):
         compare(replace(workload, spellings={**workload.spellings, "cheat": spelling}), [NumPy(), cheat], rounds=1)
 
 
@@ -99,18 +131,100 @@ def test_table_has_the_columns_of_every_row():
     ]
 
 
+def timed(name, kind, seconds, operations=0, read=1000, written=1000, **others):
+    timings = {contestant: timing.Timing.of([time]) for contestant, time in seconds.items()}
+    return Comparison(name, kind, "float32", operations, read, written, timings, **others)
+
+
+def results_of(*rows, is_gpu=False, roofline=None):
+    contestants = {"kernelgen": "c on a processor", "NumPy": "2", "PyTorch": "2, TF32 off", "Halide": "21"}
+    machine = {"processor": {"name": "a processor"}}
+    return Results("2026", machine, "c", is_gpu, 2, contestants, {row.name: row for row in rows}, {}, roofline)
+
+
+def verdicts(measured):
+    return {goal.name: (goal.figure, goal.is_met) for goal in goals(measured)}
+
+
+def test_goals_are_judged_against_the_faster_of_numpy_and_pytorch():
+    rows = [
+        timed("big", "large matmul", {"kernelgen": 2, "NumPy": 1, "PyTorch": 9, "Halide": 0.1}, first_call=2.5),
+        timed("chain", "chain", {"kernelgen": 1, "NumPy": 9, "PyTorch": 8}, workspaces=[("T", 1000)], first_call=1),
+        timed("by hand", "scheduled", {"kernelgen": 9, "NumPy": 1}),
+    ]
+    assert verdicts(results_of(*rows)) == {
+        "Geometric mean": (pytest.approx(2), True),
+        "Worst row": (0.5, False),
+        "Large matmuls": (0.5, False),
+        "The fused chain": (8, True),
+        "Aim: geometric mean": (pytest.approx(2), True),
+        "Aim: geometric mean, of the roofline": (None, False),
+        "Slowest first call": (2.5, False),
+        "Workspaces of memory-bound rows, of their data": (None, False),
+        "Workspaces of the fused chain, of their data": (0.5, False),
+    }
+    failed = timed("broken", "general", {}, failure="wrong")
+    assert verdicts(results_of(*rows, failed))["Geometric mean"] == (pytest.approx(2), False)
+
+
+def test_a_gpu_is_judged_against_copies_and_cublas():
+    measured = results_of(
+        timed("sum", "memory", {"kernelgen": 1}, read=80, written=0),
+        timed("single", "large matmul", {"kernelgen": 10, "NumPy": 1, "PyTorch": 7}),
+        timed("half", "half matmul", {"kernelgen": 10, "PyTorch": 7}),
+        is_gpu=True,
+        roofline=Roofline(1e3, [Bandwidth(10, 900, 900), Bandwidth(10**9, 100, 100)]),
+    )
+    found = verdicts(measured)
+    assert found["Memory-bound rows, of copy bandwidth"] == (0.8, False)
+    assert found["Large float32 matmuls, against cuBLAS"] == (0.7, False)
+    assert found["The float16 matmul, against cuBLAS"] == (0.7, True)
+    measured.contestants["PyTorch"] = "2 on the CPU"
+    assert verdicts(measured)["The float16 matmul, against cuBLAS"] == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("operations", "read", "written", "least_seconds"),
+    [(9000, 100, 100, 9), (0, 100, 100, 200 / 400), (0, 200, 0, 200 / 800), (0, 3000, 1000, 2000 / 10 + 2000 / 20)],
+    ids=["arithmetic", "a copy in cache", "a read in cache", "memory"],
+)
+def test_the_roofline_takes_the_bandwidth_of_the_rows_own_size(operations, read, written, least_seconds):
+    roofline = Roofline(1000, [Bandwidth(100, 800, 400), Bandwidth(1000, 20, 10), Bandwidth(10**6, 2, 1)])
+    assert (
+        roofline.share(timed("row", "general", {"kernelgen": 1000}, operations, read, written)) == least_seconds / 1000
+    )
+
+
 def test_a_write_that_fails_leaves_the_old_results(tmp_path, monkeypatch):
     def write_half(path, text):
         path.write_bytes(text[: len(text) // 2].encode())
         raise OSError("no space left")
 
-    path = tmp_path / "results.json"
-    report.write_json(path, {"run": 1})
+    path, old = tmp_path / "results.json", results_of(timed("row", "general", {"kernelgen": 1}))
+    results.save(old, path)
     monkeypatch.setattr(Path, "write_text", write_half)
     with pytest.raises(OSError, match="no space"):
-        report.write_json(path, {"run": 2})
+        results.save(results_of(), path)
     assert list(tmp_path.iterdir()) == [path]
-    assert json.loads(path.read_text()) == {"run": 1}
+    assert results.load(path) == old
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', '{"format": 2}'])
+def test_a_file_that_holds_no_results_is_named(text, tmp_path):
+    (path := tmp_path / "other.json").write_text(text)
+    with pytest.raises(BenchmarkError, match=r"other\.json"):
+        results.load(path)
+
+
+def test_runs_on_different_settings_are_not_mixed():
+    with pytest.raises(BenchmarkError, match=r"with 2 threads to one of .* with 4 threads"):
+        results_of().take_rows_of(replace(results_of(), threads=4))
+
+
+def test_a_whole_name_picks_one_row_and_a_part_picks_all_that_have_it():
+    names = ["matmul-256", "scheduled-matmul-256", "softmax"]
+    assert choose(names, ["softmax", "matmul-256"]) == ["matmul-256", "softmax"]
+    assert choose(names, ["256"]) == names[:2]
 
 
 def run_harness(*options, **environment):
@@ -119,19 +233,23 @@ def run_harness(*options, **environment):
 
 
 def test_command_gives_peers_their_best_kernels_and_the_same_threads(tmp_path):
-    path = tmp_path / "results.json"
-    done = run_harness("row-sums", "--rounds=2", "--threads=1", "--json", path, OPENBLAS_CORETYPE="Nehalem")
+    path, options = tmp_path / "results.json", ["--target=c", "--peers=NumPy", "--rounds=2", "--threads=1", "--json"]
+    done = run_harness("small-scheduled-add", *options, path, OPENBLAS_CORETYPE="Nehalem")
     assert done.returncode == 0, done.stderr
-    assert "against NumPy" in done.stdout
-    results = json.loads(path.read_text())
-    [row] = results["workloads"]
+    assert "Speed-up" in done.stdout
+    stored = json.loads(path.read_text())
+    [row] = stored["workloads"].values()
     assert len(row["timings"]["kernelgen"]["samples"]) == 2
-    assert results["overheads"] == []
-    assert results["machine"]["processor"]["name"]
-    assert results["machine"]["thread_pools"]
-    for pool in results["machine"]["thread_pools"]:
+    assert stored["overheads"] == {}
+    assert stored["machine"]["processor"]["name"]
+    assert stored["machine"]["thread_pools"]
+    for pool in stored["machine"]["thread_pools"]:
         assert pool["num_threads"] == 1
         assert pool.get("architecture") != "Nehalem"
+
+    added = run_harness("small-scheduled-sum", "--add", *options, path)
+    assert list(results.load(path).workloads) == ["small-scheduled-add", "small-scheduled-sum-rows"]
+    assert run_harness("--redraw", "--json", path).stdout == added.stdout
 
 
 def test_unknown_row_is_an_error():

@@ -1,0 +1,83 @@
+"""What the project aims at, and whether the rows that were measured reach it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.results import OWN, Comparison, Results
+
+Figure = Callable[[Comparison], float | None]
+
+
+@dataclass(frozen=True)
+class Goal:
+    name: str
+    limit: float
+    # None where no row that it concerns was measured.
+    figure: float | None
+    # The rows behind the figure.
+    source: str
+    is_met: bool
+    # A format for the limit and the figure.
+    unit: str
+
+
+def _figures(results: Results, figure: Figure, kind: str | None) -> dict[str, float | None]:
+    """By row. One that failed has None."""
+    rows = [row for row in results.workloads.values() if (row.kind == kind if kind else row.kind != "scheduled")]
+    return {row.name: None if row.failure else figure(row) for row in rows if row.failure or figure(row) is not None}
+
+
+def _goal(name: str, limit: float, figures: Mapping[str, float | None], pick: str, unit: str) -> Goal:
+    known = {row: figure for row, figure in figures.items() if figure is not None}
+    failed = [f"{row} failed" for row in figures if row not in known]
+    if not known:
+        return Goal(name, limit, None, ", ".join(failed), False, unit)
+    if pick == "mean":
+        figure, source = statistics.geometric_mean(known.values()), f"{len(known)} rows"
+    else:
+        source = (max if pick == "most" else min)(known, key=known.__getitem__)
+        figure = known[source]
+    is_met = not failed and (figure <= limit if pick == "most" else figure >= limit)
+    return Goal(name, limit, figure, ", ".join([source, *failed]), is_met, unit)
+
+
+def goals(results: Results) -> Iterator[Goal]:
+    def goal(
+        name: str, limit: float, figure: Figure, kind: str | None = None, pick: str = "least", unit: str = "{:.2f}x"
+    ) -> Goal:
+        return _goal(name, limit, _figures(results, figure, kind), pick, unit)
+
+    roofline = results.roofline
+
+    def share_of_copy(row: Comparison) -> float | None:
+        return row.bytes / row.timings[OWN].median / roofline.bandwidths[-1].copy if roofline else None
+
+    if results.is_gpu:
+        # Elsewhere PyTorch runs on the CPU.
+        cublas = partial(
+            Comparison.speedup, peers=("PyTorch",) * ("TF32 off" in results.contestants.get("PyTorch", ""))
+        )
+        yield goal("Memory-bound rows, of copy bandwidth", 0.85, share_of_copy, "memory", unit="{:.0%}")
+        yield goal("The fused chain, of copy bandwidth", 0.85, share_of_copy, "chain", unit="{:.0%}")
+        yield goal("Large float32 matmuls, against cuBLAS", 0.8, cublas, "large matmul")
+        yield goal("The float16 matmul, against cuBLAS", 0.6, cublas, "half matmul")
+    else:
+        share = roofline.share if roofline else lambda row: None
+        yield goal("Geometric mean", 1.0, Comparison.speedup, pick="mean")
+        yield goal("Worst row", 0.7, Comparison.speedup)
+        yield goal("Large matmuls", 0.9, Comparison.speedup, "large matmul")
+        yield goal("The fused chain", 3.0, Comparison.speedup, "chain")
+        yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
+        yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
+    yield goal("Slowest first call", 2.0, lambda row: row.first_call, pick="most", unit="{:.2f} s")
+    # These have no operand to pack. Partial sums are a small fraction of their data.
+    for name, kind in (("memory-bound rows", "memory"), ("the fused chain", "chain")):
+        yield goal(f"Workspaces of {name}, of their data", 0.01, _workspace_share, kind, "most", "{:.1%}")
+
+
+def _workspace_share(row: Comparison) -> float:
+    return sum(size for _, size in row.workspaces) / row.bytes

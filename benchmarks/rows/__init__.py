@@ -1,0 +1,80 @@
+"""The rows of the table. Each says how every contestant spells it."""
+
+from dataclasses import replace
+
+from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise
+from benchmarks.rows.images import edges, stencil, transpose
+from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
+from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
+from benchmarks.rows.streams import chain, layer_norm, softmax, sums
+
+WORKLOADS = (
+    *(matmul(f"matmul-{size}", size, size, size) for size in (256, 512, 1024, 2048)),
+    matmul("matmul-primes", 1009, 1013, 997),
+    matmul("matmul-few-rows", 16, 4096, 1024),
+    matmul("matmul-few-columns", 4096, 16, 1024),
+    matmul("matmul-transposed-a", 1024, 1024, 1024, transposed="a"),
+    matmul("matmul-transposed-b", 1024, 1024, 1024, transposed="b"),
+    batched_matmul("matmul-batched", 64, 128),
+    matmul_in_te("matmul-te", 1024),
+    half_matmul("matmul-float16", 4096),
+    matrix_vector("matrix-vector", 4096, 4096),
+    convolution("conv-stem", 3, 64, size=224, window=7, stride=2),
+    convolution("conv-3x3-56", 64, 64, size=56, window=3),
+    convolution("conv-3x3-28", 128, 128, size=28, window=3),
+    convolution("conv-3x3-14", 256, 256, size=14, window=3),
+    convolution("conv-3x3-7", 512, 512, size=7, window=3),
+    convolution("conv-3x3-strided", 64, 128, size=56, window=3, stride=2),
+    convolution("conv-1x1-56", 256, 64, size=56, window=1),
+    convolution("conv-1x1-14", 256, 1024, size=14, window=1),
+    convolution("conv-1x1-strided", 128, 256, size=28, window=1, stride=2),
+    convolution_in_te("conv-te", 64, size=56),
+    depthwise("depthwise", 128, size=56),
+    softmax("softmax", 4096, 4096),
+    layer_norm("layer-norm", 4096, 4096),
+    sums("sum-rows", 4096, 4096, axis=1),
+    sums("sum-columns", 4096, 4096, axis=0),
+    sums("sum-all", 4096, 4096, axis=None),
+    transpose("transpose", 4096, 4096),
+    stencil("stencil", 4096, 4096),
+    edges("image-edges", 3000, 4000),
+    attention("attention", 12, 512, 64),
+    chain("chain", 2**24),
+    scheduled_matmul("scheduled-matmul-1024", 1024),
+    scheduled_matmul("scheduled-matmul-1000", 1000),
+    scheduled_add("scheduled-add", 2**24),
+    scheduled_row_sums("scheduled-sum-rows", 4096, 4096),
+)
+
+# Every spelling once, at a size that only shows whether it works.
+SMALL_WORKLOADS = tuple(
+    replace(workload, name=f"small-{workload.name}")
+    for workload in (
+        matmul("matmul", 13, 24, 17),
+        matmul("matmul-transposed-a", 13, 24, 17, transposed="a"),
+        matmul("matmul-transposed-b", 13, 24, 17, transposed="b"),
+        batched_matmul("matmul-batched", 3, 8),
+        matmul_in_te("matmul-te", 16),
+        half_matmul("matmul-float16", 32),
+        matrix_vector("matrix-vector", 19, 40),
+        convolution("conv-3x3-strided", 3, 4, size=9, window=3, stride=2),
+        convolution("conv-1x1-strided", 3, 4, size=8, window=1, stride=2),
+        convolution_in_te("conv-te", 4, size=8),
+        depthwise("depthwise", 3, size=8),
+        softmax("softmax", 5, 40),
+        layer_norm("layer-norm", 5, 40),
+        sums("sum-rows", 19, 40, axis=1),
+        sums("sum-columns", 19, 40, axis=0),
+        sums("sum-all", 19, 40, axis=None),
+        transpose("transpose", 16, 24),
+        stencil("stencil", 12, 34),
+        edges("image-edges", 12, 68),
+        attention("attention", 2, 16, 8),
+        chain("chain", 1001),
+        scheduled_matmul("scheduled-matmul", 40),
+        scheduled_add("scheduled-add", 1001),
+        scheduled_row_sums("scheduled-sum-rows", 19, 300),
+    )
+)
+
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *SMALL_WORKLOADS)}

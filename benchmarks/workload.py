@@ -1,0 +1,50 @@
+"""What a row of the table is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Array = NDArray[Any]
+Spelling = Callable[..., Any]
+# Which goals a row counts toward, besides those that all but "scheduled" rows share.
+Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled"]
+
+
+class BenchmarkError(Exception):
+    """The run cannot give honest figures."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: Kind
+    inputs: tuple[Shape, ...]
+    output: Shape
+    # Arithmetic in one call. A multiply-add is two operations, and a math function one.
+    operations: int
+    # By contestant: what its `prepare` expects, or several such, of which the fastest is kept. A peer with no entry
+    # sits the row out. NumPy's first is also the reference, on float64 copies of float inputs.
+    spellings: Mapping[str, Spelling | tuple[Spelling, ...]]
+    dtype: str = "float32"
+
+    def bytes_in(self, *shapes: Shape) -> int:
+        return sum(map(math.prod, shapes)) * np.dtype(self.dtype).itemsize
+
+    def spelled_for(self, contestant: str) -> tuple[Spelling, ...]:
+        spellings = self.spellings.get(contestant, ())
+        return spellings if isinstance(spellings, tuple) else (spellings,)
+
+    def arrays(self) -> list[Array]:
+        """The inputs, the same every time, then an output that is wrong wherever it is left unwritten."""
+        random = np.random.default_rng(0)
+        if self.dtype == "uint8":
+            return [random.integers(0, 256, shape, np.uint8) for shape in (*self.inputs, self.output)]
+        inputs = [random.standard_normal(shape, np.float32).astype(self.dtype, copy=False) for shape in self.inputs]
+        return [*inputs, np.full(self.output, np.nan, self.dtype)]
