@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kernelgen._dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, Number, parse_dtype
 from kernelgen._ir import make
-from kernelgen._ir.expr import Const, Expr
+from kernelgen._ir.expr import Const, Expr, Var
 from kernelgen.errors import DefinitionError
 
 # A bare Python number has no type until it meets an expression.
 Operand = Expr | Number
+
+
+class WeakFloat(Var):
+    """A Python float that is known at the call. Like a bare one, it has no type until it meets an expression."""
+
+    __slots__ = ("rounded",)
+    # Gives the variable that holds it in a scalar float type.
+    rounded: Callable[[DType], Var]
 
 
 def literal(value: Number, dtype: DType) -> Expr:
@@ -42,24 +52,29 @@ def default_type(value: Number) -> DType:
 
 
 def typed(operand: Operand) -> Expr:
+    if isinstance(operand, WeakFloat):
+        return operand.rounded(FLOAT32)
     return operand if isinstance(operand, Expr) else literal(operand, default_type(operand))
 
 
 def convert(operand: Operand, dtype: DType) -> Expr:
     if not isinstance(operand, Expr):
         return literal(operand, dtype)
+    if isinstance(operand, WeakFloat):
+        operand = operand.rounded(dtype.scalar if dtype.is_float else FLOAT64)
     if operand.dtype.lanes not in (1, dtype.lanes):
         raise DefinitionError(f"{operand.dtype} and {dtype} have different numbers of lanes.")
     return make.broadcast(make.cast(operand, dtype), dtype.lanes)
 
 
 def unify(a: Operand, b: Operand) -> tuple[Expr, Expr]:
-    if not isinstance(a, Expr) and not isinstance(b, Expr):
-        a, b = typed(a), typed(b)
-    if isinstance(a, Expr) and isinstance(b, Expr):
-        dtype = _common(a.dtype.scalar, b.dtype.scalar).with_lanes(max(a.dtype.lanes, b.dtype.lanes))
+    x, y = (0.0 if isinstance(side, WeakFloat) else side for side in (a, b))
+    if not isinstance(x, Expr) and not isinstance(y, Expr):
+        x, y = a, b = typed(a), typed(b)
+    if isinstance(x, Expr) and isinstance(y, Expr):
+        dtype = _common(x.dtype.scalar, y.dtype.scalar).with_lanes(max(x.dtype.lanes, y.dtype.lanes))
     else:
-        expression, bare = (a, b) if isinstance(a, Expr) else (b, a)
+        expression, bare = (x, y) if isinstance(x, Expr) else (y, x)
         assert isinstance(expression, Expr) and not isinstance(bare, Expr)
         dtype = expression.dtype
         if dtype.is_bool or (isinstance(bare, float) and not dtype.is_float):

@@ -161,6 +161,9 @@ class Operation:
 class PlaceholderOp(Operation):
     """An input."""
 
+    # The NumPy array that a constant holds.
+    _values: Any = None
+
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
         return self.output(0).shape
