@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from kernelgen._ir.expr import Buffer, Load
 from kernelgen._ir.stmt import Atomic, Stmt, Store
 from kernelgen.backends.sim import atomics
@@ -37,6 +39,27 @@ class Accesses:
                 self._traffic.count(access, node)
 
         return Effect(storage.values[position], check)
+
+    def load_run(self, stmt: Stmt, node: Load, indices: Sequence[Value], length: int, points: Points) -> Value:
+        """For each point, an aligned run of elements that it reads in one access."""
+        taken, offset = np.divmod(np.arange(points.count * length), length)
+        storage, each = self._storages[node.buffer], points.derive(taken)
+        elements = [*(index[taken] for index in indices[:-1]), indices[-1][taken] + offset]
+        position, is_outside = storage.locate(each[node.buffer], elements)
+        access = Access("read", stmt, storage, position, each)
+        if is_outside is not None:
+            self._referee.check_range(access, elements, is_outside)
+        if (position % storage.size % length != offset).any():
+            self._referee.fail(stmt, f"Misaligned: a run of {length} elements of {node.buffer.name} is read at once.")
+        self._referee.check_written(access)
+        self._referee.check_order(access)
+        if self._traffic:
+            self._traffic.count(access, node, length)
+        return storage.values[position]
+
+    def set_local(self, buffer: Buffer, indices: Sequence[Value], value: Value, points: Points) -> None:
+        storage = self._storages[buffer]
+        storage.write(storage.locate(points[buffer], indices)[0], value)
 
     def store(self, stmt: Store, operands: Sequence[Value], points: Points) -> None:
         """The operands are the indices, and last the value; or the term, if the store accumulates."""

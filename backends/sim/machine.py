@@ -15,13 +15,15 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from kernelgen._ir.expr import Address, Buffer, Expr, Extern, Fault, Load
+from kernelgen._ir.instructions import Instruction
 from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Atomic, Barrier, Body, For, If, Let, Stmt, Store, While
+from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Atomic, Barrier, Body, Evaluate, For, If, Let, Stmt, Store, While
 from kernelgen._ir.walk import written_buffers
 from kernelgen.backends.sim.accesses import Accesses
 from kernelgen.backends.sim.formula import Effect, Formula
 from kernelgen.backends.sim.launch import Launch
 from kernelgen.backends.sim.loops import is_declared_independent
+from kernelgen.backends.sim.matrices import Matrices
 from kernelgen.backends.sim.memory import SimMemory, Storage
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, Points
 from kernelgen.backends.sim.races import Blocks, Iterations, Threads
@@ -104,6 +106,8 @@ class Machine:
                     self._threads.pass_barrier(arrive(stmt, points, self._launch, self._referee), stmt.covers_global)
                 case Atomic():
                     self._accesses.update(stmt, values, points)
+                case Evaluate(expr=Instruction() as instruction):
+                    Matrices(self._accesses, self._launch, self._referee).run(stmt, instruction, values, points)
 
     def _evaluate(self, formula: Formula, stmt: Stmt, points: Points) -> list[Value]:
         return formula.evaluate(points, functools.partial(self._begin, stmt))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from kernelgen._ir.expr import Buffer, Expr, int_value
+from kernelgen._ir.expr import Address, Buffer, Expr, int_value
+from kernelgen._ir.instructions import Instruction
 from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, For, Stmt, Store
+from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
 from kernelgen._ir.walk import allocations, inner_statements, own_expressions, statements, written_buffers
 from kernelgen._origin import Origin
 from kernelgen.backends.sim import loops
@@ -54,6 +55,8 @@ class Script:
     def _operands(self, stmt: Stmt) -> tuple[Expr, ...]:
         if isinstance(stmt, Store) and stmt in self.accumulations:
             return (*stmt.indices, *self.accumulations[stmt][1:])
+        if isinstance(stmt, Evaluate) and isinstance(stmt.expr, Instruction):
+            return tuple(e for arg in stmt.expr.args for e in (arg.args if isinstance(arg, Address) else (arg,)))
         return own_expressions(stmt)
 
     def _footprint(self, body: Body) -> int:

@@ -46,13 +46,15 @@ class Traffic:
         # Under each access with nothing counted, the same with its counts.
         self.totals: _Totals = {}
 
-    def count(self, access: Access, element: Load) -> None:
+    def count(self, access: Access, element: Load, run: int = 1) -> None:
+        """`run` is how many elements each thread is known to move at once."""
         storage, points = access.storage, access.points
         if storage.buffer.scope == "local":
             return
         itemsize, position = storage.buffer.dtype.itemsize, points.each(access.position) % max(storage.size, 1)
         warp, lane = np.divmod(points.each(points[THREAD]), WARP_SIZE)
         turn, lanes = self._turns(points, position)
+        lanes = lanes * run
         request = _groups(points, points[BLOCK_IN_BATCH], warp, turn, lanes)
         if storage.buffer.scope == "global":
             transactions, ideal = _sectors(points, request, position, itemsize)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.scoped import call_facts, kernel_facts
 from kernelgen._arith.simplify import Simplifier
-from kernelgen._codegen import host, index_width, limits, parameters, storage
+from kernelgen._codegen import host, index_width, limits, overlap, parameters, storage
 from kernelgen._codegen.arithmetic import Arithmetic, mark_exact_operations
 from kernelgen._codegen.atomics import expand_atomics
 from kernelgen._codegen.hints import settle_hints
@@ -21,6 +21,7 @@ from kernelgen._codegen.masks import Masks
 from kernelgen._codegen.partition import partition
 from kernelgen._codegen.representation import represent
 from kernelgen._codegen.sequence import Sequencer
+from kernelgen._codegen.tensor_cores import use_tensor_cores
 from kernelgen._codegen.thread_reduce import expand_thread_reductions
 from kernelgen._codegen.vectorize import vectorize
 from kernelgen._dtype import INT32, DType
@@ -51,6 +52,8 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
             kernel, owners = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
         kernel = settle_hints(kernel, owners, capabilities)
         kernel, added = storage.spill(kernel, owners)
+        kernel = use_tensor_cores(kernel, facts, capabilities)
+        kernel = overlap.stage_in_registers(kernel, capabilities)
         checks += limits.check_launch(kernel, facts, capabilities)
         limits.check_memory(kernel, capabilities)
         kernel = fill_first_thread_axis(kernel, capabilities)
@@ -74,6 +77,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = partition(kernel, known, simplify, capabilities)
         kernel = vectorize(kernel, known, simplify, capabilities)
         bounds += index_width.index_bounds(kernel, known, repeats)
+        kernel = overlap.copy_asynchronously(kernel, capabilities)
         kernel = mark_exact_operations(kernel, known)
         kernels.append(kernel if capabilities.has_blocks else host.form_team(kernel))
     program = storage.share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))

@@ -78,7 +78,7 @@ def _flat_view(buffer: Buffer, is_addressed: bool) -> Buffer:
     """A local buffer of one element has no dimension, and is printed as a variable."""
     size = make.product(buffer.shape)
     shape = () if buffer.scope == "local" and size is make.ONE and not is_addressed else (size,)
-    return Buffer(buffer.name, _stored_type(buffer.dtype), shape, buffer.scope, is_dynamic=buffer.is_dynamic)
+    return replace(buffer, dtype=_stored_type(buffer.dtype), shape=shape, may_spill=False)
 
 
 def _position(buffer: Buffer, view: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -13,6 +13,7 @@ from kernelgen._dtype import DType
 from kernelgen._emit.dialect import Dialect
 from kernelgen._emit.names import Names
 from kernelgen._ir.expr import Address, Call, Const, Expr, Extern, Load, Op, Var, int_value, is_op
+from kernelgen._ir.instructions import Instruction
 from kernelgen._ir.walk import postorder
 
 _LEVELS = (
@@ -36,6 +37,7 @@ class Uses:
     types: dict[DType, None] = field(default_factory=dict)
     vector_accesses: dict[DType, None] = field(default_factory=dict)
     atomics: dict[DType, None] = field(default_factory=dict)
+    instructions: dict[str, None] = field(default_factory=dict)
     # By name and type, with the types of their operands.
     builtins: dict[tuple[str, DType], list[DType]] = field(default_factory=dict)
 
@@ -74,6 +76,9 @@ class ExpressionPrinter:
                 return self._names[node], _ATOM
             case Call():
                 return dialect.call(self._names[node.function], args), _ATOM
+            case Instruction():
+                self.uses.instructions[node.name] = None
+                return dialect.call(node.name, args), _ATOM
             case Extern():
                 return dialect.extern(node.name, args, any(node.name in text for text in self._imports)), _ATOM
             case Address():

@@ -12,6 +12,7 @@ from kernelgen._emit.names import Names
 from kernelgen._ir import make
 from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Address, Buffer, Call, Expr, Extern, Function, Load, Op, Var, int_value, is_op
+from kernelgen._ir.instructions import Instruction
 from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, Program
 from kernelgen._ir.stmt import (
     Allocate,
@@ -89,6 +90,8 @@ class _Printer:
         stores = [Load(stmt.buffer, stmt.indices) for stmt in statements(kernel.body) if isinstance(stmt, Store)]
         vectors = sorted((a for a in (*loads(*used), *stores) if a.dtype.lanes > 1), key=lambda a: a.dtype.itemsize)
         self._alignments = {access.buffer: min(access.dtype.itemsize, self._vector_bytes) for access in vectors}
+        addresses = [arg for call in used if isinstance(call, Instruction) for arg in call.args]
+        self._alignments |= {a.buffer: 16 for a in addresses if isinstance(a, Address) and a.buffer.scope == "shared"}
         with self._names.scope():
             params = self._parameters(kernel)
             # Some dialects declare shared memory only at the top of a kernel.
@@ -108,7 +111,8 @@ class _Printer:
 
     def _parameters(self, kernel: Kernel) -> list[str]:
         # An external function may take a pointer that is not const even to read through it.
-        lent = [node.buffer for node in postorder(expressions(kernel.body)) if isinstance(node, Address)]
+        calls = [expr for expr in expressions(kernel.body) if not isinstance(expr, Instruction)]
+        lent = [node.buffer for node in postorder(calls) if isinstance(node, Address)]
         written = {*written_buffers(kernel.body), *lent}
         # What other threads write before a barrier must not be promised to be this thread's alone.
         is_exchanged = any(

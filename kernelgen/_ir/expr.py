@@ -67,6 +67,8 @@ class Buffer:
     may_spill: bool = False
     # Shared memory whose size is given at the launch.
     is_dynamic: bool = False
+    # Shared memory of which one half is filled while the other is read.
+    is_double: bool = False
 
     def __repr__(self) -> str:
         return f"Buffer({self.name!r})"

@@ -11,8 +11,8 @@ from kernelgen._origin import Origin
 # "lanes" is a vectorized loop that the user did not ask for: it runs over the lanes of one element.
 # "strided" is a parallel loop whose iterations are dealt to the threads in turn. "expanded" is an
 # unrolled loop that lowering writes out, and "bound" is a thread axis of imperative code that it
-# makes an axis of the launch, so no later pass sees either.
-LoopKind = Literal["serial", "unrolled", "expanded", "vectorized", "lanes", "parallel", "strided", "bound"]
+# makes an axis of the launch, so no later pass sees either. "matrix" asks for tensor cores.
+LoopKind = Literal["serial", "unrolled", "expanded", "vectorized", "lanes", "parallel", "strided", "bound", "matrix"]
 VECTOR_KINDS = ("vectorized", "lanes")
 PARALLEL_KINDS = ("parallel", "strided")
 

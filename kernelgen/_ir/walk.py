@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kernelgen._ir.expr import Address, Buffer, Expr, Load, Var, is_op, strict_operands
+from kernelgen._ir.instructions import takes_whole_warp
 from kernelgen._ir.make import fold
 from kernelgen._ir.operations import SHUFFLES
 from kernelgen._ir.stmt import (
@@ -273,7 +274,7 @@ def used_buffers(body: Body) -> list[Buffer]:
 def synchronizes(body: Body) -> bool:
     """Whether threads wait for each other inside, so that all of a block must take the same path there."""
     waits = any(isinstance(stmt, Barrier | ThreadReduce) for stmt in statements(body))
-    return waits or any(is_op(node, *SHUFFLES) for node in postorder(expressions(body)))
+    return waits or any(is_op(node, *SHUFFLES) or takes_whole_warp(node) for node in postorder(expressions(body)))
 
 
 def nesting(body: Body) -> int:

@@ -189,9 +189,9 @@ class StageBounds:
             return output
         shape = self.layout.shape
         may_spill = self.site.may_spill or any(int_value(extent) is None for extent in shape)
-        return Buffer(
-            output.name, output.dtype, shape, self.site.scope, may_spill, self.site.declared_scope == "shared.dyn"
-        )
+        scope, is_dynamic = self.site.scope, self.site.declared_scope == "shared.dyn"
+        is_double = scope == "shared" and self.filled_ahead_in is not None
+        return Buffer(output.name, output.dtype, shape, scope, may_spill, is_dynamic, is_double)
 
     def _double_buffered_loop(self) -> Loop | None:
         site, origin = self.site, self.site.plan.double_buffered_by
@@ -252,7 +252,10 @@ class StageBounds:
                 p.axis is axis and p.what[0] == "parallel_stride_pattern" for p in plan.pragmas
             ):
                 kind = "strided"
-            self._add_loop(Loop(var, extent, kind, mark.origin if mark else definition.origin, axis.is_reduction))
+            origin = mark.origin if mark else definition.origin
+            if matrix := next((p for p in plan.pragmas if p.axis is axis and p.what[0] == "tensor_core"), None):
+                kind, origin = "matrix", matrix.origin
+            self._add_loop(Loop(var, extent, kind, origin, axis.is_reduction))
 
     def _add_loop(self, loop: Loop) -> None:
         self.loops.append(loop)

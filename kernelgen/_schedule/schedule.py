@@ -8,10 +8,10 @@ from typing import Any
 
 from kernelgen._ir.expr import Buffer, Var
 from kernelgen._origin import Origin, user_origin
-from kernelgen._schedule import dataflow
+from kernelgen._schedule import dataflow, matmul
 from kernelgen._schedule.plan import Plan, listing, refuse
 from kernelgen._schedule.script import Script
-from kernelgen._schedule.stage import Stage, describe_call, parse_scope
+from kernelgen._schedule.stage import Stage, describe_call, parse_scope, whole_number
 from kernelgen._schedule.trace import Trace, recorded
 from kernelgen._tensor.axis import IterVar
 from kernelgen._tensor.expression import PrimExpr
@@ -134,6 +134,33 @@ class Schedule:
         partials = dataflow.rfactor(plan, factored, int(factor_axis) % (rank + 1), origin)
         op = self._insert(self._stages.index(stage), partials).op
         return op.output(0) if op.num_outputs == 1 else [op.output(k) for k in range(op.num_outputs)]
+
+    @recorded
+    def as_matmul(
+        self,
+        tensor: Tensor,
+        rows: Sequence[IterVar],
+        columns: Sequence[IterVar],
+        tile: Sequence[int] = (1, 1, 1),
+        depth: Sequence[IterVar] | None = None,
+        transposed: Sequence[bool] = (False, False),
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Restates a reduction, such as a convolution, as `product[..., i, j] = sum(left[i, k] * right[k, j])`.
+
+        `i`, `j` and `k` are `rows`, `columns` and the reduction axes in the order of `depth`, each fused and padded
+        to a multiple of its `tile`. Other axes lead. `transposed` swaps the dimensions of either side. Gives the
+        product and the operands of each side, which are zero in the padding. The old stage copies the product.
+        """
+        origin = describe_call("s", "as_matmul", tensor, rows, columns)
+        stage = self._stage(tensor, origin)
+        groups = matmul.chosen_axes(stage._plan, _listed(rows), _listed(columns), depth and _listed(depth), origin)
+        sizes = [whole_number(size, 1, origin) for size in _listed(tile)]
+        if len(sizes) != 3 or len(_listed(transposed)) != 2:
+            raise refuse(origin, "tile= takes three sizes, and transposed= two flags.")
+        product, left, right = matmul.as_matmul(stage._plan, groups, sizes, transposed, origin)
+        for plan in (*left, *right, product):
+            self._insert(self._stages.index(stage), plan)
+        return product.op.output(0), [p.op.output(0) for p in left], [p.op.output(0) for p in right]
 
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""

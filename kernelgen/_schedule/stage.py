@@ -30,6 +30,7 @@ _PRAGMAS: dict[str, type | None] = {
     "auto_unroll_max_step": int,
     "unroll_explicit": int,
     "import_c": str,
+    "tensor_core": None,
     "parallel_launch_point": None,
     "parallel_barrier_when_finish": None,
     "parallel_stride_pattern": None,
@@ -262,7 +263,7 @@ class Stage:
         writes unrolled loops out. "import_c" supplies source for `call_extern`. On a host's cores,
         "parallel_launch_point" keeps one team of threads for all the parallel loops, which wait for
         each other as "parallel_barrier_when_finish" asks; "parallel_stride_pattern" deals a loop's
-        iterations to the threads in turn.
+        iterations to the threads in turn. "tensor_core" runs a reduction loop on matrix instructions.
         """
         origin = self._call("pragma", var, pragma_type)
         axis, name = self._plan.leaf(var, origin), str(pragma_type).strip().lower().removeprefix("pragma_")
@@ -271,8 +272,10 @@ class Stage:
         if name not in _PRAGMAS:
             origin.warn(f"There is no pragma {pragma_type!r}, so it is ignored.", f"Use {listing(list(_PRAGMAS))}.")
             return
+        if name == "tensor_core" and not axis.is_reduction:
+            raise refuse(origin, f"{axis.name} is not a reduction axis.", "Mark the innermost loop of the sum.")
         if _PRAGMAS[name] is int:
-            pragma_value = _whole_number(
+            pragma_value = whole_number(
                 1 if pragma_value is None and name == "unroll_explicit" else pragma_value, 0, origin
             )
         elif _PRAGMAS[name] is str and not isinstance(pragma_value, str):
@@ -289,7 +292,7 @@ class Stage:
             raise refuse(
                 origin, f"{axis!r} is not a dimension of {self._plan.name}.", f"Use {dimensions}, from its op.axis."
             )
-        alignment = _whole_number(factor, 1, origin), _whole_number(offset, 0, origin)
+        alignment = whole_number(factor, 1, origin), whole_number(offset, 0, origin)
         self._plan.alignments[axes.index(found)] = Request(found, alignment, origin)
 
     @recorded
@@ -306,7 +309,7 @@ class Stage:
         self._plan.computed(origin)
         if not isinstance(tensor, Tensor):
             raise refuse(origin, f"{tensor!r} is not a tensor.")
-        request = tensor._buffer, _whole_number(offset, 0, origin)
+        request = tensor._buffer, whole_number(offset, 0, origin)
         self._plan.prefetches.append(Request(self._plan.leaf(var, origin), request, origin))
 
     @recorded
@@ -405,7 +408,7 @@ def _derived_axis(name: str, parents: Sequence[Axis], extent: Expr) -> Axis:
     return Axis(name, kind, Var(name, INDEX), simplify(extent))
 
 
-def _whole_number(value: object, least: int, origin: Origin) -> int:
+def whole_number(value: object, least: int, origin: Origin) -> int:
     try:
         number = int_value(simplify(index_of(value, "The value")))
     except DefinitionError:

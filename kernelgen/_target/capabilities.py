@@ -31,6 +31,11 @@ class Capabilities:
     has_float_atomic_add: bool
     # For integers.
     has_atomic_min_max: bool
+    # From global to shared memory, without passing through registers.
+    has_async_copy: bool
+    # The types that tensor cores multiply, and how many products one instruction adds to each sum.
+    matrix_types: tuple[str, ...]
+    matrix_depth: int
 
     # Without vector arithmetic, only aligned loads and stores are vectors, of at most `vector_bytes`.
     has_vector_arithmetic: bool

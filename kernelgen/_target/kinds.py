@@ -53,7 +53,12 @@ _WARP_GPU = _GPU | {
     "thread_warp_size": 32,
     "supports_float_atomic_add": True,
 }
-_SIM = _WARP_GPU | {"supports_vector_arithmetic": False, "supports_warp_shuffle": True}
+_SIM = _WARP_GPU | {
+    "supports_bfloat16_matrices": True,
+    "supports_float16_matrices": True,
+    "supports_vector_arithmetic": False,
+    "supports_warp_shuffle": True,
+}
 _CUDA = _SIM | {"arch": "sm_75"}
 _ROCM = _GPU | {"mcpu": "gfx900", "max_shared_memory_per_block": 64 * KIB, "thread_warp_size": 64}
 _SHADER = _GPU | {
@@ -110,6 +115,9 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
     if kind.name == "cuda":
         capability = int("".join(filter(str.isdigit, stated.get("arch", kind.defaults["arch"]))))
         implied["max_dynamic_shared_memory_per_block"] = _CUDA_SHARED_KIB.get(capability, 48) * KIB
+        implied["supports_float16_matrices"] = capability >= 75
+        implied["supports_bfloat16_matrices"] = implied["supports_async_copy"] = capability >= 80
+        implied["matrix_depth"] = 16 if capability >= 80 else 8
     return implied
 
 

@@ -74,6 +74,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("max_shared_memory_per_block", "max_dynamic_shared_memory_per_block"), _count),
     **dict.fromkeys(
         (
+            "matrix_depth",
             "max_num_threads",
             "max_threads_per_block",
             "max_local_memory_per_thread",

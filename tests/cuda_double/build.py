@@ -10,6 +10,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s+)?(\w+)\s*\(")
 DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?([\w ]+?) (\w+)\[\];")
+INLINE_PTX = re.compile(r'asm volatile\(((?:\s*"[^"]*")+)([^;]*)\);')
+PTX_OPERAND = re.compile(r'"([=+]?)[rfl]"\((.*?)\)(?=\s*(?:,\s*"|:|$))')
 # Four bytes of padding in an ELF header, where the double looks for the offset of the host build.
 HOST_BUILD_FIELD = slice(12, 16)
 
@@ -58,9 +60,20 @@ def build_driver(folder):
     return library
 
 
+def interpreted(statement):
+    """Inline PTX, as a call that hands the driver its very text and operands. Lines keep their numbers."""
+    operands = "".join(
+        f"{{0, &({value})}}, " if is_output else f"{{(unsigned long long)({value})}}, "
+        for is_output, value in PTX_OPERAND.findall(statement[2])
+    )
+    call = f"cuda_double::run_ptx({statement[1]}, operands, __LINE__);"
+    return f"{{ cuda_double::Operand operands[] = {{{operands}{{}}}}; {call} }}" + "\n" * statement[2].count("\n")
+
+
 def build_for_host(source):
     """Gives a shared library that holds the source's kernels, and a table of them."""
     source = DYNAMIC_SHARED.sub(r"auto \2 = static_cast<\1*>(cuda_double::dynamic_shared_memory());", source)
+    source = INLINE_PTX.sub(interpreted, source)
     kernels = KERNEL.findall(source)
     entries = "".join(f'Entry<::{name}>::describe("{name}", {threads or 1024}),' for threads, name in kernels)
     table = f"""

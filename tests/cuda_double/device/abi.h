@@ -34,4 +34,13 @@ enum class Shuffle { index, up, down, butterfly };
 void barrier(int line);
 void shuffle(Shuffle kind, unsigned mask, void* value, Size bytes, unsigned operand, int width, int line);
 
+// An operand of inline PTX: the bits of an input, or the place of an output.
+struct Operand {
+  unsigned long long bits;
+  void* output;
+};
+void run_ptx(const char* text, const Operand* operands, int line);
+// Shared memory has addresses of 32 bits.
+unsigned shared_address(const void* pointer);
+
 }  // namespace cuda_double

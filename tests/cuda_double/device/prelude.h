@@ -31,6 +31,8 @@ CUDA_DOUBLE_SHUFFLE(__shfl_up_sync, up)
 CUDA_DOUBLE_SHUFFLE(__shfl_down_sync, down)
 CUDA_DOUBLE_SHUFFLE(__shfl_xor_sync, butterfly)
 
+inline unsigned __cvta_generic_to_shared(const void* pointer) { return cuda_double::shared_address(pointer); }
+
 // The alignments are those of CUDA's vector_types.h.
 #define CUDA_DOUBLE_VECTORS(name, T)                                           \
   struct __align__(2 * sizeof(T)) name##2 { T x, y; };                         \

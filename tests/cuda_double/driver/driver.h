@@ -32,8 +32,16 @@ bool is_allocated(CUdeviceptr pointer, size_t bytes);
 // threads.cpp
 std::optional<Fault> run_grid(const Contents&, const Kernel&, uint3 grid, uint3 block, size_t shared_bytes,
                               const char* arguments);
+// The running thread's number in its block.
+unsigned thread_number();
+// Waits until all 32 lanes of the warp have called this from the same line.
+void meet_warp(int line);
+char* shared_pointer(unsigned address);
 bool is_on_own_stack(uintptr_t address, size_t bytes);
 // Ends the launch from inside a CUDA thread.
 [[noreturn, gnu::format(printf, 2, 3)]] void fail(CUresult code, const char* format, ...);
+
+// ptx.cpp
+void forget_copies();
 
 }  // namespace cuda_double

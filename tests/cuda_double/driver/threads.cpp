@@ -162,22 +162,26 @@ void run_block(std::span<Thread> block, bool backwards) {
   } while (!launch.fault && pass_barrier(block));
 }
 
-char* dynamic_shared;
+std::span<char> dynamic_shared, static_shared;
+// Where dynamic shared memory begins among the addresses of 32 bits.
+constexpr unsigned kDynamicSharedAddress = 1 << 24;
 
 }  // namespace
 
 std::optional<Fault> run_grid(const Contents& module, const Kernel& kernel, uint3 grid, uint3 block,
                               size_t shared_bytes, const char* arguments) {
   launch = {&kernel, arguments, grid, block, {}, {}};
-  dynamic_shared = shared_bytes ? reinterpret_cast<char*>(allocate(shared_bytes)) : nullptr;
+  dynamic_shared = {shared_bytes ? reinterpret_cast<char*>(allocate(shared_bytes)) : nullptr, shared_bytes};
+  static_shared = {module.shared_begin, module.shared_end};
   for (uint64_t i = 0; i < uint64_t(grid.x) * grid.y * grid.z && !launch.fault; ++i) {
     launch.block_index = unflatten(i, grid);
     std::fill(module.shared_begin, module.shared_end, char(kPoison));
-    std::fill_n(dynamic_shared, shared_bytes, char(kPoison));
+    std::fill_n(dynamic_shared.data(), shared_bytes, char(kPoison));
+    forget_copies();
     // Odd blocks run their threads last to first, so that a result which depends on the order comes out wrong.
     run_block({pool, block.x * block.y * block.z}, i % 2);
   }
-  release(reinterpret_cast<CUdeviceptr>(dynamic_shared));
+  release(reinterpret_cast<CUdeviceptr>(dynamic_shared.data()));
   return launch.fault;
 }
 
@@ -199,9 +203,29 @@ uint3 thread_index() { return running->index; }
 uint3 block_index() { return launch.block_index; }
 uint3 block_size() { return launch.block; }
 uint3 grid_size() { return launch.grid; }
-void* dynamic_shared_memory() { return dynamic_shared; }
+void* dynamic_shared_memory() { return dynamic_shared.data(); }
+
+unsigned thread_number() { return running - pool; }
+
+unsigned shared_address(const void* pointer) {
+  auto byte = static_cast<const char*>(pointer);
+  if (size_t offset = byte - static_shared.data(); offset < static_shared.size()) return offset;
+  if (size_t offset = byte - dynamic_shared.data(); offset < dynamic_shared.size()) return kDynamicSharedAddress + offset;
+  fail(CUDA_ERROR_ILLEGAL_ADDRESS, "an address is not in shared memory");
+}
+
+char* shared_pointer(unsigned address) {
+  if (address < kDynamicSharedAddress) return static_shared.data() + address;
+  return dynamic_shared.data() + (address - kDynamicSharedAddress);
+}
 
 void barrier(int line) { pause(State::at_barrier, line); }
+
+void meet_warp(int line) {
+  int next_lanes_line = line;
+  shuffle(Shuffle::index, ~0u, &next_lanes_line, sizeof line, thread_number() + 1, kWarpSize, line);
+  if (next_lanes_line != line) fail(CUDA_ERROR_LAUNCH_FAILED, "not all of the warp runs the instruction on line %d", line);
+}
 
 void shuffle(Shuffle kind, unsigned mask, void* value, Size bytes, unsigned operand, int width, int line) {
   unsigned lane = (running - pool) % kWarpSize;
