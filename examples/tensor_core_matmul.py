@@ -31,7 +31,7 @@ def matmul(m, n, k, dtype="float16"):
     s[C].bind(virtual_i, te.thread_axis("vthread"))
     s[C].bind(virtual_j, te.thread_axis("vthread"))
     s[C].bind(thread, threads)
-    s[C].unroll(pair)
+    s[C].vectorize(pair)
 
     s[product].compute_at(s[C], thread)
     k_outer, k_inner = s[product].split(product.op.reduce_axis[0], factor=DEPTH)

@@ -16,7 +16,9 @@ def run(*arguments):
     return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
 
 
-@pytest.mark.parametrize("name", ["vector_add", "row_sum", "gpu_matmul", "cpu_matmul", "segmented_argsort"])
+@pytest.mark.parametrize(
+    "name", ["vector_add", "row_sum", "gpu_matmul", "tensor_core_matmul", "cpu_matmul", "segmented_argsort"]
+)
 def test_an_example_matches_numpy(name):
     assert "matches NumPy" in run(ROOT / "examples" / f"{name}.py")
 

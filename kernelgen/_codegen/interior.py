@@ -8,11 +8,20 @@ from dataclasses import dataclass
 from kernelgen._arith.facts import Facts, negate, slack, tighten
 from kernelgen._arith.monotone import least
 from kernelgen._arith.poly import Poly, is_invariant
-from kernelgen._arith.simplify import Simplifier
+from kernelgen._arith.simplify import Simplifier, at_least_zero
 from kernelgen._dtype import BOOL, INDEX
 from kernelgen._ir.expr import Expr, Var, is_op
 from kernelgen._ir.stmt import Body, For, If
-from kernelgen._ir.walk import bound_variable, inner_statements, mentions, own_expressions, postorder, statements
+from kernelgen._ir.walk import (
+    bound_variable,
+    inner_statements,
+    map_expressions,
+    mentions,
+    own_expressions,
+    postorder,
+    rewrite,
+    statements,
+)
 
 # A variable, its start and its stop.
 Range = tuple[Var, Expr, Expr]
@@ -95,3 +104,18 @@ def strongest(margins: Sequence[Poly], facts: Facts) -> list[Poly]:
         if not facts.nonnegative(margin) and not any(facts.interval(margin - other)[0] >= 0 for other in kept):
             kept = [other for other in kept if facts.interval(other - margin)[0] < 0] + [margin]
     return kept
+
+
+def same_in_all_lanes(body: Body, lane: Var, width: int) -> Body:
+    """Takes the lane out of each test that all lanes of a vector pass or fail together, such as `8*i + lane < 96`."""
+
+    def settle(node: Expr) -> Expr:
+        if (margin := slack(node)) is None or not node.is_pure:
+            return node
+        stride, first = margin.split(lane)
+        if not stride.constant or mentions(first.expr(), {lane}):
+            return node
+        return at_least_zero(first) if tighten(first) == tighten(first + stride * (width - 1)) else node
+
+    memo: dict[Expr, Expr] = {}
+    return map_expressions(body, lambda expr: rewrite(expr, settle, memo))

@@ -15,28 +15,35 @@ from kernelgen._ir.expr import Address, Buffer, Expr, Load, int_value, is_op
 from kernelgen._ir.instructions import ASYNC_COPIES, Instruction
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Allocate, Barrier, Body, Evaluate, For, If, Stmt, Store
-from kernelgen._ir.walk import allocations, inner_statements, map_statements, statements, with_bodies
+from kernelgen._ir.walk import allocations, inner_statements, map_statements, statements, synchronizes, with_bodies
 from kernelgen._target.capabilities import Capabilities
 
 # For each thread and buffer. More would push the arithmetic's own values out of the registers.
 _MAX_STAGED_ELEMENTS = 64
 
 
-def stage_in_registers(kernel: Kernel, capabilities: Capabilities) -> Kernel:
-    def stage(body: Body) -> Body:
+def overlap_fills(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    def overlap(body: Body) -> Body:
         result: list[Stmt] = []
+        # The fills that the next piece of work hides, and the stores that wait for the barrier after it.
+        fills: list[Stmt] = []
         delayed: list[Stmt] = []
-        for position, stmt in enumerate(body):
-            if _has_barrier(stmt):
-                result, delayed = result + delayed, []
-            if _is_worth_staging(stmt, body[position + 1 :], capabilities):
-                *early, late = _split(stmt)
-                result, delayed = result + early, [*delayed, late]
+        for stmt in (with_bodies(each, overlap) for each in body):
+            if _fill(stmt):
+                fills.append(stmt)
+            elif isinstance(stmt, Allocate):
+                result.append(stmt)
+            elif _has_barrier(stmt):
+                result, fills, delayed = [*result, *delayed, *fills, stmt], [], []
             else:
-                result.append(with_bodies(stmt, stage))
-        return (*result, *delayed)
+                copies = [fill for fill in fills if capabilities.has_async_copy and _copies_vectors(fill)]
+                for early, late in (_staged(fill) for fill in fills if fill not in copies):
+                    result, delayed = [*result, *early], [*delayed, *late]
+                result, fills = [*result, *_interleaved(copies, stmt)], []
+        return (*result, *delayed, *fills)
 
-    return replace(kernel, body=stage(kernel.body)) if capabilities.is_gpu and _has_double_buffer(kernel) else kernel
+    is_useful = capabilities.is_gpu and _has_double_buffer(kernel) and any(map(_has_barrier, kernel.body))
+    return replace(kernel, body=overlap(kernel.body)) if is_useful else kernel
 
 
 def copy_asynchronously(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -47,7 +54,9 @@ def copy_asynchronously(kernel: Kernel, capabilities: Capabilities) -> Kernel:
             return (stmt,)
         value = stmt.value
         if is_op(value, "select") and value.args[0].dtype.lanes == 1 and _is_global(value.args[1]):
-            return (If(value.args[0], start(replace(stmt, value=value.args[1])), (replace(stmt, value=value.args[2]),)),)
+            return (
+                If(value.args[0], start(replace(stmt, value=value.args[1])), (replace(stmt, value=value.args[2]),)),
+            )
         if not _is_global(value):
             return (stmt,)
         assert isinstance(value, Load)
@@ -56,7 +65,9 @@ def copy_asynchronously(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         return (Evaluate(Instruction.of(ASYNC_COPIES[value.dtype.itemsize], target, source), stmt.origin),)
 
     def wait(stmt: Stmt) -> Body:
-        return (Evaluate(Instruction.of("wait_for_copies"), stmt.origin), stmt) if isinstance(stmt, Barrier) else (stmt,)
+        return (
+            (Evaluate(Instruction.of("wait_for_copies"), stmt.origin), stmt) if isinstance(stmt, Barrier) else (stmt,)
+        )
 
     if not (capabilities.has_async_copy and _has_double_buffer(kernel) and any(map(_has_barrier, kernel.body))):
         return kernel
@@ -91,19 +102,12 @@ def _fill(stmt: Stmt) -> tuple[list[For], Store] | None:
     return (loops, stmt) if is_plain and isinstance(stmt, Store) and stmt.buffer.is_double else None
 
 
-def _is_worth_staging(stmt: Stmt, later: Body, capabilities: Capabilities) -> bool:
-    if (fill := _fill(stmt)) is None:
+def _copies_vectors(stmt: Stmt) -> bool:
+    loops, store = _fill(stmt) or ([], None)
+    if not (store and loops and loops[-1].kind == "vectorized"):
         return False
-    loops, store = fill
-    work = next((each for each in later if not isinstance(each, Allocate) and _fill(each) is None), None)
-    if work is None or _has_barrier(work) or math.prod(int_value(lp.stop) or 0 for lp in loops) > _MAX_STAGED_ELEMENTS:
-        return False
-    return not (capabilities.has_async_copy and _copies_vectors(loops, store))
-
-
-def _copies_vectors(loops: list[For], store: Store) -> bool:
     source = store.value.args[1] if is_op(store.value, "select") else store.value
-    if not (loops and loops[-1].kind == "vectorized" and isinstance(source, Load) and _is_global(source)):
+    if not (isinstance(source, Load) and _is_global(source)):
         return False
     ends = (source, Load(store.buffer, store.indices))
     strides = [Poly.of(make.flatten(end.args, end.buffer.shape)).split(loops[-1].var)[0] for end in ends]
@@ -111,20 +115,31 @@ def _copies_vectors(loops: list[For], store: Store) -> bool:
     return all(stride.constant == 1 for stride in strides) and size % min(ASYNC_COPIES) == 0
 
 
-def _split(stmt: Stmt) -> tuple[Stmt, Stmt, Stmt]:
-    """The declaration of the registers, the nest that loads them, and the nest that stores them."""
-    fill = _fill(stmt)
-    assert fill is not None
-    loops, store = fill
+def _interleaved(copies: list[Stmt], work: Stmt) -> Body:
+    """Copies queue with reads of shared memory, so tensor cores get the operands of a step ahead of each."""
+    if not (isinstance(work, For) and work.kind == "unrolled" and synchronizes(work.body)):
+        return (*copies, work)
+    last = max((int_value(work.stop) or 0) // 2 - 1, 0)
+    turns = [If(make.op("eq", work.var, min(turn, last)), (copy,)) for turn, copy in enumerate(copies)]
+    is_plain = work.start is make.ZERO and len(work.body) > 1
+    return (replace(work, body=(*work.body[:-1], *turns, work.body[-1])),) if is_plain else (*copies, work)
+
+
+def _staged(stmt: Stmt) -> tuple[Body, Body]:
+    """What loads registers, and what stores them."""
+    loops, store = _fill(stmt) or ([], None)
+    if store is None or math.prod(int_value(loop.stop) or 0 for loop in loops) > _MAX_STAGED_ELEMENTS:
+        return (stmt,), ()
     registers = Buffer(f"{store.buffer.name}.next", store.buffer.dtype, tuple(loop.stop for loop in loops), "local")
     indices = tuple(loop.var for loop in loops)
 
-    def around(innermost: Store) -> Stmt:
+    def around(innermost: Store) -> Body:
         def change(each: Stmt) -> Body:
-            is_serial = isinstance(each, For) and each.kind == "serial"
-            return (innermost if isinstance(each, Store) else replace(each, kind="unrolled") if is_serial else each,)  # type: ignore[call-arg]
+            if isinstance(each, For) and each.kind == "serial":
+                return (replace(each, kind="unrolled"),)
+            return (innermost if isinstance(each, Store) else each,)
 
-        return map_statements((stmt,), change)[0]
+        return map_statements((stmt,), change)
 
     load = around(Store(registers, indices, store.value, store.origin))
-    return Allocate(registers, store.origin), load, around(replace(store, value=Load(registers, indices)))
+    return (Allocate(registers, store.origin), *load), around(replace(store, value=Load(registers, indices)))

@@ -32,12 +32,15 @@ from kernelgen._ir.walk import (
     synchronizes,
     used_buffers,
 )
+from kernelgen._lower.unroll import unrolled_size
 from kernelgen._target.capabilities import Capabilities
 
 # The most copies of any one statement, and the most nodes that copying may add to a kernel.
 _MAX_COPIES, _MAX_ADDED_NODES = 9, 6000
 # Cutting a shorter loop gains less than its edges cost.
 _MIN_CUT_ITERATIONS = 9
+# In statements, once unrolled. Copies of a longer kernel cost more time to compile than its guards cost to run.
+_LONG_KERNEL = 800
 # A larger array cannot live in registers.
 _LARGE_BYTES = 2048
 
@@ -46,7 +49,7 @@ def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: 
     nodes = size_of(expressions(kernel.body))
     threads = tuple((axis.var, make.ZERO, axis.extent) for axis in kernel.thread_axes)
     copies = min(_MAX_COPIES, 1 + _MAX_ADDED_NODES // max(nodes, 1))
-    partitioner = _Partitioner(threads, simplify, capabilities.is_gpu)
+    partitioner = _Partitioner(threads, simplify, capabilities.is_gpu and unrolled_size(kernel.body) <= _LONG_KERNEL)
     # A large array is declared once: a compiler may give each declaration its own room on the stack.
     large = [
         a for a in allocations(kernel.body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > _LARGE_BYTES

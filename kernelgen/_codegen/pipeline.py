@@ -53,7 +53,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
         kernel = settle_hints(kernel, owners, capabilities)
         kernel, added = storage.spill(kernel, owners)
         kernel = use_tensor_cores(kernel, facts, capabilities)
-        kernel = overlap.stage_in_registers(kernel, capabilities)
+        kernel = overlap.overlap_fills(kernel, capabilities)
         checks += limits.check_launch(kernel, facts, capabilities)
         limits.check_memory(kernel, capabilities)
         kernel = fill_first_thread_axis(kernel, capabilities)

@@ -7,6 +7,7 @@ alone. The instructions then leave every sum where the plain loop would, so the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,8 +47,8 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
                 except _UnsuitableError as why:
                     stmt.origin.warn(f"{stmt.var.name} stays a plain loop, because {why}.")
             plain = replace(stmt, kind="serial") if isinstance(stmt, For) and stmt.kind == "matrix" else stmt
-            inside = (*around, stmt)
-            result.append(with_scoped_bodies(plain, inner_facts(stmt, known), lambda b, f, a=inside: visit(b, f, a)))  # type: ignore[misc]
+            inside = functools.partial(visit, around=(*around, stmt))
+            result.append(with_scoped_bodies(plain, inner_facts(stmt, known), inside))
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body, kernel_facts(kernel, facts), ()))
@@ -87,7 +88,9 @@ class _Product:
         operands = [warps(operand) for operand in _operands(self._store, capabilities)]
         self._a, self._b = sorted(operands, key=lambda operand: mentions(operand, {warps.t}))
         if mentions(self._a, {warps.t}) or mentions(self._b, {warps.g}):
-            raise _UnsuitableError("a thread's rows must depend on its lane // 4 alone, and its columns on its lane % 4")
+            raise _UnsuitableError(
+                "a thread's rows must depend on its lane // 4 alone, and its columns on its lane % 4"
+            )
         self._rows, self._columns = ([lp for lp in tile if mentions(e, {lp.var})] for e in (self._a, self._b))
         sums = Load(self._store.buffer, self._store.indices)
         is_tile = all(mentions(sums, {lp.var}) and (lp in self._rows) != (lp in self._columns) for lp in tile)

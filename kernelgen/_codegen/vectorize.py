@@ -142,7 +142,10 @@ class _Vectorizer:
             lambda _, indices: [make.op("add", make.op("mul", make.product(indices) if indices else 0, width), lane)],
         )
         lanes = _Lanes(self, loop, lane, width)
-        body = lanes.body(self.simplify.body(body, lanes.within(facts)), facts)
+        body = self.simplify.body(body, lanes.within(facts))
+        if not self.capabilities.has_vector_arithmetic:
+            body = interior.same_in_all_lanes(body, lane, width)
+        body = lanes.body(body, facts)
         if not isinstance(which, Var):
             return body
         return (_unrolled_if_short(For(which, make.ZERO, count, body, "serial", loop.origin), Poly.of(count).constant),)

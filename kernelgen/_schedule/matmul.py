@@ -54,7 +54,9 @@ def find_operands(definition: Definition, rows: Iterable[Axis], columns: Iterabl
     if unsure := next((part for part in parts if part not in certain or part.dtype.is_index), None):
         return f"a condition on both a row and a column decides whether {format_expr(unsure)} is read"
     combiner = reduction.combiner
-    is_sum = combiner.results[0] is make.op("add", combiner.left[0], combiner.right[0]) if not value.dtype.is_bool else False
+    is_sum = (
+        combiner.results[0] is make.op("add", combiner.left[0], combiner.right[0]) if not value.dtype.is_bool else False
+    )
     is_product = is_sum and is_op(value, "mul") and set(value.args) == set(parts)
     left = tuple(dict.fromkeys(_narrowest(part) for part in parts if part not in on_columns))
     return Operands(left, tuple(dict.fromkeys(_narrowest(part) for part in parts if part in on_columns)), is_product)
@@ -160,4 +162,6 @@ def as_matmul(
 
 def _stage(name: str, axes: Sequence[Axis], value: Expr, reduction: Reduction | None, source: Definition) -> Plan:
     output = new_buffer(name, value.dtype, [axis.extent for axis in axes])
-    return Plan.derived(name, Definition((output,), tuple(axes), (value,), reduction, source.origin._replace(action=name)))
+    return Plan.derived(
+        name, Definition((output,), tuple(axes), (value,), reduction, source.origin._replace(action=name))
+    )
