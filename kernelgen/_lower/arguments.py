@@ -118,6 +118,9 @@ def call_checks(plans: Sequence[Plan], broadcast: Collection[Buffer], facts: Fac
     """What a call must meet beyond `facts`, so that no shape is negative and no read is out of range."""
     simplify, checks = Simplifier(), dict[Expr, Check]()
     for plan in plans:
+        for check in tensor_of(plan.outputs[0]).op._requirements:
+            condition = simplify(check.condition, facts)
+            checks.setdefault(condition, replace(check, condition=condition))
         for extent in plan.outputs[0].shape:
             condition = simplify(make.op("ge", extent, 0), facts)
             text = f"{plan.op._origin} has the size {format_expr(extent)}, which in this call is "

@@ -20,6 +20,7 @@ from kernelgen._tensor.definition import Definition, Reduction
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._tensor.reducers import Reduce
 from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
+from kernelgen._tensor.whole import defining_an_element
 from kernelgen.errors import DefinitionError
 
 MAX_RANK = 32
@@ -56,7 +57,8 @@ def compute(
     """The tensor whose element at `indices` is `fcompute(*indices)`; several, if that is a tuple."""
     name, extents = str(name), parse_shape(shape, name)
     axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))
-    body = fcompute(*(axis.public.var for axis in axes))
+    with defining_an_element():
+        body = fcompute(*(axis.public.var for axis in axes))
     values, reduction, dtypes = _unpack(list(body) if isinstance(body, tuple | list) else [body], name)
     outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]
     definition = Definition(tuple(outputs), axes, values, reduction, user_origin(name))

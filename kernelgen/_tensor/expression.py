@@ -19,9 +19,11 @@ from kernelgen._tensor.promote import Operand
 from kernelgen.errors import DefinitionError
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object], PrimExpr]:
+def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object], Any]:
     def apply(self: ExprLike, other: object) -> PrimExpr:
         if not isinstance(other, ExprLike) and promote.number(other) is None:
+            return NotImplemented  # type: ignore[no-any-return]
+        if isinstance(other, ExprLike) and other._is_whole_beside(self):
             return NotImplemented  # type: ignore[no-any-return]
         a, b = self._as_node(), operand(other)
         return PrimExpr(arithmetic.binary(name, b, a) if reflected else arithmetic.binary(name, a, b))
@@ -34,10 +36,14 @@ class ExprLike:
 
     __slots__ = ()
     # Makes a NumPy scalar on the left defer to the reflected operator.
-    __array_ufunc__ = None
+    __array_ufunc__: Any = None
 
     def _as_node(self) -> Expr:
         raise DefinitionError(f"{self!r} is not a value.")
+
+    def _is_whole_beside(self, *others: object) -> bool:
+        """Whether an operator on this and `others` makes a tensor, and not an expression."""
+        return False
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -143,11 +149,11 @@ class PrimExpr(ExprLike):
 
     def _required_constant(self) -> Number:
         if (value := self._constant()) is None:
-            raise _NotConstantError(f"{self} is known only when the kernel runs, so it is not a Python number.")
+            raise NotConstantError(f"{self} is known only when the kernel runs, so it is not a Python number.")
         return value
 
 
-class _NotConstantError(DefinitionError, TypeError):
+class NotConstantError(DefinitionError, TypeError):
     """Also a TypeError, which is what NumPy and `operator.index` expect of a non-number."""
 
 

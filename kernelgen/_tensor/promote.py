@@ -72,7 +72,7 @@ def unify(a: Operand, b: Operand) -> tuple[Expr, Expr]:
     if not isinstance(x, Expr) and not isinstance(y, Expr):
         x, y = a, b = typed(a), typed(b)
     if isinstance(x, Expr) and isinstance(y, Expr):
-        dtype = _common(x.dtype.scalar, y.dtype.scalar).with_lanes(max(x.dtype.lanes, y.dtype.lanes))
+        dtype = common_type(x.dtype.scalar, y.dtype.scalar).with_lanes(max(x.dtype.lanes, y.dtype.lanes))
     else:
         expression, bare = (x, y) if isinstance(x, Expr) else (y, x)
         assert isinstance(expression, Expr) and not isinstance(bare, Expr)
@@ -82,7 +82,7 @@ def unify(a: Operand, b: Operand) -> tuple[Expr, Expr]:
     return convert(a, dtype), convert(b, dtype)
 
 
-def _common(a: DType, b: DType) -> DType:
+def common_type(a: DType, b: DType) -> DType:
     if a == b or b.is_bool:
         return a
     if a.is_bool:

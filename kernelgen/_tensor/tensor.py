@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kernelgen._dtype import DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Load
+from kernelgen._ir.program import Check
 from kernelgen._origin import Origin
 from kernelgen._tensor.axis import IterVar
 from kernelgen._tensor.definition import Definition
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of
 from kernelgen._tensor.reducers import Reduce
+from kernelgen._tensor.whole import Whole, is_in_element, is_negative, selects_many, uses_an_axis, whole_operation
 from kernelgen.errors import DefinitionError
 
 
@@ -24,8 +26,11 @@ class _TensorBuffer(Buffer):
     tensor: Tensor = field(kw_only=True)
 
 
-class Tensor(ExprLike):
-    """A multi-dimensional value. `A[i, j]`, `A[i][j]` and `A(i, j)` read one element."""
+class Tensor(Whole):
+    """A multi-dimensional value. `A[i, j]`, `A[i][j]` and `A(i, j)` read one element.
+
+    As a whole it has the operators, methods and slices of a NumPy array, which define new tensors.
+    """
 
     def __init__(self, name: str, dtype: DType, shape: Sequence[Expr]) -> None:
         self._buffer: Buffer = _TensorBuffer(name, dtype, tuple(shape), tensor=self)
@@ -58,7 +63,14 @@ class Tensor(ExprLike):
         return len(self._buffer.shape)
 
     def __getitem__(self, indices: Any) -> Any:
+        if isinstance(indices, list) and _lists_rows(self, indices):
+            return whole_operation("_select")(self, (indices,))
         given = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+        if any(map(selects_many, given)):
+            return whole_operation("_select")(self, given)
+        if not is_in_element():
+            ends = (*self.shape, *[0] * len(given))
+            given = tuple(i + end if is_negative(i) else i for i, end in zip(given, ends, strict=False))
         return TensorSlice(self, given) if len(given) < self.ndim else self(*given)
 
     def __call__(self, *indices: object) -> PrimExpr:
@@ -83,11 +95,41 @@ class Tensor(ExprLike):
             raise DefinitionError(f"{self.name} is a whole tensor. Read one element of it, inside a te.compute.")
         return Load(self._buffer, ())
 
-    def __iter__(self) -> Iterator[Any]:
-        raise TypeError(f"The tensor {self.name} cannot be iterated over.")
+    def _as_tensor(self) -> Tensor:
+        return self
+
+    def _compared(self, name: str, other: object) -> Any:
+        return _Equality(name, self, other)
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
+
+
+def _lists_rows(tensor: Tensor, indices: list[object]) -> bool:
+    """Classic programs give an element's indices as a list. For NumPy, a list of numbers picks rows."""
+    return not is_in_element() and not any(isinstance(index, ExprLike | slice) for index in indices)
+
+
+class _Equality(Tensor):
+    """`a == b` or `a != b`. Lists and dicts only ask for its truth, so it is defined when first used as a tensor."""
+
+    def __init__(self, name: str, a: Whole, b: object) -> None:
+        self._question = name, a, b
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("_buffer", "_op"):
+            raise AttributeError(f"'Tensor' object has no attribute {attribute!r}")
+        name, a, b = self._question
+        result = whole_operation(name)(a, b)
+        self._buffer, self._op = result._buffer, result._op
+        object.__setattr__(self._buffer, "tensor", self)
+        return getattr(self, attribute)
+
+    def __bool__(self) -> bool:
+        name, a, b = self._question
+        if not isinstance(b, ExprLike) and a.ndim == 0:
+            return super().__bool__()
+        return (a is b) == (name == "equal")
 
 
 def _lane_of(index: Any, lane: int) -> object:
@@ -112,17 +154,47 @@ class _Shape(tuple[PrimExpr, ...]):
     __hash__ = tuple.__hash__
 
 
-class TensorSlice(ExprLike):
-    """A tensor with some of its indices given."""
+class TensorSlice(Whole):
+    """A tensor with some of its indices given. Used as a whole, it is that part of the tensor."""
 
     def __init__(self, tensor: Tensor, indices: tuple[object, ...]) -> None:
         self._tensor, self._indices = tensor, indices
+        self._part: Tensor | None = None
+
+    @property
+    def name(self) -> str:
+        return self._tensor.name
+
+    @property
+    def dtype(self) -> str:
+        return self._tensor.dtype
+
+    @property
+    def shape(self) -> tuple[PrimExpr, ...]:
+        return _Shape(self._tensor.shape[len(self._indices) :])
+
+    @property
+    def op(self) -> Any:
+        return self._as_tensor().op
 
     def __getitem__(self, indices: Any) -> Any:
-        return self._tensor[self._indices + (tuple(indices) if isinstance(indices, tuple | list) else (indices,))]
+        given = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+        if any(map(selects_many, given)) or (isinstance(indices, list) and _lists_rows(self._tensor, indices)):
+            return self._as_tensor()[indices]
+        return self._tensor[self._indices + given]
 
     def _as_node(self) -> Expr:
         return self._tensor(*self._indices)._as_node()
+
+    def _as_tensor(self) -> Tensor:
+        if any(map(uses_an_axis, self._indices)):
+            self._as_node()  # refuses an element's read that has too few indices
+        if self._part is None:
+            self._part = whole_operation("_select")(self._tensor, self._indices)
+        return self._part
+
+    def _compared(self, name: str, other: object) -> Any:
+        return _Equality(name, self, other)
 
 
 class Operation:
@@ -138,6 +210,8 @@ class Operation:
     ) -> None:
         self.name, self.tag, self.attrs = name, tag, dict(attrs or {})
         self._outputs, self._origin = tuple(outputs), origin
+        # What a call's sizes must meet for the operation to have a meaning.
+        self._requirements: tuple[Check, ...] = ()
         for tensor in map(tensor_of, outputs):
             # A schedule's rewritten operation shares its outputs with the one that the user defined.
             if not hasattr(tensor, "_op"):

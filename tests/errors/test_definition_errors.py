@@ -48,7 +48,7 @@ MISTAKES = {
     "no result": (body(lambda i: None), "The function that computes B returns nothing."),
     "too few indices": (body(lambda i: A[i] + 1), "A has 2 dimensions, but is read with 1 indices."),
     "too many indices": (lambda: A[0, 0, 0], "A has 2 dimensions, but is read with 3 indices."),
-    "slice": (lambda: A[0, :], "A is read one element at a time: give an index for each dimension."),
+    "slice": (lambda: A(0, slice(None)), "A is read one element at a time: give an index for each dimension."),
     "float index": (lambda: A[0, x], "An index of A must be an integer, but x is float32."),
     "whole tensor": (body(lambda i: te.if_then_else(i > 0, A, 0)), "A is a whole tensor. Read one element of it"),
     "bare range": (lambda: te.reduce_axis(8), "The range of an axis is a pair (start, stop), not 8."),

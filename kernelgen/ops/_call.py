@@ -1,0 +1,180 @@
+"""One use of an operator: it checks the operands, and makes the stages."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from kernelgen import te
+from kernelgen._arith.poly import is_invariant
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.program import Check
+from kernelgen._origin import user_origin
+from kernelgen._tensor import promote
+from kernelgen._tensor.expression import ExprLike, PrimExpr
+from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.whole import Whole, uses_an_axis
+from kernelgen.errors import DefinitionError
+from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, shape_of, tidy
+
+# Values that are written into the kernel's source.
+MAX_CONSTANT_ELEMENTS = 1024
+
+Axes = int | Sequence[int] | None
+
+
+class Call:
+    """A rule that symbolic sizes may or may not meet goes with the later stages, and is checked at each call."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._origin = user_origin(name)
+        self._operands: list[Tensor] = []
+        self._open: list[Check] = []
+
+    def tensor(self, value: object) -> Tensor:
+        """An operand as a tensor. Messages give its shape."""
+        if isinstance(value, Whole):
+            tensor = value._as_tensor()
+        elif uses_an_axis(value):
+            self.refuse(f"`{value}` is one element of a te.compute, so it cannot be mixed with a whole tensor.")
+        elif isinstance(value, ExprLike) or promote.number(value) is not None:
+            tensor = te.compute((), lambda: value, name="scalar")
+        else:
+            tensor = self._constant(value)
+        self._operands.append(tensor)
+        return tensor
+
+    def _constant(self, value: object) -> Tensor:
+        if not isinstance(value, np.ndarray | list | tuple | range):
+            remedy = "Inside kg.jit, pass an array as an argument. Elsewhere, declare it with te.placeholder."
+            self.refuse(f"Expected a tensor, not {type(value).__name__}.", remedy)
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, DefinitionError):
+            array = np.asarray(None)
+        if array.dtype.kind in "OUSc":
+            self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
+        if array.size > MAX_CONSTANT_ELEMENTS:
+            rule = f"A constant array has {array.size:,} elements; the limit is {MAX_CONSTANT_ELEMENTS:,}."
+            self.refuse(rule, "Pass it as an argument.")
+        dtype = "float32" if array.dtype == np.float64 and not isinstance(value, np.ndarray) else array.dtype
+        values = [te.const(item, dtype) for item in array.ravel().tolist() or [0]]
+        return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
+
+    def refuse(self, rule: str, *remedy: str) -> NoReturn:
+        raise DefinitionError(self._origin.explain(rule, *self._shapes(), *remedy))
+
+    def _shapes(self) -> list[str]:
+        return [", ".join(f"{t.name} has the shape {t.shape}" for t in self._operands) + "."] if self._operands else []
+
+    def require(self, a: Size, comparison: str, b: Size, rule: str) -> None:
+        """Demands that two sizes compare so. `rule` may hold `{0}` and `{1}`, for their values."""
+        condition = simplify(make.op(comparison, index(a), index(b)))
+        if condition is make.FALSE:
+            self.refuse(rule.format(a, b))
+        if condition is not make.TRUE:
+            values = {"0": index(a), "1": index(b)}
+            pieces = rule.replace("{", "}").split("}")
+            message = [values[piece] if position % 2 else piece for position, piece in enumerate(pieces)]
+            shapes = "".join(f"\n  {line}" for line in self._shapes())
+            self._open.append(Check(condition, (f"{self._origin}\n  ", *message, shapes)))
+
+    def agree(self, a: Size, b: Size, what: str) -> Size:
+        """The one size that both must be."""
+        if not same(a, b):
+            self.require(a, "eq", b, f"{what} must be equal, but are {{0}} and {{1}}.")
+        return b if is_known(b) else a
+
+    def broadcast(self, *shapes: Sequence[Size]) -> Shape:
+        """NumPy's broadcasting. A symbolic size never counts as 1."""
+        result = []
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+            common: Size = 1
+            for size in sizes:
+                if not same(size, 1):
+                    common = size if same(common, 1) else self.agree(common, size, "Sizes that are broadcast together")
+            result.append(common)
+        return tuple(reversed(result))
+
+    def broadcast_to(self, shape: Sequence[Size], target: Sequence[Size], what: str) -> None:
+        if len(shape) > len(target):
+            self.refuse(f"{what} has more dimensions than the shape {tuple(target)}.")
+        for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+            if not same(size, 1) and not same(size, wanted):
+                self.require(size, "eq", wanted, f"{what} has a size of {{0}}, which cannot be broadcast to {{1}}.")
+
+    def integer(self, value: Any, what: str, minimum: int | None = None) -> int:
+        try:
+            number = operator.index(value)
+        except TypeError:
+            self.refuse(f"{what} must be an integer that is known before the call, not {value!r}.")
+        if minimum is not None and number < minimum:
+            self.refuse(f"{what} must be at least {minimum}, not {number}.")
+        return number
+
+    def size(self, value: object, what: str) -> Size:
+        """An integer of any sign, which may be symbolic."""
+        is_integer = isinstance(value, int | np.integer) or (isinstance(value, PrimExpr) and "int" in value.dtype)
+        if not is_integer or not is_invariant(index(value)):
+            self.refuse(f"{what} must be an integer or an expression of sizes, not {value!r}.")
+        return tidy(value)
+
+    def sizes(self, values: Any, what: str) -> Shape:
+        return tuple(self.size(value, what) for value in listed(values))
+
+    def axis(self, axis: Any, rank: int) -> int:
+        number = self.integer(axis, "An axis")
+        if not -rank <= number < rank:
+            self.refuse(f"There is no axis {number} among {rank} dimensions.")
+        return number % rank
+
+    def axes(self, axes: Axes, rank: int) -> tuple[int, ...]:
+        """Every axis, for None."""
+        found = tuple(range(rank)) if axes is None else tuple(self.axis(axis, rank) for axis in listed(axes))
+        if len(set(found)) < len(found):
+            self.refuse(f"An axis is repeated in {axes}.")
+        return found
+
+    def choice(self, value: object, choices: Collection[str], what: str) -> str:
+        spelling = str(value).strip().lower()
+        if spelling not in choices:
+            self.refuse(f"{what} must be one of {', '.join(choices)}; not {value!r}.")
+        return spelling
+
+    def compute(self, shape: Sequence[Size], element: Callable[..., Any], name: str = "") -> Tensor:
+        """A stage. Of several results, the first."""
+        try:
+            result = te.compute(shape, element, name=name or self.name)
+        except DefinitionError as error:
+            if str(error).startswith(str(self._origin._replace(action=""))):
+                raise
+            raise DefinitionError(self._origin.explain(str(error))) from None
+        return self.guard(result[0] if isinstance(result, tuple) else result)
+
+    def guard(self, stage: Tensor) -> Tensor:
+        """Makes a new stage carry the rules that are still open."""
+        stage.op._requirements += tuple(self._open)
+        return stage
+
+    def unchanged(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, unless a stage is needed to carry a rule."""
+        return self.compute(shape_of(tensor), lambda *i: tensor(*i)) if self._open else tensor
+
+
+def listed(values: Any) -> tuple[Any, ...]:
+    is_many = isinstance(values, Iterable) and not isinstance(values, ExprLike | str) and getattr(values, "ndim", 1)
+    return tuple(values) if is_many else (values,)
+
+
+def _look_up(values: Sequence[PrimExpr], position: Any, first: int = 0) -> PrimExpr:
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    low, high = _look_up(values[:half], position, first), _look_up(values[half:], position, first + half)
+    return te.if_then_else(position < first + half, low, high)

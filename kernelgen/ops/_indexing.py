@@ -1,0 +1,181 @@
+"""Slices, and reads at indices that are data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen import te
+from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.whole import Whole, selects_many
+from kernelgen.ops import _types as types
+from kernelgen.ops._call import Call
+from kernelgen.ops._shapes import ravel
+from kernelgen.ops._sizes import (
+    Shape,
+    Size,
+    broadcast_read,
+    ceildiv,
+    greatest,
+    is_known,
+    least,
+    replaced,
+    same,
+    shape_of,
+    tidy,
+)
+
+_EVERYTHING = slice(None)
+
+
+def index_tensor(call: Call, indices: object) -> Tensor:
+    if isinstance(indices, list | tuple) and not indices:
+        indices = np.zeros(0, np.int32)
+    tensor = call.tensor(indices)
+    if types.type_of(tensor).is_bool:
+        call.refuse("A mask cannot be an index, because the result's shape would depend on data.", "Use kg.ops.where.")
+    if not types.type_of(tensor).is_integer:
+        call.refuse(f"Indices must be integers, not {tensor.dtype}.")
+    return tensor
+
+
+def from_the_end(position: Any, size: Size) -> Any:
+    """A negative position counts from the end. One that is still out of range is caught where it is read."""
+    if is_known(position):
+        return position + size if position < 0 else position
+    dtype = types.type_of(position)
+    if dtype.kind == "uint":
+        return position
+    wide = position.astype(types.common(dtype, types.type_of(size)))
+    return te.if_then_else(wide < 0, wide + size, wide)
+
+
+def _span(call: Call, part: slice, size: Size, shape: Shape) -> tuple[Size, int, Size]:
+    """The start, step and length of a slice."""
+    step = 1 if part.step is None else call.integer(part.step, "The step of a slice")
+    if step == 0:
+        call.refuse("The step of a slice cannot be zero.")
+    ends = [None if end is None else call.size(end, "The end of a slice") for end in (part.start, part.stop)]
+    if is_known(size, *(end for end in ends if end is not None)):
+        picked = range(size)[ends[0] : ends[1] : step]
+        return (picked.start if picked else 0), (step if len(picked) > 1 else 1), len(picked)
+
+    def position(end: Size, default: Size, limit: Callable[[Size], Size]) -> Size:
+        # An end is limited on one side only: past the other, the slice is empty anyway.
+        if end is None:
+            return default
+        if is_known(end) and abs(end) >= 2**31 - 1:  # how exporters say "to the end"
+            return limit(size if end > 0 else -1)
+        return limit(from_the_end(end, size))
+
+    if step > 0:
+        start = position(ends[0], 0, lambda end: greatest(end, 0))
+        distance = position(ends[1], size, lambda end: least(end, size)) - start
+    else:
+        start = position(ends[0], size - 1, lambda end: least(end, size - 1))
+        distance = start - position(ends[1], -1, lambda end: greatest(end, -1))
+    return tidy(start, shape), step, tidy(greatest(ceildiv(tidy(distance, shape), abs(step)), 0), shape)
+
+
+def _spelled_out(call: Call, key: Sequence[Any], rank: int) -> list[Any]:
+    """The key with a part for each axis. An ellipsis stays, with no axis of its own, since it separates arrays."""
+    ellipses = [position for position, part in enumerate(key) if part is Ellipsis]
+    missing = rank - sum(part is not None and part is not Ellipsis for part in key)
+    if len(ellipses) > 1 or missing < 0:
+        call.refuse("An index may hold one ellipsis." if missing >= 0 else f"{rank - missing} indices are too many.")
+    place = ellipses[0] if ellipses else len(key)
+    return [*key[:place], *[_EVERYTHING] * missing, *key[place:]]
+
+
+def select(x: Tensor, key: Sequence[Any]) -> Tensor:
+    """`x[key]`, by NumPy's rules."""
+    call = Call("slice")
+    old = shape_of(call.tensor(x))
+    parts = _spelled_out(call, key, x.ndim)
+    shape: list[Size] = []
+    # For each axis of x: a position, a tensor of them, or the result's axis with a start and a step.
+    sources: list[Any] = []
+    # The parts that pick positions, and how many axes of the result come before each.
+    picking: dict[int, int] = {}
+    for place, part in enumerate(parts):
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            start, step, length = _span(call, part, old[len(sources)], old)
+            sources.append((len(shape), start, step))
+            shape.append(length)
+        elif part is not Ellipsis:
+            picking[place] = len(shape)
+            sources.append(_positions(call, part, len(sources), old[len(sources)]))
+    block = call.broadcast(*(shape_of(source) for source in sources if isinstance(source, Tensor)))
+    are_adjacent = bool(picking) and max(picking) - min(picking) < len(picking)
+    first = picking[min(picking)] if are_adjacent else 0
+    is_whole = not picking and len(shape) == x.ndim and all(map(same, shape, old))
+    if is_whole and all(same(start, 0) and step == 1 for _, start, step in sources):
+        return x
+
+    def element(*i: Any) -> Any:
+        picked, rest = i[first : first + len(block)], i[:first] + i[first + len(block) :]
+
+        def position(source: Any, size: Size) -> Any:
+            if isinstance(source, tuple):
+                return rest[source[0]] * source[2] + source[1]
+            return from_the_end(broadcast_read(source, picked), size) if isinstance(source, Tensor) else source
+
+        return x(*map(position, sources, old))
+
+    return call.compute([*shape[:first], *block, *shape[first:]], element)
+
+
+def _positions(call: Call, part: Any, axis: int, size: Size) -> Any:
+    if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not part._node.is_pure):
+        return index_tensor(call, part)
+    if isinstance(part, bool | np.bool_):
+        call.refuse("An index cannot be a bool.")
+    given = call.size(part, "An index")
+    rule = f"The index {given} is out of range for axis {axis}."
+    call.require(given, "lt", size, rule)
+    call.require(given, "ge", -size, rule)
+    return tidy(from_the_end(given, size))
+
+
+_MODES: dict[str, Callable[[Any, Size], Any]] = {
+    "raise": from_the_end,
+    "wrap": lambda position, size: position.astype("int64") % size,
+    "clip": lambda position, size: te.max(te.min(position.astype("int64"), size - 1), 0),
+}
+
+
+def take(x: object, indices: object, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+    """The elements at `indices` along an axis, or of the flattened tensor.
+
+    An index out of range is an error at the next synchronisation, unless `mode` is "wrap" or "clip".
+    """
+    call = Call("take")
+    tensor = call.tensor(ravel(x) if axis is None else x)
+    chosen, d = index_tensor(call, indices), call.axis(axis or 0, tensor.ndim)
+    shape, place = shape_of(tensor), _MODES[call.choice(mode, _MODES, "The mode")]
+    end = d + chosen.ndim
+    return call.compute(
+        replaced(shape, d, *shape_of(chosen)), lambda *i: tensor(*i[:d], place(chosen(*i[d:end]), shape[d]), *i[end:])
+    )
+
+
+def take_along_axis(x: object, indices: object, axis: int | None = -1) -> Tensor:
+    """For each place in `indices`, the element that it names along `axis`. The other axes are broadcast."""
+    call = Call("take_along_axis")
+    tensor = call.tensor(ravel(x) if axis is None else x)
+    chosen, d = index_tensor(call, indices), call.axis(axis or 0, tensor.ndim)
+    if chosen.ndim != tensor.ndim:
+        call.refuse("The tensor and the indices must have the same number of dimensions.")
+    old = shape_of(tensor)
+    shape = call.broadcast(replaced(old, d, 1), shape_of(chosen))
+
+    def element(*i: Any) -> Any:
+        others = [0 if same(size, 1) else j for size, j in zip(old, i, strict=True)]
+        return tensor(*replaced(others, d, from_the_end(broadcast_read(chosen, i), old[d])))
+
+    return call.compute(shape, element)

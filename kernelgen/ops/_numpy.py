@@ -1,0 +1,62 @@
+"""What NumPy's own functions do when they are given a tensor: the operator of the same name."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen.ops._call import Call
+
+# Where NumPy's name is not ours, by module.
+_NAMES = {
+    "numpy": {"amax": "max", "amin": "min", "around": "round", "fabs": "abs", "degrees": "rad2deg", "radians": "deg2rad"},
+    "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose"},
+}
+_KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
+_PROPERTIES = ("shape", "ndim", "size")
+# `np.resize` repeats elements, where ours interpolates.
+_DIFFERENT = ("resize",)
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
+_BY_METHOD = {"reduce": _REDUCTIONS, "accumulate": {"add": "cumsum", "multiply": "cumprod"}}
+
+
+def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    ops = importlib.import_module("kernelgen.ops")
+    if name not in ops.__all__ or name in _DIFFERENT:
+        call.refuse("This NumPy function has no counterpart for tensors.", "Write it with kg.ops or te.compute.")
+    function = getattr(ops, str(name))
+    options = {_KEYWORDS.get(key, key): value for key, value in options.items() if key != "out" or value is not None}
+    try:
+        inspect.signature(function).bind(*args, **options)
+    except TypeError as error:
+        parameters = ", ".join(inspect.signature(function).parameters)
+        call.refuse(f"On tensors this is kg.ops.{name}({parameters}): {error}.")
+    return function(*args, **options)
+
+
+def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    name = ufunc.__name__
+    if method == "__call__":
+        return _apply(Call(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
+    return _apply(Call(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})
+
+
+def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    name, module = function.__name__, function.__module__
+    if name in _PROPERTIES and len(args) == 1 and not options:
+        return getattr(args[0], name)
+    call = Call(f"{module.replace('numpy', 'np')}.{name}")
+    if (module, name) == ("numpy.linalg", "norm"):
+        return _vector_norm(call, *args, **options)
+    return _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
+
+
+def _vector_norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord not in (None, "fro") and len(call.axes(axis, x.ndim)) != 1:
+        call.refuse("Of the norms of a matrix, tensors have only Frobenius's.", "kg.ops.norm gives those of vectors.")
+    return _apply(call, "norm", (x, 2 if ord in (None, "fro") else ord, axis, keepdims), {})

@@ -1,0 +1,194 @@
+"""Matrix products and Einstein sums. Each product of two tensors is one `te.sum`."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen import te
+from kernelgen._dtype import DType
+from kernelgen._tensor.tensor import Tensor
+from kernelgen.ops import _math, _reductions
+from kernelgen.ops import _types as types
+from kernelgen.ops._call import Call, listed
+from kernelgen.ops._elementwise import converted
+from kernelgen.ops._shapes import diagonal, ravel
+from kernelgen.ops._sizes import Size, is_known, same, shape_of
+
+# What a symbolic size is taken to be, to choose an order of products.
+_TYPICAL_SIZE = 256
+
+
+def sum_of_products(factors: Sequence[Any], axes: Sequence[Any], dtype: DType, where: Any = None) -> Any:
+    """The body of a contraction, in `dtype`. Sums of bools are `or`, as in NumPy."""
+    term = math.prod((factor.astype(dtype) for factor in factors[1:]), start=factors[0].astype(dtype))
+    if not axes:
+        return term if where is None else te.if_then_else(where, term, te.const(0, dtype))
+    return (te.max if dtype.is_bool else te.sum)(term, axis=list(axes), where=where)
+
+
+def product_types(operands: Sequence[Tensor], out_dtype: object) -> tuple[DType, DType]:
+    """The type of a contraction's stage and that of its result. A narrow result does not narrow the operands."""
+    natural = types.common(*map(types.type_of, operands))
+    result = types.chosen(out_dtype, natural)
+    return (types.common(natural, result) if natural.is_float else result), result
+
+
+class Term(NamedTuple):
+    tensor: Tensor
+    # One for each axis.
+    labels: Sequence[Hashable]
+
+
+def label_sizes(call: Call, terms: Sequence[Term], strict: Sequence[Hashable] = ()) -> dict[Hashable, Size]:
+    """The size of each label. An axis of size 1 is broadcast, unless its label is `strict`."""
+    sizes: dict[Hashable, Size] = {}
+    for tensor, labels in terms:
+        for label, size in zip(labels, shape_of(tensor), strict=True):
+            if label in strict:
+                sizes[label] = call.agree(sizes.get(label, size), size, "The sizes that are summed over")
+            else:
+                (sizes[label],) = call.broadcast([sizes.get(label, 1)], [size])
+    return sizes
+
+
+def contract(
+    call: Call, terms: Sequence[Term], kept: Sequence[Hashable], sizes: Mapping[Hashable, Size], dtype: DType, name: str = ""
+) -> Tensor:
+    """The product of the terms, summed over every label that is not kept."""
+
+    def element(*i: Any) -> Any:
+        summed = [label for label in dict.fromkeys(l for term in terms for l in term.labels) if label not in kept]
+        axes = [te.reduce_axis((0, sizes[label]), label if isinstance(label, str) else "k") for label in summed]
+        at = dict(zip([*kept, *summed], [*i, *axes], strict=True))
+
+        def read(tensor: Tensor, labels: Sequence[Hashable]) -> Any:
+            own = zip(labels, shape_of(tensor), strict=True)
+            return tensor(*(at[l] if not same(size, 1) or same(sizes[l], 1) else 0 for l, size in own))
+
+        return sum_of_products([read(*term) for term in terms], axes, dtype)
+
+    return call.compute([sizes[label] for label in kept], element, name)
+
+
+def multiply_out(
+    call: Call, terms: Sequence[Term], kept: Sequence[Hashable], out_dtype: object, name: str = ""
+) -> Tensor:
+    """A contraction whose summed axes must agree exactly."""
+    sizes = label_sizes(call, terms, [label for term in terms for label in term.labels if label not in kept])
+    inner, result = product_types([term.tensor for term in terms], out_dtype)
+    return converted(contract(call, terms, kept, sizes, inner, name), result)
+
+
+def batch_labels(rank: int) -> list[Hashable]:
+    """Labels for axes that are aligned from the right."""
+    return list(range(-rank, 0))
+
+
+def matmul(a: object, b: object, *, out_dtype: object = None) -> Tensor:
+    """`a @ b`, with vectors and broadcast batches as in NumPy. `out_dtype` is the type of the sums."""
+    call = Call("matmul")
+    left, right = call.tensor(a), call.tensor(b)
+    if not left.ndim or not right.ndim:
+        call.refuse("A scalar has no matrix product.", "Use * instead.")
+    rows, columns = ["i"][: left.ndim - 1], ["j"][: right.ndim - 1]
+    terms = [
+        Term(left, [*batch_labels(left.ndim - 2), *rows, "k"]),
+        Term(right, [*batch_labels(right.ndim - 2), "k", *columns]),
+    ]
+    return multiply_out(call, terms, [*batch_labels(max(left.ndim, right.ndim) - 2), *rows, *columns], out_dtype)
+
+
+def tensordot(a: object, b: object, axes: Any = 2, *, out_dtype: object = None) -> Tensor:
+    """The sum of products over the last `axes` of `a` and the first of `b`, or over two lists of axes."""
+    call = Call("tensordot")
+    left, right = call.tensor(a), call.tensor(b)
+    if len(listed(axes)) == 1:
+        count = call.integer(axes, "The number of axes", 0)
+        axes = range(-count, 0), range(count)
+    first, second = call.axes(axes[0], left.ndim), call.axes(axes[1], right.ndim)
+    if len(first) != len(second):
+        call.refuse(f"{len(first)} axes cannot be paired with {len(second)}.")
+    labels = [first[second.index(d)] if d in second else left.ndim + d for d in range(right.ndim)]
+    kept = [label for label in [*range(left.ndim), *labels] if label not in first]
+    return multiply_out(call, [Term(left, range(left.ndim)), Term(right, labels)], kept, out_dtype)
+
+
+def dot(a: object, b: object) -> Any:
+    """The sum of products over the last axis of `a` and the last but one of `b`, or its only one."""
+    ranks = [Call("dot").tensor(x).ndim for x in (a, b)]
+    return tensordot(a, b, (-1, max(ranks[1] - 2, 0))) if all(ranks) else _math.multiply(a, b)
+
+
+def outer(a: object, b: object) -> Tensor:
+    """The product of each element of `a` with each of `b`, as a matrix."""
+    return tensordot(ravel(a), ravel(b), 0)
+
+
+def trace(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The sum of a `diagonal`."""
+    return _reductions.sum(diagonal(x, offset, axis1, axis2), -1)
+
+
+def _labels(call: Call, text: str, rank: int | None, batch: int = 0) -> list[Hashable]:
+    """The labels of one operand, or of the result, whose ellipsis stands for `batch` axes."""
+    if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text):
+        call.refuse(f"{text!r} must be letters, with at most one ellipsis.")
+    before, ellipsis, after = text.partition("...")
+    if rank is not None:
+        batch = rank - len(before) - len(after)
+    if batch < 0 or (batch and not ellipsis):
+        call.refuse(f"{text!r} does not name {rank} axes." if rank is not None else "The result needs an ellipsis.")
+    return [*before, *batch_labels(batch), *after]
+
+
+def _parse(call: Call, subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[Term], list[Hashable]]:
+    inputs, arrow, output = "".join(subscripts.split()).partition("->")
+    texts = inputs.split(",")
+    if len(texts) != len(tensors):
+        call.refuse(f"{subscripts!r} describes {len(texts)} operands, but there are {len(tensors)}.")
+    terms = [Term(x, _labels(call, text, x.ndim)) for x, text in zip(tensors, texts, strict=True)]
+    uses = collections.Counter(label for term in terms for label in term.labels)
+    if not arrow:
+        output = "..." + "".join(sorted(label for label in uses if isinstance(label, str) and uses[label] == 1))
+    kept = _labels(call, output, None, sum(isinstance(label, int) for label in uses))
+    if len(set(kept)) < len(kept) or not uses.keys() >= set(kept):
+        call.refuse(f"Each letter of the result {output!r} must be there once, and belong to an operand.")
+    for tensor, labels in terms:
+        label_sizes(call, [Term(tensor, labels)], labels)  # a diagonal is square
+    return terms, kept
+
+
+def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimize: object = True) -> Tensor:
+    """The Einstein sum, as in NumPy. Operands are always multiplied two at a time, the cheapest pair first."""
+    call = Call("einsum")
+    if not isinstance(subscripts, str):
+        call.refuse('The first argument must be a string such as "ij,jk->ik".')
+    terms, kept = _parse(call, subscripts, [call.tensor(x) for x in operands])
+    sizes = label_sizes(call, terms)
+    inner, result = product_types([term.tensor for term in terms], out_dtype)
+
+    def volume(labels: Sequence[Hashable]) -> int:
+        return math.prod(sizes[label] if is_known(sizes[label]) else _TYPICAL_SIZE for label in set(labels))
+
+    def surviving(group: Sequence[int]) -> list[Hashable]:
+        needed = {*kept, *(label for k, term in enumerate(terms) if k not in group for label in term.labels)}
+        return [label for label in dict.fromkeys(l for k in group for l in terms[k].labels) if label in needed]
+
+    def merge(group: Sequence[int]) -> None:
+        labels = surviving(group)
+        partial = contract(call, [terms[k] for k in group], labels, sizes, types.working(inner), "einsum_part")
+        terms[:] = [Term(partial, labels) if k == group[0] else t for k, t in enumerate(terms) if k not in group[1:]]
+
+    for k in range(len(terms) if len(terms) > 1 else 0):
+        if set(surviving([k])) != set(terms[k].labels):
+            merge([k])
+    while len(terms) > 2:
+        pairs = itertools.combinations(range(len(terms)), 2)
+        merge(min(pairs, key=lambda p: volume([*terms[p[0]].labels, *terms[p[1]].labels]) + volume(surviving(p))))
+    inner = types.common(inner, *(types.type_of(term.tensor) for term in terms)) if inner.is_float else inner
+    return converted(contract(call, terms, kept, sizes, inner), result)

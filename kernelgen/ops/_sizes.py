@@ -1,0 +1,102 @@
+"""Sizes: Python ints where they are known, and expressions where they are symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kernelgen import te
+from kernelgen._arith.facts import Facts
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.expr import Expr, int_value
+from kernelgen._tensor.expression import index_of, value_of
+from kernelgen._tensor.tensor import Tensor
+
+# An int or a PrimExpr.
+Size = Any
+Shape = tuple[Size, ...]
+
+
+def index(size: object) -> Expr:
+    return index_of(size, "A size")
+
+
+def _size(extent: Expr) -> Size:
+    known = int_value(extent)
+    return value_of(extent) if known is None else known
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    return tuple(map(_size, tensor._buffer.shape))
+
+
+def tidy(size: object, sizes: Iterable[Size] = ()) -> Size:
+    """The simplest form of a size, given that none of `sizes` is negative."""
+    if type(size) is int:
+        return size
+    facts = Facts().assume(make.all_of(make.op("ge", index(each), 0) for each in sizes))
+    return _size(simplify(index(size), facts))
+
+
+def is_known(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal in every call."""
+    difference = tidy(a - b)
+    return isinstance(difference, int) and difference == 0
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return tidy(math.prod(sizes))
+
+
+def least(a: Size, b: Size) -> Size:
+    return min(a, b) if is_known(a, b) else te.min(a, b)
+
+
+def greatest(a: Size, b: Size) -> Size:
+    return max(a, b) if is_known(a, b) else te.max(a, b)
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    """For a positive `b`."""
+    return (a + b - 1) // b
+
+
+def flatten(indices: Sequence[Any], shape: Sequence[Size]) -> Any:
+    """The row-major position of an element."""
+    position = 0
+    for coordinate, size in zip(indices, shape, strict=True):
+        position = position * size + coordinate
+    return position
+
+
+def unflatten(position: Any, shape: Sequence[Size]) -> list[Any]:
+    coordinates = []
+    for size in reversed(shape[1:]):
+        coordinates.append(position % size)
+        position = position // size
+    return [position, *reversed(coordinates)][: len(shape)]
+
+
+def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+    """With `new` in place of one item."""
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def inserted(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+    return (*items[:position], *new, *items[position:])
+
+
+def broadcast_read(tensor: Tensor, indices: Sequence[Any]) -> Any:
+    """The element that NumPy's broadcasting puts at `indices` of a larger shape."""
+    last = indices[len(indices) - tensor.ndim :]
+    return tensor(*(0 if same(size, 1) else i for size, i in zip(shape_of(tensor), last, strict=True)))

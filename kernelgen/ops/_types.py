@@ -1,0 +1,48 @@
+"""The types in which operators compute, and those that they give."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from kernelgen import te
+from kernelgen._dtype import FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
+from kernelgen._tensor import promote
+from kernelgen._tensor.expression import PrimExpr, node_of
+from kernelgen._tensor.tensor import Tensor
+
+
+def type_of(value: Any) -> DType:
+    return value._buffer.dtype if isinstance(value, Tensor) else node_of(value).dtype
+
+
+def cast(value: Any, dtype: object) -> PrimExpr:
+    return value.astype(dtype) if isinstance(value, PrimExpr) else te.const(value, dtype)
+
+
+def common(*dtypes: DType) -> DType:
+    return functools.reduce(promote.common_type, dtypes)
+
+
+def floating(dtype: DType) -> DType:
+    """The type of a math function's result: a float that holds every value of a small integer."""
+    return dtype if dtype.is_float else (FLOAT32 if dtype.bits <= 16 else FLOAT64).with_lanes(dtype.lanes)
+
+
+def quotient(dtype: DType) -> DType:
+    """The type of a true quotient or a mean."""
+    return dtype if dtype.is_float else FLOAT64.with_lanes(dtype.lanes)
+
+
+def total(dtype: DType) -> DType:
+    """The type of a sum or a product of many."""
+    return dtype if dtype.is_float else (UINT64 if dtype.kind == "uint" else INT64).with_lanes(dtype.lanes)
+
+
+def working(dtype: DType) -> DType:
+    """The type of intermediate values, so that a 16-bit result is rounded once."""
+    return FLOAT32.with_lanes(dtype.lanes) if dtype.is_small_float else dtype
+
+
+def chosen(dtype: object, default: DType) -> DType:
+    return default if dtype is None else parse_dtype(dtype)

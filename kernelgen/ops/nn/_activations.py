@@ -1,0 +1,124 @@
+"""Activation functions, as PyTorch defines them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from kernelgen import te
+from kernelgen.ops import _types as types
+from kernelgen.ops._call import Call
+from kernelgen.ops._elementwise import clip, elementwise, in_floats
+from kernelgen.ops._joining import split
+from kernelgen.ops._math import expm1_of, multiply, sigmoid
+from kernelgen.ops.nn._layers import along
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _activation(name: str, formula: Callable[..., Any], x: object, *parameters: Any) -> Any:
+    """The parameters take the type in which `x` is computed, so they neither widen it nor are rounded to 16 bits."""
+    return in_floats(name, lambda value: formula(value, *(types.cast(p, value.dtype) for p in parameters)), x)
+
+
+def relu(x: object) -> Any:
+    """`max(x, 0)`."""
+    return elementwise("relu", lambda value: te.max(value, 0), x)
+
+
+def relu6(x: object) -> Any:
+    """`x`, limited to the range from 0 to 6."""
+    return clip(x, 0, 6)
+
+
+def hardtanh(x: object, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    """`x`, limited to a range."""
+    return clip(x, min_val, max_val)
+
+
+def leaky_relu(x: object, negative_slope: float = 0.01) -> Any:
+    """`x`, times `negative_slope` where it is negative."""
+    return _activation("leaky_relu", lambda v, slope: te.if_then_else(v > 0, v, v * slope), x, negative_slope)
+
+
+def prelu(x: object, weight: object, axis: int = 1) -> Any:
+    """`leaky_relu` with a slope for each position along `axis`, or slopes that are broadcast."""
+    call = Call("prelu")
+    tensor, slopes = call.tensor(x), call.tensor(weight)
+    slopes = along(call, slopes, tensor, axis, "The slopes") if slopes.ndim == 1 < tensor.ndim else slopes
+    return elementwise("prelu", lambda value, slope: te.if_then_else(value > 0, value, value * slope), tensor, slopes)
+
+
+def _elu(value: Any, alpha: Any) -> Any:
+    return te.if_then_else(value > 0, value, alpha * expm1_of(value))
+
+
+def elu(x: object, alpha: float = 1.0) -> Any:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    return _activation("elu", _elu, x, alpha)
+
+
+def celu(x: object, alpha: float = 1.0) -> Any:
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
+    return _activation("celu", lambda v, a: te.if_then_else(v > 0, v, a * expm1_of(v / a)), x, alpha)
+
+
+def selu(x: object, alpha: float = _SELU_ALPHA, scale: float = _SELU_SCALE) -> Any:
+    """`scale * elu(x, alpha)`."""
+    return _activation("selu", lambda value, a, factor: factor * _elu(value, a), x, alpha, scale)
+
+
+def gelu(x: object, approximate: str = "none") -> Any:
+    """`x` times the normal distribution function of `x`, which "tanh" approximates."""
+    if Call("gelu").choice(approximate, ("none", "tanh"), "approximate") == "none":
+        return in_floats("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))), x)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel.
+    return in_floats("gelu", lambda v: v * te.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v)), x)
+
+
+def silu(x: object) -> Any:
+    """`x * sigmoid(x)`."""
+    return in_floats("silu", lambda value: value / (1 + te.exp(-value)), x)
+
+
+def _softplus(value: Any) -> Any:
+    return te.max(value, 0) + te.log1p(te.exp(-te.abs(value)))
+
+
+def softplus(x: object, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    return _activation(
+        "softplus", lambda v, b, limit: te.if_then_else(v * b > limit, v, _softplus(v * b) / b), x, beta, threshold
+    )
+
+
+def log_sigmoid(x: object) -> Any:
+    """`log(sigmoid(x))`, without overflow."""
+    return in_floats("log_sigmoid", lambda value: -_softplus(-value), x)
+
+
+def softsign(x: object) -> Any:
+    """`x / (1 + |x|)`."""
+    return in_floats("softsign", lambda value: value / (1 + te.abs(value)), x)
+
+
+def mish(x: object) -> Any:
+    """`x * tanh(softplus(x))`."""
+    return in_floats("mish", lambda value: value * te.tanh(_softplus(value)), x)
+
+
+def hardsigmoid(x: object, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+    """`alpha * x + beta`, limited to the range from 0 to 1."""
+    return _activation("hardsigmoid", lambda value, a, b: te.min(te.max(value * a + b, 0), 1), x, alpha, beta)
+
+
+def hardswish(x: object) -> Any:
+    """`x * hardsigmoid(x)`."""
+    return in_floats("hardswish", lambda value: value * te.min(te.max(value + 3, 0), 6) * (1 / 6), x)
+
+
+def glu(x: object, axis: int = -1) -> Any:
+    """The first half along an axis, times the sigmoid of the second."""
+    value, gate = split(x, 2, axis)
+    return multiply(value, sigmoid(gate))
