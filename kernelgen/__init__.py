@@ -50,7 +50,7 @@ __all__ = [
 ]
 
 # Imported at their first use, so that `import kernelgen` stays quick.
-_LAZY_MODULES = ("compat", "testing")
+_LAZY_MODULES = ("compat", "ops", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -19,7 +19,7 @@ from kernelgen._tensor.promote import Operand
 from kernelgen.errors import DefinitionError
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object], Any]:
+def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object], PrimExpr]:
     def apply(self: ExprLike, other: object) -> PrimExpr:
         if not isinstance(other, ExprLike) and promote.number(other) is None:
             return NotImplemented  # type: ignore[no-any-return]

@@ -16,14 +16,15 @@ from kernelgen._ir import make
 from kernelgen._ir.program import Check
 from kernelgen._origin import user_origin
 from kernelgen._tensor import promote
+from kernelgen._tensor.constants import constant
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, uses_an_axis
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, shape_of, tidy
 
-# Values that are written into the kernel's source.
-MAX_CONSTANT_ELEMENTS = 1024
+# An array this small is written into the kernel's source. A larger one is an input that keeps its values.
+_MOST_LITERALS = 16
 
 Axes = int | Sequence[int] | None
 
@@ -60,11 +61,11 @@ class Call:
             array = np.asarray(None)
         if array.dtype.kind in "OUSc":
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
-        if array.size > MAX_CONSTANT_ELEMENTS:
-            rule = f"A constant array has {array.size:,} elements; the limit is {MAX_CONSTANT_ELEMENTS:,}."
-            self.refuse(rule, "Pass it as an argument.")
-        dtype = "float32" if array.dtype == np.float64 and not isinstance(value, np.ndarray) else array.dtype
-        values = [te.const(item, dtype) for item in array.ravel().tolist() or [0]]
+        if array.dtype == np.float64 and not isinstance(value, np.ndarray):
+            array = array.astype(np.float32)
+        if array.size > _MOST_LITERALS:
+            return constant(array)
+        values = [te.const(item, array.dtype) for item in array.ravel().tolist() or [0]]
         return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
 
     def refuse(self, rule: str, *remedy: str) -> NoReturn:
@@ -168,8 +169,8 @@ class Call:
 
 
 def listed(values: Any) -> tuple[Any, ...]:
-    is_many = isinstance(values, Iterable) and not isinstance(values, ExprLike | str) and getattr(values, "ndim", 1)
-    return tuple(values) if is_many else (values,)
+    is_one = isinstance(values, ExprLike | str) or promote.number(values) is not None
+    return (values,) if is_one or not isinstance(values, Iterable) else tuple(values)
 
 
 def _look_up(values: Sequence[PrimExpr], position: Any, first: int = 0) -> PrimExpr:

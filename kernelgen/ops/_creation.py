@@ -140,7 +140,9 @@ def meshgrid(*vectors: object, indexing: str = "xy") -> tuple[Tensor, ...]:
     if call.choice(indexing, ("xy", "ij"), "indexing") == "xy":
         axes[:2] = axes[:2][::-1]
     shape = [shape_of(given[d])[0] for d in axes]
-    return tuple(broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape) for x, own in zip(given, axes, strict=True))
+    return tuple(
+        broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape) for x, own in zip(given, axes, strict=True)
+    )
 
 
 def one_hot(
@@ -152,7 +154,9 @@ def one_hot(
     d = call.axis(axis, chosen.ndim + 1)
 
     def element(*i: Any) -> Any:
-        on, off = (types.cast(value() if isinstance(value, Tensor) else value, result) for value in (on_value, off_value))
+        on, off = (
+            types.cast(value() if isinstance(value, Tensor) else value, result) for value in (on_value, off_value)
+        )
         return te.if_then_else(chosen(*replaced(i, d)) == i[d], on, off)
 
     return call.compute(inserted(shape_of(chosen), d, call.size(depth, "The depth")), element)

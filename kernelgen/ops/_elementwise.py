@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, DType, parse_dtype
+from kernelgen._dtype import FLOAT32, DType, Number, parse_dtype
 from kernelgen._tensor import promote
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.expression import PrimExpr, operand
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, uses_an_axis
 from kernelgen.ops import _types as types
@@ -20,6 +20,11 @@ from kernelgen.ops._sizes import broadcast_read, shape_of
 
 def is_scalar(value: object) -> bool:
     return isinstance(value, PrimExpr) or promote.number(value) is not None
+
+
+def _is_bare(value: object) -> bool:
+    """Whether a scalar takes the type of what it meets."""
+    return isinstance(operand(value), Number | promote.WeakFloat)
 
 
 def elementwise(name: str, function: Callable[..., Any], *operands: object) -> Any:
@@ -32,22 +37,24 @@ def elementwise(name: str, function: Callable[..., Any], *operands: object) -> A
     floats = [dtype for dtype in map(types.type_of, tensors) if dtype.is_float]
     given = [weak(x, types.common(*floats) if floats else FLOAT32) for x in given]
     shape = call.broadcast(*map(shape_of, tensors))
-    return call.compute(shape, lambda *i: function(*(broadcast_read(x, i) if isinstance(x, Tensor) else x for x in given)))
+    return call.compute(
+        shape, lambda *i: function(*(broadcast_read(x, i) if isinstance(x, Tensor) else x for x in given))
+    )
 
 
 def weak(value: Any, dtype: DType) -> Any:
-    """A size or a scalar argument, made to mix with tensors of `dtype` as a Python number would."""
-    if not isinstance(value, PrimExpr) or not value._node.is_pure:
+    """An expression of sizes, such as `n ** -0.5`, made to mix with tensors of `dtype` as a Python number would."""
+    if not isinstance(value, PrimExpr) or _is_bare(value) or not value._node.is_pure:
         return value
     if value.dtype == "int32" and value._constant() is not None:
         return int(value)
-    return value.astype(dtype.scalar) if value._node.dtype.is_float else value
+    return value.astype(dtype.scalar) if value.dtype == "float32" else value
 
 
 def unified(*values: Any) -> list[PrimExpr]:
     """Scalars in the type that they have in common."""
-    ordered = sorted(values, key=lambda value: not isinstance(value, PrimExpr))
-    widest = ordered[0] if isinstance(ordered[0], PrimExpr) else te.const(ordered[0])
+    ordered = sorted(values, key=_is_bare)
+    widest = te.const(ordered[0])
     for value in ordered[1:]:
         widest = te.if_then_else(True, widest, value)
     return [types.cast(value, widest.dtype) for value in values]
@@ -72,8 +79,6 @@ def asarray(x: object, dtype: object = None) -> Tensor:
     if dtype is not None and is_scalar(x):
         x = types.cast(x, dtype)
     elif dtype is not None and isinstance(x, list | tuple):
-
-
         x = np.asarray(x, parse_dtype(dtype).numpy())
     tensor = Call("asarray").tensor(x)
     return tensor if dtype is None else converted(tensor, parse_dtype(dtype))

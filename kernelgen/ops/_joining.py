@@ -123,9 +123,7 @@ def repeat(x: object, repeats: Any, axis: int | None = None) -> Tensor:
         call.agree(shape[d], len(counts), "The size of the axis and the number of counts")
         known = [call.integer(count, "A number of repetitions", 0) for count in counts]
         return take(call.unchanged(tensor), np.repeat(np.arange(len(known), dtype=np.uint32), known), d)
-    return call.compute(
-        replaced(shape, d, shape[d] * counts[0]), lambda *i: tensor(*replaced(i, d, i[d] // counts[0]))
-    )
+    return call.compute(replaced(shape, d, shape[d] * counts[0]), lambda *i: tensor(*replaced(i, d, i[d] // counts[0])))
 
 
 def diff(x: object, n: int = 1, axis: int = -1) -> Tensor:

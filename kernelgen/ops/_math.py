@@ -34,8 +34,7 @@ def _unary(name: str, function: Callable[[Any], Any], apply: Callable[..., Any] 
 
 def _binary(name: str, function: Callable[[Any, Any], Any], apply: Callable[..., Any] = elementwise) -> Binary:
     def element(a: Any, b: Any) -> Any:
-        # A NumPy scalar would apply its own operator.
-        return function(*(x if isinstance(x, PrimExpr) else unified(x, other)[0] for x, other in ((a, b), (b, a))))
+        return function(*unified(a, b))
 
     result: Binary = _named(name, lambda x1, x2: apply(name, element, x1, x2))
     return result
@@ -46,7 +45,7 @@ def _comparison(name: str, compare: Callable[[Any, Any], Any]) -> Binary:
         for number, other in ((a, b), (b, a)):
             if type(number) is int and isinstance(other, PrimExpr) and not types.type_of(other).holds(number, number):
                 return te.const(compare(a, 0) if number is a else compare(0, b))
-        return compare(a, b) if isinstance(a, PrimExpr) and isinstance(b, PrimExpr) else compare(*unified(a, b))
+        return compare(a, b) if isinstance(a, PrimExpr) or isinstance(b, PrimExpr) else compare(*unified(a, b))
 
     result: Binary = _named(name, lambda x1, x2: elementwise(name, element, x1, x2))
     return result
@@ -168,7 +167,7 @@ def reinterpret(x: object, dtype: object) -> Any:
 
 
 add, subtract = _binary("add", operator.add), _binary("subtract", operator.sub)
-multiply, power = _binary("multiply", operator.mul), _binary("power", lambda a, b: _power(*unified(a, b)))
+multiply, power = _binary("multiply", operator.mul), _binary("power", _power)
 floor_divide, remainder = _binary("floor_divide", operator.floordiv), _binary("remainder", operator.mod)
 fmod, trunc_divide = _binary("fmod", te.truncmod), _binary("trunc_divide", te.truncdiv)
 maximum, minimum = _binary("maximum", te.max), _binary("minimum", te.min)

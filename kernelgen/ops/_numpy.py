@@ -13,7 +13,14 @@ from kernelgen.ops._call import Call
 
 # Where NumPy's name is not ours, by module.
 _NAMES = {
-    "numpy": {"amax": "max", "amin": "min", "around": "round", "fabs": "abs", "degrees": "rad2deg", "radians": "deg2rad"},
+    "numpy": {
+        "amax": "max",
+        "amin": "min",
+        "around": "round",
+        "fabs": "abs",
+        "degrees": "rad2deg",
+        "radians": "deg2rad",
+    },
     "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose"},
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}

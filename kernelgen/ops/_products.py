@@ -57,7 +57,12 @@ def label_sizes(call: Call, terms: Sequence[Term], strict: Sequence[Hashable] = 
 
 
 def contract(
-    call: Call, terms: Sequence[Term], kept: Sequence[Hashable], sizes: Mapping[Hashable, Size], dtype: DType, name: str = ""
+    call: Call,
+    terms: Sequence[Term],
+    kept: Sequence[Hashable],
+    sizes: Mapping[Hashable, Size],
+    dtype: DType,
+    name: str = "",
 ) -> Tensor:
     """The product of the terms, summed over every label that is not kept."""
 

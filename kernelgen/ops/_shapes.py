@@ -204,7 +204,9 @@ def tile(x: object, reps: Any) -> Tensor:
     shape, counts = ((1,) * (rank - len(sizes)) + sizes for sizes in (shape_of(tensor), counts))
 
     def element(*i: Any) -> Any:
-        return broadcast_read(tensor, [j if same(n, 1) else j % size for j, n, size in zip(i, counts, shape, strict=True)])
+        return broadcast_read(
+            tensor, [j if same(n, 1) else j % size for j, n, size in zip(i, counts, shape, strict=True)]
+        )
 
     return call.compute([size * count for size, count in zip(shape, counts, strict=True)], element)
 

@@ -26,7 +26,9 @@ def assert_close(actual, expected, name, tolerance=None):
         return
     tolerance = tolerance or float(ml_dtypes.finfo(actual.dtype).eps) * (1 if actual.itemsize == 2 else 16)
     actual, expected = actual.astype("float64"), expected.astype("float64")
-    scale = np.median(np.append(abs(expected[np.isfinite(expected)]), 0)) + abs(expected[abs(expected) < 10]).max(initial=0)
+    scale = np.median(np.append(abs(expected[np.isfinite(expected)]), 0)) + abs(expected[abs(expected) < 10]).max(
+        initial=0
+    )
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, err_msg=name)
 
 

@@ -39,12 +39,21 @@ def _groups(call: Call, groups: Any) -> Size:
 
 def _tap_axes(sizes: Sequence[Size], names: Sequence[str]) -> tuple[list[Any], list[Any]]:
     """An index for each size, and those that are axes to sum over. A size of 1 needs none."""
-    indices = [0 if same(size, 1) else te.reduce_axis((0, size), f"r{n.lower()}") for size, n in zip(sizes, names, strict=True)]
+    indices = [
+        0 if same(size, 1) else te.reduce_axis((0, size), f"r{n.lower()}") for size, n in zip(sizes, names, strict=True)
+    ]
     return indices, [index for index in indices if not isinstance(index, int)]
 
 
 def _convolve(
-    name: str, rank: int | None, x: object, w: object, geometry: tuple[Any, Any, Any], groups: Any, layouts: Any, out_dtype: object
+    name: str,
+    rank: int | None,
+    x: object,
+    w: object,
+    geometry: tuple[Any, Any, Any],
+    groups: Any,
+    layouts: Any,
+    out_dtype: object,
 ) -> Tensor:
     call = Call(name)
     data, weights, groups = call.tensor(x), call.tensor(w), _groups(call, groups)
@@ -148,7 +157,10 @@ def _phases(call: Call, sizes: Sequence[Size], taps: Sequence[Size], geometry: S
     strides, padding, output_padding, dilation = geometry
     rank = len(sizes)
     steps, gaps = each_axis(call, strides, rank, "A stride"), each_axis(call, dilation, rank, "A dilation")
-    bare, extras = list(map(Window, sizes, taps, steps, gaps)), each_axis(call, output_padding, rank, "output_padding", 0)
+    bare, extras = (
+        list(map(Window, sizes, taps, steps, gaps)),
+        each_axis(call, output_padding, rank, "output_padding", 0),
+    )
     if isinstance(padding, str):
         ends = [shared_out(call, padding, w.reach + extra - w.stride) for w, extra in zip(bare, extras, strict=True)]
     else:
@@ -160,7 +172,14 @@ def _phases(call: Call, sizes: Sequence[Size], taps: Sequence[Size], geometry: S
 
 
 def _transposed(
-    name: str, rank: int | None, x: object, w: object, geometry: Sequence[Any], groups: Any, layouts: Any, out_dtype: object
+    name: str,
+    rank: int | None,
+    x: object,
+    w: object,
+    geometry: Sequence[Any],
+    groups: Any,
+    layouts: Any,
+    out_dtype: object,
 ) -> Tensor:
     call = Call(name)
     data, weights, groups = call.tensor(x), call.tensor(w), _groups(call, groups)

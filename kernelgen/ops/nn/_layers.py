@@ -49,7 +49,7 @@ def dense(x: object, weight: object, bias: object = None, out_dtype: object = No
 
 
 def embedding(indices: object, weight: object) -> Tensor:
-    """The rows of `weight` that `indices` name. One out of range, or negative, is an error at the next synchronisation."""
+    """The rows of `weight` that `indices` name. One outside the table is an error at the next synchronisation."""
     call = Call("embedding")
     chosen, table = index_tensor(call, indices), call.tensor(weight)
     if table.ndim != 2:
@@ -97,9 +97,7 @@ def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
     return repeat(x, wanted // heads, -3) if is_grouped else x
 
 
-def attention(
-    q: object, k: object, v: object, mask: object = None, scale: Any = None, causal: bool = False
-) -> Tensor:
+def attention(q: object, k: object, v: object, mask: object = None, scale: Any = None, causal: bool = False) -> Tensor:
     """`softmax(q @ k.mT * scale + mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
 
     A bool mask is true where a key takes part. `causal` leaves out the keys after each query's own position.

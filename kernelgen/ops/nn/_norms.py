@@ -81,7 +81,9 @@ def batch_norm(
     if center is None or variance is None:
         call.refuse("Give both the mean and the variance, or neither.")
     spread, least = call.tensor(variance), types.cast(epsilon, inner)
-    factors = call.compute(shape_of(spread), lambda *i: 1 / te.sqrt(spread(*i).astype(inner) + least), "batch_norm_factor")
+    factors = call.compute(
+        shape_of(spread), lambda *i: 1 / te.sqrt(spread(*i).astype(inner) + least), "batch_norm_factor"
+    )
     factor = _parameter(call, factors, tensor, [d], "The variance")
     assert factor is not None
     return _affine(call, tensor, lambda *i: (tensor(*i).astype(inner) - center(*i)) * factor(*i), gamma, beta, [d])

@@ -192,7 +192,11 @@ def _family(make: Callable[[str, int | None], Callable[..., Any]], name: str) ->
 
 max_pool, max_pool1d, max_pool2d, max_pool3d = _family(_max_pool, "max_pool")
 avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = _family(_avg_pool, "avg_pool")
-adaptive_max_pool, adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(_adaptive, "adaptive_max_pool")
-adaptive_avg_pool, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(_adaptive, "adaptive_avg_pool")
+adaptive_max_pool, adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(
+    _adaptive, "adaptive_max_pool"
+)
+adaptive_avg_pool, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(
+    _adaptive, "adaptive_avg_pool"
+)
 global_max_pool, global_max_pool2d = _global("global_max_pool", None), _global("global_max_pool2d", 2)
 global_avg_pool, global_avg_pool2d = _global("global_avg_pool", None), _global("global_avg_pool2d", 2)

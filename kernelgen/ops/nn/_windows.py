@@ -96,7 +96,13 @@ def shared_out(call: Call, padding: str, total: Size) -> tuple[Size, Size]:
 
 
 def windows(
-    call: Call, sizes: Sequence[Size], taps: Sequence[Size], strides: Any, padding: Any, dilation: Any, slack: bool = False
+    call: Call,
+    sizes: Sequence[Size],
+    taps: Sequence[Size],
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    slack: bool = False,
 ) -> list[Window]:
     """With `slack`, a window may overhang the padded input by less than a stride."""
     rank = len(sizes)
