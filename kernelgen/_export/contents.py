@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import base64
 import functools
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelgen._export import container
-from kernelgen._export.serialize import from_json, to_json
 from kernelgen._ir.artifact import Artifact, Variant
 from kernelgen._ir.expr import Expr
 from kernelgen._ir.program import Program
+from kernelgen._ir.serialize import MALFORMED, from_json, to_json
 from kernelgen._runtime.backend import BackendDevice, Code
 from kernelgen._runtime.executor import Precompiled
 from kernelgen._runtime.limits import outline
@@ -64,18 +63,19 @@ def contents_of(module: Module) -> Contents:
     return Contents(module._target, tuple(map(function, module._artifacts)))
 
 
+def storable(program: Program, target: Target) -> Program:
+    """As much of a program as the runtime needs beside its source."""
+    runs_the_ir = backend_for(target).dialect is None
+    return program if runs_the_ir else replace(program, kernels=tuple(map(outline, program.kernels)), imports=())
+
+
 def seal(body: bytes, contents: Contents) -> bytes:
-    runs_the_ir = backend_for(contents.target).dialect is None
-
-    def stored(program: Program) -> Program:
-        return program if runs_the_ir else replace(program, kernels=tuple(map(outline, program.kernels)), imports=())
-
     def row(function: ExportedFunction) -> dict[str, Any]:
         variants = [
             {"source": v.variant.source, "entry_prefix": v.entry_prefix, "binary": base64.b64encode(v.binary).decode()}
             for v in function.variants
         ]
-        programs = [stored(v.variant.program) for v in function.variants]
+        programs = [storable(v.variant.program, contents.target) for v in function.variants]
         return {"variants": variants, "ir": to_json((function.largest_index, *programs))}
 
     manifest = {
@@ -102,7 +102,7 @@ def unseal(stored: bytes, path: Path) -> tuple[bytes, Contents]:
         processor = needs and Processor(needs["machine"], tuple(needs["features"]))
         functions = tuple(map(function, manifest["functions"]))
         return body, Contents(Target(manifest["target"]), functions, processor, manifest["is_linked"])
-    except (ArgumentError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+    except (ArgumentError, *MALFORMED) as error:
         raise FormatError(f"{path} holds something that this kernelgen does not know: {error!r}") from None
 
 

@@ -45,9 +45,15 @@ class ScanOp(Operation):
     """Each output starts with the rows of an `init`; row `t` after them is row `t` of an `update`."""
 
     def __init__(
-        self, name: str, init: list[Tensor], update: list[Tensor], state: list[Tensor], origin: Origin
+        self,
+        name: str,
+        init: list[Tensor],
+        update: list[Tensor],
+        state: list[Tensor],
+        origin: Origin,
+        outputs: Sequence[Buffer] = (),
     ) -> None:
-        outputs = [
+        outputs = outputs or [
             new_buffer(n, t._buffer.dtype, t._buffer.shape)
             for n, t in zip(output_names(name, len(state)), state, strict=True)
         ]

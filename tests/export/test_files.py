@@ -12,8 +12,8 @@ import kernelgen as kg
 from kernelgen import te
 from kernelgen._dtype import FLOAT64, INT32
 from kernelgen._export import container, contents
-from kernelgen._export.serialize import from_json, to_json
 from kernelgen._ir.expr import Const, Op, Var
+from kernelgen._ir.serialize import from_json, to_json
 from kernelgen._runtime import function
 from kernelgen.backends.cpu import features
 from tests.runtime.programs import add_and_reverse, build, check_add_and_reverse, run_python

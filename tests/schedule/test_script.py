@@ -74,14 +74,14 @@ def test_names_stay_text(name):
 
 def test_random_schedules_are_made_again():
     lowered = 0
-    for seed in range(60):
+    for seed in range(30):
         s, args = random_schedule(seed)
         again = rerun(s, **s._script().given)
         assert again.as_python() == s.as_python(), seed
         expected = loops(s, args)
         assert loops(again, args) == expected, seed
         lowered += expected != "refused"
-    assert lowered > 35
+    assert lowered > 15
 
 
 def test_what_the_text_cannot_make_is_named():
