@@ -1,7 +1,7 @@
 """kernelgen: a kernel generator."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from kernelgen import nd, runtime, target, te, tir
 from kernelgen._build import build, lower
@@ -19,6 +19,9 @@ from kernelgen.errors import (
     SimulationError,
 )
 
+if TYPE_CHECKING:
+    from kernelgen._jit.function import jit
+
 __all__ = [
     "ArgumentError",
     "CompileError",
@@ -35,6 +38,7 @@ __all__ = [
     "device",
     "devices",
     "get_global_func",
+    "jit",
     "lower",
     "metal",
     "nd",
@@ -51,9 +55,12 @@ __all__ = [
 
 # Imported at their first use, so that `import kernelgen` stays quick.
 _LAZY_MODULES = ("compat", "ops", "testing")
+_LAZY_FUNCTIONS = {"jit": "_jit.function"}
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_FUNCTIONS:
+        return getattr(importlib.import_module(f"kernelgen.{_LAZY_FUNCTIONS[name]}"), name)
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'kernelgen' has no attribute {name!r}")
     return importlib.import_module(f"kernelgen.{name}")

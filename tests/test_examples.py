@@ -23,7 +23,9 @@ def test_an_example_matches_numpy(name):
     assert "matches NumPy" in run(ROOT / "examples" / f"{name}.py")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/language.md", "docs/schedules.md", "docs/imperative.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/language.md", "docs/schedules.md", "docs/imperative.md", "docs/jit.md"]
+)
 def test_the_programs_of_a_page_run(page):
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert run("-c", "\n".join([*programs, "print('finished')"])).endswith("finished\n")

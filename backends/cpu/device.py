@@ -13,7 +13,7 @@ from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Var
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._runtime.host_memory import HostMemory, address_of, memory_of
+from kernelgen._runtime.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen._runtime.scalars import carrier
 from kernelgen._target.processors import host_machine
 from kernelgen._target.target import Target
@@ -22,7 +22,6 @@ from kernelgen.backends.cpu.library import Library
 from kernelgen.errors import DeviceError
 from kernelgen.templates.loader import render
 
-_ALIGNMENT = 128
 _PREFIX = "kg__"
 
 
@@ -57,11 +56,9 @@ class HostDevice(BackendDevice):
 
     def allocate(self, nbytes: int) -> HostMemory:
         try:
-            block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            return memory_of(aligned_empty((nbytes,), np.dtype(np.uint8), nbytes))
         except MemoryError:
             raise DeviceError("The host is out of memory.") from None
-        start = -address_of(block) % _ALIGNMENT
-        return memory_of(block[start : start + nbytes])
 
     def write(self, memory: HostMemory, source: HostBytes) -> None:
         memory.bytes[: source.size] = source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -83,17 +84,17 @@ class OpenCLDevice(BackendDevice):
         entry = DiskEntry(
             [handle.platform.version, handle.name, handle.version, handle.driver_version, options, source]
         )
-        binary = entry.read()
+        # PoCL has a cache of its own, and would generate every kernel once more to make a binary.
+        has_own_cache = pocl_version(handle) is not None and os.environ.get("POCL_KERNEL_CACHE") != "0"
         with self._reporting():
             context = self.queue.context
-            if binary:
+            if not has_own_cache and (binary := entry.read()):
                 with contextlib.suppress(cl.Error, CompileError):
                     return self._build(_Program(context, [handle], [binary]), options)
             program = self._build(_Program(context, source), options)
-        # PoCL generates every kernel once more to make a binary. Only source that comes back is worth that.
-        is_worth_keeping = binary is not None or pocl_version(handle) is None
-        with contextlib.suppress(cl.Error):
-            entry.write(_binary_of(program) if is_worth_keeping else b"")
+        if not has_own_cache:
+            with contextlib.suppress(cl.Error):
+                entry.write(_binary_of(program))
         return program
 
     def kernel(self, code: _Program, kernel: Kernel) -> BackendKernel:

@@ -10,6 +10,8 @@ import numpy as np
 _pointer_at = ctypes.c_size_t.from_address
 # In NumPy's ABI, the pointer to an array's data comes right after the object's header.
 _DATA_FIELD = object.__basicsize__
+# A whole number of cache lines, and of the widest vectors.
+_ALIGNMENT = 128
 
 
 class HostMemory(int):
@@ -25,6 +27,11 @@ class HostMemory(int):
 def address_of(array: np.ndarray[Any, Any]) -> int:
     # `array.ctypes.data` gives the same address, and takes five times as long.
     return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> np.ndarray[Any, Any]:
+    block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % _ALIGNMENT)
 
 
 def memory_of(array: np.ndarray[Any, Any]) -> HostMemory:

@@ -19,7 +19,7 @@ from kernelgen._runtime.backend import HostBytes, Memory
 from kernelgen._runtime.device import Device, cpu
 from kernelgen._runtime.device import device as find_device
 from kernelgen._runtime.faults import raise_faults
-from kernelgen._runtime.host_memory import memory_of
+from kernelgen._runtime.host_memory import aligned_empty, memory_of
 from kernelgen.errors import ArgumentError, DefinitionError, DeviceError
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
@@ -87,11 +87,8 @@ class NDArray:
 
     def numpy(self) -> HostArray:
         """A copy on the host, once all queued work has finished."""
-        result = np.empty(self._layout.host_shape, self._layout.dtype.numpy())
-        if result.size:
-            self.device._driver().read(self._memory, _bytes_of(result))
-        raise_faults(self.device._unread_faults)
-        return result
+        layout = self._layout
+        return self._read_into(aligned_empty(layout.host_shape, layout.dtype.numpy(), layout.nbytes))
 
     def copyfrom(self, source: NDArray | ArrayLike) -> Self:
         """Fills this array from one of the same shape, casting its values to this dtype."""
@@ -139,6 +136,15 @@ class NDArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.device_type, self.device.device_id
+
+    def _read_into(self, result: HostArray) -> HostArray:
+        """Fills an array of the same shape and type, in any memory order or byte order."""
+        if not (result.flags.c_contiguous and result.dtype.isnative):
+            np.copyto(result, self.numpy())
+        elif result.size:
+            self.device._driver().read(self._memory, _bytes_of(result))
+        raise_faults(self.device._unread_faults)
+        return result
 
     def _host_view(self) -> HostArray:
         layout = self._layout

@@ -78,16 +78,18 @@ def test_the_folder_is_bounded_and_keeps_what_was_used_last(files, monkeypatch):
     assert stranger.exists()
 
 
-def test_opencl_source_that_comes_back_is_loaded_as_a_binary(monkeypatch):
+def test_a_driver_without_a_cache_of_its_own_is_given_binaries(monkeypatch):
+    monkeypatch.setattr(opencl, "pocl_version", lambda handle: None)
     driver, made, program = kg.opencl()._driver(), [], opencl._Program
     source = "__kernel void returning(__global int* a) { *a = 1; }"
     monkeypatch.setattr(opencl, "_Program", lambda *args: made.append(args[-1]) or program(*args))
-    for _ in range(3):
+    for _ in range(2):
         driver.load(source, Target("opencl"))
-    assert made[0] == source != made[2]
+    assert made[0] == source != made[1]
 
 
 def test_a_binary_that_the_opencl_driver_rejects_is_rebuilt(monkeypatch):
+    monkeypatch.setattr(opencl, "pocl_version", lambda handle: None)
     monkeypatch.setattr(DiskEntry, "read", lambda entry: b"from another driver")
     code = kg.opencl()._driver().load("__kernel void rebuilt(__global int* a) { *a = 1; }", Target("opencl"))
     assert [kernel.function_name for kernel in code.all_kernels()] == ["rebuilt"]

@@ -1,0 +1,97 @@
+"""Builds whose generated source is kept on disk, so that another process neither lowers nor generates it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelgen import backends, templates
+from kernelgen._build import _generate, _lower
+from kernelgen._export.contents import storable
+from kernelgen._ir.artifact import Artifact, Variant
+from kernelgen._ir.program import Program
+from kernelgen._ir.serialize import MALFORMED, from_json, to_json
+from kernelgen._origin import user_origin
+from kernelgen._runtime.cache import DiskEntry
+from kernelgen._runtime.module import Module
+from kernelgen._schedule.replay import trace_to_json
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._target.target import Target
+from kernelgen._tensor.stored import definition_to_json, digest
+
+
+class CachedBuild:
+    """`CachedBuild(schedule, args, target, name).module()` is what `build` gives, for a target that is resolved.
+
+    The schedule must not change afterwards. Warnings are given only by the build that generates the source.
+    """
+
+    def __init__(self, schedule: Schedule, args: Sequence[Any], target: Target, name: str) -> None:
+        self._schedule, self._args, self._target, self._name = schedule, args, target, name
+        self._origin = user_origin(name)
+        # Names and lines are in the key, unlike in a fingerprint, because source and messages hold them.
+        definition = definition_to_json([op.output(0) for op in schedule.outputs], args)
+        details = [str(target), repr(target.keys), repr(dict(target.attrs))]
+        self._key = [_own_digest(), digest(definition), digest(trace_to_json(schedule, args)), name, *details]
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return _lower(self._schedule, self._args, self._name, None, self._origin)
+
+    def module(self, variation: str = "", change: Callable[[Program], Program] = lambda program: program) -> Module:
+        """`change` is applied to the lowered program, and `variation` must say all that it depends on."""
+        generated = functools.cache(lambda: _generate(change(self.program), self._target, True))
+
+        def stored(variant: Variant) -> tuple[Program, str]:
+            return storable(variant.program, self._target), variant.source
+
+        program, source, largest_index = self.remember(
+            f"default {variation}", lambda: (*stored(generated().default), generated().largest_index)
+        )
+
+        @functools.cache
+        def wide() -> Variant:
+            def make() -> tuple[Any, ...]:
+                return _interface(generated().default.program), *stored(generated().make_wide())
+
+            # A call binds the default variant's parameters and sizes, so this one must have the very same.
+            return Variant(*self.remember(f"wide {variation}", make, _interface(program)))
+
+        return Module([Artifact(Variant(program, source), largest_index, wide)], self._target)
+
+    def remember(self, question: str, answer: Callable[[], tuple[Any, ...]], shared: Sequence[object] = ()) -> Any:
+        """What `answer` gave for this build in any process: IR nodes, plain values and tuples of them.
+
+        With `shared` nodes, the answer opens with a list of its own nodes, which those replace.
+        """
+        entry = DiskEntry([*self._key, question])
+        with contextlib.suppress(*MALFORMED):
+            return from_json(json.loads(entry.read() or b""), shared.__getitem__)
+        found = answer()
+        own, found = (found[0], found[1:]) if shared else ((), found)
+        stored = to_json(found, {id(node): position for position, node in enumerate(own)})
+        entry.write(json.dumps(stored).encode())
+        return from_json(stored, shared.__getitem__) if shared else found
+
+
+def _interface(program: Program) -> list[object]:
+    return [*program.params, *(rule.var for rule in program.sizes)]
+
+
+@functools.cache
+def _own_digest() -> str:
+    """Changes with any of kernelgen's code and templates."""
+    roots = [Path(__file__).parent, Path(*backends.__path__), Path(*templates.__path__)]
+    total = hashlib.sha256()
+    for root in roots:
+        for folder, inner, names in os.walk(root):
+            inner[:] = sorted(name for name in inner if name != "__pycache__" and Path(folder, name) not in roots)
+            for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".j2"))):
+                total.update(name.encode() + Path(folder, name).read_bytes())
+    return total.hexdigest()

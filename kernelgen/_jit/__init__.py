@@ -1,0 +1,1 @@
+"""`jit`: Python functions of tensors, called with arrays."""

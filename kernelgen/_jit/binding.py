@@ -1,0 +1,90 @@
+"""Puts a call's arguments in one order, however it spells them."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen._jit.signature import Dynamic
+from kernelgen.errors import ArgumentError
+
+_Parameter = inspect.Parameter
+
+
+class _Given(NamedTuple):
+    """Stands for one of a call's arguments."""
+
+    position: int
+
+
+class _CallError(ArgumentError, TypeError):
+    """Also a TypeError, as from any other function."""
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._name, parameters = name, self._signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        # A call with this many arguments and no keyword is in order already.
+        self.count = len(self._positional) if len(self._positional) == len(parameters) else -1
+        self._orders: dict[tuple[Any, ...], tuple[list[int], list[Any], tuple[str, ...]]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._signature.parameters
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
+        """Every argument, defaults included, and the keywords of the last ones, which cannot go by position."""
+        spelling = (len(args), *kwargs)
+        positions, defaults, keywords = self._orders.get(spelling) or self._orders.setdefault(
+            spelling, self._order(len(args), *kwargs)
+        )
+        given = [*args, *kwargs.values(), *defaults]
+        return [given[position] for position in positions], keywords
+
+    def names(self, count: int, keywords: Sequence[str]) -> list[tuple[str, str]]:
+        """The parameter that takes each of some bound arguments, and a name for the argument."""
+        rest, options = self._rest.get(_Parameter.VAR_POSITIONAL, ""), self._rest.get(_Parameter.VAR_KEYWORD, "")
+        extra = [(rest, f"{rest}.{k}") for k in range(count - len(keywords) - len(self._positional))]
+        return [
+            *((name, name) for name in self._positional),
+            *extra,
+            *((k if k in self else options, k) for k in keywords),
+        ]
+
+    def parse_dynamic(self, dynamic: Any) -> Dynamic:
+        usage = 'dynamic= maps parameters to axes, as in {"x": [0]}, or to named axes, as in {"x": {0: "n"}}.'
+        if not isinstance(dynamic, Mapping):
+            raise ArgumentError(usage)
+        parsed = {}
+        for name, axes in dynamic.items():
+            if name not in self and _Parameter.VAR_KEYWORD not in self._rest:
+                raise ArgumentError(
+                    f"dynamic= names {name!r}, which is not a parameter of {self._name}{self._signature}."
+                )
+            named = axes if isinstance(axes, Mapping) else dict.fromkeys(axes if isinstance(axes, Iterable) else [axes])
+            if not all(hasattr(axis, "__index__") and isinstance(size, str | None) for axis, size in named.items()):
+                raise ArgumentError(usage)
+            parsed[name] = {operator.index(axis): size for axis, size in named.items()}
+        return parsed
+
+    def _order(self, count: int, *names: str) -> tuple[list[int], list[Any], tuple[str, ...]]:
+        try:
+            bound = self._signature.bind(
+                *map(_Given, range(count)), **{n: _Given(count + k) for k, n in enumerate(names)}
+            )
+        except TypeError as error:
+            raise _CallError(f"{self._name}{self._signature}: {error}.") from None
+        bound.apply_defaults()
+        positions, defaults = [], list[Any]()
+        for value in (*bound.args, *bound.kwargs.values()):
+            positions.append(value.position if isinstance(value, _Given) else count + len(names) + len(defaults))
+            if not isinstance(value, _Given):
+                defaults.append(value)
+        return positions, defaults, tuple(bound.kwargs)

@@ -1,0 +1,220 @@
+"""`jit`, and the functions that it makes."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
+from typing import Any, Self, overload
+
+import numpy as np
+
+from kernelgen._jit.binding import Parameters
+from kernelgen._jit.call import Call
+from kernelgen._jit.signature import IsTracedError, Signature, describe
+from kernelgen._jit.specialisation import Scheduler, Specialisation
+from kernelgen._jit.tracing import Traced
+from kernelgen._runtime.cache import MemoryCache
+from kernelgen._runtime.device import Device, cpu, device
+from kernelgen._runtime.module import Module
+from kernelgen._runtime.ndarray import NDArray
+from kernelgen._schedule.replay import replay, trace_to_json
+from kernelgen._schedule.schedule import Schedule, create_schedule
+from kernelgen._target.target import Target, TargetLike
+from kernelgen._tensor.constants import constant
+from kernelgen.backends import resolve_target
+from kernelgen.errors import ArgumentError
+
+MAX_SIGNATURES = 256
+_MAX_CALLS = 1024
+
+
+class _Memory:
+    """What has been worked out for a function, or for a method of one object."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self.calls: dict[tuple[Any, ...], Call] = {}
+        self.specialisations: MemoryCache[Specialisation] = MemoryCache(MAX_SIGNATURES)
+        self.lock = threading.RLock()
+
+
+class Jitted:
+    """A function of tensors that is called with arrays. `jit` makes one."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any], target: Any, dynamic: Any, schedule: Scheduler | None) -> None:
+        if not callable(function):
+            raise ArgumentError(f"kg.jit takes a function, not {function!r}. Give a target as kg.jit(target=...).")
+        self.__name__ = self.__qualname__ = getattr(getattr(function, "func", function), "__name__", "function")
+        functools.update_wrapper(self, function)
+        self._function, self._scheduler = function, schedule or _automatic
+        self._target = target if target is None or isinstance(target, Device) else Target(target)
+        self._memory = _Memory(parameters := Parameters(function, self.__name__))
+        self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
+        if "out" in parameters:
+            raise ArgumentError(
+                f"{self.__name__} has a parameter named out, which a jitted function keeps for its results."
+            )
+        # By the id of an object, for a method. The object is held only if nothing can tell when it is gone.
+        self._of_objects: dict[int, tuple[_Memory, object]] = {}
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        memory, arrays, scalars = self._memory, list[Any](), list[Any]()
+        values, keywords = (
+            (args, ()) if len(args) == memory.parameters.count and not kwargs else memory.parameters.bind(args, kwargs)
+        )
+        try:
+            key = (describe(values, arrays, scalars), keywords, None if arrays else _device_of(out))
+        except IsTracedError:
+            pass
+        else:
+            return (memory.calls.get(key) or self._prepare(key))(arrays, scalars, out)
+        return self._inline(args, kwargs, out)
+
+    def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
+        """A copy of the schedule that a call with these arguments runs."""
+        found = self._specialisation(args, kwargs)
+        return replay(
+            trace_to_json(found.schedule, found.traced.args), found.schedule.outputs, found.traced.args, allow_code=True
+        )
+
+    def module(self, /, *args: Any, **kwargs: Any) -> Module:
+        """The module that such a call runs. It takes the arrays, any constants, the floats, and then the outputs."""
+        return self._specialisation(args, kwargs).module()
+
+    def source(self, /, *args: Any, **kwargs: Any) -> str:
+        """The kernels that such a call runs. This needs no device."""
+        return self.module(*args, **kwargs).get_source()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        if instance is None:
+            return self
+        bound, method = object.__new__(type(self)), MethodType(self._function, instance)
+        memory, _ = self._of_objects.get(id(instance)) or self._remember(instance, method)
+        vars(bound).update(vars(self), _function=method, _memory=memory, __wrapped__=method)
+        return bound
+
+    def __reduce__(self) -> Any:
+        function = self._function
+        return (getattr, (function.__self__, self.__name__)) if isinstance(function, MethodType) else self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<jitted function {self.__qualname__}>"
+
+    def _remember(self, instance: object, method: Callable[..., Any]) -> tuple[_Memory, object]:
+        held = None
+        try:
+            weakref.finalize(instance, self._of_objects.pop, id(instance), None).atexit = False
+        except TypeError:
+            held = instance
+        return self._of_objects.setdefault(id(instance), (_Memory(Parameters(method, self.__name__)), held))
+
+    def _inline(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+        def traced(value: Any) -> Any:
+            return constant(value) if isinstance(value, np.ndarray) else value
+
+        if out is not None:
+            raise ArgumentError(f"{self.__name__} is given tensors, which have no memory, so it takes no out=.")
+        return self._function(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
+
+    def _specialisation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
+        values, keywords = self._memory.parameters.bind(args, kwargs)
+        try:
+            return self._specialise(describe(values, [], []), keywords, None)[0]
+        except IsTracedError:
+            raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
+
+    def _prepare(self, key: tuple[Any, ...]) -> Call:
+        calls, call = self._memory.calls, Call(*self._specialise(*key))
+        if len(calls) >= _MAX_CALLS:
+            calls.clear()
+        return calls.setdefault(key, call)
+
+    def _specialise(
+        self, described: Sequence[Any], keywords: tuple[str, ...], home: Device | None
+    ) -> tuple[Specialisation, Signature]:
+        memory = self._memory
+        signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic)
+        if home is not None and not signature.kinds:
+            signature.kinds.append(home)
+        where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))
+
+        def trace() -> Specialisation:
+            with self._target_on(where) as target:
+                return Specialisation(
+                    Traced(self._function, self.__name__, signature.arguments, keywords), self._scheduler, target, where
+                )
+
+        key, known = (signature.arguments, keywords, where), memory.specialisations
+        with memory.lock:
+            # In a copy of the context, an interrupt cannot leave the target in force.
+            return known.get(key) or known.put(key, contextvars.copy_context().run(trace)), signature
+
+    def _device(self, homes: Mapping[Device, str]) -> Device:
+        """Where a call runs, given the devices of its arrays that are not on the host."""
+        places = [f"{name} is on {home}" for home, name in homes.items()]
+        if len(homes) > 1:
+            raise ArgumentError(f"{self.__name__}: {places[0]}, but {places[1]}. Move one with .copyto(device).")
+        home = next(iter(homes), None)
+        if self._target is None:
+            return home or cpu()
+        named = device(self._target)
+        is_open = isinstance(self._target, Target) and "from_device" not in self._target._options
+        if home and home is not named and not (is_open and home.kind == named.kind):
+            raise ArgumentError(f"{self.__name__} runs on {named}, but {places[0]}. Move it with .copyto(device).")
+        return home or named
+
+    def _target_on(self, where: Device) -> Target:
+        stated = self._target
+        if not isinstance(stated, Target):
+            return resolve_target(where)
+        is_elsewhere = where is not device(stated) and stated._is_open_to_a_device
+        return stated._completed_by(where._target()) if is_elsewhere else resolve_target(stated)
+
+
+def _device_of(out: Any) -> Device | None:
+    first = out[0] if isinstance(out, tuple | list) and out else out
+    return first.device if isinstance(first, NDArray) else None
+
+
+def _automatic(outputs: Any) -> Schedule:
+    return create_schedule(outputs)
+
+
+@overload
+def jit(
+    fn: Callable[..., Any],
+    target: TargetLike | Device | None = None,
+    *,
+    dynamic: Mapping[str, Any] | None = None,
+    schedule: Scheduler | None = None,
+) -> Jitted: ...
+@overload
+def jit(
+    fn: None = None,
+    target: TargetLike | Device | None = None,
+    *,
+    dynamic: Mapping[str, Any] | None = None,
+    schedule: Scheduler | None = None,
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    fn: Callable[..., Any] | None = None,
+    target: TargetLike | Device | None = None,
+    *,
+    dynamic: Mapping[str, Any] | None = None,
+    schedule: Scheduler | None = None,
+) -> Any:
+    """Makes a function of tensors into one of arrays, which is traced and built once for each signature.
+
+    Without a target it runs where its arguments live. `dynamic` keeps axes symbolic, as in `{"x": [0]}`, or
+    `{"x": {0: "n"}, "y": {0: "n"}}` for sizes that are the same. `schedule(outputs)` replaces `auto_schedule`.
+    """
+    if fn is None:
+        return functools.partial(jit, target=target, dynamic=dynamic, schedule=schedule)
+    return Jitted(fn, target, dynamic, schedule)

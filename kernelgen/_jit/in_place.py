@@ -1,0 +1,204 @@
+"""Proves that an output can be written over an input, and rewrites a program to do so.
+
+It can if every element of the input is read for the last time before that element of the output is first
+written. The proof is made on the lowered program, so it covers the schedule. One that fails says nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from kernelgen._arith.facts import Facts
+from kernelgen._arith.poly import Poly
+from kernelgen._arith.scoped import call_facts
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.expr import Address, Buffer, Expr, Var, int_value, is_op
+from kernelgen._ir.program import HostCall, Kernel, Launch, Program, Step, nested_steps
+from kernelgen._ir.signature import bind_parameters
+from kernelgen._ir.stmt import Body, For, If, Stmt, Store
+from kernelgen._ir.walk import (
+    inner_statements,
+    loads,
+    own_expressions,
+    postorder,
+    relocate,
+    statements,
+    used_buffers,
+    variables,
+    written_buffers,
+)
+
+
+def is_safe(program: Program, input: int, output: int) -> bool:
+    """For two parameters, by position."""
+    source, result = program.params[input], program.params[output]
+    assert isinstance(source, Buffer) and isinstance(result, Buffer)
+    if (source.dtype, source.shape) != (result.dtype, result.shape) or source in program.outputs:
+        return False
+    if any(isinstance(step, HostCall) and source in step.args for step in nested_steps(program.steps)):
+        return False
+    used = [_buffers(program, step) for step in program.steps]
+    last_read = max((position for position, buffers in enumerate(used) if source in buffers), default=-1)
+    first_write = min((position for position, buffers in enumerate(used) if result in buffers), default=len(used))
+    if last_read != first_write:
+        return last_read < first_write
+    step = program.steps[last_read]
+    if not isinstance(step, Launch) or (kernel := program.kernels[step.kernel]).is_imperative:
+        return False
+    # Blocks and threads are loops whose iterations run in any order, which the proof assumes of every loop.
+    body = kernel.body
+    for axis in sorted(kernel.axes, key=lambda axis: (axis.tag.startswith("block"), axis.tag)):
+        body = (For(axis.var, make.ZERO, axis.extent, body, "parallel", axis.origin),)
+    is_plain = all(binding.param is binding.source for binding in kernel.bindings if binding.source in (source, result))
+    return is_plain and _Proof(source, result).holds(body, frozenset(), call_facts(program.params, program.checks))
+
+
+def merge(program: Program, pairs: Sequence[tuple[int, int]]) -> Program:
+    """Reads each input from its output. Two pointers to one array would break the promise of `restrict`."""
+    if not pairs:
+        return program
+    buffers = {position: param for position, param in enumerate(program.params) if isinstance(param, Buffer)}
+    moved = {buffers[input]: buffers[output] for input, output in pairs}
+
+    def redirect(kernel: Kernel) -> Kernel:
+        views = [b for b in kernel.bindings if isinstance(b.source, Buffer) and b.param is not b.source]
+        others = [b for b in kernel.bindings if not isinstance(b.source, Buffer)]
+        bindings = [replace(b, source=moved.get(b.source, b.source)) for b in views]  # type: ignore[arg-type]
+        return replace(kernel, bindings=(*bindings, *others), body=relocate(kernel.body, moved, lambda _, at: at))
+
+    params = tuple(param for param in program.params if param not in moved)
+    sizes = tuple(replace(rule, buffer=moved.get(rule.buffer, rule.buffer)) for rule in program.sizes)
+    return bind_parameters(replace(program, params=params, sizes=sizes, kernels=tuple(map(redirect, program.kernels))))
+
+
+def _buffers(program: Program, step: Step) -> set[object]:
+    found: set[object] = set()
+    for each in nested_steps([step]):
+        if isinstance(each, Launch):
+            found.update(binding.source for binding in program.kernels[each.kernel].bindings)
+        elif isinstance(each, HostCall):
+            found.update(each.args)
+    return found
+
+
+class _Access(NamedTuple):
+    indices: Sequence[Expr]
+    facts: Facts
+
+
+class _Proof(NamedTuple):
+    source: Buffer
+    result: Buffer
+
+    def holds(self, body: Body, fixed: frozenset[Var], facts: Facts) -> bool:
+        """For one run of `body`, in which the variables of the loops around it are `fixed`."""
+        has_written = False
+        for stmt in body:
+            reads, writes = self.source in used_buffers((stmt,)), self.result in written_buffers((stmt,))
+            if reads and (has_written or (writes and not self._holds_inside(stmt, fixed, facts))):
+                return False
+            has_written |= writes
+        return True
+
+    def _holds_inside(self, stmt: Stmt, fixed: frozenset[Var], facts: Facts) -> bool:
+        if self._lends_memory(stmt):
+            return False
+        if isinstance(stmt, If):
+            return self.holds(stmt.body, fixed, facts) and self.holds(stmt.otherwise, fixed, facts)
+        if isinstance(stmt, For):
+            inside = facts.within(stmt.var, stmt.start, stmt.stop)
+            return self._keeps_apart(stmt, fixed, inside) and self.holds(stmt.body, fixed | {stmt.var}, inside)
+        return isinstance(stmt, Store)
+
+    def _lends_memory(self, stmt: Stmt) -> bool:
+        """Whether either buffer is used in another way than by loads and stores."""
+        nested = list(statements((stmt,)))
+        users = [*postorder(expr for each in nested for expr in own_expressions(each) if not expr.is_pure)]
+        pointers = [node.buffer for node in users if isinstance(node, Address)]
+        updated = [
+            b
+            for each in nested
+            if not isinstance(each, Store) and not inner_statements(each)
+            for b in written_buffers((each,))
+        ]
+        return any(buffer in self for buffer in (*pointers, *updated))
+
+    def _keeps_apart(self, loop: For, fixed: frozenset[Var], facts: Facts) -> bool:
+        """Whether the element that is touched tells the iteration, so that no two iterations share one."""
+        accesses = list(self._accesses(loop.body, facts))
+        flat = [simplify(make.flatten(access.indices, self.result.shape), access.facts) for access in accesses]
+        digits = []
+        for indices in [*zip(*(access.indices for access in accesses), strict=True), flat]:
+            if digit := _told_digit(
+                loop.var, fixed, [(Poly.of(i), a.facts) for i, a in zip(indices, accesses, strict=True)], facts
+            ):
+                digits.append(digit)
+        # The variable is known modulo this.
+        modulus: float = 1
+        for digit in sorted(digits):
+            if modulus < digit.high and modulus % digit.low == 0:
+                modulus = digit.high
+        least, greatest = facts.interval(loop.var)
+        return modulus == math.inf or greatest - least < modulus
+
+    def _accesses(self, body: Body, facts: Facts) -> Iterator[_Access]:
+        for stmt in body:
+            for load in loads(*own_expressions(stmt)):
+                if load.buffer is self.source:
+                    yield _Access(load.args, facts)
+            if isinstance(stmt, Store) and stmt.buffer is self.result:
+                yield _Access(stmt.indices, facts)
+            inside = facts.within(stmt.var, stmt.start, stmt.stop) if isinstance(stmt, For) else facts
+            yield from self._accesses(inner_statements(stmt), inside)
+
+
+class _Digit(NamedTuple):
+    """`var % high // low`, where `low` divides `high`."""
+
+    low: int
+    high: float
+
+
+def _digit(atom: Expr, var: Var) -> _Digit | None:
+    if atom is var:
+        return _Digit(1, math.inf)
+    if not is_op(atom, "floordiv", "floormod") or (divisor := int_value(atom.args[1]) or 0) <= 0:
+        return None
+    inner = _digit(atom.args[0], var)
+    if inner is None or (inner.high < math.inf and inner.high % (inner.low * divisor)):
+        return None
+    return (
+        _Digit(inner.low * divisor, inner.high) if is_op(atom, "floordiv") else _Digit(inner.low, inner.low * divisor)
+    )
+
+
+def _told_digit(var: Var, fixed: frozenset[Var], indices: Sequence[tuple[Poly, Facts]], facts: Facts) -> _Digit | None:
+    """A digit of `var` that can be found from the value of any of some indices.
+
+    Each must be `base + stride * digit + low + high`, with one base that is fixed. The low parts of them
+    all span less than the stride, and the high parts are multiples of at least all that the rest spans.
+    """
+    atom = next((atom for atom in indices[0][0].atoms if _digit(atom, var)), None)
+    if atom is None or not (stride := indices[0][0].terms.get((atom,), 0)):
+        return None
+    least, greatest = facts.interval(atom)
+    span = abs(stride) * (greatest - least + 1)
+
+    def is_fixed(monomial: Sequence[Expr]) -> bool:
+        return bool(monomial) and all(
+            part.is_pure and all(v in fixed or v.is_from_host for v in variables(part)) for part in monomial
+        )
+
+    bases, lows, period = set(), list[float](), 0
+    for index, known in indices:
+        base, rest = (index - Poly({(atom,): stride})).partition(is_fixed)
+        high: Mapping[object, int] = {m: factor for m, factor in rest.terms.items() if m and abs(factor) >= span}
+        bases.add(base)
+        lows += known.interval(rest.partition(high.__contains__)[1])
+        period = math.gcd(period, *high.values())
+    is_told = len(bases) == 1 and max(lows) - min(lows) < abs(stride) and (period == 0 or period >= span)
+    return _digit(atom, var) if is_told else None

@@ -1,0 +1,184 @@
+"""What a build depends on in a call's arguments.
+
+`describe` runs at every call, so it gives plain tuples. `generalise` runs once for each of those, and leaves
+out what makes no difference to the build: the kind of an array, and the sizes that stay symbolic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelgen._dtype import INT32, INT64, DType, parse_dtype
+from kernelgen._jit.arrays import NUMPY, HostKind, host_kind
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.ndarray import HostArray, Layout, NDArray
+from kernelgen._tensor.expression import ExprLike
+from kernelgen.errors import ArgumentError, DefinitionError
+
+# By parameter and axis, the name of a size. Sizes without a name are not tied to any other.
+Dynamic = Mapping[str, Mapping[int, str | None]]
+
+
+class Size(NamedTuple):
+    name: str
+    dtype: DType
+
+
+class Array(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | Size, ...]
+    # The axes from the largest stride to the smallest, if the array is a transposed view.
+    order: tuple[int, ...] | None
+
+
+class Scalar(NamedTuple):
+    name: str
+    # None for a Python float.
+    dtype: DType | None
+
+
+class Group(NamedTuple):
+    """A list, a tuple or, if it has keys, a dict."""
+
+    cls: type
+    keys: tuple[Hashable, ...] | None
+    items: tuple[Any, ...]
+
+
+class Fixed(NamedTuple):
+    # Keeps 1, 1.0 and True apart.
+    cls: type
+    value: Any
+
+
+class IsTracedError(Exception):
+    """An argument is a tensor or an expression, so the call is part of a definition."""
+
+
+def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
+    """Also appends the arrays, as NumPy's or ours, and the values that are passed at run time."""
+    described: list[Any] = []
+    for value in values:
+        cls = type(value)
+        if cls is np.ndarray:
+            described.append(_describe_host(NUMPY, value, arrays))
+        elif cls is NDArray:
+            arrays.append(value)
+            described.append(value._layout)
+        elif isinstance(value, float):
+            scalars.append(float(value))
+            described.append(float)
+        elif cls is int or cls is str or cls is bool or value is None:
+            described.append((cls, value))
+        else:
+            described.append(_describe_other(value, arrays, scalars))
+    return tuple(described)
+
+
+def _describe_host(kind: HostKind, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
+    if not array.flags.c_contiguous:
+        order = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+        if (in_memory := array.transpose(order)).flags.c_contiguous:
+            arrays.append(in_memory)
+            return kind, array.dtype, array.shape, order
+    arrays.append(array)
+    return kind, array.dtype, array.shape, None
+
+
+def _describe_other(value: Any, arrays: list[Any], scalars: list[Any]) -> Any:
+    cls: type = type(value)
+    if isinstance(value, np.generic):
+        if not isinstance(value, np.floating) and value.dtype.name != "bfloat16":
+            return cls, value
+        scalars.append(float(value))
+        return (value.dtype,)
+    if isinstance(value, ExprLike):
+        raise IsTracedError
+    if kind := host_kind(cls):
+        return _describe_host(kind, kind.view(value), arrays)
+    if is_group(value):
+        keys = tuple(value) if isinstance(value, dict) else None
+        return Group(cls, keys, describe(value if keys is None else value.values(), arrays, scalars))
+    try:
+        hash(value)
+    except TypeError:
+        raise ArgumentError(
+            f"A jitted function cannot take a {cls.__name__}, which is not hashable. It takes arrays, numbers, "
+            "lists, tuples and dicts of them, and hashable values such as a frozen dataclass."
+        ) from None
+    return cls, value
+
+
+def is_group(value: object) -> bool:
+    return (
+        type(value) in (tuple, list)
+        or isinstance(value, dict)
+        or (isinstance(value, tuple) and hasattr(value, "_make"))
+    )
+
+
+def regroup(group: Group, items: Sequence[Any]) -> Any:
+    if group.keys is not None:
+        return dict(zip(group.keys, items, strict=True))
+    make: Callable[[Any], Any] = getattr(group.cls, "_make", group.cls)
+    return make(items)
+
+
+class Signature:
+    """The general form of some described arguments, and what was particular to them."""
+
+    def __init__(self, described: Sequence[Any], names: Sequence[tuple[str, str]], dynamic: Dynamic) -> None:
+        """`names` gives each argument's parameter, and its own name."""
+        self.sizes: dict[str, int] = {}
+        # The first array on each device, the host's apart.
+        self.devices: dict[Device, str] = {}
+        self.kinds: list[HostKind | Device] = []
+        self._sources: dict[str, str] = {}
+        self.arguments = tuple(
+            self._generalise(each, name, dynamic.get(name) or dynamic.get(parameter, {}))
+            for each, (parameter, name) in zip(described, names, strict=True)
+        )
+
+    def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
+        if isinstance(described, Group):
+            keyed = zip(described.keys or range(len(described.items)), described.items, strict=True)
+            return described._replace(items=tuple(self._generalise(x, f"{name}.{key}", axes) for key, x in keyed))
+        if isinstance(described, Layout):
+            self.kinds.append(described.device)
+            if described.device.kind != "cpu":
+                self.devices.setdefault(described.device, name)
+            return Array(name, described.dtype, self._shape(described.shape, name, axes), None)
+        if described is float or len(described) == 1:
+            return Scalar(name, None if described is float else _dtype(described[0], name))
+        if len(described) == 2:
+            return Fixed(*described)
+        kind, dtype, shape, order = described
+        self.kinds.append(kind)
+        return Array(name, _dtype(dtype, name), self._shape(shape, name, axes), order)
+
+    def _shape(self, shape: tuple[int, ...], name: str, axes: Mapping[int, str | None]) -> tuple[int | Size, ...]:
+        general: list[int | Size] = list(shape)
+        for axis, given in axes.items():
+            if not -len(shape) <= axis < len(shape):
+                raise ArgumentError(f"dynamic= names axis {axis} of {name}, whose shape is {shape}.")
+            size, extent = given or f"{name}.shape[{axis % len(shape)}]", shape[axis]
+            source = self._sources.setdefault(size, f"axis {axis} of {name}")
+            if self.sizes.setdefault(size, extent) != extent:
+                raise ArgumentError(
+                    f"The size {size} is {self.sizes[size]} in {source}, but {extent} in axis {axis} of {name}."
+                )
+            general[axis] = Size(size, INT32 if INT32.holds(0, extent) else INT64)
+        return tuple(general)
+
+
+def _dtype(dtype: np.dtype[Any], name: str) -> DType:
+    try:
+        return parse_dtype(dtype)
+    except DefinitionError:
+        raise ArgumentError(
+            f"{name} has the dtype {dtype}. Kernels take booleans, integers and floats of up to 64 bits."
+        ) from None

@@ -1,0 +1,63 @@
+"""A jitted function for one signature and target: its definition, its schedule and its modules."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernelgen._cached_build import CachedBuild
+from kernelgen._jit import in_place
+from kernelgen._jit.tracing import Traced
+from kernelgen._origin import user_origin
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.module import Module
+from kernelgen._runtime.ndarray import NDArray, array
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._target.target import Target
+from kernelgen._tensor.tensor import Tensor
+from kernelgen.errors import ScheduleError
+
+Scheduler = Callable[[list[Tensor]], Schedule]
+# The positions of an input and of an output among a module's arguments.
+Pair = tuple[int, int]
+
+
+class Specialisation:
+    def __init__(self, traced: Traced, scheduler: Scheduler, target: Target, device: Device) -> None:
+        self.traced, self.target, self.device = traced, target, device
+        self.schedule = scheduler(list(traced.outputs))
+        if not isinstance(self.schedule, Schedule):
+            raise ScheduleError(
+                user_origin(traced.name).explain(f"schedule= must return a schedule, not {self.schedule!r}.")
+            )
+        self._modules: dict[tuple[Pair, ...], Module] = {}
+        self._is_safe: dict[Pair, bool] = {}
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def constants(self) -> list[NDArray]:
+        return [array(tensor.op._values, self.device) for tensor in self.traced.constants]
+
+    def module(self, merged: tuple[Pair, ...] = ()) -> Module:
+        """Where an input is `merged` with an output, the module takes only the output, and updates it in place."""
+        if merged not in self._modules:
+            with self._lock:
+                if merged not in self._modules:
+                    self._modules[merged] = self._build.module(repr(merged), lambda p: in_place.merge(p, merged))
+        return self._modules[merged]
+
+    def can_merge(self, pairs: Sequence[Pair]) -> bool:
+        for pair in pairs:
+            if pair not in self._is_safe:
+                with self._lock:
+                    [self._is_safe[pair]] = self._build.remember(f"merge {pair}", functools.partial(self._prove, pair))
+        return all(map(self._is_safe.__getitem__, pairs))
+
+    @functools.cached_property
+    def _build(self) -> CachedBuild:
+        return CachedBuild(self.schedule, self.traced.args, self.target, self.traced.name)
+
+    def _prove(self, pair: Pair) -> tuple[Any, ...]:
+        return (in_place.is_safe(self._build.program, *pair),)
