@@ -19,7 +19,9 @@ def processor_flags(target: Target) -> list[str]:
     name = "native" if is_native(target.attrs) else target.mcpu
     attributes = {attribute.lstrip("+-"): not attribute.startswith("-") for attribute in target.mattr}
     spell = {"x86_64": _x86, "i686": _x86, "aarch64": _aarch64, "arm": _arm}.get(machine, _other)
-    return spell(name, attributes) + convention_flags(target)
+    # The x87 unit keeps more bits than a float has, unless it is told not to.
+    rounding = ["-fexcess-precision=standard"] * (machine == "i686")
+    return spell(name, attributes) + rounding + convention_flags(target)
 
 
 def convention_flags(target: Target) -> list[str]:

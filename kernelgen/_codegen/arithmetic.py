@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.scoped import ScopedRewriter
-from kernelgen._codegen import helpers
+from kernelgen._codegen import elementary, helpers
 from kernelgen._codegen.helpers import EXACT, unsigned
 from kernelgen._dtype import BOOL, INT32, UINT16, UINT32, DType
 from kernelgen._ir import make
@@ -19,6 +19,7 @@ from kernelgen._ir.expr import Call, Const, Expr, Fault, Function, Op, Var, int_
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Stmt
 from kernelgen._ir.walk import convert, map_statements, rebuild, with_bound_variable, with_expressions
+from kernelgen._target.capabilities import Capabilities
 
 _WRAPPING = ("add", "sub", "mul", "neg")
 _PROMOTED = (*_WRAPPING, "truncdiv", "truncmod", "shl", "shr", "bit_and", "bit_or", "bit_xor", "bit_not")
@@ -59,8 +60,8 @@ def mark_exact_operations(kernel: Kernel, facts: Facts) -> Kernel:
 class Arithmetic:
     """One instance serves all the kernels of a source, which then share its helpers."""
 
-    def __init__(self, index_type: DType, has_half_conversions: bool = True) -> None:
-        self._index_type, self._has_half_conversions = index_type, has_half_conversions
+    def __init__(self, index_type: DType, capabilities: Capabilities) -> None:
+        self._index_type, self._capabilities = index_type, capabilities
         self._helpers: dict[tuple[str, DType], Function] = {}
         self._memo: dict[Expr, Expr] = {}
 
@@ -102,14 +103,23 @@ class Arithmetic:
             return _cast(args[0], dtype)
         if source.is_integer and (simple := _integer_operation(name, dtype, args)) is not None:
             return simple
-        table = helpers.ON_FLOATS if source.is_float else helpers.ON_INTEGERS
-        if name not in table or (self._has_half_conversions and name in ("half_to_float", "float_to_half")):
+        if (helper := self._helper(name, source)) is None:
             return _plain(name, dtype, args)
         if (name, source) not in self._helpers:
-            label, define = table[name]
+            label, define = helper
             params = tuple(Var(letter, source) for letter in "ab"[: len(args)])
             self._helpers[name, source] = Function(f"{label}_{source}", params, self(define(*params)))
         return Call(self._helpers[name, source], args)
+
+    def _helper(self, name: str, source: DType) -> helpers.Helper | None:
+        capabilities = self._capabilities
+        if capabilities.has_half_conversions and name in ("half_to_float", "float_to_half"):
+            return None
+        if not source.is_float:
+            return helpers.ON_INTEGERS.get(name)
+        if capabilities.is_gpu:
+            return helpers.ON_FLOATS.get(name)
+        return elementary.helper(name, source, capabilities.has_float64) or helpers.ON_FLOATS.get(name)
 
 
 def _is_promoted(dtype: DType) -> bool:
@@ -129,6 +139,8 @@ def _cast(value: Expr, dtype: DType) -> Expr:
         return Op("ne", BOOL.with_lanes(dtype.lanes), value, make.constant(0, source))
     if source.is_float and dtype.is_integer and dtype.bits < 32:
         return make.cast(make.cast(value, INT32), dtype)  # so that a value out of range wraps, as in NumPy
+    if source.is_integer and source.bits < 32 and source.lanes > 1 and dtype.is_float:
+        return make.cast(make.cast(value, INT32), dtype)  # vector units convert nothing narrower
     if (
         is_op(value, "cast")
         and source.is_integer

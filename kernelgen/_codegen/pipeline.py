@@ -88,7 +88,7 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
     nodes = postorder(expr for kernel in program.kernels for expr in expressions(kernel.body))
     faults = FaultFlags(tuple(dict.fromkeys(node.message for node in nodes if isinstance(node, Fault))))
     flags = Buffer("faults", INT32, (make.index(len(faults.messages)),))
-    arithmetic = Arithmetic(index_type, capabilities.has_half_conversions)
+    arithmetic = Arithmetic(index_type, capabilities)
     masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages), []
     for kernel in program.kernels:
         kernel = parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type)

@@ -56,6 +56,12 @@ def _accesses(body: Body) -> list[Load]:
     return [access for access in (*stored, *loads(*expressions(body))) if access.args]
 
 
+def _is_wide(node: Expr, capabilities: Capabilities) -> bool:
+    """A CPU computes a power of floats in float64."""
+    is_power = is_op(node, "pow") and node.dtype.is_float and not capabilities.is_gpu
+    return is_power or (node.dtype.bits == 64 and not node.dtype.is_index)
+
+
 def _unrolled_if_short(loop: For, vectors: int | None) -> For:
     return replace(loop, kind="unrolled" if vectors is not None and vectors <= _MAX_UNROLLED_VECTORS else "serial")
 
@@ -115,7 +121,7 @@ class _Vectorizer:
         capabilities = self.capabilities
         if capabilities.has_vector_arithmetic:
             # `max_vector_lanes` counts lanes of 32 bits.
-            is_wide = any(node.dtype.bits == 64 and not node.dtype.is_index for node in postorder(expressions(body)))
+            is_wide = any(_is_wide(node, capabilities) for node in postorder(expressions(body)))
             return capabilities.max_vector_lanes // (2 if is_wide else 1)
         itemsize = max(
             (access.dtype.itemsize for access in _accesses(body) if access.buffer.scope != "local"), default=4

@@ -38,6 +38,8 @@ class Uses:
     vector_accesses: dict[DType, None] = field(default_factory=dict)
     atomics: dict[DType, None] = field(default_factory=dict)
     instructions: dict[str, None] = field(default_factory=dict)
+    # Of vectors: the result's type, and the operand's.
+    conversions: dict[tuple[DType, DType], None] = field(default_factory=dict)
     # By name and type, with the types of their operands.
     builtins: dict[tuple[str, DType], list[DType]] = field(default_factory=dict)
 
@@ -120,7 +122,8 @@ class ExpressionPrinter:
             case "cast" if dtype.lanes == 1:
                 return dialect.cast(dtype, self._operand(texts[first], _PREFIX)), _PREFIX
             case "cast":
-                return dialect.convert(dtype, args[0]), _ATOM
+                self.uses.conversions[dtype, first.dtype] = None
+                return dialect.convert(dtype, first.dtype, args[0]), _ATOM
             case "reinterpret":
                 return dialect.reinterpret(dtype, first.dtype, args[0]), _PREFIX
             case "broadcast":

@@ -16,6 +16,7 @@ _WITH_AVX512 = re.compile(
 _WITH_AVX = re.compile(
     r"core(i7)?-avx.*|.*bridge|haswell|broadwell|.*lake.*|.*forest|grandridge|znver\d|bdver\d|btver2|x86-64-v3"
 )
+_WITH_F16C = re.compile(r"core-avx2|haswell|broadwell|skx|.*lake.*|.*rapids.*|.*forest|znver\d|x86-64-v[34]")
 
 
 def host_machine() -> str:
@@ -49,6 +50,17 @@ def vector_bytes(options: Mapping[str, Any]) -> int:
         elif name.startswith("avx") or name in ("fma", "f16c"):
             width = max(width, 64 if name.startswith("avx512") else 32)
     return width
+
+
+def has_half_conversions(options: Mapping[str, Any]) -> bool:
+    """Whether the processor is sure to convert between float16 and float32."""
+    machine, attributes = machine_of(options), options.get("mattr", ())
+    if machine not in ("x86_64", "aarch64") or any(attribute.startswith("-") for attribute in attributes):
+        return False
+    if machine == "aarch64" or "f16c" in (attribute.lstrip("+") for attribute in attributes):
+        return True
+    name = options.get("mcpu", "")
+    return "f16c" in host_features() if is_native(options) else bool(_WITH_F16C.fullmatch(name))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, Self, overload
 
-from kernelgen._target import options
+from kernelgen._target import options, processors
 from kernelgen._target.capabilities import Capabilities
 from kernelgen._target.kinds import DEVICE_TYPES, KINDS, TargetKind, implied_options, kind_named
 from kernelgen.errors import ArgumentError
@@ -121,7 +121,7 @@ class Target:
         return Capabilities(
             is_gpu=has_blocks and "gpu" in self.keys and "opencl_cpu" not in self.keys,
             has_blocks=has_blocks,
-            has_half_conversions=has_blocks,
+            has_half_conversions=has_blocks or processors.has_half_conversions(attrs),
             max_threads_per_block=threads,
             max_block=attrs.get("max_block_size", (threads,) * 3),
             max_grid=attrs["max_grid_size"],

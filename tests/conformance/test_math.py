@@ -1,13 +1,17 @@
 """Every math function, in every float type, within the error that OpenCL allows."""
 
 import math
+import platform
+import re
 
 import numpy as np
 import pytest
 
+import kernelgen as kg
 from kernelgen import te
+from kernelgen.backends.cpu.compiler import find_compiler
 from tests.conformance.elementwise import Case, check_elementwise, edge_values, every_form, every_pair
-from tests.conformance.harness import FLOATS, SMALL_FLOATS
+from tests.conformance.harness import FLOATS, SMALL_FLOATS, Built, like, spread
 
 # NumPy's function, and the ulps allowed.
 APPROXIMATE = {
@@ -85,3 +89,109 @@ def test_functions_of_integers(target, form):
         "ldexp": Case(lambda x: te.ldexp(1.5, x), lambda x: np.ldexp(np.float32(1.5), x.clip(-999, 999))),
     }
     check_elementwise(target, form, functions, edge_values("int64"))
+
+
+# The functions that kernelgen itself defines for CPUs, and the ulps that they keep to.
+ON_CPUS = {"exp": 1.5, "exp2": 1.5, "log": 1.5, "log2": 2, "log1p": 2, "tanh": 3, "erf": 2, "rsqrt": 1.5}
+ON_CPUS_IN_FLOAT32 = {"sin": 2.5, "cos": 2.5}
+SAMPLES = 2**18
+
+
+def dense_sample(dtype):
+    """Evenly spaced bit patterns, ordinary values, and every neighbour of the places where something changes."""
+    info, bits = np.finfo(dtype), f"uint{np.finfo(dtype).bits}"
+    patterns = np.arange(SAMPLES, dtype=bits) * (np.iinfo(bits).max // SAMPLES | 1)
+    ends = np.array([info.smallest_subnormal, info.tiny, info.max], "float64")
+    logarithms = [*np.log(ends), *np.log2(ends), np.log(ends[0]) - np.log(2), np.log2(ends[0]) - 1]
+    places = np.array([0, *ends, *logarithms, 0.5**0.5, 2**0.5, 1, 4, 6, 20, 12000, np.inf], dtype)
+    neighbours = abs(places).view(bits)[:, None] + np.arange(-256, 256).astype(bits)
+    ordinary = np.random.default_rng(0).uniform(0, [[1], [8], [110], [1100]], (4, SAMPLES // 16))
+    quadrants = np.arange(2**13) * np.pi / 2
+    positive = np.concatenate([neighbours.view(dtype).ravel(), ordinary.ravel().astype(dtype), quadrants.astype(dtype)])
+    return np.concatenate([patterns.view(dtype), positive, -positive])
+
+
+def as_scalars_and_vectors(target, functions, *operands):
+    inputs = list(map(like, operands))
+    results = []
+    for lanes in (1, 16):
+        outputs = te.compute(inputs[0].shape, lambda i: [function(*(A[i] for A in inputs)) for function in functions])
+        outputs = outputs if len(functions) > 1 else [outputs]
+        built = Built(spread(outputs[0], threads=64, lanes=lanes), [*inputs, *outputs], target)
+        results.append(built.run(*operands, *(operands[0] for _ in outputs)))
+    return zip(*results, strict=True)
+
+
+def assert_within(name, actual, true, ulps, *operands):
+    """`true` has more bits than `actual`. Infinities, NaN and the sign of a zero must be exact."""
+    rounded = true.astype(actual.dtype)
+    step = np.spacing(np.minimum(abs(rounded), np.finfo(actual.dtype).max / 1.5))
+    is_close = (abs(actual - true) / step <= ulps) & np.isfinite(rounded) & (true != 0)
+    is_right = (is_close | (actual == rounded)) & (np.signbit(actual) == np.signbit(true))
+    wrong = np.flatnonzero(~(is_right | (np.isnan(actual) & np.isnan(true))))
+    assert not wrong.size, [(name, [x[k] for x in operands], actual[k], true[k]) for k in wrong[:3]]
+
+
+def check_densely(target, dtype):
+    is_gpu = kg.target.Target.from_device(target)._capabilities.is_gpu
+    limits, x = ON_CPUS | (ON_CPUS_IN_FLOAT32 if dtype == "float32" else {}), dense_sample(dtype)
+    results = as_scalars_and_vectors(target, [getattr(te, name) for name in limits], x)
+    # Python's erf, and a long double that is only a double, may be an ulp out themselves.
+    wide, slack = ("float64", 0) if dtype == "float32" else (np.longdouble, 1)
+    with np.errstate(all="ignore"):
+        for name, (scalars, vectors) in zip(limits, results, strict=True):
+            function, allowed = APPROXIMATE[name]
+            true = function(x.astype("float64" if name == "erf" else wide)).astype(wide)
+            assert_within(name, vectors, true, (allowed if is_gpu else limits[name]) + slack, x)
+            assert is_gpu or np.array_equal(scalars, vectors, equal_nan=True), name
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_dense_sample_of_bit_patterns(target, dtype):
+    check_densely(target, dtype)
+
+
+def test_a_dense_sample_on_the_oldest_processor():
+    """An x86 one cannot fuse a multiply and an add."""
+    check_densely("c -mcpu=x86-64" if platform.machine() == "x86_64" else "c -mcpu=generic", "float32")
+
+
+@pytest.mark.large
+def test_powers_over_the_whole_range(target):
+    x, random = dense_sample("float32"), np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        y = (random.uniform(-155, 135, x.shape) / np.log2(abs(x))).astype("float32")
+        y = np.where(random.random(x.shape) < 0.5, np.rint(y), y)
+        small = every_pair(np.arange(-16, 16, dtype="float32"), np.arange(7, dtype="float32"))
+        x, y = (np.concatenate(parts) for parts in zip(small, (x + 0, y), strict=True))
+        true = x.astype("float64") ** y
+        [(scalars, vectors)] = as_scalars_and_vectors(target, [te.power], x, y)
+        is_gpu = kg.target.Target.from_device(target)._capabilities.is_gpu
+        # Under one ulp, whole powers of whole numbers are exact.
+        assert_within("power", vectors, true, 16 if is_gpu else 0.51, x, y)
+    assert is_gpu or np.array_equal(scalars, vectors, equal_nan=True)
+
+
+def test_vectors_stay_vectors_in_the_assembly(tmp_path):
+    """For AVX2 and AVX-512, on a machine whose compiler knows them; elsewhere, only that nothing is called."""
+    X, Y, U = te.placeholder((16,)), te.placeholder((16,)), te.placeholder((16,), "uint8")
+    names = [*ON_CPUS, "sigmoid", "sqrt", "abs", "floor", "ceil", "trunc", "round"]
+
+    def everything(i):
+        x, y, byte = X[i], Y[i], U[i]
+        narrowed = [x.astype(dtype) for dtype in ("float16", "bfloat16", "uint8", "int16")]
+        widened = [byte.astype(dtype) for dtype in ("uint16", "int32", "float32")] + [narrowed[0] * 3]
+        others = [te.max(x, y), te.min(x, 6), te.copysign(x, y), x < y, kg.tir.Select(byte > 3, x, y)]
+        return [*(getattr(te, name)(x) for name in names), *narrowed, *widened, *others]
+
+    outputs, compiler = te.compute((16,), everything), find_compiler()
+    for name in ["c -mcpu=haswell", "c -mcpu=skylake-avx512"] if compiler.machine == "x86_64" else ["c"]:
+        s = te.create_schedule(outputs[0].op)
+        s[outputs[0]].vectorize(outputs[0].op.axis[0])
+        (tmp_path / "kernel.c").write_text(kg.build(s, [X, Y, U, *outputs], name).get_source())
+        compiler.run(*compiler.kernel_flags(kg.target.Target(name)), "-c", "-save-temps", "kernel.c", folder=tmp_path)
+        instructions = set(re.findall(r"^\t([a-z]\w*)", (tmp_path / "kernel.s").read_text(), re.MULTILINE))
+        one_lane = r"call.?|bl|vp(extr|insr).|movzb.|v(?!mov|broadcast).*ss[lq]?"
+        assert len(instructions) > 20
+        assert not [instruction for instruction in instructions if re.fullmatch(one_lane, instruction)]
