@@ -39,8 +39,6 @@ class _Value:
     __and__, __or__, __xor__ = map(_operator, ("bit_and", "bit_or", "bit_xor"))
     __lshift__, __rshift__ = map(_operator, (EXACT + "shl", EXACT + "shr"))
     __lt__, __gt__, equals, differs, both, either = map(_operator, ("lt", "gt", "eq", "ne", "and", "or"))
-    # C's `a < b ? a : b` and `a > b ? a : b`, which give the second operand if either is a NaN.
-    lesser, greater = map(_operator, (EXACT + "min", EXACT + "max"))
 
     def __init__(self, expr: Expr) -> None:
         self.expr, self.dtype = expr, expr.dtype
@@ -54,11 +52,12 @@ class _Value:
     def cast(self, dtype: DType) -> _Value:
         return _Value(make.cast(self.expr, dtype))
 
-    def at_most(self, limit: float) -> _Value:
-        return self.like(limit).lesser(self)
+    def at_most(self, limit: _Value | float) -> _Value:
+        """C's `limit < self ? limit : self`, which is itself if either is a NaN."""
+        return _Value(make.op(EXACT + "min", self.like(limit).expr, self.expr))
 
-    def at_least(self, limit: float) -> _Value:
-        return self.like(limit).greater(self)
+    def at_least(self, limit: _Value | float) -> _Value:
+        return _Value(make.op(EXACT + "max", self.like(limit).expr, self.expr))
 
     def where(self, condition: _Value, other: _Value | float) -> _Value:
         """Replaced by the other where the condition holds."""
@@ -215,8 +214,8 @@ _ON_FLOATS: dict[str, tuple[str, Callable[..., _Value]]] = {
     "abs": ("absolute", _Value.magnitude),
     "copysign": ("with_sign", lambda a, b: a.magnitude().times_sign_of(b)),
     # One instruction deals with a NaN in `a`. The test of `b` vanishes where that is a constant.
-    "min": ("minimum", lambda a, b: b.lesser(a).where(b.differs(b), b)),
-    "max": ("maximum", lambda a, b: b.greater(a).where(b.differs(b), b)),
+    "min": ("minimum", lambda a, b: a.at_most(b).where(b.differs(b), b)),
+    "max": ("maximum", lambda a, b: a.at_least(b).where(b.differs(b), b)),
 }
 _ON_FLOAT32: dict[str, tuple[str, Callable[..., _Value]]] = {
     "sin": ("sine", functools.partial(_circular, "sin")),

@@ -37,6 +37,8 @@ from kernelgen._target.capabilities import Capabilities
 
 # A loop of more vectors than this is not unrolled.
 _MAX_UNROLLED_VECTORS = 8
+# OpenCL has no longer vector types.
+_MAX_DEVICE_LANES = 16
 
 
 def vectorize(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: Capabilities) -> Kernel:
@@ -60,6 +62,13 @@ def _is_wide(node: Expr, capabilities: Capabilities) -> bool:
     """A CPU computes a power of floats in float64."""
     is_power = is_op(node, "pow") and node.dtype.is_float and not capabilities.is_gpu
     return is_power or (node.dtype.bits == 64 and not node.dtype.is_index)
+
+
+def _is_narrow(body: Body) -> bool:
+    """Whether every value is an integer of at most 16 bits. A bool may become a mask of 32."""
+    values = [stmt.value for stmt in statements(body) if isinstance(stmt, Store | Let)]
+    types = {node.dtype for node in postorder(values) if not node.dtype.is_index}
+    return all(dtype.is_integer and dtype.bits <= 16 for dtype in types)
 
 
 def _unrolled_if_short(loop: For, vectors: int | None) -> For:
@@ -121,6 +130,9 @@ class _Vectorizer:
         capabilities = self.capabilities
         if capabilities.has_vector_arithmetic:
             # `max_vector_lanes` counts lanes of 32 bits.
+            if not capabilities.is_gpu and _is_narrow(body):
+                lanes = 2 * capabilities.max_vector_lanes
+                return min(lanes, _MAX_DEVICE_LANES) if capabilities.has_blocks else lanes
             is_wide = any(_is_wide(node, capabilities) for node in postorder(expressions(body)))
             return capabilities.max_vector_lanes // (2 if is_wide else 1)
         itemsize = max(

@@ -195,3 +195,19 @@ def test_vectors_stay_vectors_in_the_assembly(tmp_path):
         one_lane = r"call.?|bl|vp(extr|insr).|movzb.|v(?!mov|broadcast).*ss[lq]?"
         assert len(instructions) > 20
         assert not [instruction for instruction in instructions if re.fullmatch(one_lane, instruction)]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_narrow_integers_fill_a_vector_register(target, dtype):
+    x, y = every_pair(edge_values(dtype), edge_values(dtype))
+    X, Y = like(x), like(y)
+    Z = te.compute(
+        x.shape, lambda i: te.max(X[i] * 3, Y[i]) + (te.abs(X[i]) >> 2) // Y[i] + Y[i].astype("uint8").astype(dtype)
+    )
+    built = Built(spread(Z, threads=1, lanes=32), [X, Y, Z], target)
+    with np.errstate(all="ignore"):
+        built.check(x, y, np.maximum(x * 3, y) + (abs(x) >> 2) // y + y.astype("uint8").astype(dtype))
+    capabilities = kg.target.Target.from_device(target)._capabilities
+    if not capabilities.is_gpu:
+        lanes = min(2 * capabilities.max_vector_lanes, 16 if capabilities.has_blocks else 32)
+        assert f"{lanes}_unaligned" in built.module.get_source()
