@@ -70,10 +70,12 @@ class _Value:
         return _Value(make.reinterpret(self.expr, DType("float", self.dtype.bits, self.dtype.lanes)))
 
     def magnitude(self) -> _Value:
-        return (self.bits() & 2 ** (self.dtype.bits - 1) - 1).as_float()
+        bits: _Value = self.bits() & (2 ** (self.dtype.bits - 1) - 1)
+        return bits.as_float()
 
     def times_sign_of(self, other: _Value) -> _Value:
-        return (self.bits() ^ other.bits() & 2 ** (self.dtype.bits - 1)).as_float()
+        bits: _Value = self.bits() ^ (other.bits() & 2 ** (self.dtype.bits - 1))
+        return bits.as_float()
 
     @property
     def fraction_bits(self) -> int:
