@@ -18,6 +18,8 @@ def expand_atomics(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         if not isinstance(stmt, Atomic):
             return (stmt,)
         is_float = stmt.value.dtype.is_float
+        if stmt.operation == "mul":
+            return _retry(stmt)
         if stmt.operation in ("min", "max"):
             return (stmt,) if capabilities.has_atomic_min_max and not is_float else _retry(stmt)
         if stmt.operation == "add" and is_float:

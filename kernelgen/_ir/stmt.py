@@ -69,7 +69,7 @@ class Store:
 class Atomic:
     """Updates an element indivisibly, and binds `result` to its old value.
 
-    The operation is add, min, max, bit_and, bit_or, bit_xor, exchange, or compare_exchange, which
+    The operation is add, mul, min, max, bit_and, bit_or, bit_xor, exchange, or compare_exchange, which
     stores only where the element has the bits of `expected`.
     """
 

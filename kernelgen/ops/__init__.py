@@ -1,6 +1,6 @@
 """Operators on whole tensors, with NumPy's names and meanings. Each gives ordinary `te` stages."""
 
-from kernelgen.ops import _indexing, _numpy, nn
+from kernelgen.ops import _indexing, _numpy, nn, random
 from kernelgen.ops._creation import (
     arange,
     diag,
@@ -131,6 +131,9 @@ from kernelgen.ops._reductions import (
     sum,
     var,
 )
+from kernelgen.ops._resize import resize
+from kernelgen.ops._scans import cummax, cummin, cumprod, cumsum
+from kernelgen.ops._scatters import bincount, scatter, scatter_add
 from kernelgen.ops._shapes import (
     broadcast_arrays,
     broadcast_to,
@@ -147,6 +150,7 @@ from kernelgen.ops._shapes import (
     tile,
     transpose,
 )
+from kernelgen.ops._sorting import argsort, searchsorted, sort, topk
 
 __all__ = [
     "abs",
@@ -166,6 +170,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "array_split",
     "asarray",
     "asin",
@@ -174,6 +179,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bincount",
     "bitwise_and",
     "bitwise_count",
     "bitwise_not",
@@ -190,6 +196,10 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "deg2rad",
     "diag",
     "diagonal",
@@ -263,22 +273,28 @@ __all__ = [
     "power",
     "prod",
     "rad2deg",
+    "random",
     "ravel",
     "reciprocal",
     "reinterpret",
     "remainder",
     "repeat",
     "reshape",
+    "resize",
     "right_shift",
     "rint",
     "roll",
     "round",
     "rsqrt",
+    "scatter",
+    "scatter_add",
+    "searchsorted",
     "sigmoid",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -294,6 +310,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "topk",
     "trace",
     "transpose",
     "tril",

@@ -34,7 +34,7 @@ class Call:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._origin = user_origin(name)
+        self.origin = user_origin(name)
         self._operands: list[Tensor] = []
         self._open: list[Check] = []
 
@@ -69,7 +69,7 @@ class Call:
         return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
 
     def refuse(self, rule: str, *remedy: str) -> NoReturn:
-        raise DefinitionError(self._origin.explain(rule, *self._shapes(), *remedy))
+        raise DefinitionError(self.origin.explain(rule, *self._shapes(), *remedy))
 
     def _shapes(self) -> list[str]:
         return [", ".join(f"{t.name} has the shape {t.shape}" for t in self._operands) + "."] if self._operands else []
@@ -84,7 +84,7 @@ class Call:
             pieces = rule.replace("{", "}").split("}")
             message = [values[piece] if position % 2 else piece for position, piece in enumerate(pieces)]
             shapes = "".join(f"\n  {line}" for line in self._shapes())
-            self._open.append(Check(condition, (f"{self._origin}\n  ", *message, shapes)))
+            self._open.append(Check(condition, (f"{self.origin}\n  ", *message, shapes)))
 
     def agree(self, a: Size, b: Size, what: str) -> Size:
         """The one size that both must be."""
@@ -153,9 +153,9 @@ class Call:
         try:
             result = te.compute(shape, element, name=name or self.name)
         except DefinitionError as error:
-            if str(error).startswith(str(self._origin._replace(action=""))):
+            if str(error).startswith(str(self.origin._replace(action=""))):
                 raise
-            raise DefinitionError(self._origin.explain(str(error))) from None
+            raise DefinitionError(self.origin.explain(str(error))) from None
         return self.guard(result[0] if isinstance(result, tuple) else result)
 
     def guard(self, stage: Tensor) -> Tensor:

@@ -29,7 +29,10 @@ _PROPERTIES = ("shape", "ndim", "size")
 _DIFFERENT = ("resize",)
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
-_BY_METHOD = {"reduce": _REDUCTIONS, "accumulate": {"add": "cumsum", "multiply": "cumprod"}}
+_BY_METHOD = {
+    "reduce": _REDUCTIONS,
+    "accumulate": {"add": "cumsum", "multiply": "cumprod", "maximum": "cummax", "minimum": "cummin"},
+}
 
 
 def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:

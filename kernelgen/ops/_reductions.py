@@ -18,6 +18,10 @@ from kernelgen.ops._sizes import flatten, index, product, shape_of
 product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "prod")
 
 
+def identity_of(reducer: Any, dtype: DType) -> Any:
+    return types.cast(reducer._identity(str(dtype)), dtype)
+
+
 class Reducing:
     """Makes the stages of an operator that reduces a tensor over some axes."""
 

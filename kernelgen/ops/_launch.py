@@ -1,0 +1,46 @@
+"""Kernels of independent work-items, for what a `te.compute` cannot say.
+
+They use no barrier and no shared memory, so they are right on every target. The current target only decides how
+much one work-item does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kernelgen import te
+from kernelgen._target.target import Target
+from kernelgen._tensor.builder import IRBuilder
+from kernelgen.ops._sizes import Shape, Size, ceildiv, product, tidy, unflatten
+
+_THREADS = 128
+
+
+def is_for_cpu() -> bool:
+    target = Target.current()
+    return target is not None and not target._capabilities.is_gpu
+
+
+@contextlib.contextmanager
+def work_items(ib: IRBuilder, shape: Sequence[Size], is_long: bool = False) -> Iterator[list[Any]]:
+    """A kernel with a work-item for each point of `shape`. A CPU shares out those that are long one by one."""
+    count, threads = product(shape), 1 if is_long and is_for_cpu() else _THREADS
+    block, thread = te.thread_axis("blockIdx.x"), te.thread_axis("threadIdx.x")
+    with ib.new_scope():
+        ib.scope_attr(block, "thread_extent", tidy(ceildiv(count, threads)))
+        ib.scope_attr(thread, "thread_extent", threads)
+        item = wide(block) * threads + thread
+        with ib.if_scope(item < count):
+            yield unflatten(item, shape)
+
+
+def wide(size: Size) -> Any:
+    """As int64, so that arithmetic with it cannot wrap."""
+    return te.const(size, "int64") if isinstance(size, int) else size.astype("int64")
+
+
+def around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
+    """The number of elements before an axis, along it, and after it."""
+    return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])

@@ -1,0 +1,98 @@
+"""Running totals. A long axis is cut into chunks, whose own totals are scanned first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kernelgen import te, tir
+from kernelgen._dtype import DType
+from kernelgen._tensor.tensor import Tensor
+from kernelgen.ops import _types as types
+from kernelgen.ops._call import Call
+from kernelgen.ops._elementwise import converted
+from kernelgen.ops._joining import padded
+from kernelgen.ops._launch import around, is_for_cpu, work_items
+from kernelgen.ops._reductions import identity_of, product_of
+from kernelgen.ops._shapes import flip, ravel
+from kernelgen.ops._sizes import ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy
+
+# How often an axis of symbolic size is cut up. One work-item scans what is then left.
+_SYMBOLIC_LEVELS = 2
+
+
+def _scan(call: Call, reducer: Callable[..., Any], x: Tensor, axis: int, result: DType, level: int = 0) -> Tensor:
+    shape, inner = shape_of(x), types.working(result)
+    outer, length, stride = around(shape, axis)
+    chunk = 4096 if is_for_cpu() and same(stride, 1) else 128
+    is_cut = length > chunk if is_known(length) else level < _SYMBOLIC_LEVELS
+    inputs = [x]
+    if is_cut:
+
+        def total(*i: Any) -> Any:
+            k = te.reduce_axis((0, chunk), "k")
+            return reducer(x(*replaced(i, axis, i[axis] * chunk + k)).astype(result).astype(inner), axis=k)
+
+        # Nothing follows the last chunk, so it needs no total.
+        full = tidy(greatest((length - 1) // chunk, 0))
+        totals = call.compute(replaced(shape, axis, full), total, f"{call.name}_chunks")
+        inputs.append(_scan(call, reducer, totals, axis, inner, level + 1))
+
+    def code(ins: Any, outs: Any) -> Any:
+        ib = tir.ir_builder.create()
+        source, target = ib.buffer_ptr(ins[0]), ib.buffer_ptr(outs[0])
+        parts = tidy(ceildiv(length, chunk)) if is_cut else 1
+        with work_items(ib, (outer, parts, stride), is_long=same(stride, 1)) as (line, part, column):
+            running = ib.allocate(inner, 1, "running", "local")
+            running[0] = identity_of(reducer, inner)
+            if is_cut:
+                with ib.if_scope(part > 0):
+                    running[0] = ib.buffer_ptr(ins[1])[(line * full + part - 1) * stride + column]
+            with ib.for_range(0, least(length - part * chunk, chunk) if is_cut else length, "k", "int64") as k:
+                at = (line * length + part * chunk + k) * stride + column
+                running[0] = reducer(running[0], source[at].astype(result).astype(inner))
+                target[at] = running[0].astype(result)
+        return ib.get()
+
+    scanned: Tensor = te.extern([shape], inputs, code, name=call.name, dtype=str(result))
+    return scanned
+
+
+def _running(
+    name: str, reducer: Callable[..., Any], x: object, axis: int | None, dtype: object, exclusive: bool, reverse: bool
+) -> Tensor:
+    call = Call(name)
+    tensor = call.tensor(ravel(x) if axis is None else x)
+    d, given = call.axis(axis or 0, tensor.ndim), types.type_of(tensor)
+    result = types.chosen(dtype, given if reducer in (te.max, te.min) else types.total(given))
+    scanned = _scan(call, reducer, flip(tensor, d) if reverse else tensor, d, result)
+    if exclusive:
+        scanned = padded(call, scanned, replaced([(0, 0)] * tensor.ndim, d, (1, -1)), identity_of(reducer, result))
+    return converted(flip(scanned, d) if reverse else scanned, result)
+
+
+def cumsum(
+    x: object, axis: int | None = None, dtype: object = None, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """The running sum along an axis, or of the flattened tensor, with the types of `sum`.
+
+    An `exclusive` one leaves out each element itself, and a `reverse` one starts from the end.
+    """
+    return _running("cumsum", te.sum, x, axis, dtype, exclusive, reverse)
+
+
+def cumprod(
+    x: object, axis: int | None = None, dtype: object = None, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """The running product, with the arguments of `cumsum`."""
+    return _running("cumprod", product_of, x, axis, dtype, exclusive, reverse)
+
+
+def cummax(x: object, axis: int | None = None) -> Tensor:
+    """The running maximum along an axis, or of the flattened tensor."""
+    return _running("cummax", te.max, x, axis, None, False, False)
+
+
+def cummin(x: object, axis: int | None = None) -> Tensor:
+    """The running minimum along an axis, or of the flattened tensor."""
+    return _running("cummin", te.min, x, axis, None, False, False)

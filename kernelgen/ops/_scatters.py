@@ -1,0 +1,195 @@
+"""Writes at indices that are data. The updates are combined in a table, which is then merged with the tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen import te, tir
+from kernelgen._dtype import FLOAT64, INT32, INT64, DType
+from kernelgen._ir.expr import Fault
+from kernelgen._tensor.expression import PrimExpr, value_type
+from kernelgen._tensor.tensor import Tensor
+from kernelgen.ops import _types as types
+from kernelgen.ops._call import Call
+from kernelgen.ops._elementwise import asarray, converted, is_scalar
+from kernelgen.ops._indexing import from_the_end, index_tensor
+from kernelgen.ops._launch import is_for_cpu, wide, work_items
+from kernelgen.ops._reductions import identity_of, product_of
+from kernelgen.ops._shapes import broadcast_to
+from kernelgen.ops._sizes import (
+    Shape,
+    Size,
+    ceildiv,
+    flatten,
+    greatest,
+    index,
+    is_known,
+    least,
+    product,
+    replaced,
+    same,
+    shape_of,
+    tidy,
+    unflatten,
+)
+
+_REDUCERS: dict[str, Any] = {"add": te.sum, "mul": product_of, "min": te.min, "max": te.max}
+_MOST_TABLES, _LEAST_UPDATES_OF_A_TABLE = 16, 4096
+
+# Gives the element of an input at some indices, with broadcasting.
+Read = Callable[[Tensor, Sequence[Any]], Any]
+
+
+class _Updates(NamedTuple):
+    """The points of `shape` each update one element of a tensor of the shape `target`."""
+
+    shape: Shape
+    target: Shape
+    indices: Sequence[Tensor]
+    # The element's indices, from a way to read the tensors above and from the point.
+    place: Callable[[Read, Sequence[Any]], Sequence[Any]]
+
+
+def _checked(call: Call, position: Any, size: Size) -> Any:
+    message = f"{call.origin} was given an index that is out of range for an axis of {size} elements."
+    return te.if_then_else(te.all(position >= 0, position < size), wide(position), PrimExpr(Fault(message, INT64)))
+
+
+def _tables(
+    call: Call, updates: _Updates, operation: str, dtype: DType, values: Sequence[Tensor], value: Callable[..., Any]
+) -> Tensor:
+    """For each element, the combination of `value(read, point)` over its updates."""
+    reducer, count, size = _REDUCERS[operation], product(updates.shape), product(updates.target)
+    # Atomic operations are slow on a CPU, the more so where they collide. There each work-item gets a table.
+    is_private = is_for_cpu() and (not is_known(count, size) or count >= 2 * size or count < _LEAST_UPDATES_OF_A_TABLE)
+    copies = least(greatest(count // greatest(size, _LEAST_UPDATES_OF_A_TABLE), 1), _MOST_TABLES)
+    copies = tidy(copies) if is_private else 1
+    inputs = list(dict.fromkeys([*updates.indices, *values]))
+
+    def code(ins: Any, outs: Any) -> Any:
+        ib = tir.ir_builder.create()
+        table, pointers = ib.buffer_ptr(outs[0]), dict(zip(inputs, map(ib.buffer_ptr, ins), strict=True))
+
+        def read(tensor: Tensor, at: Sequence[Any]) -> Any:
+            shape = shape_of(tensor)
+            own = [0 if same(n, 1) else i for n, i in zip(shape, at[len(at) - len(shape) :], strict=True)]
+            return pointers[tensor][flatten(own, shape)]
+
+        def update(copy: Any, point: Sequence[Any]) -> None:
+            at = ib.let("at", wide(flatten(updates.place(read, point), updates.target))) + copy * wide(size)
+            given = types.cast(value(read, point), dtype)
+            with ib.if_scope(wide(size) > 0):
+                if is_private:
+                    table[at] = reducer(table[at], given)
+                else:
+                    ib._atomic(operation, (table[at], given))
+
+        with work_items(ib, [copies * wide(size)]) as (i,):
+            table[i] = identity_of(reducer, dtype)
+        if is_private:
+            each = ceildiv(wide(count), copies)
+            with (
+                work_items(ib, [copies], is_long=True) as (copy,),
+                ib.for_range(copy * each, te.min(copy * each + each, count), "k", "int64") as k,
+            ):
+                update(copy, unflatten(k, updates.shape))
+        else:
+            with work_items(ib, updates.shape) as point:
+                update(0, point)
+        return ib.get()
+
+    tables = te.extern([(copies, *updates.target)], inputs, code, name=f"{call.name}_tables", dtype=str(dtype))
+
+    def merged(*i: Any) -> Any:
+        k = te.reduce_axis((0, copies), "table")
+        return tables(0, *i) if same(copies, 1) else reducer(tables(k, *i), axis=k)
+
+    return call.compute(updates.target, merged, f"{call.name}_updates")
+
+
+def _along_axis(call: Call, shape: Shape, axis: int, indices: Tensor) -> _Updates:
+    for d, (own, size) in enumerate(zip(shape_of(indices), shape, strict=True)):
+        if d != axis:
+            call.require(own, "le", size, f"The indices have {{0}} places along axis {d}, and the tensor only {{1}}.")
+
+    def place(read: Read, point: Sequence[Any]) -> Sequence[Any]:
+        return replaced(point, axis, _checked(call, from_the_end(read(indices, point), shape[axis]), shape[axis]))
+
+    return _Updates(shape_of(indices), shape, [indices], place)
+
+
+def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -> _Updates:
+    block = call.broadcast(*map(shape_of, indices))
+    sizes, end = shape[axis : axis + len(indices)], axis + len(block)
+    if not indices or len(sizes) < len(indices):
+        call.refuse(f"{len(indices)} tensors of indices do not fit the axes from {axis} on.")
+
+    def place(read: Read, point: Sequence[Any]) -> Sequence[Any]:
+        each = zip(indices, sizes, strict=True)
+        chosen = [_checked(call, from_the_end(read(tensor, point[axis:end]), n), n) for tensor, n in each]
+        return [*point[:axis], *chosen, *point[end:]]
+
+    return _Updates((*shape[:axis], *block, *shape[axis + len(indices) :]), shape, indices, place)
+
+
+def _scatter(name: str, x: object, indices: object, updates: object, axis: int, reduce: str | None) -> Tensor:
+    call = Call(name)
+    tensor = call.tensor(x)
+    d, shape, dtype = call.axis(axis, tensor.ndim), shape_of(tensor), types.type_of(tensor)
+    chosen = [index_tensor(call, each) for each in (indices if isinstance(indices, tuple) else [indices])]
+    values = call.tensor(asarray(updates, dtype) if is_scalar(updates) else updates)
+    is_along_axis = not isinstance(indices, tuple) and chosen[0].ndim == tensor.ndim >= values.ndim
+    plan = _along_axis(call, shape, d, chosen[0]) if is_along_axis else _of_slices(call, shape, d, chosen)
+    call.broadcast_to(shape_of(values), plan.shape, "The tensor of updates")
+    if reduce is None:
+        # The last update of each element is found by its number, so the result does not depend on timing.
+        counter = value_type(index(product(plan.shape))) if is_known(*plan.shape) else INT64
+        last = _tables(call, plan, "max", counter, [], lambda read, point: flatten(point, plan.shape))
+        spread = broadcast_to(converted(values, dtype), plan.shape)
+        if any(same(size, 0) for size in plan.shape):
+            return call.compute(shape, lambda *i: te.if_then_else(last(*i) < 0, tensor(*i), te.const(0, dtype)))
+        return call.compute(
+            shape, lambda *i: te.if_then_else(last(*i) < 0, tensor(*i), spread(*unflatten(last(*i), plan.shape)))
+        )
+    operation = call.choice(reduce, _REDUCERS, "reduce")
+    inner = types.working(dtype) if dtype.is_float or dtype.bits >= 32 else INT32
+    if dtype.is_bool:
+        operation = {"add": "max", "mul": "min"}.get(operation, operation)
+    table = _tables(call, plan, operation, inner, [values], lambda read, point: read(values, point).astype(dtype))
+    return call.compute(shape, lambda *i: _REDUCERS[operation](tensor(*i).astype(inner), table(*i)).astype(dtype))
+
+
+def scatter(x: object, indices: object, updates: object, axis: int = 0, reduce: str | None = None) -> Tensor:
+    """`x` with `updates` at `indices`. The last of several wins, unless `reduce` is "add", "mul", "min" or "max".
+
+    Indices with as many dimensions as `x` name elements, as for `take_along_axis`. Others name slices, as for `take`,
+    and a tuple of them stands for the axes from `axis` on. One out of range is an error at the next synchronisation.
+    """
+    return _scatter("scatter", x, indices, updates, axis, reduce)
+
+
+def scatter_add(x: object, indices: object, updates: object, axis: int = 0) -> Tensor:
+    """`scatter` that adds every update, in any order, as `np.add.at` and PyTorch's `scatter_add` do."""
+    return _scatter("scatter_add", x, indices, updates, axis, "add")
+
+
+def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype: object = None) -> Tensor:
+    """How often each number occurs, as int64, or the sum of its weights, as float64.
+
+    The result has exactly `minlength` elements: a number outside is an error at the next synchronisation.
+    """
+    call = Call("bincount")
+    numbers = call.tensor(x)
+    numbers = index_tensor(call, converted(numbers, INT32) if numbers.dtype == "bool" else numbers)
+    if minlength is None or numbers.ndim != 1:
+        call.refuse("Give a vector of numbers, and minlength=, since the size of the result cannot depend on data.")
+    bins, shape = call.size(minlength, "minlength"), shape_of(numbers)
+    plan = _Updates(shape, (bins,), [numbers], lambda read, point: [_checked(call, read(numbers, point), bins)])
+    if weights is None:
+        counts = _tables(call, plan, "add", value_type(index(shape[0])), [], lambda read, point: 1)
+        return converted(counts, types.chosen(dtype, INT64))
+    given, result = call.tensor(weights), types.chosen(dtype, FLOAT64)
+    call.broadcast_to(shape_of(given), shape, "The tensor of weights")
+    inner = types.working(result) if result.is_float or result.bits >= 32 else INT32
+    return converted(_tables(call, plan, "add", inner, [given], lambda read, point: read(given, point)), result)
