@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from kernelgen.errors import KernelgenWarning
 
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_is_automatic = contextvars.ContextVar("kernelgen_automatic", default=False)
 
 
 class Origin(NamedTuple):
@@ -32,9 +35,28 @@ class Origin(NamedTuple):
         warnings.warn_explicit(self.explain(*lines), KernelgenWarning, self.file, self.line)
 
 
+class _AutomaticOrigin(Origin):
+    """A hint that the user never gave is nothing to warn them about."""
+
+    __slots__ = ()
+
+    def warn(self, *lines: str) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def automatic_calls() -> Iterator[None]:
+    """Marks the calls inside it as kernelgen's own choices."""
+    token = _is_automatic.set(True)
+    try:
+        yield
+    finally:
+        _is_automatic.reset(token)
+
+
 def user_origin(action: str) -> Origin:
     """The innermost caller outside kernelgen."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
         frame = frame.f_back
-    return Origin(frame.f_code.co_filename, frame.f_lineno, action)
+    return (_AutomaticOrigin if _is_automatic.get() else Origin)(frame.f_code.co_filename, frame.f_lineno, action)

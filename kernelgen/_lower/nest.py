@@ -1,7 +1,7 @@
 """Builds the loop nest of one stage, around the nests of the stages that are attached to it.
 
-Guards go around stores and never around attached stages, so a thread that is past the edge still
-joins cooperative loads and barriers.
+In a kernel with threads, guards go around stores and never around attached stages, so a thread that
+is past the edge still joins cooperative loads and barriers.
 """
 
 from __future__ import annotations
@@ -87,7 +87,8 @@ class Nest:
         # Whether the loops are at an element of the storage; then, whether that is in the tensor.
         self._in_storage = [guard for guard, reduced in zip(threads, is_reduced, strict=True) if not reduced]
         self._in_storage += [guard for axis, guard in tails.items() if not axis.is_reduction]
-        self._in_tensor = [g for g in bounds.domain_guards() if kernel.simplify(g, self._facts()) is not make.TRUE]
+        in_tensor = [*bounds.domain_guards(), *make.conjuncts(self._definition.domain)]
+        self._in_tensor = [g for g in in_tensor if kernel.simplify(g, self._facts()) is not make.TRUE]
         self._in_reduction = [guard for guard, reduced in zip(threads, is_reduced, strict=True) if reduced]
         self._in_reduction += [self._to_storage(guard) for axis, guard in tails.items() if axis.is_reduction]
         check_store_predicate(bounds, kernel, self._facts(*self._in_tensor))
@@ -109,7 +110,21 @@ class Nest:
         reduction = self._definition.reduction
         outer = next((k for k, loop in enumerate(self._loops) if loop.is_reduction), len(self._loops))
         body = self._reduce(reduction, outer) if reduction else self._write(self._definition.values)
-        return wrap(self._loops[:outer], body, self._attached)
+        return self._wrap(self._loops[:outer], body, 0)
+
+    def _wrap(self, loops: Sequence[Loop], body: Body, first_slot: int) -> Body:
+        """Where no threads must keep in step, an iteration past a tail skips its attached stages too."""
+        has_threads = any(axis.var in self._kernel.threads for axis in self._kernel.axes)
+        is_ahead = any(stage.filled_ahead_in for stage in self._kernel.stages.values())
+        tails = [] if has_threads or is_ahead else [g for g in (*self._in_storage, *self._in_reduction) if g.is_pure]
+        for slot, loop in reversed(list(enumerate(loops, first_slot + 1))):
+            inner = {other.var for other in self._loops[slot:]}
+            is_plain = all(other.kind != "vectorized" for other in self._loops[:slot])
+            has_stages = is_plain and any(self._attached.get(k) for k in range(slot, len(self._loops) + 1))
+            ready = [g for g in tails if has_stages and mentions(g, {loop.var}) and not mentions(g, inner)]
+            inside = guarded(make.all_of(ready), (*self._attached.get(slot, ()), *body))
+            body = (For(loop.var, make.ZERO, loop.extent, inside, loop.kind, loop.origin),)
+        return body
 
     def _facts(self, *guards: Expr) -> Facts:
         return self._bounds.element_facts.assume(make.all_of([*self._in_storage, *guards]))
@@ -142,7 +157,9 @@ class Nest:
     @property
     def _is_padded(self) -> bool:
         """Whether the overhang of the storage is filled too, so that attached readers need no guard."""
-        return self._bounds.parent is not None and any(consumer.parent for consumer in self._bounds.site.consumers)
+        site = self._bounds.site
+        has_attached_reader = any(consumer.parent for consumer in site.consumers)
+        return site.definition.domain is not make.TRUE or (site.parent is not None and has_attached_reader)
 
     def _drop_needless_guards(self) -> None:
         """An attached stage may compute its overhang, if that reads only what exists. Nobody uses the result."""
@@ -192,7 +209,7 @@ class Nest:
 
         def accumulate(buffers: Sequence[Buffer], indices: Sequence[Expr]) -> Body:
             update = guarded(condition, combine_into(combiner, buffers, indices, values, origin))
-            return wrap(self._loops[outer:], update, self._attached, outer)
+            return self._wrap(self._loops[outer:], update, outer)
 
         if self._accumulates_in_place(tile):
             start = wrap(tile, self._write(reduction.init or combiner.identities))

@@ -40,7 +40,7 @@ def cache_read(source: Buffer, scope: str, readers: Sequence[Plan], origin: Orig
 def cache_write(plan: Plan, scope: str, origin: Origin) -> Plan:
     """The cache takes over the computation, and has one dimension for each of the stage's data loops."""
     definition, name = plan.computed(origin), f"{plan.name}.{scope}"
-    extents = _extents(plan, definition)
+    extents = loop_extents(plan, definition)
     layout = [relation for relation in plan.relations if not relations.is_reduction(relation)]
     loops = [axis for axis in plan.leaves if not axis.is_reduction]
     axes = tuple(Axis(f"{axis.name}.c", "data", Var(axis.name, INDEX), extents[axis]) for axis in loops)
@@ -50,7 +50,7 @@ def cache_write(plan: Plan, scope: str, origin: Origin) -> Plan:
     )
     inside = simplify(make.all_of(relations.tail_guards(layout, extents, positions).values()))
     moved = definition.map(lambda expr: substitute(expr, {axis.var: positions[axis] for axis in definition.axes}))
-    outputs = _new_outputs(name, [output.dtype for output in definition.outputs], axes)
+    outputs = new_outputs(name, [output.dtype for output in definition.outputs], axes)
     renamed = definition.origin._replace(action=name)
     cache = Plan.derived(name, replace(moved.only_where(inside), outputs=outputs, axes=axes, origin=renamed))
     cache.scope = scope, origin
@@ -68,7 +68,7 @@ def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
     definition, name = plan.computed(origin), f"{plan.name}.rf"
     reduction = definition.reduction
     assert reduction is not None
-    extents = _extents(plan, definition)
+    extents = loop_extents(plan, definition)
     if not is_invariant(extents[factored]):
         raise refuse(
             origin,
@@ -92,12 +92,13 @@ def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
         [*relations.tail_guards(derivation, extents, positions).values(), substitute(reduction.where, values)]
     )
     axes = (*definition.axes[:position], partial, *definition.axes[position:])
-    outputs = _new_outputs(name, [value.dtype for value in definition.values], axes)
+    outputs = new_outputs(name, [value.dtype for value in definition.values], axes)
     first = Reduction(
         reduction.combiner, remaining, (make.ZERO,) * len(remaining), tuple(extents[a] for a in remaining), where
     )
     sources = tuple(substitute(value, values) for value in definition.values)
-    partials = Plan.derived(name, Definition(outputs, axes, sources, first, definition.origin._replace(action=name)))
+    renamed = definition.origin._replace(action=name)
+    partials = Plan.derived(name, Definition(outputs, axes, sources, first, renamed, definition.domain))
     _take_reduction_marks(plan, partials)
 
     across = Axis(f"{factored.name}.v", "reduction", Var(factored.name, INDEX), count)
@@ -108,13 +109,13 @@ def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
     return partials
 
 
-def _extents(plan: Plan, definition: Definition) -> ByAxis:
+def loop_extents(plan: Plan, definition: Definition) -> ByAxis:
     facts = call_facts([*definition.outputs, *definition.inputs])
     roots = {axis: extent for axis, (_, extent) in definition.ranges.items()}
     return relations.all_extents(plan.relations, roots, lambda extent: simplify(extent, facts))
 
 
-def _new_outputs(name: str, dtypes: Sequence[DType], axes: Sequence[Axis]) -> tuple[Buffer, ...]:
+def new_outputs(name: str, dtypes: Sequence[DType], axes: Sequence[Axis]) -> tuple[Buffer, ...]:
     shape = [axis.extent for axis in axes]
     return tuple(new_buffer(n, dtype, shape) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True))
 

@@ -6,15 +6,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._ir.expr import Buffer, Var
+from kernelgen._ir.expr import Buffer, Expr, Var
+from kernelgen._arith.facts import Facts
+from kernelgen._schedule.inline import Inliner
+from kernelgen._schedule.packing import Packing
+from kernelgen.errors import DefinitionError
 from kernelgen._origin import Origin, user_origin
 from kernelgen._schedule import dataflow, matmul
 from kernelgen._schedule.plan import Plan, listing, refuse
 from kernelgen._schedule.script import Script
 from kernelgen._schedule.stage import Stage, describe_call, parse_scope, whole_number
 from kernelgen._schedule.trace import Trace, recorded
-from kernelgen._tensor.axis import IterVar
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.axis import IterVar, axis_of
+from kernelgen._tensor.expression import PrimExpr, index_of
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp, definitions_of
 from kernelgen._tensor.tensor import Operation, Tensor, producers_first, tensor_of
@@ -162,6 +166,33 @@ class Schedule:
             self._insert(self._stages.index(stage), plan)
         return product.op.output(0), [p.op.output(0) for p in left], [p.op.output(0) for p in right]
 
+    @recorded
+    def pack(self, tensor: Tensor, scope: str, reader: Tensor, loops: Sequence[object], recompute: bool = False) -> Any:
+        """A new stage that holds what `reader` reads of `tensor`, with one dimension for each of its `loops`.
+
+        C[i, j] = sum(A[i, k] * B[k, j])   ->   B.packed[jo, k, ji] = B[k, jo*16 + ji]
+                                                C[i, j] = sum(A[i, k] * B.packed[j // 16, k, j % 16])
+
+        Tails are padded, so a tile needs no guard. Stages that are already inlined are seen through, and
+        arithmetic around the read, such as a cast, moves along if it needs no other loop. A dimension
+        may be a sum of loops, such as `2*y + dy`. With `recompute`, the new stage runs the tensor's own
+        definition, reduction included, and does not copy it.
+        """
+        origin = describe_call("s", "pack", tensor, scope, reader, loops, recompute=recompute or None)
+        producer, stage = self._stage(tensor, origin)._plan, self._stage(reader, origin)
+        source, plan, known_scope = _buffer_of(tensor), stage._plan, parse_scope(scope, origin)
+        assert source is not None
+        expand = Inliner([each for each in self._plans() if each.inlined_by and each is not producer], (), Facts())
+        packing = Packing(plan, expand(plan.computed(origin)), origin)
+        for loop in _listed(loops):
+            packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
+        name = f"{producer.name}.{'tiled' if recompute else 'packed'}"
+        made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name)
+        packed = Plan.derived(name, made)
+        packed.scope = known_scope, origin
+        op = self._insert(self._stages.index(stage), packed).op
+        return op.output(0) if op.num_outputs == 1 else [op.output(k) for k in range(op.num_outputs)]
+
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""
         return self
@@ -217,6 +248,13 @@ def inline_injective(schedule: Schedule) -> None:
         plan = stage._plan
         if plan.definition and not (plan.definition.reduction or plan.is_output or plan.attachment or plan.scope):
             stage.compute_inline()
+
+
+def _sum_of_loops(value: object, origin: Origin) -> Expr:
+    try:
+        return index_of(value, "A dimension")
+    except DefinitionError as error:
+        raise refuse(origin, str(error)) from None
 
 
 def _listed(values: Any) -> list[Any]:

@@ -37,6 +37,8 @@ class Definition:
     values: tuple[Expr, ...]
     reduction: Reduction | None
     origin: Origin
+    # In a stage that a primitive adds: the elements that stand for something. The others hold any value.
+    domain: Expr = make.TRUE
 
     @property
     def reduction_axes(self) -> tuple[Axis, ...]:
@@ -86,4 +88,4 @@ class Definition:
                 tuple(map(change, e)) for e in (reduction.starts, reduction.extents, reduction.init)
             )
             reduction = replace(reduction, starts=starts, extents=extents, where=change(reduction.where), init=init)
-        return replace(self, values=tuple(map(change, self.values)), reduction=reduction)
+        return replace(self, values=tuple(map(change, self.values)), reduction=reduction, domain=change(self.domain))

@@ -1,0 +1,42 @@
+"""The rules for CPUs, whether they run C or OpenCL."""
+
+from __future__ import annotations
+
+from kernelgen._autoschedule.cpu.contractions import schedule_contraction
+from kernelgen._autoschedule.cpu.elements import schedule_elements
+from kernelgen._autoschedule.cpu.machine import Machine
+from kernelgen._autoschedule.cpu.part import Part
+from kernelgen._autoschedule.cpu.reductions import schedule_reduction
+from kernelgen._autoschedule.cpu.tiles import schedule_tiles
+from kernelgen._autoschedule.fusion import Limits
+from kernelgen._autoschedule.kernel import Kernel
+from kernelgen._schedule.schedule import Schedule
+
+__all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction"]
+
+
+def fusion_limits() -> Limits:
+    machine = Machine.current()
+    return Limits(
+        tile_bytes=machine.second_cache,
+        tiles=machine.cores,
+        serial_points=machine.serial_work,
+        row=machine.vector_bytes // 2,
+        resident_bytes=machine.second_cache // 2,
+    )
+
+
+def elementwise(s: Schedule, kernel: Kernel) -> None:
+    schedule_elements(Part.alone(s, kernel))
+
+
+def reduction(s: Schedule, kernel: Kernel) -> None:
+    schedule_reduction(Part.alone(s, kernel))
+
+
+def contraction(s: Schedule, kernel: Kernel) -> None:
+    schedule_contraction(Part.alone(s, kernel))
+
+
+def fused(s: Schedule, kernel: Kernel) -> None:
+    schedule_tiles(s, kernel)

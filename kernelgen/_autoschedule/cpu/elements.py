@@ -1,0 +1,66 @@
+"""Stages with no reduction: vectors along the stored row, and square blocks where a read runs across it."""
+
+from __future__ import annotations
+
+from kernelgen._autoschedule.cpu.part import Loop, Part, even_size, fuse, size_of, split
+from kernelgen._autoschedule.units import Read
+from kernelgen._tensor.axis import Axis
+
+# Up to this step, whole vectors are loaded and their lanes picked.
+_SHORT_STRIDE = 4
+# A row of fewer bytes is too short for a prefetcher to follow.
+_LONG_ROW_BYTES = 1024
+
+
+def schedule_elements(part: Part) -> None:
+    if not (runs := part.runs()):
+        return
+    lanes = part.machine.lanes(part.unit.values)
+    heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
+    across = _contiguous_run(heavy, runs) if heavy and 4 * heavy.elements >= part.unit.elements else None
+    if across is not None and part.size(runs[-1]) >= lanes // 2:
+        _transpose(part, runs, across, lanes)
+        return
+    if heavy and heavy.strides.get(runs[-1][-1]) == 1 and part.size(runs[-1]) * part.unit.itemsize < _LONG_ROW_BYTES:
+        # Scattered stores cost less than scattered loads.
+        if all(heavy.strides.get(run[-1]) for run in runs) and part.size(runs[-1]) >= lanes:
+            runs.sort(key=lambda run: -abs(heavy.strides[run[-1]] or 0))
+    *outer, row = part.fused(runs)
+    if outer and row.is_fixed and row.extent < lanes:
+        # A whole number of short rows fills some vectors, whose lanes then have fixed positions.
+        outer[-1], row = split(part.stage, fuse(part.stage, [outer[-1], row]), row.extent * lanes)
+    elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
+        pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
+        outer += pieces
+    part.spread(outer, [row])
+    part.stage.vectorize(row.var)
+
+
+def _cut_row(part: Part, row: Loop, pieces: int, lanes: int) -> tuple[list[Loop], Loop]:
+    if not row.is_fixed:
+        outer, inner = split(part.stage, row, part.machine.serial_work)
+    elif pieces > 1:
+        outer, inner = split(part.stage, row, even_size(row.extent, -(-row.extent // pieces), 8 * lanes))
+    else:
+        return [], row
+    return [outer], inner
+
+
+def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
+    """The run along which a read is contiguous, if it leaps along the last."""
+    stride = read.strides.get(runs[-1][-1], 0)
+    if stride is not None and abs(stride) <= _SHORT_STRIDE:
+        return None
+    return next((k for k, run in enumerate(runs[:-1]) if read.strides.get(run[-1]) == 1), None)
+
+
+def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> None:
+    """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
+    stage, loops = part.stage, part.fused(runs)
+    line = max(64 // part.unit.itemsize, lanes)
+    row_blocks, row = split(stage, loops.pop(), part.choose("block_columns", 4, [1, 2, 4, 8, 16]) * line)
+    column_blocks, column = split(stage, loops.pop(across), part.choose("block_rows", 4, [1, 2, 4, 8, 16]) * line)
+    (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
+    part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
+    stage.unroll(column.var)
+    stage.vectorize(row.var)

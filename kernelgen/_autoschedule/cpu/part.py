@@ -1,0 +1,169 @@
+"""The piece of a unit that is being scheduled, and the loop operations that all CPU rules share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelgen._autoschedule.cpu.machine import Machine
+from kernelgen._autoschedule.kernel import Kernel
+from kernelgen._autoschedule.sizes import operations_in
+from kernelgen._autoschedule.units import Unit
+from kernelgen._ir.expr import Buffer, int_value
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._schedule.stage import Stage
+from kernelgen._tensor.axis import Axis, IterVar
+from kernelgen._tensor.tensor import Tensor
+
+
+class Loop(NamedTuple):
+    var: IterVar
+    extent: int
+    # False where `extent` is only an estimate.
+    is_fixed: bool
+
+
+class Place(NamedTuple):
+    stage: Stage
+    loop: IterVar
+
+
+def loop_over(unit: Unit, axis: Axis) -> Loop:
+    return Loop(axis.public, unit.extents[axis], int_value(unit.exact_extent(axis)) is not None)
+
+
+def size_of(loops: Sequence[Loop]) -> int:
+    return math.prod(loop.extent for loop in loops)
+
+
+def fuse(stage: Stage, loops: Sequence[Loop]) -> Loop:
+    if len(loops) == 1:
+        return loops[0]
+    return Loop(stage.fuse(*(loop.var for loop in loops)), size_of(loops), all(loop.is_fixed for loop in loops))
+
+
+def split(stage: Stage, loop: Loop, factor: int) -> tuple[Loop, Loop]:
+    """The inner loop is no longer than the whole."""
+    factor = max(min(factor, loop.extent) if loop.is_fixed else factor, 1)
+    outer, inner = stage.split(loop.var, factor=factor)
+    return Loop(outer, -(-loop.extent // factor), loop.is_fixed), Loop(inner, factor, True)
+
+
+def split_into(stage: Stage, loop: Loop, parts: int) -> tuple[Loop, Loop]:
+    """About `parts` outer iterations, with no tail if a divisor is near."""
+    factor = -(-loop.extent // parts)
+    if loop.is_fixed:
+        divisors = (each for each in range(factor, max(factor - 4096, factor // 2), -1) if loop.extent % each == 0)
+        return split(stage, loop, next(divisors, factor))
+    outer, inner = stage.split(loop.var, nparts=parts)
+    return Loop(outer, parts, True), Loop(inner, factor, False)
+
+
+def order(stage: Stage, loops: Sequence[Loop]) -> None:
+    """Makes these the innermost loops, in this order."""
+    wanted = [loop.var._axis for loop in loops]
+    wanted = [*(axis for axis in stage._plan.leaves if axis not in wanted), *wanted]
+    moved = [new for old, new in zip(stage._plan.leaves, wanted, strict=True) if old is not new]
+    if moved:
+        stage.reorder(*(axis.public for axis in moved))
+
+
+def even_size(extent: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal pieces of at most about `most`."""
+    pieces = -(-extent // max(most, 1))
+    return -(-extent // (pieces * multiple)) * multiple
+
+
+@dataclass(eq=False)
+class Part:
+    """A whole unit that has a kernel to itself, or what one tile of a kernel computes of it."""
+
+    s: Schedule
+    kernel: Kernel
+    unit: Unit
+    loops: dict[Axis, Loop]
+    # Where each tile starts; None for a unit that is alone, and so is spread over the cores itself.
+    tile: Place | None = None
+    # The axes of which a tile has only a piece, and what is computed in the tile.
+    cut: frozenset[Axis] = frozenset()
+    in_tile: frozenset[Buffer] = frozenset()
+    name: str = ""
+    machine: Machine = field(default_factory=Machine.current)
+    _inner_count: int = 0
+
+    @staticmethod
+    def alone(s: Schedule, kernel: Kernel) -> Part:
+        unit = kernel._group.root
+        return Part(s, kernel, unit, {axis: loop_over(unit, axis) for axis in unit.axes})
+
+    def attached(self, tensor: Tensor, place: Place, extents: Mapping[int, int]) -> Part:
+        """For a stage that a rule has added. `extents` are those of the dimensions that the place cuts."""
+        unit = self.kernel._analysis.describe(tensor)
+        self.s[tensor].compute_at(*place)
+        cut = {unit.loops[dimension]: extent for dimension, extent in extents.items()}
+        loops = {axis: loop_over(unit, axis) for axis in unit.axes}
+        loops |= {axis: Loop(axis.public, extent, True) for axis, extent in cut.items() if axis in loops}
+        return Part(self.s, self.kernel, unit, loops, place, frozenset(cut), self.in_tile, f"{self.name}packed.")
+
+    @property
+    def stage(self) -> Stage:
+        return self.s[self.unit.tensor]
+
+    @property
+    def axes(self) -> list[Axis]:
+        """Those that have several iterations here."""
+        return [axis for axis, loop in self.loops.items() if loop.extent > 1]
+
+    @property
+    def work(self) -> int:
+        """Points, weighted by their arithmetic."""
+        unit = self.unit
+        inner = operations_in(unit.core_definition.values) if unit.core_definition else 0
+        return unit.elements * (1 + operations_in(unit.values) // 4) + unit.points * (1 + inner // 4)
+
+    def choose(self, name: str, default: int, options: Sequence[int]) -> int:
+        return self.kernel.choose(f"{self.name}{name}", default, options)
+
+    def size(self, axes: Sequence[Axis]) -> int:
+        return size_of([self.loops[axis] for axis in axes])
+
+    def runs(self) -> list[list[Axis]]:
+        """The axes, in runs that can be one loop. Only the first of a run may be cut."""
+        runs: list[list[Axis]] = []
+        for run in self.unit.runs(self.axes):
+            for axis in run:
+                if axis is run[0] or axis in self.cut or runs[-1][-1] in self.cut:
+                    runs.append([])
+                runs[-1].append(axis)
+        return runs
+
+    def fused(self, runs: Sequence[Sequence[Axis]]) -> list[Loop]:
+        """One loop for each run, in the given order."""
+        order(self.stage, [self.loops[axis] for run in runs for axis in run])
+        return [fuse(self.stage, [self.loops[axis] for axis in run]) for run in runs]
+
+    def spread(self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None) -> None:
+        """Orders the loops, and deals the outer ones to the cores."""
+        stage = self.stage
+        order(stage, [*outer, *inner])
+        tasks = self.machine.tasks(self.work if work is None else work) if self.tile is None else 1
+        if tasks > 1 and (size_of(outer) > 1 or not all(loop.is_fixed for loop in outer)):
+            tasks = self.choose("tasks", tasks, [self.machine.cores * n for n in (1, 2, 4, 8, 32)])
+            count = next((n for n in range(1, len(outer)) if _is_plenty(outer[:n], tasks)), len(outer))
+            first = [fuse(stage, outer[:count])]
+            if first[0].extent > 2 * tasks or not first[0].is_fixed:
+                first = list(split_into(stage, first[0], tasks))
+            stage.parallel(first[0].var)
+        self._inner_count = len(inner)
+
+    def place(self) -> Place:
+        """Just around the inner loops of `spread`."""
+        loops = self.stage.leaf_iter_vars
+        around = loops[: len(loops) - self._inner_count]
+        return Place(self.stage, around[-1] if around else self.stage.fuse())
+
+
+def _is_plenty(loops: Sequence[Loop], tasks: int) -> bool:
+    return all(loop.is_fixed for loop in loops) and size_of(loops) >= tasks

@@ -1,0 +1,113 @@
+"""Several stages in one kernel: the output is cut into tiles whose intermediates stay in a core's cache."""
+
+from __future__ import annotations
+
+from kernelgen._autoschedule.cpu.contractions import schedule_contraction
+from kernelgen._autoschedule.cpu.elements import schedule_elements
+from kernelgen._autoschedule.cpu.part import Loop, Part, Place, even_size, loop_over, split
+from kernelgen._autoschedule.cpu.reductions import schedule_reduction
+from kernelgen._autoschedule.groups import Group, Tile
+from kernelgen._autoschedule.kernel import Kernel
+from kernelgen._autoschedule.units import Unit
+from kernelgen._ir.expr import int_value
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._tensor.axis import Axis
+
+# Every usual height of a register tile divides this.
+_ROW_MULTIPLE = 12
+
+
+def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
+    if kernel._group.root.is_contraction:  # it needs its loops to itself, so the output only copies each tile
+        kernel = kernel._with_copied_output()
+    group, whole = kernel._group, Part.alone(s, kernel)
+    tile, root = _tile(whole, group), group.root
+    loops, outer = dict(whole.loops), []
+    for axis in group.tile_axes:
+        if tile[axis] == 1:
+            outer.append(loops.pop(axis))
+        elif tile[axis] < root.extents[axis] or not loops[axis].is_fixed:
+            tiles, loops[axis] = split(whole.stage, loops[axis], tile[axis])
+            outer.append(tiles)
+    whole.spread(outer, list(loops.values()), 4 * group.points)
+    place = whole.place()
+    for unit in group.members:
+        s[unit.tensor].compute_at(*place)
+    for unit in group.units:
+        _schedule(_part(whole, group, unit, tile, place, loops if unit is root else None))
+
+
+def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops: dict[Axis, Loop] | None) -> Part:
+    region, root = group.region(unit, tile), group.root
+    cut = frozenset(
+        group.followers[unit][axis].axis
+        for axis in group.tile_axes
+        if tile[axis] < root.extents[axis] or int_value(axis.extent) is None
+    )
+    if loops is None:
+        loops = {a: Loop(a.public, region[a], True) if a in cut else loop_over(unit, a) for a in unit.axes}
+    in_tile = frozenset(output for each in group.members for output in each.tensor.op._outputs)
+    return Part(whole.s, whole.kernel, unit, loops, place, cut, in_tile, f"stage{group.units.index(unit)}.")
+
+
+def _schedule(part: Part) -> None:
+    if part.unit.core is None:
+        schedule_elements(part)
+    elif part.unit.is_contraction:
+        schedule_contraction(part)
+    else:
+        schedule_reduction(part)
+
+
+def _tile(whole: Part, group: Group) -> Tile:
+    root, machine = group.root, whole.machine
+    tile = dict.fromkeys(group.tile_axes, 1)
+    if not tile:
+        return tile
+    last, least_count = group.tile_axes[-1], min(machine.tasks(4 * group.points), 4 * machine.cores)
+    if any(unit.is_contraction for unit in group.units):
+        tile[last] = _rows_of_contractions(whole, group, least_count)
+        return tile
+    if last is root.axes[-1]:
+        tile[last] = min(root.extents[last], whole.choose("columns", 1024, [128, 256, 512, 1024, 2048, 4096]))
+        most = machine.second_cache // (16 if group.has_halo else 2)
+        while tile[last] > 32 and (group.bytes(tile) > most or root.elements < least_count * _size(group, tile) and len(tile) < len(root.axes)):
+            tile[last] //= 2
+        tile[last] = min(even_size(root.extents[last], tile[last], 16), root.extents[last])
+    if group.has_halo:
+        tile = group.grown(tile, whole.choose("tile_kib", 192, [24, 48, 96, 192, 384]) * 1024, least_count)
+    # Short rows go several at a time, so that their chains of dependent operations overlap.
+    least_size = whole.choose("tile_elements", 2048, [1, 512, 2048, 8192])
+    for axis in reversed(group.tile_axes):
+        while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
+            tile[axis] = min(2 * tile[axis], root.extents[axis])
+    return {a: n if a is root.axes[-1] else _evened(root.extents[a], n) for a, n in tile.items()}
+
+
+def _evened(extent: int, size: int) -> int:
+    divisors = (each for each in range(size, size * 3 // 4, -1) if extent % each == 0)
+    return next(divisors, even_size(extent, size))
+
+
+def _size(group: Group, tile: Tile) -> int:
+    return group.points // len(group.units) // group.count(tile)
+
+
+def _rows_of_contractions(whole: Part, group: Group, least_count: int) -> int:
+    """Many rows, so that the other operands are read few times, but with the intermediates still in cache."""
+    machine = whole.machine
+    last, ones = group.tile_axes[-1], dict.fromkeys(group.tile_axes, 1)
+    extent = group.root.extents[last]
+    sizes = range(_ROW_MULTIPLE, 9 * _ROW_MULTIPLE, _ROW_MULTIPLE)
+    if int_value(last.extent) is not None and extent <= 2 * sizes[-1]:
+        is_small = group.bytes(ones | {last: extent}) <= machine.second_cache // 2
+        if is_small and group.count(ones | {last: extent}) >= least_count:
+            return extent
+    fitting = [
+        size
+        for size in sizes
+        if group.bytes(ones | {last: size}) <= machine.second_cache // 2
+        and group.count(ones | {last: size}) >= least_count
+    ]
+    best = min(fitting or sizes[:2], key=lambda size: -(-extent // size) * (size + 2))
+    return min(whole.choose("tile_rows", best, sizes), extent)

@@ -1,0 +1,94 @@
+"""`auto_schedule`, as one list of steps: inline, find units, group them into kernels, and apply a rule to each."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from kernelgen._autoschedule import cpu, dispatch, gpu
+from kernelgen._autoschedule.analysis import Analysis
+from kernelgen._autoschedule.decisions import Decisions
+from kernelgen._autoschedule.fusion import find_groups, find_units
+from kernelgen._autoschedule.inlining import stages_to_inline
+from kernelgen._autoschedule.kernel import Context, Kernel
+from kernelgen._autoschedule.sizes import Sizes
+from kernelgen._ir.expr import Buffer, Var
+from kernelgen._origin import automatic_calls, user_origin
+from kernelgen._runtime.device import Device
+from kernelgen._schedule.plan import Plan
+from kernelgen._schedule.schedule import Schedule, create_schedule
+from kernelgen._target.target import TargetLike
+from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.scan import ScanOp, definitions_of
+from kernelgen._tensor.tensor import Tensor, tensor_of
+from kernelgen.backends import resolve_target
+from kernelgen.errors import ArgumentError
+
+for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
+    for _name in ("elementwise", "reduction", "contraction", "fused", "fusion_limits"):
+        getattr(dispatch, _name).register(_keys, getattr(_rules, _name))
+
+
+def auto_schedule(
+    outputs: Any, target: TargetLike | Device | None = None, *, sizes: Mapping[PrimExpr, int] | None = None
+) -> Schedule:
+    """A fast schedule for one or more tensors, chosen from their definitions and the target's capabilities.
+
+    It is an ordinary schedule: print it to see its primitives, change it, and build it for the same
+    target. `sizes` gives typical values of symbolic sizes; the result is right for any.
+    """
+    return schedule_automatically(outputs, target, typical=_typical_sizes(sizes or {}))
+
+
+def schedule_automatically(
+    outputs: Any,
+    target: TargetLike | Device | None,
+    *,
+    typical: Mapping[Var, int] | None = None,
+    decisions: Decisions | None = None,
+    constants: Collection[Tensor] = (),
+) -> Schedule:
+    """`constants` are inputs whose values never change. What depends on them alone gets kernels of its own."""
+    s, resolved = create_schedule(outputs), resolve_target(target)
+
+    def run() -> None:
+        with resolved, automatic_calls():
+            _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(t._buffer for t in constants))
+
+    # In a copy of the context, an interrupt cannot leave the target in force.
+    contextvars.copy_context().run(run)
+    return s
+
+
+def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
+    plans = s._plans()
+    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
+    whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
+    time_dimensions = _time_dimensions(plans)
+    for plan in stages_to_inline(plans, whole, sizes):
+        s[tensor_of(plan.outputs[0])].compute_inline()
+    analysis = Analysis(s, sizes, time_dimensions)
+    units = find_units(analysis, whole)
+    groups = find_groups(units, {buffer for plan in whole for buffer in plan.outputs}, dispatch.fusion_limits())
+    context = Context(analysis, decisions, constants)
+    for position, group in enumerate(groups):
+        dispatch.schedule_kernel(s, Kernel(group, context, f"kernel{position}"))
+
+
+def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:
+    ops = [plan.op for plan in plans]
+    cells = [op._cell(definitions_of(ops)) for op in ops if isinstance(op, ScanOp)]
+    return {output: timing.dimension for cell in cells for stage, timing in cell.items() for output in stage.outputs}
+
+
+def _typical_sizes(sizes: Mapping[PrimExpr, int]) -> dict[Var, int]:
+    typical = {}
+    for size, value in sizes.items():
+        node = size._as_node() if isinstance(size, PrimExpr) else None
+        if not isinstance(node, Var) or not hasattr(value, "__index__"):
+            rule = f"sizes= maps each te.var to a whole number, not {size!r} to {value!r}."
+            raise ArgumentError(user_origin("auto_schedule").explain(rule))
+        typical[node] = operator.index(value)
+    return typical
