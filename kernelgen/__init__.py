@@ -20,6 +20,7 @@ from kernelgen.errors import (
 )
 
 if TYPE_CHECKING:
+    from kernelgen._autoschedule.driver import auto_schedule
     from kernelgen._jit.function import jit
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "KernelgenWarning",
     "ScheduleError",
     "SimulationError",
+    "auto_schedule",
     "build",
     "cpu",
     "cuda",
@@ -54,8 +56,8 @@ __all__ = [
 ]
 
 # Imported at their first use, so that `import kernelgen` stays quick.
-_LAZY_MODULES = ("compat", "ops", "testing")
-_LAZY_FUNCTIONS = {"jit": "_jit.function"}
+_LAZY_MODULES = ("compat", "ops", "rules", "testing")
+_LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "jit": "_jit.function"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-Option = TypeVar("Option", int, bool, str)
-Value = int | bool | str
+Option = TypeVar("Option", bound=int | str)
+Value = int | str
 
 
 class Decision(NamedTuple):
@@ -24,8 +24,9 @@ class Decisions:
 
     def choose(self, name: str, default: Option, options: Iterable[Option]) -> Option:
         """A later decision's default and options may depend on earlier ones."""
-        listed = sorted({default, *options})
-        taken = next((option for option in listed if option == self._wanted.get(name)), default)
+        listed: list[Option] = list(dict.fromkeys([*options, default]))
+        matches = [option for option in listed if option == self._wanted.get(name)]
+        taken = matches[0] if matches else default
         if len(listed) > 1:
             self.made[name] = Decision(default, tuple(listed), taken)
         return taken

@@ -68,7 +68,7 @@ def operands_of(analysis: Analysis, reader: Tensor, without: IterVar) -> list[Op
 
 def as_stored(operand: Operand) -> list[PrimExpr] | None:
     """The dimensions with which `pack` keeps the shape of an operand's tensor, so that windows still overlap."""
-    axes = {axis._axis.var: axis for axis in operand.axes if operand.uses(axis)}
+    axes: dict[Expr, IterVar] = {axis._axis.var: axis for axis in operand.axes if operand.uses(axis)}
     dimensions: list[PrimExpr] = []
     seen: list[Expr] = []
     sums = {}

@@ -12,6 +12,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from kernelgen._autoschedule.driver import auto_schedule
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import Call
 from kernelgen._jit.signature import IsTracedError, Signature, describe
@@ -22,7 +23,7 @@ from kernelgen._runtime.device import Device, cpu, device
 from kernelgen._runtime.module import Module
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen._schedule.replay import replay, trace_to_json
-from kernelgen._schedule.schedule import Schedule, create_schedule
+from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.constants import constant
 from kernelgen.backends import resolve_target
@@ -184,7 +185,7 @@ def _device_of(out: Any) -> Device | None:
 
 
 def _automatic(outputs: Any) -> Schedule:
-    return create_schedule(outputs)
+    return auto_schedule(outputs)
 
 
 @overload

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.region import Window
 from kernelgen._ir.expr import Buffer, Scope
-from kernelgen._schedule.inline import Inliner
 from kernelgen._origin import Origin
+from kernelgen._schedule.inline import Inliner
 from kernelgen._schedule.plan import Attachment, Mark, Plan, listing, refuse
 from kernelgen._tensor.axis import Axis
 from kernelgen._tensor.definition import Definition

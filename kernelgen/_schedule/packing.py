@@ -32,7 +32,7 @@ def largest_parts(roots: Sequence[Expr], is_allowed: Callable[[Expr], bool]) -> 
     for node in postorder(roots, is_index):
         passes[node] = all(is_allowed(arg) if is_index(arg) else passes[arg] for arg in node.args)
     parts: dict[Expr, None] = {}
-    for node in (*roots, *(arg for node in passes if not passes[node] for arg in node.args)):
+    for node in (*roots, *(arg for user in passes if not passes[user] for arg in user.args)):
         if passes.get(node) and loads(node):
             parts[node] = None
     return list(parts)

@@ -6,13 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._ir.expr import Buffer, Expr, Var
 from kernelgen._arith.facts import Facts
-from kernelgen._schedule.inline import Inliner
-from kernelgen._schedule.packing import Packing
-from kernelgen.errors import DefinitionError
+from kernelgen._ir.expr import Buffer, Expr, Var
 from kernelgen._origin import Origin, user_origin
 from kernelgen._schedule import dataflow, matmul
+from kernelgen._schedule.inline import Inliner
+from kernelgen._schedule.packing import Packing
 from kernelgen._schedule.plan import Plan, listing, refuse
 from kernelgen._schedule.script import Script
 from kernelgen._schedule.stage import Stage, describe_call, parse_scope, whole_number
@@ -22,6 +21,7 @@ from kernelgen._tensor.expression import PrimExpr, index_of
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp, definitions_of
 from kernelgen._tensor.tensor import Operation, Tensor, producers_first, tensor_of
+from kernelgen.errors import DefinitionError
 
 
 class Schedule:

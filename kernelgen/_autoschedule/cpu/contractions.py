@@ -9,7 +9,18 @@ from dataclasses import dataclass
 from kernelgen._autoschedule import dispatch
 from kernelgen._autoschedule.analysis import first_tensor
 from kernelgen._autoschedule.cpu.elements import schedule_elements
-from kernelgen._autoschedule.cpu.part import Loop, Part, Place, even_size, fuse, loop_over, order, size_of, split, split_into
+from kernelgen._autoschedule.cpu.part import (
+    Loop,
+    Part,
+    Place,
+    even_size,
+    fuse,
+    loop_over,
+    order,
+    size_of,
+    split,
+    split_into,
+)
 from kernelgen._autoschedule.cpu.reductions import schedule_reduction
 from kernelgen._autoschedule.cpu.register_tiles import RegisterTile, best_tiles
 from kernelgen._autoschedule.operands import Operand, as_stored, operands_of

@@ -21,10 +21,10 @@ def schedule_elements(part: Part) -> None:
     if across is not None and part.size(runs[-1]) >= lanes // 2:
         _transpose(part, runs, across, lanes)
         return
-    if heavy and heavy.strides.get(runs[-1][-1]) == 1 and part.size(runs[-1]) * part.unit.itemsize < _LONG_ROW_BYTES:
+    steps = [abs(heavy.strides.get(run[-1]) or 0) if heavy else 0 for run in runs]
+    if all(steps) and steps[-1] == 1 and lanes <= part.size(runs[-1]) < _LONG_ROW_BYTES // part.unit.itemsize:
         # Scattered stores cost less than scattered loads.
-        if all(heavy.strides.get(run[-1]) for run in runs) and part.size(runs[-1]) >= lanes:
-            runs.sort(key=lambda run: -abs(heavy.strides[run[-1]] or 0))
+        runs = [runs[k] for k in sorted(range(len(runs)), key=lambda k: -steps[k])]
     *outer, row = part.fused(runs)
     if outer and row.is_fixed and row.extent < lanes:
         # A whole number of short rows fills some vectors, whose lanes then have fixed positions.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -47,18 +48,13 @@ class RegisterTile:
 
 def best_tiles(part: Part, lanes: int) -> list[RegisterTile]:
     """The fastest first."""
-    tiles = []
-    for column_axes in _column_choices(part):
-        m = [axis for axis in part.unit.sides(column_axes[-1])[0] if axis in part.axes]
-        for row_axes in _suffixes(part, m):
+    tiles: list[RegisterTile] = []
+    for axis in part.axes:
+        m, n = ([each for each in side if each in part.axes] for side in part.unit.sides(axis))
+        column_choices = _suffixes(part, n) if n[-1:] == [axis] and axis not in part.cut else ()
+        for column_axes, row_axes in itertools.product(column_choices, _suffixes(part, m)):
             tiles += _tiles(part, tuple(a for a in m if a not in row_axes), row_axes, column_axes, lanes)
     return sorted(tiles, key=lambda tile: tile.cycles)
-
-
-def _column_choices(part: Part) -> Iterator[tuple[Axis, ...]]:
-    groups = {tuple(axis for axis in part.unit.sides(each)[1] if axis in part.axes): None for each in part.axes}
-    for n in groups:
-        yield from (axes for axes in _suffixes(part, n) if part.cut.isdisjoint(axes))
 
 
 def _suffixes(part: Part, axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
@@ -103,7 +99,9 @@ def _tiles(
             packing = depth * vectors * fetch
             rows_packing = packs_rows * repeats * height * depth * 3 / rows
             cycles = batches * (-(-width // (vectors * lanes)) * (panel + packing) + rows_packing)
-            yield RegisterTile(row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, packing, panel, cycles)
+            yield RegisterTile(
+                row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, packing, panel, cycles
+            )
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -117,7 +115,8 @@ def _leaps(part: Part, term: Read) -> bool:
     unit = part.unit
     strides = [abs(term.strides[axis] or 1) for axis in unit.reduced if axis in term.strides]
     is_fixed = all(int_value(axis.extent) is not None for axis in term.strides)
-    is_small = is_fixed and term.bytes <= part.machine.first_cache * part.size([a for a in part.axes if _is_batch(part, a)])
+    batches = part.size([axis for axis in part.axes if _is_batch(part, axis)])
+    is_small = is_fixed and term.bytes <= part.machine.first_cache * batches
     return bool(strides) and min(strides) * term.buffer.dtype.itemsize >= 256 and not is_small
 
 

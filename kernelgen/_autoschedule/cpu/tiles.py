@@ -71,7 +71,7 @@ def _tile(whole: Part, group: Group) -> Tile:
     if last is root.axes[-1]:
         tile[last] = min(root.extents[last], whole.choose("columns", 1024, [128, 256, 512, 1024, 2048, 4096]))
         most = machine.second_cache // (16 if group.has_halo else 2)
-        while tile[last] > 32 and (group.bytes(tile) > most or root.elements < least_count * _size(group, tile) and len(tile) < len(root.axes)):
+        while tile[last] > 32 and (group.bytes(tile) > most or group.count(tile) < least_count):
             tile[last] //= 2
         tile[last] = min(even_size(root.extents[last], tile[last], 16), root.extents[last])
     if group.has_halo:
