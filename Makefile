@@ -29,8 +29,9 @@ lint: $(call extras,test dev)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(call extras,$(OPENCL_EXTRA) bench)
-	$(BIN)/python -m benchmarks
+# For example BENCH="matmul --target c" BENCH_EXTRAS="torch peers plot".
+bench: $(call extras,$(OPENCL_EXTRA) bench $(BENCH_EXTRAS))
+	$(BIN)/python -m benchmarks $(BENCH)
 
 # Needs g++ and nvcc, and no GPU.
 cuda-test: $(call extras,test nvrtc) $(VENV)/.pycuda-without-driver
@@ -49,7 +50,7 @@ gpu-check: $(call extras,torch test nvrtc cuda)
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(PYTEST) --target cuda -m "on_target and not large" tests/conformance || exit; \
 	done
-	$(BIN)/python -m benchmarks --target cuda
+	$(BIN)/python -m benchmarks --target cuda --peers torch
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from benchmarks.workload import Array, BenchmarkError, Workload
 # Of the largest expected value. float32 sums of a few thousand terms stay inside it; TF32 and float16 do not.
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "uint8": 0.0}
 TRIALS = 3
+# A wrong result costs these their cell, and anyone else the row.
+OTHER_COMPILERS = ("Halide", "tinygrad")
 
 
 def check(who: str, actual: Array, expected: Array) -> None:
@@ -48,14 +51,20 @@ def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) 
     expected = reference(workload, arrays[:-1])
     row, samplers = unmeasured(workload), {}
     for contestant in contestants:
-        candidates = list(contestant.prepare(workload, arrays))
-        for candidate in candidates:
-            check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected)
+        candidates = []
+        for candidate in contestant.prepare(workload, arrays):
+            try:
+                check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected)
+                candidates.append(candidate)
+            except BenchmarkError as error:
+                if contestant.name not in OTHER_COMPILERS:
+                    raise
+                print(f"Left out: {error} {candidate.note}", file=sys.stderr)
+                row.notes[contestant.name] = "wrong"
         if candidates:
             chosen = fastest(candidates)
             samplers[contestant.name] = batched(chosen.call, chosen.wait)
-            if chosen.note:
-                row.notes[contestant.name] = chosen.note
+            row.notes[contestant.name] = chosen.note
             if contestant.name == OWN:
                 row.workspaces = list(chosen.workspaces)
     row.timings = interleave(samplers, rounds)

@@ -64,16 +64,13 @@ class Kernelgen:
         if isinstance(spelling, ByHand):
             module = kg.build(*spelling(self.target), self.target)
             return partial(module, *arrays), module
-        jit: Any = kg.jit
-        jitted = jit(spelling, target=self.target)
-        return partial(jitted, *arrays[:-1], out=arrays[-1]), None
+        jitted = kg.jit(spelling, target=self.target)
+        return partial(jitted, *arrays[:-1], out=arrays[-1]), jitted.module(*arrays[:-1])
 
 
 def _workspaces(module: Any) -> list[tuple[str, int]]:
-    if module is None:
-        return []
     buffers = module._artifacts[0].default.program.workspaces
-    return [(one.name, math.prod(size.value for size in one.shape) * one.dtype.bits // 8) for one in buffers]
+    return [(one.name, math.prod(size.value for size in one.shape) * one.dtype.itemsize) for one in buffers]
 
 
 class NumPy:

@@ -27,7 +27,7 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
     if row.failure:
         return {"Row": row.name, OWN: "failed"}
     times = {name: show_timing(timing) for name, timing in row.timings.items()}
-    times |= {name: f"{times[name]}, {note}" for name, note in row.notes.items()}
+    times |= {name: f"{times[name]}, {note}" if name in times else note for name, note in row.notes.items() if note}
     speedups = {"Speed-up": row.speedup()}
     speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, *BASELINES)}
     share = roofline.share(row) if roofline else None

@@ -10,17 +10,27 @@ from datetime import UTC, datetime
 from benchmarks.compare import compare, unmeasured
 from benchmarks.contestants import Contestant, Kernelgen, NumPy, PyTorch
 from benchmarks.first_call import first_call
+from benchmarks.halide_peer import Halide
 from benchmarks.machine import describe_machine
 from benchmarks.overheads import overheads_for
+from benchmarks.plot import plot
 from benchmarks.report import report
 from benchmarks.results import Comparison, Results, load, save
+from benchmarks.roofline import measure_roofline
 from benchmarks.rows import BY_NAME, SMALL_WORKLOADS, WORKLOADS
 from benchmarks.schedules import is_cpu
+from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.workload import BenchmarkError, Workload
 from kernelgen import KernelgenError
 
+ROOFLINE, ROOFLINE_ROUNDS = "roofline", 8
 # By the module that each needs. Each takes kernelgen's target.
-PEERS: dict[str, Callable[[str], Contestant]] = {"numpy": lambda target: NumPy(), "torch": PyTorch}
+PEERS: dict[str, Callable[[str], Contestant]] = {
+    "numpy": lambda target: NumPy(),
+    "torch": PyTorch,
+    "halide": Halide,
+    "tinygrad": Tinygrad,
+}
 
 
 def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
@@ -63,9 +73,9 @@ def measure(options: Namespace) -> Results:
     is_gpu = not is_cpu(target)
     offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
     measures = overheads_for(target)
-    chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures], words)
+    chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures, ROOFLINE], words)
     contestants: list[Contestant] = [Kernelgen(target)]
-    if not BY_NAME.keys().isdisjoint(chosen):
+    if has_workloads := not BY_NAME.keys().isdisjoint(chosen):
         contestants += peers_for(target, options.peers)
 
     date = datetime.now(UTC).isoformat(timespec="seconds")
@@ -73,9 +83,13 @@ def measure(options: Namespace) -> Results:
     results = Results(date, describe_machine(), target, is_gpu, options.threads, descriptions)
     if options.add and options.json.exists():
         results.take_rows_of(load(options.json))
+    if has_workloads and options.full and not results.roofline and ROOFLINE not in chosen:
+        chosen.append(ROOFLINE)
     for name in chosen:
         print(f"Measuring {name}", file=sys.stderr)
-        if name in measures:
+        if name == ROOFLINE:
+            results.roofline = measure_roofline(target, contestants, min(options.rounds, ROOFLINE_ROUNDS))
+        elif name in measures:
             results.overheads[name] = measures[name](name, options.rounds)
         else:
             results.workloads[name] = measure_row(BY_NAME[name], contestants, options)
@@ -89,5 +103,7 @@ def measure(options: Namespace) -> Results:
 def run(options: Namespace) -> None:
     results = load(options.json) if options.redraw else measure(options)
     print(report(results))
+    if options.plot:
+        plot(results, options.plot)
     if failures := [f"{row.name}: {row.failure}" for row in results.workloads.values() if row.failure]:
         raise BenchmarkError("\n".join(failures))

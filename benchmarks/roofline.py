@@ -1,0 +1,127 @@
+"""Measures a device's limits: its multiply-add peak, and its bandwidth over data of each size."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kernelgen as kg
+from benchmarks import timing
+from benchmarks.contestants import Contestant, PyTorch
+from benchmarks.results import Bandwidth, Roofline
+from benchmarks.schedules import GPU_THREADS, is_cpu
+from kernelgen import te
+from kernelgen.backends.cpu.compiler import compile_for_host, work_folder
+
+# Does some work, waits for it, and gives its amount.
+Probe = Callable[[], float]
+
+FOOTPRINTS = tuple(2**power for power in range(19, 30))
+# The work in one sample: bytes moved, and steps of a chain of multiply-adds.
+TRAFFIC, STEPS = 2**29, 2**22
+GPU_UNROLLED, GPU_THREADS_PER_UNIT = 128, 8192
+
+
+def _best_rates(groups: Sequence[Sequence[Probe]], rounds: int) -> list[float]:
+    """A limit is the best that any probe of a group ever did. Noise only lowers a sample."""
+
+    def rate(probe: Probe) -> float:
+        start = time.perf_counter()
+        return probe() / (time.perf_counter() - start)
+
+    time.sleep(timing.PAUSE_SECONDS)
+    samples = [[max(map(rate, group)) for group in groups] for _ in range(1 + rounds)]
+    return [max(column) for column in zip(*samples, strict=True)]
+
+
+def _on_cpu(rounds: int) -> Roofline:
+    """In C, so that the limits do not depend on kernelgen's code."""
+    host = kg.target.Target("c")
+    source = f"#define BYTES {host.attrs['vector_bytes']}\n#pragma GCC visibility push(default)\n"
+    with work_folder() as folder:
+        compiled = compile_for_host(source + Path(__file__).with_suffix(".c").read_text(), host)
+        (folder / "roofline.so").write_bytes(compiled)
+        library = ctypes.CDLL(str(folder / "roofline.so"))
+    library.multiply_add.restype = library.stream.restype = ctypes.c_double
+    data = np.ones(FOOTPRINTS[-1] // 4 + 16, np.float32)
+    start = ctypes.c_void_p(data.ctypes.data + -data.ctypes.data % 64)
+
+    groups: list[list[Probe]] = [[partial(library.multiply_add, ctypes.c_size_t(STEPS))]]
+    for size in FOOTPRINTS:
+        stream = partial(library.stream, start, ctypes.c_size_t(size), ctypes.c_size_t(max(1, TRAFFIC // size)))
+        groups += [[partial(stream, way) for way in ways] for ways in ((0, 1), (2, 3))]  # reads, then copies
+    peak, *rates = _best_rates(groups, rounds)
+    return Roofline(peak, list(map(Bandwidth, FOOTPRINTS, rates[::2], rates[1::2])))
+
+
+def _gpu_call(target: str, s: Any, source: Any, result: Any) -> Callable[[], object]:
+    arrays = [kg.nd.array(np.full(int(source.shape[0]), 0.5, np.float32), kg.device(target)) for _ in range(2)]
+    return partial(kg.build(s, [source, result], target), *arrays)
+
+
+def _gpu_copy(target: str, length: int) -> Callable[[], object]:
+    A = te.placeholder((length,))
+    B: Any = te.compute((length,), lambda i: A[i])
+    s: Any = te.create_schedule(B.op)
+    vectors, lane = s[B].split(B.op.axis[0], factor=4)
+    s[B].vectorize(lane)
+    for axis, tag in zip(s[B].split(vectors, factor=GPU_THREADS), ("blockIdx.x", "threadIdx.x"), strict=True):
+        s[B].bind(axis, te.thread_axis(tag))
+    return _gpu_call(target, s, A, B)
+
+
+def _gpu_multiply_adds(target: str, length: int, steps: int) -> Callable[[], object]:
+    """One chain to a thread: a GPU hides its latency behind other threads."""
+
+    def body(ins: Any, outs: Any) -> Any:
+        ib: Any = kg.tir.ir_builder.create()
+        block, thread = te.thread_axis("blockIdx.x"), te.thread_axis("threadIdx.x")
+        ib.scope_attr(block, "thread_extent", length // GPU_THREADS)
+        ib.scope_attr(thread, "thread_extent", GPU_THREADS)
+        i = block.var * GPU_THREADS + thread.var
+        half, total = ib.let("half", ib.buffer_ptr(ins[0])[i]), ib.allocate("float32", 1, scope="local")
+        total[0] = half
+        with ib.for_range(0, steps // GPU_UNROLLED), ib.for_range(0, GPU_UNROLLED, kind="unroll"):
+            total[0] = total[0] * half + half
+        ib.buffer_ptr(outs[0])[i] = total[0]
+        return ib.get()
+
+    A = te.placeholder((length,))
+    B: Any = te.extern((length,), [A], body, dtype="float32")
+    return _gpu_call(target, te.create_schedule(B.op), A, B)
+
+
+def _on_gpu(target: str, peers: Sequence[Contestant], rounds: int) -> Roofline:
+    """Reading is taken to be as fast as copying."""
+    device = kg.device(target)
+
+    def probe(call: Callable[[], object], wait: Callable[[], object], count: int, work: int) -> Probe:
+        def run() -> float:
+            for _ in range(count):
+                call()
+            wait()
+            return count * work
+
+        return run
+
+    length, steps = device.multi_processor_count * GPU_THREADS_PER_UNIT, STEPS // 16
+    groups = [[probe(_gpu_multiply_adds(target, length, steps), device.sync, 1, 2 * length * steps)]]
+    for size in FOOTPRINTS:
+        count = min(256, 16 * TRAFFIC // size)
+        groups.append([probe(_gpu_copy(target, size // 8), device.sync, count, size)])
+        for peer in peers:
+            if isinstance(peer, PyTorch) and peer.device == "cuda":
+                to, source = peer.torch.zeros((2, size // 8), device="cuda")
+                groups[-1].append(probe(partial(to.copy_, source), peer.torch.cuda.synchronize, count, size))
+    peak, *rates = _best_rates(groups, rounds)
+    return Roofline(peak, list(map(Bandwidth, FOOTPRINTS, rates, rates)))
+
+
+def measure_roofline(target: str, peers: Sequence[Contestant], rounds: int) -> Roofline:
+    return _on_cpu(rounds) if is_cpu(target) else _on_gpu(target, peers, rounds)
