@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.contestants import Contestant, NumPy, Prepared
+from benchmarks.contestants import Contestant, Prepared
 from benchmarks.results import OWN, Comparison
 from benchmarks.timing import batched, interleave
 from benchmarks.workload import Array, BenchmarkError, Workload
@@ -27,12 +27,6 @@ def check(who: str, actual: Array, expected: Array) -> None:
         raise BenchmarkError(f"{who} is wrong in {wrong.sum()} of {wrong.size} elements")
 
 
-def reference(workload: Workload, inputs: Sequence[Array]) -> Array:
-    expected = np.empty(workload.output, np.float64)
-    workload.spelled_for(NumPy.name)[0](*(array.astype(np.float64) for array in inputs), expected)
-    return expected
-
-
 def fastest(candidates: Sequence[Prepared]) -> Prepared:
     if len(candidates) == 1:
         return candidates[0]
@@ -48,7 +42,7 @@ def unmeasured(workload: Workload) -> Comparison:
 
 def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) -> Comparison:
     arrays = workload.arrays()
-    expected = reference(workload, arrays[:-1])
+    expected = workload.reference(arrays[:-1])
     row, samplers = unmeasured(workload), {}
     for contestant in contestants:
         candidates = []

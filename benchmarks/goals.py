@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.results import OWN, Comparison, Results
+from benchmarks.workload import APART
 
 Figure = Callable[[Comparison], float | None]
 
@@ -27,7 +28,7 @@ class Goal:
 
 def _figures(results: Results, figure: Figure, kind: str | None) -> dict[str, float | None]:
     """By row. One that failed has None."""
-    rows = [row for row in results.workloads.values() if (row.kind == kind if kind else row.kind != "scheduled")]
+    rows = [row for row in results.workloads.values() if (row.kind == kind if kind else row.kind not in APART)]
     return {row.name: None if row.failure else figure(row) for row in rows if row.failure or figure(row) is not None}
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks.goals import Goal, goals
-from benchmarks.results import BASELINES, OWN, Comparison, Overhead, Results, Roofline
+from benchmarks.results import BASELINES, OWN, TUNED, Comparison, Overhead, Results, Roofline
 from benchmarks.timing import Timing
+from benchmarks.workload import APART
 
 
 def show_timing(timing: Timing) -> str:
@@ -28,8 +29,8 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
         return {"Row": row.name, OWN: "failed"}
     times = {name: show_timing(timing) for name, timing in row.timings.items()}
     times |= {name: f"{times[name]}, {note}" if name in times else note for name, note in row.notes.items() if note}
-    speedups = {"Speed-up": row.speedup()}
-    speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, *BASELINES)}
+    speedups = {"Speed-up": row.speedup(), "Speed-up, tuned": row.speedup(own=TUNED)}
+    speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, TUNED, *BASELINES)}
     share = roofline.share(row) if roofline else None
     return {
         "Row": row.name,
@@ -81,7 +82,7 @@ def report(results: Results) -> str:
     if rows := results.workloads.values():
         parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
         parts.append("Speed-up is the time of the faster of NumPy and PyTorch, over kernelgen's.")
-        if any(row.kind != "scheduled" for row in rows):
+        if any(row.kind not in APART for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
     if results.roofline:
         parts.append(f"Multiply-add peak: {results.roofline.peak / 1e9:.0f} GFLOP/s in float32.")

@@ -14,7 +14,7 @@ from benchmarks.timing import Timing
 from benchmarks.workload import BenchmarkError, Kind
 
 FORMAT = 1
-OWN = "kernelgen"
+OWN, TUNED = "kernelgen", "tuned"
 BASELINES = ("NumPy", "PyTorch")
 
 
@@ -69,6 +69,14 @@ class Roofline:
     peak: float
     # From the smallest footprint to one that no cache holds.
     bandwidths: list[Bandwidth]
+
+    def or_better(self, other: Roofline | None) -> Roofline:
+        """A limit is the best that was ever seen."""
+        if other is None:
+            return self
+        pairs = zip(self.bandwidths, other.bandwidths, strict=True)
+        bandwidths = [Bandwidth(a.footprint, max(a.read, b.read), max(a.copy, b.copy)) for a, b in pairs]
+        return Roofline(max(self.peak, other.peak), bandwidths)
 
     def share(self, row: Comparison) -> float | None:
         """The least time that arithmetic or traffic allows, over kernelgen's."""

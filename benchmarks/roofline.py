@@ -24,7 +24,7 @@ Probe = Callable[[], float]
 
 FOOTPRINTS = tuple(2**power for power in range(19, 30))
 # The work in one sample: bytes moved, and steps of a chain of multiply-adds.
-TRAFFIC, STEPS = 2**29, 2**22
+TRAFFIC, STEPS = 2**29, 2**21
 GPU_UNROLLED, GPU_THREADS_PER_UNIT = 128, 8192
 
 
@@ -52,7 +52,7 @@ def _on_cpu(rounds: int) -> Roofline:
     data = np.ones(FOOTPRINTS[-1] // 4 + 16, np.float32)
     start = ctypes.c_void_p(data.ctypes.data + -data.ctypes.data % 64)
 
-    groups: list[list[Probe]] = [[partial(library.multiply_add, ctypes.c_size_t(STEPS))]]
+    groups: list[list[Probe]] = [[partial(library.multiply_add, ctypes.c_size_t(STEPS))] * 16]
     for size in FOOTPRINTS:
         stream = partial(library.stream, start, ctypes.c_size_t(size), ctypes.c_size_t(max(1, TRAFFIC // size)))
         groups += [[partial(stream, way) for way in ways] for ways in ((0, 1), (2, 3))]  # reads, then copies
@@ -110,7 +110,7 @@ def _on_gpu(target: str, peers: Sequence[Contestant], rounds: int) -> Roofline:
 
         return run
 
-    length, steps = device.multi_processor_count * GPU_THREADS_PER_UNIT, STEPS // 16
+    length, steps = device.multi_processor_count * GPU_THREADS_PER_UNIT, STEPS // 8
     groups = [[probe(_gpu_multiply_adds(target, length, steps), device.sync, 1, 2 * length * steps)]]
     for size in FOOTPRINTS:
         count = min(256, 16 * TRAFFIC // size)

@@ -75,7 +75,8 @@ def measure(options: Namespace) -> Results:
     measures = overheads_for(target)
     chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures, ROOFLINE], words)
     contestants: list[Contestant] = [Kernelgen(target)]
-    if has_workloads := not BY_NAME.keys().isdisjoint(chosen):
+    has_workloads = not BY_NAME.keys().isdisjoint(chosen)
+    if has_workloads or (is_gpu and ROOFLINE in chosen):
         contestants += peers_for(target, options.peers)
 
     date = datetime.now(UTC).isoformat(timespec="seconds")
@@ -88,7 +89,8 @@ def measure(options: Namespace) -> Results:
     for name in chosen:
         print(f"Measuring {name}", file=sys.stderr)
         if name == ROOFLINE:
-            results.roofline = measure_roofline(target, contestants, min(options.rounds, ROOFLINE_ROUNDS))
+            roofline = measure_roofline(target, contestants, min(options.rounds, ROOFLINE_ROUNDS))
+            results.roofline = roofline.or_better(results.roofline)
         elif name in measures:
             results.overheads[name] = measures[name](name, options.rounds)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 Spelling = Callable[..., Any]
-# Which goals a row counts toward, besides those that all but "scheduled" rows share.
-Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled"]
+# Which goals a row counts toward.
+Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model"]
+# These count toward none. The others are the untuned operators, which share a geometric mean.
+APART = ("scheduled", "model")
 
 
 class BenchmarkError(Exception):
@@ -30,7 +32,7 @@ class Workload:
     # Arithmetic in one call. A multiply-add is two operations, and a math function one.
     operations: int
     # By contestant: what its `prepare` expects, or several such, of which the fastest is kept. A peer with no entry
-    # sits the row out. NumPy's first is also the reference, on float64 copies of float inputs.
+    # sits the row out. NumPy's first is also the reference, on float64 copies of the inputs.
     spellings: Mapping[str, Spelling | tuple[Spelling, ...]]
     dtype: str = "float32"
 
@@ -48,3 +50,8 @@ class Workload:
             return [random.integers(0, 256, shape, np.uint8) for shape in (*self.inputs, self.output)]
         inputs = [random.standard_normal(shape, np.float32).astype(self.dtype, copy=False) for shape in self.inputs]
         return [*inputs, np.full(self.output, np.nan, self.dtype)]
+
+    def reference(self, inputs: Sequence[Array]) -> Array:
+        expected = np.empty(self.output, np.float64)
+        self.spelled_for("NumPy")[0](*(array.astype(np.float64) for array in inputs), expected)
+        return expected

@@ -6,18 +6,24 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import overheads, report, results, timing
-from benchmarks.compare import check, compare, reference
+from benchmarks import halide_peer, overheads, report, results, roofline, timing
+from benchmarks.compare import check, compare
 from benchmarks.contestants import Kernelgen, NumPy, PyTorch
+from benchmarks.first_call import first_call
 from benchmarks.goals import goals
+from benchmarks.plot import plot
 from benchmarks.results import Bandwidth, Comparison, Results, Roofline
 from benchmarks.rows import BY_NAME, SMALL_WORKLOADS
+from benchmarks.rows.scheduled import ByHand
 from benchmarks.run import choose
+from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.workload import BenchmarkError
+from kernelgen import te
 
 each_workload = pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.name)
 
@@ -60,13 +66,54 @@ def assert_right(contestant, workload):
     assert outputs
     for output in outputs:
         assert output.dtype == workload.dtype
-        check(contestant.name, output, reference(workload, arrays[:-1]))
+        check(contestant.name, output, workload.reference(arrays[:-1]))
 
 
 @pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.kind == "scheduled"])
 def test_schedules_by_hand_are_right_and_are_compared(name, target):
     row = compare(BY_NAME[name], [Kernelgen(target), NumPy()], rounds=1)
     assert row.speedup() == row.timings["NumPy"].median / row.timings["kernelgen"].median
+
+
+@each_workload
+def test_kernelgen_is_right_on_the_host(workload):
+    assert_right(Kernelgen("c"), workload)
+
+
+def test_workspaces_are_named():
+    def with_a_stage(target):
+        A, B = te.placeholder((1001,)), te.placeholder((1001,))
+        wide = te.compute((1001,), lambda i: A[i].astype("float64"), name="wide")
+        C = te.compute((1001,), lambda i: wide[i].astype("float32") + B[i])
+        return te.create_schedule(C.op), [A, B, C]
+
+    workload = BY_NAME["small-scheduled-add"]
+    workload = replace(workload, spellings={**workload.spellings, "kernelgen": ByHand(with_a_stage)})
+    assert compare(workload, [Kernelgen("c")], rounds=1).workspaces == [("wide", 8008)]
+
+
+@pytest.mark.needs("peers")
+@pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.kind != "scheduled"])
+def test_tinygrad_is_right(name):
+    assert_right(Tinygrad("opencl"), BY_NAME[name])
+
+
+@pytest.mark.needs("peers")
+@pytest.mark.parametrize("name", ["small-matmul-transposed-b", "small-conv-3x3-strided", "small-image-edges"])
+def test_halide_is_right_and_built_once(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(halide_peer, "CACHE", tmp_path)
+    assert_right(halide_peer.Halide("c"), BY_NAME[name])
+    monkeypatch.setattr(halide_peer.Halide, "_build", None)
+    assert_right(halide_peer.Halide("c"), BY_NAME[name])
+
+
+@pytest.mark.needs("peers")
+@pytest.mark.parametrize(("setting", "value"), [("BUILD_SECONDS", 0.01), ("AUTOSCHEDULERS", ["Anderson2021"])])
+def test_an_autoscheduler_that_fails_costs_only_its_cell(setting, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(halide_peer, "CACHE", tmp_path)
+    monkeypatch.setattr(halide_peer, setting, value)
+    assert list(compare(BY_NAME["small-chain"], [halide_peer.Halide("c"), NumPy()], rounds=1).timings) == ["NumPy"]
+    assert {path.suffix for path in tmp_path.iterdir()} == {".failed"}
 
 
 @each_workload
@@ -193,6 +240,36 @@ def test_the_roofline_takes_the_bandwidth_of_the_rows_own_size(operations, read,
     assert (
         roofline.share(timed("row", "general", {"kernelgen": 1000}, operations, read, written)) == least_seconds / 1000
     )
+
+
+def test_the_limits_of_a_device_are_measured(target, monkeypatch):
+    for name, value in {"FOOTPRINTS": (2**15, 2**16), "TRAFFIC": 2**12, "STEPS": 2**10}.items():
+        monkeypatch.setattr(roofline, name, value)
+    monkeypatch.setattr(roofline, "GPU_THREADS_PER_UNIT", 256)
+    limits = roofline.measure_roofline(target, [], rounds=1)
+    assert [one.footprint for one in limits.bandwidths] == [2**15, 2**16]
+    assert min(limits.peak, *(min(one.read, one.copy) for one in limits.bandwidths)) > 0
+    assert limits.or_better(replace(limits, peak=1e30)) == replace(limits, peak=1e30)
+
+
+def test_stored_results_are_reported_and_drawn(tmp_path):
+    stored = results.load(Path(__file__).with_name("benchmarks_format_1.json"))
+    matmul = next(line for line in report.report(stored).splitlines() if line.startswith("| matmul-256"))
+    assert [cell.strip() for cell in matmul.split("|")[1:-1]] == [
+        *("matmul-256", "500 us (0%)", "1 ms (0%)", "750 us (0%), allocates", "2 ms (0%), Adams2019", "250 us (0%)"),
+        *("1.50x", "3.00x", "4.00x", "67.1 GFLOP/s", "67%", "0.50 s", "packed 256 KiB"),
+    ]
+    plot(stored, tmp_path / "roofline.svg")
+    texts = {text.strip() for text in ElementTree.parse(tmp_path / "roofline.svg").getroot().itertext()}
+    assert {"1. matmul-256", "67", "10 GB/s over 512 MiB, up to 100 GFLOP/s"} < texts
+    with pytest.raises(BenchmarkError, match="needs the roofline"):
+        plot(replace(stored, roofline=None), tmp_path / "roofline.svg")
+
+
+def test_a_first_call_is_timed_away_from_the_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGEN_CACHE_DIR", str(tmp_path))
+    assert first_call("small-scheduled-add", "c") > 0
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_write_that_fails_leaves_the_old_results(tmp_path, monkeypatch):
