@@ -19,10 +19,11 @@ TRIALS = 3
 OTHER_COMPILERS = ("Halide", "tinygrad")
 
 
-def check(who: str, actual: Array, expected: Array) -> None:
+def check(who: str, actual: Array, expected: Array, scale: float = 0.0) -> None:
     if actual.shape != expected.shape:
         raise BenchmarkError(f"{who} has the shape {actual.shape}, and not {expected.shape}")
-    wrong = ~(np.abs(actual - expected) <= TOLERANCES[actual.dtype.name] * np.abs(expected).max())  # NaN is wrong.
+    allowed = TOLERANCES[actual.dtype.name] * max(np.abs(expected).max(), scale)
+    wrong = ~(np.abs(actual - expected) <= allowed)  # NaN counts as wrong.
     if wrong.any():
         raise BenchmarkError(f"{who} is wrong in {wrong.sum()} of {wrong.size} elements")
 
@@ -48,7 +49,7 @@ def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) 
         candidates = []
         for candidate in contestant.prepare(workload, arrays):
             try:
-                check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected)
+                check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected, workload.scale)
                 candidates.append(candidate)
             except BenchmarkError as error:
                 if contestant.name not in OTHER_COMPILERS:

@@ -19,7 +19,7 @@ def show_bytes(count: int) -> str:
 
 
 def show_rate(row: Comparison) -> str:
-    is_arithmetic = row.operations > 2 * row.bytes
+    is_arithmetic = row.operations > 2 * row.bytes and "float" in row.dtype
     work, unit = (row.operations, "GFLOP/s") if is_arithmetic else (row.bytes, "GB/s")
     return f"{work / row.timings[OWN].median / 1e9:.1f} {unit}"
 

@@ -35,6 +35,8 @@ class Workload:
     # sits the row out. NumPy's first is also the reference, on float64 copies of the inputs.
     spellings: Mapping[str, Spelling | tuple[Spelling, ...]]
     dtype: str = "float32"
+    # The usual size of a result, for a row with so few that all may be near zero by chance.
+    scale: float = 0.0
 
     def bytes_in(self, *shapes: Shape) -> int:
         return sum(map(math.prod, shapes)) * np.dtype(self.dtype).itemsize

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,17 @@ import kernelgen as kg
 from benchmarks.rows import in_halide
 from benchmarks.workload import Array, Workload
 
-TILE = 128
-
 
 def transpose(name: str, rows: int, columns: int) -> Workload:
-    def in_bands(a: Any, out: Any) -> None:
-        for row in range(0, rows, TILE):
-            out[:, row : row + TILE] = a[row : row + TILE].T
+    """Both peers are quicker if the work is cut to suit the cache."""
 
-    def in_tiles(a: Array, out: Array) -> None:
-        for column in range(0, columns, TILE):
-            in_bands(a[:, column : column + TILE], out[column : column + TILE])
+    def in_bands(a: Any, out: Any) -> None:
+        for row in range(0, rows, 8):
+            out[:, row : row + 8] = a[row : row + 8].T
+
+    def through_panels(pack: Any, a: Any, out: Any) -> None:
+        width = math.gcd(columns, 32)
+        out.reshape(-1, width, rows)[...] = pack(a.reshape(rows, -1, width).swapaxes(0, 1)).mT
 
     return Workload(
         name,
@@ -30,8 +32,8 @@ def transpose(name: str, rows: int, columns: int) -> Workload:
         operations=0,
         spellings={
             "kernelgen": lambda a: a.T,
-            "NumPy": (in_tiles, in_bands, lambda a, out: np.copyto(out, a.T)),
-            "PyTorch": (lambda torch, a, out: out.copy_(a.T), lambda torch, a, out: in_bands(a, out)),
+            "NumPy": (lambda a, out: np.copyto(out, a.T), in_bands, partial(through_panels, np.ascontiguousarray)),
+            "PyTorch": (lambda torch, a, out: out.copy_(a.T), lambda torch, a, out: through_panels(torch.Tensor.contiguous, a, out)),
             "Halide": in_halide.transpose,
             "tinygrad": lambda a: a.T,
         },

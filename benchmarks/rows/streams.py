@@ -84,6 +84,7 @@ def sums(name: str, rows: int, columns: int, axis: int | None) -> Workload:
             "Halide": in_halide.sums(rows, columns, axis),
             "tinygrad": lambda a: a.sum(axis),
         },
+        scale=(rows * columns) ** 0.5 if axis is None else 0,
     )
 
 
