@@ -33,7 +33,10 @@ def transpose(name: str, rows: int, columns: int) -> Workload:
         spellings={
             "kernelgen": lambda a: a.T,
             "NumPy": (lambda a, out: np.copyto(out, a.T), in_bands, partial(through_panels, np.ascontiguousarray)),
-            "PyTorch": (lambda torch, a, out: out.copy_(a.T), lambda torch, a, out: through_panels(torch.Tensor.contiguous, a, out)),
+            "PyTorch": (
+                lambda torch, a, out: out.copy_(a.T),
+                lambda torch, a, out: through_panels(torch.Tensor.contiguous, a, out),
+            ),
             "Halide": in_halide.transpose,
             "tinygrad": lambda a: a.T,
         },
