@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -44,7 +45,7 @@ class OpenCLDevice(BackendDevice):
     def __init__(self, handle: cl.Device) -> None:
         self.handle, self.info = handle, describe(handle)
         self._queue: cl.CommandQueue | None = None
-        self._lock = threading.Lock()
+        self._lock, self._largest_buffer = threading.Lock(), handle.max_mem_alloc_size
 
     @property
     def queue(self) -> cl.CommandQueue:
@@ -53,11 +54,17 @@ class OpenCLDevice(BackendDevice):
                 self._queue = cl.CommandQueue(cl.Context([self.handle]))
             return self._queue
 
+    @functools.cached_property
+    def _context(self) -> cl.Context:
+        return self.queue.context
+
     def allocate(self, nbytes: int) -> cl.Buffer:
-        if nbytes > self.handle.max_mem_alloc_size:
-            raise DeviceError(f"Its largest buffer has {self.handle.max_mem_alloc_size:,} bytes.")
-        with self._reporting():
-            return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, nbytes)
+        if nbytes > self._largest_buffer:
+            raise DeviceError(f"Its largest buffer has {self._largest_buffer:,} bytes.")
+        try:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        except cl.Error as error:
+            raise self._failure(error) from None
 
     def write(self, memory: cl.Buffer, source: HostBytes) -> None:
         with self._reporting():
@@ -119,7 +126,10 @@ class OpenCLDevice(BackendDevice):
         try:
             yield
         except cl.Error as error:
-            raise DeviceError(f"The OpenCL driver of {self.info.name} failed: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: cl.Error) -> DeviceError:
+        return DeviceError(f"The OpenCL driver of {self.info.name} failed: {error}")
 
 
 class OpenCLKernel(BackendKernel):

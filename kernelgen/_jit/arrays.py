@@ -1,4 +1,4 @@
-"""The kinds of array on the host that a jitted function takes, and gives back."""
+"""The kinds of array that a jitted function takes and gives back, and how two of them lie in memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._dtype import BFLOAT16
-from kernelgen._runtime.ndarray import HostArray
+from kernelgen._runtime.host_memory import address_of
+from kernelgen._runtime.ndarray import HostArray, NDArray
 from kernelgen.errors import ArgumentError
 
 
@@ -61,3 +62,35 @@ def host_kind(cls: type) -> HostKind | None:
     if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
         return _TORCH
     return _DLPACK if hasattr(cls, "__dlpack__") else None
+
+
+def _on_host(value: Any) -> Any:
+    """As a NumPy array, if it is an array on the host."""
+    if isinstance(value, NDArray):
+        return value._host_view() if value.device.kind == "cpu" else None
+    return value if isinstance(value, np.ndarray) else None
+
+
+def overlap(a: Any, b: Any, test: Callable[[Any, Any], bool] = np.may_share_memory) -> bool:
+    if isinstance(a, NDArray) and isinstance(b, NDArray) and a.device.kind != "cpu":
+        return a._memory is b._memory
+    first, second = _on_host(a), _on_host(b)
+    return first is not None and second is not None and test(first, second)
+
+
+def coincide(a: Any, b: Any) -> bool:
+    """Whether two arrays that overlap are the same elements."""
+    first, second = _on_host(a), _on_host(b)
+    if first is None:
+        return bool(a._layout.is_like(b._layout))
+    is_alike = (first.dtype, first.shape, first.strides) == (second.dtype, second.shape, second.strides)
+    return is_alike and address_of(first) == address_of(second)
+
+
+def copy_into(target: Any, output: Any) -> None:
+    if isinstance(target, NDArray):
+        target.copyfrom(output)
+    elif isinstance(output, NDArray):
+        output._read_into(target)
+    else:
+        np.copyto(target, output)

@@ -11,14 +11,15 @@ import numpy as np
 
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.walk import variables
-from kernelgen._jit.arrays import NUMPY, HostKind, host_kind
+from kernelgen._jit.arrays import NUMPY, HostKind, coincide, copy_into, host_kind, overlap
 from kernelgen._jit.signature import Signature, is_group
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assemble
 from kernelgen._runtime import ndarray
+from kernelgen._runtime.arguments import OverlapError
 from kernelgen._runtime.device import Device
-from kernelgen._runtime.host_memory import address_of, aligned_empty
-from kernelgen._runtime.ndarray import Layout, NDArray
+from kernelgen._runtime.host_memory import aligned_empty
+from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.errors import ArgumentError, DefinitionError
 
@@ -28,33 +29,33 @@ class Call:
         traced, device = specialisation.traced, specialisation.device
         self._specialisation, self._device, self._name = specialisation, device, traced.name
         self._read_scalars, self._result = traced.read_scalars, traced.result
-        self._run = specialisation.module()._run_entry
+        sizes = {traced.sizes[name]._node: value for name, value in signature.sizes.items()}
+        self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
         self._constants = specialisation.constants
         self._is_on_host = device.kind == "cpu"
         self._copies_in = not self._is_on_host and any(kind is not device for kind in signature.kinds)
-        sizes = {traced.sizes[name]._node: value for name, value in signature.sizes.items()}
-        self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
         self._kind = _result_kind(signature.kinds, device)
+        self._hands_over = self._kind is not device and not (self._kind is NUMPY and self._is_on_host)
         self._makers = [self._maker(layout) for layout in self._layouts]
-        # Most calls repeat the one before, and a module's refusal is a slow way to learn of an overlap.
-        self._overlapped = False
 
-    def __call__(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
+    def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
         args = self.inputs(arrays, scalars)
-        if out is None:
-            outputs = [make() for make in self._makers]
-            self._run(args + outputs)
-            if self._kind is not self._device and (self._kind is not NUMPY or not self._is_on_host):
-                outputs = [self._hand_over(output) for output in outputs]
-        else:
+        if out is not None:
             outputs = self._run_into(args, out)
+        else:
+            outputs = [make() for make in self._makers]
+            self._specialisation.module()._run_entry(args + outputs)
+            if self._hands_over:
+                outputs = [self._hand_over(output) for output in outputs]
         return outputs[0] if self._result == 0 else assemble(self._result, outputs)
 
     def inputs(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
         """The module's arguments before the outputs."""
         if self._copies_in:
             arrays = [array if self._is_usable(array) else ndarray.array(array, self._device) for array in arrays]
-        return arrays + self._constants + (self._read_scalars(scalars) if self._read_scalars else [])
+        if self._constants:
+            arrays = arrays + self._constants
+        return arrays + self._read_scalars(scalars) if self._read_scalars else arrays
 
     def _maker(self, layout: Layout) -> Callable[[], Any]:
         if self._is_on_host and self._kind is not self._device:
@@ -72,35 +73,44 @@ class Call:
         return array._layout.device is self._device if isinstance(array, NDArray) else self._is_on_host
 
     def _run_into(self, args: list[Any], out: Any) -> list[Any]:
-        given = [out] if isinstance(out, np.ndarray | NDArray) else list(_flattened(out))
+        given = [out] if type(out) in _PLAIN else list(_flattened(out))
         if len(given) != len(self._layouts):
             raise ArgumentError(f"{self._name} has {len(self._layouts)} outputs, but out= gives {len(given)}.")
-        targets = [None if array is None else self._checked(array, k) for k, array in enumerate(given)]
-        if not self._overlapped and all(target is not None and self._is_usable(target) for target in targets):
+        is_plain = list(map(_plain_layout, given)) == self._layouts
+        targets = given if is_plain else [self._checked(array, k) for k, array in enumerate(given)]
+        if is_plain or all(target is not None and self._is_usable(target) for target in targets):
+            # Identity finds the usual update in place, and the module's own check finds any other overlap.
+            pairs = [
+                (p, k) for k, target in enumerate(targets, len(args)) for p, arg in enumerate(args) if arg is target
+            ]
             try:
-                self._run(args + targets)
-                return given
-            except ArgumentError:
-                if not any(_overlap(a, b) for k, a in enumerate(targets) for b in args + targets[:k]):
-                    raise
+                if not pairs or self._specialisation.can_merge(pairs):
+                    self._launch(args, targets, pairs)
+                    return given
+            except OverlapError:
+                pass
         outputs = self._run_with_care(args, targets)
-        return [
-            self._hand_over(output) if array is None else array for array, output in zip(given, outputs, strict=True)
-        ]
+        return [self._hand_over(new) if array is None else array for array, new in zip(given, outputs, strict=True)]
+
+    def _launch(self, args: list[Any], outputs: list[Any], merged: Sequence[Pair]) -> None:
+        if merged:
+            dropped = dict(merged)
+            args = [arg for position, arg in enumerate(args) if position not in dropped]
+        self._specialisation.module(tuple(merged))._run_entry(args + outputs)
 
     def _checked(self, array: Any, position: int) -> Any:
         """One of `out=`, as NumPy's or ours."""
         wanted = self._layouts[position]
+        if array is None:
+            return None
         if isinstance(array, NDArray):
             found = array._layout
             fits, is_writable = (found.shape, found.dtype) == (wanted.shape, wanted.dtype), found.is_writable
         elif kind := host_kind(array.__class__):
             array = kind.view(array)
             dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-            fits, is_writable = (
-                array.shape == wanted.host_shape and dtype == _numpy_type(wanted.dtype),
-                array.flags.writeable,
-            )
+            fits = (array.shape, dtype) == (wanted.host_shape, _numpy_type(wanted.dtype))
+            is_writable = array.flags.writeable
         else:
             raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(array).__name__}.")
         if fits and is_writable:
@@ -113,33 +123,34 @@ class Call:
         )
 
     def _run_with_care(self, args: list[Any], targets: list[Any]) -> list[Any]:
-        """Writes a target directly, in place of the inputs that it is, or else through a temporary."""
+        """Writes each target directly, or in place of the inputs that it is, or else through a temporary."""
         for (first, a), (second, b) in combinations(enumerate(targets), 2):
-            if _overlap(a, b, np.shares_memory):
+            if overlap(a, b, np.shares_memory):
                 raise ArgumentError(f"{self._name}: out[{first}] and out[{second}] share memory.")
-        outputs, merged, overlapped = [], list[Pair](), False
+        outputs, merged = [], list[Pair]()
         for k, target in enumerate(targets):
-            pairs = [(position, len(args) + k) for position, arg in enumerate(args) if _overlap(arg, target)]
-            overlapped |= bool(pairs)
+            pairs = [(position, len(args) + k) for position, arg in enumerate(args) if overlap(arg, target)]
             is_direct = target is not None and self._is_usable(target)
-            if (
-                is_direct
-                and all(_coincide(args[p], target) for p, _ in pairs)
-                and self._specialisation.can_merge(pairs)
-            ):
+            if is_direct and all(coincide(args[p], target) for p, _ in pairs) and self._specialisation.can_merge(pairs):
                 merged += pairs
                 outputs.append(target)
             else:
                 outputs.append(self._makers[k]())
-        self._overlapped, dropped = overlapped, dict(merged)
-        self._specialisation.module(tuple(merged))(*[arg for p, arg in enumerate(args) if p not in dropped], *outputs)
+        self._launch(args, outputs, merged)
         for target, output in zip(targets, outputs, strict=True):
             if target is not None and target is not output:
-                _copy(output, target)
+                copy_into(target, output)
         return outputs
 
 
+_PLAIN = (np.ndarray, NDArray)
 _numpy_type = functools.cache(lambda dtype: dtype.numpy())
+
+
+def _plain_layout(array: Any) -> Layout | None:
+    if type(array) is np.ndarray:
+        return numpy_layout(array.dtype, array.shape, array.flags.num)
+    return array._layout if type(array) is NDArray else None
 
 
 def _layout(output: Tensor, sizes: Any, device: Device) -> Layout:
@@ -166,39 +177,3 @@ def _flattened(out: Any) -> Iterator[Any]:
         return
     for item in out.values() if isinstance(out, dict) else out:
         yield from _flattened(item)
-
-
-def _on_host(value: Any) -> Any:
-    """As a NumPy array, if it is an array on the host."""
-    if isinstance(value, NDArray):
-        return value._host_view() if value.device.kind == "cpu" else None
-    return value if isinstance(value, np.ndarray) else None
-
-
-def _overlap(a: Any, b: Any, test: Callable[[Any, Any], bool] = np.may_share_memory) -> bool:
-    if isinstance(a, NDArray) and isinstance(b, NDArray) and a.device.kind != "cpu":
-        return a._memory is b._memory
-    first, second = _on_host(a), _on_host(b)
-    return first is not None and second is not None and test(first, second)
-
-
-def _coincide(a: Any, b: Any) -> bool:
-    """Whether two arrays that overlap are the same elements."""
-    first, second = _on_host(a), _on_host(b)
-    if first is None:
-        return bool(a._layout.is_like(b._layout))
-    return (address_of(first), first.dtype, first.shape, first.strides) == (
-        address_of(second),
-        second.dtype,
-        second.shape,
-        second.strides,
-    )
-
-
-def _copy(output: Any, target: Any) -> None:
-    if isinstance(target, NDArray):
-        target.copyfrom(output)
-    elif isinstance(output, NDArray):
-        output._read_into(target)
-    else:
-        np.copyto(target, output)

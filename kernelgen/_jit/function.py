@@ -66,7 +66,9 @@ class Jitted:
         self._of_objects: dict[int, tuple[_Memory, object]] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        memory, arrays, scalars = self._memory, list[Any](), list[Any]()
+        memory = self._memory
+        arrays: list[Any] = []
+        scalars: list[Any] = []
         values, keywords = (
             (args, ()) if len(args) == memory.parameters.count and not kwargs else memory.parameters.bind(args, kwargs)
         )
@@ -75,7 +77,7 @@ class Jitted:
         except IsTracedError:
             pass
         else:
-            return (memory.calls.get(key) or self._prepare(key))(arrays, scalars, out)
+            return (memory.calls.get(key) or self._prepare(key)).run(arrays, scalars, out)
         return self._inline(args, kwargs, out)
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:

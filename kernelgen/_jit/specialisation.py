@@ -53,7 +53,9 @@ class Specialisation:
             if pair not in self._is_safe:
                 with self._lock:
                     [self._is_safe[pair]] = self._build.remember(f"merge {pair}", functools.partial(self._prove, pair))
-        return all(map(self._is_safe.__getitem__, pairs))
+            if not self._is_safe[pair]:
+                return False
+        return True
 
     @functools.cached_property
     def _build(self) -> CachedBuild:

@@ -14,6 +14,10 @@ from kernelgen._runtime.ndarray import Layout
 from kernelgen.errors import ArgumentError
 
 
+class OverlapError(ArgumentError):
+    """Nothing has been launched, so the call can be made again with other arrays."""
+
+
 def label(program: Program, param: Buffer | int) -> str:
     """How a message names a parameter, or the one at a position: `add: argument 2 (B)`."""
     return f"{program.name}: {mention(program, param if isinstance(param, int) else program.params.index(param))}"
@@ -37,10 +41,10 @@ def type_error(program: Program, position: int, given: object, kind: str) -> Arg
     )
 
 
-def overlap_error(program: Program, first: int, second: int) -> ArgumentError:
+def overlap_error(program: Program, first: int, second: int) -> OverlapError:
     """Two arguments share memory, and at least one of them is an output."""
     output, other = (second, first) if program.params[second] in program.outputs else (first, second)
-    return ArgumentError(
+    return OverlapError(
         f"{label(program, output)} is written, and overlaps {mention(program, other)}. "
         "Give the output an array of its own."
     )

@@ -102,7 +102,8 @@ def test_a_child_forked_before_first_use_has_the_device(target):
 
 
 @with_a_driver
-def test_processes_share_a_cache_and_recover_from_its_corruption(kind, tmp_path):
+def test_processes_share_a_cache_and_recover_from_its_corruption(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("POCL_KERNEL_CACHE", "0")
     for process in [start_python(BUILD_AND_CHECK, kind, KERNELGEN_CACHE_DIR=tmp_path) for _ in range(8)]:
         output_of(process)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
