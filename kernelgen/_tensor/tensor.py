@@ -68,7 +68,9 @@ class Tensor(Whole):
         given = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if any(map(selects_many, given)):
             return whole_operation("_select")(self, given)
-        if not is_in_element():
+        if not is_in_element() and any(map(is_negative, given)):
+            if len(given) < self.ndim and not any(map(uses_an_axis, given)):
+                return whole_operation("_select")(self, given)
             ends = (*self.shape, *[0] * len(given))
             given = tuple(i + end if is_negative(i) else i for i, end in zip(given, ends, strict=False))
         return TensorSlice(self, given) if len(given) < self.ndim else self(*given)

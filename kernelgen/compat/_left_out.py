@@ -31,7 +31,6 @@ _REASONS = {
     ),
     r"(from_)?script|parser": "TVMScript is left out. Use te.extern with tir.ir_builder.",
     r"tir\.(Schedule|schedule|TensorIntrin|tensor_intrin)|dlight": f"TensorIR schedules are left out. {_BY_HAND}",
-    r"topi": f"The operator library is not available. {_BY_HAND}",
     r"autotvm|auto_scheduler|meta_schedule": "Tuning is not available. Compare schedules with Module.time_evaluator.",
     r"relay|relax|graph_executor|graph_runtime|debugger|vm": f"The graph compiler is not available. {_BY_HAND}",
     r"gradient": "Differentiation is left out. Write the derivative with te.compute.",
@@ -66,4 +65,6 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     by_ending = {each.rpartition(".")[2]: each for each in ranked}
     if close := difflib.get_close_matches(last, by_ending, n=1, cutoff=0.75):
         return f"The nearest is {by_ending[close[0]]}."
+    if "topi" in name.split("."):
+        return f"Look for the operator in kernelgen.ops. {_BY_HAND}"
     return "docs/from-tvm.md lists what carries over."

@@ -68,7 +68,11 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "show": lambda lowered, **style: print(lowered),
         "with_attr": _building.with_attr,
     },
-    te.Schedule: {"__getattr__": _missing, "stage_map": property(lambda schedule: schedule)},
+    te.Schedule: {
+        "__getattr__": _missing,
+        "outputs": property(lambda schedule: list(schedule._outputs)),
+        "stage_map": property(lambda schedule: schedule),
+    },
     te.Stage: {
         "__getattr__": _missing,
         "pragma": _contrib.pragma,

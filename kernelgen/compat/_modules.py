@@ -12,16 +12,19 @@ from typing import Any
 
 from kernelgen.compat._left_out import MissingModuleError, MissingNameError, explain
 
-_HABITUAL = re.compile(r"tvm\.(topi|autotvm|auto_scheduler|relay|contrib\.graph_(executor|runtime))\b")
+_HABITUAL = re.compile(r"tvm\.(autotvm|auto_scheduler|relay|contrib\.graph_(executor|runtime))\b")
 
 
 class Alias(ModuleType):
     def __init__(self, name: str, names: Mapping[str, Any]) -> None:
         super().__init__(name, "An old spelling of part of kernelgen.")
+        public = sorted(name for name in names if name != "_fallback")
         # As a package with an empty path, it has only the submodules that are put in `sys.modules`.
-        vars(self).update(names, __all__=sorted(names), __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
+        vars(self).update(names, __all__=public, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
 
     def __getattr__(self, name: str) -> Any:
+        if (fallback := vars(self).get("_fallback")) and (found := fallback(name)):
+            return found
         raise MissingNameError(explain(f"{self.__name__}.{name}", _known_names()))
 
 

@@ -125,6 +125,7 @@ def test_what_is_left_out_is_named_with_an_alternative():
             "tvm.contrib.cudnn": "call_packed",
             "tvm.te.placehodler": "nearest is tvm.te.placeholder",
             "tvm.runtime.build": "nearest is tvm.build",
+            "tvm.topi.vision": "kernelgen.ops",
             "tvm.nothing": "from-tvm.md",
         }}.items():
             parent, _, last = name.rpartition(".")
@@ -156,11 +157,11 @@ def test_what_is_left_out_is_named_with_an_alternative():
 
 def test_a_package_that_is_imported_out_of_habit_fails_only_when_used():
     run_python(f"""{INSTALLED}
-        import tvm.topi.testing
+        import tvm.relay.testing
         from tvm import relay
-        from tvm.topi.utils import get_const_tuple
-        for use in (lambda: tvm.topi.nn, lambda: relay.var, lambda: get_const_tuple(())):
-            with pytest.raises(tvm.TVMError, match="has no tvm.(topi|relay).*te.compute"):
+        from tvm.relay.op import add
+        for use in (lambda: tvm.relay.testing.mlp, lambda: relay.var, lambda: add(1, 2)):
+            with pytest.raises(tvm.TVMError, match="has no tvm.relay.*te.compute"):
                 use()
     """)
 

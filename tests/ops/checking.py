@@ -42,7 +42,7 @@ def assert_close(actual, expected, name, tolerance=None):
 
 def schedule_of(outputs, target):
     """Automatic for a target. With none, the plainest, which checks the definitions alone."""
-    return te.create_schedule([tensor.op for tensor in outputs])
+    return kg.auto_schedule(outputs, target) if target else te.create_schedule([tensor.op for tensor in outputs])
 
 
 class Batch:
