@@ -93,7 +93,7 @@ def _compiler() -> dict[str, Names]:
 
 
 def _runtime() -> dict[str, Names]:
-    registry = _pick(_names(kg), "get_global_func", "register_func")
+    registry = _pick(vars(kg), "get_global_func", "register_func")
     types = {
         **dict.fromkeys(("Device", "TVMContext"), kg.runtime.Device),
         **dict.fromkeys(("DataType", "TVMType"), _nodes.DataType),

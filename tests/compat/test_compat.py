@@ -70,6 +70,11 @@ def test_a_classic_test_file_runs_itself():
     check_suite(CLASSIC / "codegen.py", target="sim", selection="sort")
 
 
+def test_the_operator_library():
+    done = run_compat(CLASSIC / "operators.py", "llvm")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_oldest_programs_need_integer_division(target):
     done = run_compat("--integer-division", CLASSIC / "oldest.py", target)
     assert (done.stderr, done.stdout) == ("", "-1 0 0 1 2 1 3 1 3 1 3 2\n")
