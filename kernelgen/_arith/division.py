@@ -50,6 +50,17 @@ def recombine(poly: Poly, facts: Facts) -> Poly:
         poly = simpler
 
 
+def rejoin(poly: Poly, facts: Facts) -> Poly:
+    """Like `recombine`, for a quotient and a remainder that are still spelled alike. Simplified, they may not be."""
+    for atom in poly.atoms:
+        if is_op(atom, "floormod") and (quotient := make.op("floordiv", *atom.args)) in poly.atoms:
+            dividend, divisor = map(Poly.of, atom.args)
+            joined = poly.substitute({atom: dividend - divisor * quotient})
+            if quotient not in joined.atoms and facts.positive(divisor):
+                return rejoin(joined, facts)
+    return poly
+
+
 def _without_remainder(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None:
     dividend, divisor = map(Poly.of, remainder.args)
     if not facts.positive(divisor):

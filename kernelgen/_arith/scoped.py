@@ -64,6 +64,8 @@ class ScopedRewriter:
         if node in self._outside:
             return self._outside[node]
         if is_polynomial(node) and node not in (poly := Poly.of(node)).atoms:
+            if (regrouped := self._regrouped(poly, facts)) is not poly:
+                return (yield regrouped.expr(), facts)
             changed = {}
             for atom in poly.atoms:
                 if (result := (yield atom, facts)) is not atom:
@@ -81,6 +83,9 @@ class ScopedRewriter:
                 args.append((yield arg, facts))
         result = rebuild(node, args)
         return result if result in args else self._apply(node, result, facts)
+
+    def _regrouped(self, poly: Poly, facts: Facts) -> Poly:
+        return poly
 
     def _apply(self, original: Expr, rebuilt: Expr, facts: Facts) -> Expr:
         return self._rule(rebuilt, facts)

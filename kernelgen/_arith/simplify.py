@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelgen._arith.division import floor_divmod, recombine
+from kernelgen._arith.division import floor_divmod, recombine, rejoin
 from kernelgen._arith.facts import Facts, compares_indices, negate, slack, tighten
 from kernelgen._arith.poly import Poly, is_invariant, is_polynomial
 from kernelgen._arith.scoped import ScopedRewriter, inner_facts
@@ -28,6 +28,9 @@ class Simplifier(ScopedRewriter):
 
     def _learn_from(self, original: Expr, rewritten: Expr) -> Expr:
         return rewritten
+
+    def _regrouped(self, poly: Poly, facts: Facts) -> Poly:
+        return rejoin(poly, facts)
 
     def body(self, body: Body, facts: Facts) -> Body:
         simplified: list[Stmt] = []

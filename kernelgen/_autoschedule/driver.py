@@ -67,7 +67,7 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
     opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
     whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
     time_dimensions = _time_dimensions(plans)
-    for plan in stages_to_inline(plans, whole, sizes):
+    for plan in stages_to_inline(plans, whole, sizes, dispatch.fusion_limits().gathers_windows):
         s[tensor_of(plan.outputs[0])].compute_inline()
     analysis = Analysis(s, sizes, time_dimensions)
     units = find_units(analysis, whole)

@@ -36,6 +36,8 @@ class Limits:
     row: int
     # An operand that stays in fast memory while every tile of a contraction reads it.
     resident_bytes: int
+    # A contraction gathers the windows of a convolution itself, and can pad them on the way.
+    gathers_windows: bool = False
 
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:

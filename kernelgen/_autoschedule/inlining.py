@@ -14,7 +14,7 @@ from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.simplify import Simplifier
 from kernelgen._autoschedule.sizes import Sizes, operations_in
-from kernelgen._ir.expr import Buffer, Expr, Var, is_op
+from kernelgen._ir.expr import Buffer, Expr, Load, Var, is_op
 from kernelgen._ir.walk import always_evaluated, loads, postorder, substitute, variables
 from kernelgen._schedule.plan import Plan
 from kernelgen._tensor.definition import Definition
@@ -34,7 +34,7 @@ class _Place(NamedTuple):
     conditions: int
 
 
-def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Sizes) -> list[Plan]:
+def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Sizes, gathers_windows: bool) -> list[Plan]:
     """`whole` are the stages that must be stored."""
     costs, simplify, facts = _costs(plans, whole), Simplifier(), Facts()
     places: dict[Buffer, dict[_Place, None]] = {}
@@ -48,7 +48,8 @@ def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Size
         found = list(dict.fromkeys(place for output in plan.outputs for place in places.pop(output, ())))
         may_inline = plan not in whole and definition.reduction is None and len(found) <= _MAX_PLACES
         fits = all(nodes[place.reader] + size * len(found) <= _MAX_NODES for place in found)
-        if may_inline and fits and _pays(definition, found, costs[plan.outputs[0]], sizes):
+        is_gathered = gathers_windows and len(found) == 1 and _only_pads(definition) and _is_operand(found[0], sizes)
+        if may_inline and fits and (is_gathered or _pays(definition, found, costs[plan.outputs[0]], sizes)):
             inlined.append(plan)
         else:
             found = [_Place(definition, tuple(axis.var for axis in definition.axes), 0)]
@@ -115,9 +116,20 @@ def _is_one_to_one(place: _Place) -> bool:
 
 def _is_packed_anyway(place: _Place, sizes: Sizes) -> bool:
     """An operand of a contraction is copied once, and its arithmetic goes with the copy."""
+    return _is_operand(place, sizes) and _is_one_to_one(place)
+
+
+def _only_pads(definition: Definition) -> bool:
+    value = definition.values[0]
+    return (
+        is_op(value, "select") and isinstance(value.args[1], Load) and value.args[0].is_pure and value.args[2].is_pure
+    )
+
+
+def _is_operand(place: _Place, sizes: Sizes) -> bool:
     extents, used = _extents(place.reader, sizes), set(variables(*place.indices))
     reduced = {axis.var for axis in place.reader.reduction_axes if extents[axis.var] > 1}
     data = {axis.var for axis in place.reader.axes if extents[axis.var] > 1}
     others = [set(variables(load)) for load in loads(*place.reader.values)]
     has_partner = any(other & (data - used) and (data & used) - other for other in others)
-    return bool(reduced) and reduced <= used and has_partner and _is_one_to_one(place)
+    return bool(reduced) and reduced <= used and has_partner

@@ -20,6 +20,7 @@ from kernelgen._codegen.interior import Range
 from kernelgen._codegen.storage import size_in_bytes
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr
+from kernelgen._ir.instructions import takes_whole_warp
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.size import size_of
 from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, For, If, Stmt, is_parallel
@@ -49,7 +50,7 @@ def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: 
     nodes = size_of(expressions(kernel.body))
     threads = tuple((axis.var, make.ZERO, axis.extent) for axis in kernel.thread_axes)
     copies = min(_MAX_COPIES, 1 + _MAX_ADDED_NODES // max(nodes, 1))
-    partitioner = _Partitioner(threads, simplify, capabilities.is_gpu and unrolled_size(kernel.body) <= _LONG_KERNEL)
+    partitioner = _Partitioner(threads, simplify, _may_copy_barriers(kernel, capabilities))
     # A large array is declared once: a compiler may give each declaration its own room on the stack.
     large = [
         a for a in allocations(kernel.body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > _LARGE_BYTES
@@ -74,6 +75,16 @@ def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: 
     if large:
         body = (*(a for a in large if a.buffer not in per_iteration), *map_statements(body, declare))
     return replace(kernel, body=body)
+
+
+def _may_copy_barriers(kernel: Kernel, capabilities: Capabilities) -> bool:
+    """The branch around the fill of a double buffer keeps a compiler from moving its loads down to their stores.
+
+    Only tensor cores, which are fed by asynchronous copies, gain from losing it.
+    """
+    is_double = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
+    is_fed = capabilities.has_async_copy and any(map(takes_whole_warp, expressions(kernel.body)))
+    return capabilities.is_gpu and (is_fed or not is_double) and unrolled_size(kernel.body) <= _LONG_KERNEL
 
 
 class _Partitioner:

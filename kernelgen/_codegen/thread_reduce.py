@@ -83,12 +83,14 @@ class _Expansion:
     def _with_tree(self, most_members: int, most_threads: Expr | int) -> Body:
         stmt, barrier = self._stmt, Barrier(self._stmt.origin)
         scratch, declarations = self._scratch(most_threads)
-        first = make.op("mul", self._group, self._group_size)
-        slot = make.op("add", first, self._member)
+        # Neighbouring threads get neighbouring slots, which lie in different banks.
+        step = make.ONE if self._is_consecutive else self._groups
+        first = make.op("mul", self._group, self._group_size) if self._is_consecutive else self._group
+        slot = make.op("add", first, make.op("mul", self._member, step))
         body = [*declarations, *self._store(scratch, [slot], self._own()), barrier]
         for stride in reversed(_powers_of_two_below(most_members)):
             has_partner = make.op("lt", self._member, make.op("min", make.op("sub", self._group_size, stride), stride))
-            partners = [Load(buffer, [make.op("add", slot, stride)]) for buffer in scratch]
+            partners = [Load(buffer, [make.op("add", slot, make.op("mul", step, stride))]) for buffer in scratch]
             body += [
                 *guarded(has_partner, combine_into(stmt.combiner, scratch, [slot], partners, stmt.origin)),
                 barrier,

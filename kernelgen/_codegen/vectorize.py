@@ -32,6 +32,7 @@ from kernelgen._ir.walk import (
     statements,
     substitute_in,
     synchronizes,
+    variables,
 )
 from kernelgen._target.capabilities import Capabilities
 
@@ -215,6 +216,9 @@ class _Lanes:
             for access in _accesses(self._simplify.body((stmt,), self.within(facts))):
                 base = values.contiguous_base(access.args[0]) if access.buffer.scope != "local" else None
                 if base is None or not base.is_pure or (aligned := values.alignment(base)) is make.FALSE:
+                    continue
+                # Where the padding of a shared array decides it, the threads of a warp would go different ways.
+                if access.buffer.scope == "shared" and not any(var.is_from_host for var in variables(aligned)):
                     continue
                 # An access that is a fixed few elements off an aligned one cannot be aligned too.
                 if all(values.alignment(make.op("sub", base, other)) is not make.FALSE for other in bases):

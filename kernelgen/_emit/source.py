@@ -106,7 +106,9 @@ class _Printer:
             body += self._statements(kernel.body)
         block = [int_value(extent) for extent in kernel.block]
         is_dynamic = kernel.dynamic_shared_bytes is not make.ZERO
-        self._definitions.append(dialect.kernel(name, params, None if None in block else block, is_dynamic, body))
+        is_pipelined = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
+        known = None if None in block else block
+        self._definitions.append(dialect.kernel(name, params, known, is_dynamic, is_pipelined, body))
         return replace(kernel, name=name)
 
     def _parameters(self, kernel: Kernel) -> list[str]:

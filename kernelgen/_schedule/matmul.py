@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.scoped import call_facts
 from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import INDEX
+from kernelgen._dtype import INDEX, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, Load, Op, Var, is_op
 from kernelgen._ir.printer import format_expr
@@ -37,6 +37,7 @@ def find_operands(definition: Definition, rows: Iterable[Axis], columns: Iterabl
         return "it is not a reduction of one value"
     row_vars, column_vars = {axis.var for axis in rows}, {axis.var for axis in columns}
     is_boxed = all(map(is_invariant, (*reduction.starts, *reduction.extents)))
+    is_boxed &= definition.domain is make.TRUE
     if not is_boxed or not reduction.where.is_pure or mentions(reduction.where, row_vars | column_vars):
         return "the range that it reduces differs from one element to the next"
     on_rows: set[Expr] = set(row_vars)
@@ -133,7 +134,7 @@ def as_matmul(
             inside.append(dimension.holds(axis.var))
         condition = make.all_of([*inside, substitute(reduction.where, values)])
         padded = make.select(condition, substitute(value, values), make.constant(0, value.dtype))
-        stage = _stage(name, axes, padded, None, definition)
+        stage = _stage(name, axes, padded, value.dtype, None, definition)
         in_product[value] = Load(stage.outputs[0], [a.var for a in (*map(outer.get, used), *dimensions.values()) if a])
         return stage
 
@@ -149,7 +150,8 @@ def as_matmul(
         where = make.op("and", depth.holds(k.var), substitute(reduction.where, in_product))
     summed = Reduction(reduction.combiner, (k,), (make.ZERO,), (depth.padded,), where)
     value = substitute(definition.values[0], in_product)
-    product = _stage(f"{plan.name}.product", [*outer.values(), i, j], value, summed, definition)
+    dtype = value.dtype if reduction.init else definition.outputs[0].dtype
+    product = _stage(f"{plan.name}.product", [*outer.values(), i, j], value, dtype, summed, definition)
 
     result: Expr = Load(product.outputs[0], [*(axis.var for axis in batch), rows.position, columns.position])
     if reduction.init:
@@ -160,8 +162,10 @@ def as_matmul(
     return product, left, right
 
 
-def _stage(name: str, axes: Sequence[Axis], value: Expr, reduction: Reduction | None, source: Definition) -> Plan:
-    output = new_buffer(name, value.dtype, [axis.extent for axis in axes])
+def _stage(
+    name: str, axes: Sequence[Axis], value: Expr, dtype: DType, reduction: Reduction | None, source: Definition
+) -> Plan:
+    output = new_buffer(name, dtype, [axis.extent for axis in axes])
     return Plan.derived(
         name, Definition((output,), tuple(axes), (value,), reduction, source.origin._replace(action=name))
     )

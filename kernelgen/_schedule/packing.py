@@ -88,10 +88,12 @@ class Packing:
         self._indices.append(position.expr())
         self._has_gaps |= len(loops) > 1
 
-    def copy(self, source: Buffer, name: str) -> Definition:
+    def copy(self, source: Buffer, name: str, is_alone: bool) -> Definition:
         """The new stage, which also takes over the arithmetic around the reads that needs no other loop."""
         inner = [self._in_loops(expr) for expr in self._original.inner_expressions]
         parts = [part for part in largest_parts(inner, self._is_known) if _reads_of([part], [source])]
+        if is_alone:
+            parts = [*_reads_of(parts, [source])]
         if not parts:
             raise self._not_determined(source, inner)
         reduction = self._original.reduction

@@ -167,14 +167,22 @@ class Schedule:
         return product.op.output(0), [p.op.output(0) for p in left], [p.op.output(0) for p in right]
 
     @recorded
-    def pack(self, tensor: Tensor, scope: str, reader: Tensor, loops: Sequence[object], recompute: bool = False) -> Any:
+    def pack(
+        self,
+        tensor: Tensor,
+        scope: str,
+        reader: Tensor,
+        loops: Sequence[object],
+        recompute: bool = False,
+        alone: bool = False,
+    ) -> Any:
         """A new stage that holds what `reader` reads of `tensor`, with one dimension for each of its `loops`.
 
         C[i, j] = sum(A[i, k] * B[k, j])   ->   B.packed[jo, k, ji] = B[k, jo*16 + ji]
                                                 C[i, j] = sum(A[i, k] * B.packed[j // 16, k, j % 16])
 
         Tails are padded, so a tile needs no guard. Stages that are already inlined are seen through, and
-        arithmetic around the read, such as a cast, moves along if it needs no other loop. A dimension
+        arithmetic around the read, such as a cast, moves along if it needs no other loop, unless `alone`. A dimension
         may be a sum of loops, such as `2*y + dy`. With `recompute`, the new stage runs the tensor's own
         definition, reduction included, and does not copy it.
         """
@@ -187,7 +195,7 @@ class Schedule:
         for loop in _listed(loops):
             packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
         name = f"{producer.name}.{'tiled' if recompute else 'packed'}"
-        made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name)
+        made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name, alone)
         packed = Plan.derived(name, made)
         packed.scope = known_scope, origin
         op = self._insert(self._stages.index(stage), packed).op

@@ -1,0 +1,104 @@
+"""Matrix products and the work on their rows in one kernel, as in attention. A block keeps a few whole rows."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from kernelgen._autoschedule.gpu import tiles
+from kernelgen._autoschedule.gpu.device import WARP, Block, Gpu, own_loops, round_up
+from kernelgen._autoschedule.gpu.products import Product, lay_out_sums
+from kernelgen._autoschedule.gpu.tilings import Tiling, cycles, tilings
+from kernelgen._autoschedule.groups import Group, Tile
+from kernelgen._autoschedule.kernel import Kernel
+from kernelgen._autoschedule.units import Unit
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._tensor.axis import IterVar
+
+_HEIGHTS = (64, 32, 16)
+_BLOCK = Block(WARP, 4)
+# A block that does more than this should not leave most of the cores idle.
+_MOST_POINTS_ALONE = 2**22
+# Each row of a kept stage is padded by at most this much, so that rows start in different banks.
+_BANK_ROW_BYTES = 128
+
+
+def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
+    """Says whether the group's rows fit."""
+    group = kernel._group
+    found = [_product(s, gpu, group, unit) for unit in group.units if unit.is_contraction]
+    products = {product.unit: product for product in found if product}
+    if len(products) < len(found) or gpu.block(*_BLOCK) != _BLOCK:
+        return False
+    recomputed = tiles.recomputable(group, _tile(group, 1), 8)
+    kept = [unit for unit in group.members if unit not in recomputed]
+    most = gpu.capabilities.max_dynamic_shared_bytes - 1024
+    tallest = max(round_up(group.root.extents[group.tile_axes[-1]]), _HEIGHTS[-1])
+    plans: dict[int, tuple[float, dict[Unit, Tiling]]] = {}
+    for height in (height for height in _HEIGHTS if height <= tallest):
+        size = sum(tiles.stored_bytes(group, unit, _tile(group, height)) + height * _BANK_ROW_BYTES for unit in kept)
+        # Two blocks on a core hide each other's barriers.
+        rooms = [(limit - size) / len(products) for limit in (most // 2, most)]
+        chosen = {unit: tiling for unit, each in products.items() if (tiling := _tiling(gpu, each, height, rooms))}
+        if len(chosen) == len(products):
+            plans[height] = size + sum(chosen[unit].shared_bytes(products[unit].problem) for unit in chosen), chosen
+    counts = {height: group.count(_tile(group, height)) for height in plans}
+    if not plans or (2 * counts[min(plans)] < gpu.cores and group.points > _MOST_POINTS_ALONE * counts[min(plans)]):
+        return False
+    busy = [
+        height for height in plans if counts[height] >= gpu.cores and (height <= 32 or 2 * plans[height][0] <= most)
+    ]
+    height = kernel.choose("rows", max(busy, default=min(plans)), plans)
+    (size, chosen), tile = plans[height], _tile(group, height)
+    scope = gpu.shared_scope(size + 1024)
+
+    at, root_loops = tiles.cut_output(s, gpu, group, tile)
+    for unit in recomputed:
+        s[unit.tensor].compute_inline()
+    for unit in (*kept, group.root):
+        stage = s[unit.tensor]
+        loops = root_loops if unit is group.root else own_loops(stage, unit)
+        if unit is not group.root:
+            stage.set_scope(scope)
+            stage.compute_at(s[group.root.tensor], at)
+        if unit not in products:
+            tiles.lay_out(s, gpu, group, unit, loops, tile, _BLOCK)
+            continue
+        if unit is not group.root and len(stage.op.axis) > 1:
+            stage.storage_align(stage.op.axis[-2], max(_BANK_ROW_BYTES // unit.itemsize, 16), 8)
+        _multiply(s, products[unit], loops, chosen[unit], scope)
+    return True
+
+
+def _tile(group: Group, height: int) -> Tile:
+    return dict.fromkeys(group.tile_axes, 1) | {group.tile_axes[-1]: height}
+
+
+def _product(s: Schedule, gpu: Gpu, group: Group, unit: Unit) -> Product | None:
+    """One whose rows are those of the tile, and whose columns are all of its other axes."""
+    followers = [group.followers[unit][axis] for axis in group.tile_axes]
+    followed = [each.axis for each in followers]
+    product = Product.of(s, gpu, unit, followed[-1])
+    is_plain = all(each[1:] == (1, 0, 0) for each in followers) and len(set(followed)) == len(followed)
+    return product if product and is_plain and unit.axes == [*followed, *product.right.axes] else None
+
+
+def _tiling(gpu: Gpu, product: Product, height: int, rooms: list[float]) -> Tiling | None:
+    """The best in the first room that holds one."""
+    problem = replace(product.problem, batch=gpu.cores, rows=height, is_copied=False)
+    for room in rooms:
+        fitting = [
+            each for each in tilings(gpu, problem, room) if each.block[0] == height and each.threads <= _BLOCK.threads
+        ]
+        if fitting:
+            return min(fitting, key=functools.partial(cycles, gpu, problem, pieces=1))
+    return None
+
+
+def _multiply(s: Schedule, product: Product, loops: list[IterVar], tiling: Tiling, scope: str) -> None:
+    stage, count = s[product.unit.tensor], len(product.right.axes)
+    sums, *operands = product.restate(s, tiling)
+    *_, rows, columns = stage.tile(loops[-count - 1], stage.fuse(*loops[-count:]), *tiling.block)
+    s[sums].set_scope("local")
+    s[sums].compute_at(stage, lay_out_sums(stage, rows, columns, tiling))
+    product.multiply(s, sums, operands, tiling, scope, _BLOCK)
