@@ -12,7 +12,6 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from kernelgen._autoschedule.driver import auto_schedule
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import Call
 from kernelgen._jit.signature import IsTracedError, Signature, describe
@@ -54,7 +53,7 @@ class Jitted:
             raise ArgumentError(f"kg.jit takes a function, not {function!r}. Give a target as kg.jit(target=...).")
         self.__name__ = self.__qualname__ = getattr(getattr(function, "func", function), "__name__", "function")
         functools.update_wrapper(self, function)
-        self._function, self._scheduler = function, schedule or _automatic
+        self._function, self._scheduler = function, schedule
         self._target = target if target is None or isinstance(target, Device) else Target(target)
         self._memory = _Memory(parameters := Parameters(function, self.__name__))
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
@@ -184,10 +183,6 @@ class Jitted:
 def _device_of(out: Any) -> Device | None:
     first = out[0] if isinstance(out, tuple | list) and out else out
     return first.device if isinstance(first, NDArray) else None
-
-
-def _automatic(outputs: Any) -> Schedule:
-    return auto_schedule(outputs)
 
 
 @overload

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelgen._autoschedule.driver import schedule_automatically
 from kernelgen._cached_build import CachedBuild
+from kernelgen._ir.expr import Var, int_value
+from kernelgen._ir.walk import variables
 from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
 from kernelgen._origin import user_origin
@@ -23,11 +27,16 @@ Scheduler = Callable[[list[Tensor]], Schedule]
 # The positions of an input and of an output among a module's arguments.
 Pair = tuple[int, int]
 
+_TYPICAL_ELEMENTS, _LEAST_TYPICAL_SIZE = 2**20, 512
+
 
 class Specialisation:
-    def __init__(self, traced: Traced, scheduler: Scheduler, target: Target, device: Device) -> None:
+    def __init__(self, traced: Traced, scheduler: Scheduler | None, target: Target, device: Device) -> None:
         self.traced, self.target, self.device = traced, target, device
-        self.schedule = scheduler(list(traced.outputs))
+        if scheduler is None:
+            self.schedule = schedule_automatically(traced.outputs, target, typical=typical_sizes(traced))
+        else:
+            self.schedule = scheduler(list(traced.outputs))
         if not isinstance(self.schedule, Schedule):
             raise ScheduleError(
                 user_origin(traced.name).explain(f"schedule= must return a schedule, not {self.schedule!r}.")
@@ -63,3 +72,14 @@ class Specialisation:
 
     def _prove(self, pair: Pair) -> tuple[Any, ...]:
         return (in_place.is_safe(self._build.program, *pair),)
+
+
+def typical_sizes(traced: Traced) -> dict[Var, int]:
+    """Sizes that make every input large. They owe nothing to the first call, which may be unlike the rest."""
+    typical: dict[Var, int] = {}
+    for shape in (tensor._buffer.shape for tensor in traced.inputs):
+        fixed, sizes = math.prod(int_value(extent) or 1 for extent in shape), variables(*shape)
+        for size in sizes:
+            share = round((_TYPICAL_ELEMENTS / fixed) ** (1 / len(sizes)))
+            typical[size] = min(max(share, _LEAST_TYPICAL_SIZE), typical.get(size, _TYPICAL_ELEMENTS))
+    return typical

@@ -15,19 +15,18 @@ from tests.jit.helpers import mapped, may_be_serial, random
 pytestmark = may_be_serial
 
 PROGRAM = """
-import sys, warnings
+import sys
 import numpy as np
 import kernelgen as kg
 from kernelgen import _cached_build
 from kernelgen.backends.cpu.compiler import Compiler
-from tests.jit.helpers import numpy_softmax, random, softmax
+from tests.jit.helpers import mapped, random
 
-warnings.simplefilter("ignore")
 if sys.argv[2] == "warm":
     _cached_build._lower = _cached_build._generate = Compiler.shared_library = None
-jitted, x = kg.jit(softmax, dynamic={"x": [0]}), kg.nd.array(random(5, 7), sys.argv[1])
+jitted, x = kg.jit(lambda x: mapped(abs, x)), kg.nd.array(-random(5, 7), sys.argv[1])
 for result in (jitted(x), jitted(x, out=x)):
-    np.testing.assert_allclose(result.numpy(), numpy_softmax(random(5, 7)), rtol=1e-5)
+    np.testing.assert_allclose(result.numpy(), random(5, 7))
 """
 
 

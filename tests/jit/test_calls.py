@@ -150,10 +150,10 @@ def test_constants_are_copied_when_they_are_traced(target):
         weights[:] = 0
 
 
-def test_operators_on_whole_tensors(target):
+def test_operators_on_whole_tensors():
     w = random(4, 3)
 
-    @kg.jit(target=target, dynamic={"q": [0]})
+    @kg.jit(dynamic={"q": [0]}, schedule=te.create_schedule)
     def weights(q, k, scale):
         scores = kg.ops.nn.softmax(q @ k.T * scale**-0.5, axis=-1)
         return scores, scale * q[0], q[0, -1], q @ (w * scale), kg.ops.where(q > scale, q, scale), k == k.T.T
@@ -200,6 +200,11 @@ def test_symbolic_axes_need_one_build(target):
         outer(random(3), random(2, 3), random(0))
 
 
+def test_a_small_first_call_does_not_make_a_serial_schedule():
+    anything = kg.jit(add, "c -num-cores=4", dynamic={"x": {0: "n"}, "y": {0: "n"}})
+    assert ".parallel(" in str(anything.schedule(random(2), random(2)))
+
+
 def test_many_threads_make_one_build(target):
     traces, start = [], threading.Barrier(6)
 
@@ -241,7 +246,7 @@ def test_it_shows_its_work_and_looks_like_its_function():
     assert str(add.schedule(x, x)) == text
 
     def pasted(outputs):
-        exec(text, names := {"mapped": outputs[0]})
+        exec(text, names := {"mapped": outputs[0], "outputs": outputs})
         return names["s"]
 
     assert kg.jit(add, schedule=pasted).source(x, x) == add.source(x, x)

@@ -4,6 +4,7 @@ import gc
 import inspect
 import signal
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,16 +103,18 @@ def test_a_child_forked_before_first_use_has_the_device(target):
 
 
 @with_a_driver
-def test_processes_share_a_cache_and_recover_from_its_corruption(kind, tmp_path, monkeypatch):
-    monkeypatch.setenv("POCL_KERNEL_CACHE", "0")
-    for process in [start_python(BUILD_AND_CHECK, kind, KERNELGEN_CACHE_DIR=tmp_path) for _ in range(8)]:
+def test_processes_share_a_cache_and_recover_from_its_corruption(kind, tmp_path):
+    # PoCL would use only its own cache.
+    disguise = "import kernelgen.backends.opencl.device as driver; driver.pocl_version = lambda handle: None\n"
+    script = disguise * (kind == "opencl") + textwrap.dedent(BUILD_AND_CHECK)
+    for process in [start_python(script, kind, KERNELGEN_CACHE_DIR=tmp_path) for _ in range(8)]:
         output_of(process)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert len(files) == 2
     damaged = {path: path.read_bytes()[:-9] + bytes(9) * 2 for path in files}
     for path, contents in damaged.items():
         path.write_bytes(contents)
-    run_python(BUILD_AND_CHECK, kind, KERNELGEN_CACHE_DIR=tmp_path)
+    run_python(script, kind, KERNELGEN_CACHE_DIR=tmp_path)
     assert all(path.read_bytes() != contents for path, contents in damaged.items())
 
 

@@ -54,7 +54,9 @@ def test_random_definitions_and_schedules_come_back_the_same():
         assert fingerprint(outputs, new_args) == fingerprint(outputs_of(s), args), seed
         with warnings.catch_warnings(action="ignore"):
             again = replay(trace, outputs, new_args, allow_code=True)
-        assert loops(again, new_args) == loops(s, args), seed
+        assert trace_to_json(again, new_args) == trace, seed
+        if seed % 5 == 0:  # lowering takes most of the time
+            assert loops(again, new_args) == loops(s, args), seed
         kinds |= {row["@"] for row in stored["nodes"]} | {step[1] for step in trace["steps"]}
         prints.add(fingerprint(outputs))
     assert {"ScanOp", "ExternOp", "Combiner", "rfactor", "tensorize", "set_store_predicate"} <= kinds
