@@ -53,7 +53,8 @@ class _Updates(NamedTuple):
 
 def _checked(call: Call, position: Any, size: Size) -> Any:
     message = f"{call.origin} was given an index that is out of range for an axis of {size} elements."
-    return te.if_then_else(te.all(position >= 0, position < size), wide(position), PrimExpr(Fault(message, INT64)))
+    position = wide(position)
+    return te.if_then_else(te.all(position >= 0, position < size), position, PrimExpr(Fault(message, INT64)))
 
 
 def _tables(

@@ -10,24 +10,55 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te, tir
+from kernelgen._dtype import DType, parse_dtype
 from kernelgen._tensor.builder import IRBuilder
 from kernelgen._tensor.expression import value_type
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._launch import around, is_for_cpu, wide, work_items
+from kernelgen.ops._launch import is_for_cpu, wide, work_items
 from kernelgen.ops._shapes import ravel
-from kernelgen.ops._sizes import Size, ceildiv, flatten, index, is_known, least, product, replaced, shape_of, tidy
+from kernelgen.ops._sizes import (
+    Size,
+    ceildiv,
+    flatten,
+    index,
+    inserted,
+    is_known,
+    least,
+    product,
+    replaced,
+    shape_of,
+)
 
 _RUN = 16
 
 
-def _precedes(a: Any, b: Any, descending: bool = False, nan_first: bool = False) -> Any:
-    ordered = a > b if descending else a < b
-    if not types.type_of(a).is_float:
-        return ordered
-    return te.any(ordered, te.all(te.isnan(a), b == b) if nan_first else te.all(te.isnan(b), a == a))
+def _flipped(bits: Any) -> Any:
+    """The bits of a float as an integer that has the same order, and back."""
+    return bits ^ (bits >> types.type_of(bits).bits - 1 & te.max_value(bits.dtype))
+
+
+def _key(value: Any, descending: bool = False, nan_first: bool = False, joins_zeros: bool = True) -> Any:
+    """An integer that is less for a value that comes earlier. Those compare without a branch."""
+    dtype = types.type_of(value)
+    if not dtype.is_float:
+        whole = value.astype("uint8") if dtype.is_bool else value
+        return ~whole if descending else whole
+    bits = te.reinterpret(DType("int", dtype.bits), value)
+    key = _flipped(te.if_then_else(te.all(joins_zeros, value == 0), 0, bits))
+    end = (te.min_value if nan_first else te.max_value)(key.dtype)
+    return te.if_then_else(te.isnan(value), end, ~key if descending else key)
+
+
+def _value(key: Any, dtype: DType, descending: bool) -> Any:
+    key = ~key if descending else key
+    return te.reinterpret(dtype, _flipped(key)) if dtype.is_float else key.astype(dtype)
+
+
+def _count(condition: Any) -> Any:
+    return condition.astype("int32")
 
 
 def _bisect(ib: IRBuilder, low: Any, high: Any, is_before: Callable[[Any], Any]) -> Any:
@@ -44,11 +75,13 @@ def _bisect(ib: IRBuilder, low: Any, high: Any, is_before: Callable[[Any], Any])
 class _Sort:
     """Sorts the first `wanted` places of each line, and keeps no more than that many of any run."""
 
-    def __init__(self, call: Call, x: Tensor, axis: int, wanted: Size, descending: bool, nan_first: bool) -> None:
-        self._call, self._x, self._axis, self._wanted = call, x, axis, wanted
-        self._precedes: Callable[[Any, Any], Any] = lambda a, b: _precedes(a, b, descending, nan_first)
-        outer, self._length, self._stride = around(shape_of(x), axis)
-        self._lines, self._counter = product([outer, self._stride]), value_type(index(self._length))
+    def __init__(self, call: Call, x: Tensor, axis: int, wanted: Size, key: Callable[[Any], Any]) -> None:
+        self._call, self._axis, self._wanted = call, axis, wanted
+        self._others, self._length = replaced(shape_of(x), axis), shape_of(x)[axis]
+        self._lines, self._counter = product(self._others), value_type(index(self._length))
+        self._keys = call.compute(
+            [*self._others, self._length], lambda *i: key(x(*inserted(i[:-1], axis, i[-1]))), f"{call.name}_keys"
+        )
         runs = (self._length - 1) // _RUN
         if is_known(runs):
             self._passes = max(runs, 0).bit_length()
@@ -57,21 +90,17 @@ class _Sort:
                 te.if_then_else(runs >= 1 << bit, 1, 0) for bit in range(min(self._counter.bits, 48) - 4)
             )
 
-    def results(self, with_positions: bool) -> list[Tensor]:
-        """The values, and where they were."""
-        dtypes = [self._x.dtype, str(self._counter)][: 1 + with_positions]
+    def result(self, with_positions: bool, finish: Callable[[Any], Any]) -> Tensor:
+        """`finish` of each key in order, or of where it was."""
+        dtypes = [self._keys.dtype, str(self._counter)][: 1 + with_positions]
         # The passes go back and forth between two halves, and end in the first.
         shape = (1 if is_known(self._passes) and not self._passes else 2, self._lines, self._length)
-        made = te.extern([shape] * len(dtypes), [self._x], self._code, name=f"{self._call.name}_runs", dtype=dtypes)
-        others = replaced(shape_of(self._x), self._axis)
-
-        def in_place(halves: Tensor) -> Tensor:
-            return self._call.compute(
-                replaced(shape_of(self._x), self._axis, self._wanted),
-                lambda *i: halves(0, flatten(replaced(i, self._axis), others), i[self._axis]),
-            )
-
-        return list(map(in_place, made if with_positions else [made]))
+        made = te.extern([shape] * len(dtypes), [self._keys], self._code, name=f"{self._call.name}_runs", dtype=dtypes)
+        halves, axis = made[1] if with_positions else made, self._axis
+        return self._call.compute(
+            inserted(self._others, axis, self._wanted),
+            lambda *i: finish(halves(0, flatten(replaced(i, axis), self._others), i[axis])),
+        )
 
     def _start(self, passes_done: Any, line: Any) -> Any:
         return ((self._passes - passes_done) % 2 * wide(self._lines) + line) * self._length
@@ -86,23 +115,19 @@ class _Sort:
         return ib.get()
 
     def _sort_runs(self, ib: IRBuilder, source: Any, keys: Any, positions: Any = None) -> None:
-        length, stride = self._length, self._stride
-        with work_items(ib, (self._lines, length)) as (line, place):
-            first = place // _RUN * _RUN
-
-            def read(position: Any) -> Any:
-                return ib.let("key", source[(line // stride * length + position) * stride + line % stride])
-
-            own, rank = read(place), ib.allocate("int32", 1, "rank", "local")
-            rank[0] = 0
-            with ib.for_range(0, least(length - first, _RUN), "k") as k:
-                other = read(first + k)
-                is_ahead = te.if_then_else(k < place % _RUN, ~self._precedes(own, other), self._precedes(other, own))
-                rank[0] += is_ahead.astype("int32")
-            at = self._start(0, line) + first + rank[0]
-            keys[at] = own
-            if positions is not None:
-                positions[at] = place.astype(self._counter)
+        with work_items(ib, (self._lines, ceildiv(self._length, _RUN), _RUN)) as (line, run, place):
+            first = run * _RUN
+            count, start = least(self._length - first, _RUN), line * self._length + first
+            with ib.if_scope(place < count):
+                own, rank = ib.let("own", source[start + place]), ib.allocate("int32", 1, "rank", "local")
+                rank[0] = 0
+                with ib.for_range(0, count, "k") as k:
+                    other = ib.let("other", source[start + k])
+                    rank[0] += _count(other < own) + (_count(other == own) & _count(k < place))
+                at = self._start(0, line) + first + rank[0]
+                keys[at] = own
+                if positions is not None:
+                    positions[at] = (first + place).astype(self._counter)
 
     def _merge_runs(self, ib: IRBuilder, passes_done: Any, arrays: list[Any]) -> None:
         keys, length, wanted = arrays[0], wide(self._length), wide(self._wanted)
@@ -117,33 +142,37 @@ class _Sort:
             with ib.if_scope(done < stop):
 
                 def is_taken(count: Any) -> Any:
-                    return ~self._precedes(keys[right + done - 1 - count], keys[left + count])
+                    return keys[left + count] <= keys[right + done - 1 - count]
 
                 taken = ib.allocate("int64", 1, "taken", "local")
                 taken[0] = _bisect(ib, te.max(done - rights, 0), te.min(done, lefts), is_taken)
+                last = te.if_then_else(rights > 0, right + rights - 1, left)
                 with ib.for_range(done, stop, "k", "int64") as k:
+                    # A run that is used up is read at its end, and arithmetic chooses: a branch would be a coin toss.
                     a = ib.let("a", taken[0])
-                    b = k - a
-                    is_right_first = te.all(b < rights, self._precedes(keys[right + b], keys[left + a]))
-                    is_right = ib.let("is_right", te.any(a >= lefts, is_right_first))
-                    at = ib.let("at", te.if_then_else(is_right, right + b, left + a))
+                    here, there = left + te.min(a, lefts - 1), te.min(right + k - a, last)
+                    is_less = _count(keys[there] < keys[here])
+                    is_right = ib.let("is_right", _count(a >= lefts) | _count(k - a < rights) & is_less)
+                    at = ib.let("at", here + is_right * (there - here))
                     for array in arrays:
                         array[out + k] = array[at]
-                    taken[0] = a + (~is_right).astype("int64")
+                    taken[0] = a + 1 - is_right
 
 
-def _whole_sort(name: str, x: object, axis: int | None, descending: bool) -> _Sort:
+def _operand(name: str, x: object, axis: int | None) -> tuple[Call, Tensor, int, Size]:
     call = Call(name)
     tensor = call.tensor(ravel(x) if axis is None else x)
     d = call.axis(axis or 0, tensor.ndim)
-    return _Sort(call, tensor, d, shape_of(tensor)[d], descending, nan_first=False)
+    return call, tensor, d, shape_of(tensor)[d]
 
 
 def sort(
     x: object, axis: int | None = -1, kind: object = None, *, stable: object = None, descending: bool = False
 ) -> Tensor:
     """Sorted along an axis, or flattened. NaN comes last in both directions. Every `kind` is stable."""
-    return _whole_sort("sort", x, axis, descending).results(with_positions=False)[0]
+    call, tensor, d, length = _operand("sort", x, axis)
+    keys = _Sort(call, tensor, d, length, lambda value: _key(value, descending, joins_zeros=False))
+    return keys.result(with_positions=False, finish=lambda key: _value(key, types.type_of(tensor), descending))
 
 
 def argsort(
@@ -156,8 +185,8 @@ def argsort(
     dtype: object = "int64",
 ) -> Tensor:
     """The positions from which `sort` takes its elements. Equal ones keep their order."""
-    positions = _whole_sort("argsort", x, axis, descending).results(with_positions=True)[1]
-    return converted(positions, types.chosen(dtype, types.type_of(positions)))
+    keys = _Sort(*_operand("argsort", x, axis), lambda value: _key(value, descending))
+    return keys.result(with_positions=True, finish=lambda position: position.astype(dtype))
 
 
 def topk(x: object, k: Any, axis: int = -1, largest: bool = True, *, dtype: object = "int64") -> tuple[Tensor, Tensor]:
@@ -170,8 +199,10 @@ def topk(x: object, k: Any, axis: int = -1, largest: bool = True, *, dtype: obje
     d = call.axis(axis, tensor.ndim)
     call.require(count, "ge", 0, "k cannot be negative, but is {0}.")
     call.require(count, "le", shape_of(tensor)[d], "k is {0}, but the axis has only {1} elements.")
-    values, positions = _Sort(call, tensor, d, tidy(count), largest, nan_first=largest).results(with_positions=True)
-    return values, converted(positions, types.chosen(dtype, types.type_of(positions)))
+    keys = _Sort(call, tensor, d, count, lambda value: _key(value, largest, nan_first=largest))
+    positions = keys.result(with_positions=True, finish=lambda position: position)
+    values = call.compute(shape_of(positions), lambda *i: tensor(*replaced(i, d, positions(*i))), "topk_values")
+    return values, converted(positions, parse_dtype(dtype))
 
 
 def searchsorted(a: object, v: object, side: str = "left") -> Tensor:
@@ -186,11 +217,11 @@ def searchsorted(a: object, v: object, side: str = "left") -> Tensor:
         ib = tir.ir_builder.create()
         entries, sought, places = map(ib.buffer_ptr, [*ins, *outs])
         with work_items(ib, [product(shape_of(values))]) as (i,):
-            value = ib.let("value", sought[i].astype(dtype))
+            value = ib.let("value", _key(sought[i].astype(dtype)))
 
             def is_before(position: Any) -> Any:
-                entry = entries[position].astype(dtype)
-                return _precedes(entry, value) if side == "left" else ~_precedes(value, entry)
+                entry = _key(entries[position].astype(dtype))
+                return entry < value if side == "left" else entry <= value
 
             places[i] = _bisect(ib, wide(0), wide(shape_of(table)[0]), is_before)
         return ib.get()

@@ -33,6 +33,7 @@ def test_sorts_of_every_kind():
         xp.argsort(long, stable=True); xp.sort(x, None); xp.sort(x, 0, descending=True) -> -np.sort(-x, 0)
         xp.sort(x[:0])
         xp.sort(x[:, :0]); xp.argsort(x > 0, stable=True); xp.sort(x.astype("float16")); xp.sort(x[:, :1])
+        xp.sort(x > 0, descending=True) -> np.sort(x > 0)[:, ::-1]; xp.sort(x.astype("float64"))
         xp.topk(long, 5000, largest=False)[1] -> np.argsort(long, stable=True)[:5000]; xp.topk(x, 0)[0] -> x[:, :0]
         xp.topk(x, 9)[0] -> np.sort(x)[:, :-10:-1]; xp.searchsorted(xp.sort(x[0]), x); xp.searchsorted(y, x, "right")
         """,
@@ -83,7 +84,7 @@ def test_scatters(target):
         signs = np.where(updates > 0, np.float32(2), np.float32(-1))
         multiplied = ops.scatter(*tensors[:2], batch.tensor(signs), reduce="mul")
         batch.expect("mul", multiplied, scattered(x, rows, signs, np.multiply))
-        batch.like_numpy("xp.bincount(n, minlength=7)")
+        batch.like_numpy("xp.bincount(n, minlength=256)")
 
 
 def test_scatters_of_every_kind():
