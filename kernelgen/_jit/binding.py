@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,6 +35,8 @@ class Parameters:
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         # A call with this many arguments and no keyword is in order already.
         self.count = len(self._positional) if len(self._positional) == len(parameters) else -1
+        # A partial's keywords look like defaults, but it passes them itself, as they are.
+        self._fixed = function.keywords if isinstance(function, functools.partial) else {}
         self._orders: dict[tuple[Any, ...], tuple[list[int], list[Any], tuple[str, ...]]] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -82,6 +85,8 @@ class Parameters:
         except TypeError as error:
             raise _CallError(f"{self._name}{self._signature}: {error}.") from None
         bound.apply_defaults()
+        for name in self._fixed.keys() - names:
+            bound.arguments.pop(name, None)
         positions, defaults = [], list[Any]()
         for value in (*bound.args, *bound.kwargs.values()):
             positions.append(value.position if isinstance(value, _Given) else count + len(names) + len(defaults))

@@ -34,7 +34,7 @@ class Tape:
         if dtype is None:
             return RuntimeFloat(self, position, name)
         self.variables[var := Var(name, dtype, is_from_host=True)] = position
-        return PrimExpr(var)
+        return RuntimeScalar(var)
 
     def derive(self, function: Callable[..., Any], operands: Sequence[Any], dtype: DType | None) -> PrimExpr:
         positions = [x._position if isinstance(x, RuntimeFloat) else self._add(_always(x), []) for x in operands]
@@ -85,7 +85,26 @@ def _unary(function: Callable[[float], float]) -> Any:
     return lambda self: self._tape.derive(function, [self], None)
 
 
-class RuntimeFloat(PrimExpr):
+class RuntimeScalar(PrimExpr):
+    """A NumPy float, or a comparison of floats."""
+
+    __slots__ = ()
+
+    def _required_constant(self) -> NoReturn:
+        name = self.name
+        raise NotConstantError(
+            user_origin(name).explain(
+                f"{name} is a float argument, which has no value until the call, so Python cannot use or test it.",
+                f"Arithmetic and NumPy's functions work: {name} ** -0.5, or np.sqrt({name}) for math.sqrt({name}).",
+                "te.if_then_else and kg.ops.where choose between values.",
+                "To fix its value for a build, bind it with functools.partial before kg.jit.",
+            )
+        )
+
+    __bool__ = __index__ = _required_constant
+
+
+class RuntimeFloat(RuntimeScalar):
     """Stands for a Python float. It takes the type of the tensor or expression that it meets."""
 
     __slots__ = ("_position", "_tape")
@@ -126,15 +145,3 @@ class RuntimeFloat(PrimExpr):
             return NotImplemented
         tensors = [x if isinstance(x, ExprLike) else constant(np.asarray(x)) for x in operands]
         return getattr(operator, _OPERATORS[ufunc.__name__])(*tensors)
-
-    def _required_constant(self) -> NoReturn:
-        name = self.name
-        raise NotConstantError(
-            user_origin(name).explain(
-                f"{name} is a float argument, which has no value until the call, so Python cannot use or test it.",
-                f"Arithmetic and NumPy's functions work: {name} ** -0.5, or np.sqrt({name}) for math.sqrt({name}).",
-                "To fix its value for a build, bind it with functools.partial before kg.jit.",
-            )
-        )
-
-    __bool__ = __index__ = _required_constant

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from kernelgen import ops
 from kernelgen._ir.expr import Var
 from kernelgen._jit.floats import Tape
 from kernelgen._jit.signature import Array, Fixed, Group, Scalar, Size, is_group, regroup
-from kernelgen._origin import user_origin
+from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.constants import constant
 from kernelgen._tensor.declare import compute, placeholder, var
 from kernelgen._tensor.expression import ExprLike, PrimExpr
@@ -35,7 +36,7 @@ class Traced:
         values = [self._stand_in(argument) for argument in arguments]
         split = len(values) - len(keywords)
         # The function's result, with the position of an output in place of each tensor.
-        self.result = self._collect(function(*values[:split], **dict(zip(keywords, values[split:], strict=True))))
+        self.result = self._collect(_run(function, values[:split], dict(zip(keywords, values[split:], strict=True))))
         if not self.outputs:
             raise DefinitionError(
                 user_origin(name).explain(
@@ -110,6 +111,21 @@ def assemble(result: Any, outputs: Sequence[Any]) -> Any:
     if isinstance(result, int):
         return outputs[result]
     return regroup(result, [assemble(x, outputs) for x in result.items]) if isinstance(result, Group) else result.value
+
+
+def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except IndexError as error:
+        if not str(error).startswith("only integers, slices"):  # NumPy's refusal of an index
+            raise
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise DefinitionError(
+            Origin(place.filename, place.lineno or 0, place.line or place.name).explain(
+                "A NumPy array takes only numbers as indices, and not axes or tensors.",
+                "Make it a tensor first, with kg.ops.asarray.",
+            )
+        ) from error
 
 
 def _leaves(arguments: Sequence[Any]) -> Iterator[Any]:

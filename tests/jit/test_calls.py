@@ -306,6 +306,7 @@ MISUSES = {
     "returns a map": lambda: kg.jit(lambda x: map(abs, [x]))(X),
     "placeholder W is not an argument": lambda: kg.jit(lambda x: add(x, te.placeholder((64,), name="W")))(X),
     "variable v is not an argument": lambda: kg.jit(lambda x: mapped(lambda a: a + te.var("v"), x))(X),
+    "Make it a tensor first": lambda: kg.jit(lambda x: te.compute(x.shape, lambda i: x[i] * X[i]))(X),
     "must return a schedule": lambda: kg.jit(add, schedule=lambda outputs: None)(X, X),
 }
 

@@ -1,5 +1,6 @@
 """Python floats are passed at run time, and behave as they do in NumPy."""
 
+import functools
 import math
 
 import numpy as np
@@ -57,8 +58,17 @@ def test_a_device_without_float64_is_given_none():
 
 @pytest.mark.parametrize("use", [math.sqrt, float, int, bool, lambda s: max(s, 1.0), lambda s: 1 if s > 0 else 2])
 def test_python_cannot_use_a_float(use):
-    with pytest.raises(kg.DefinitionError, match=r"known only when the kernel runs|s is a float argument"):
+    with pytest.raises(kg.DefinitionError, match=r"test_floats.py:\d+: s\n  s is a float argument"):
         kg.jit(lambda x, s: mapped(lambda a: a * use(s), x))(random(3), 4.0)
+
+
+def test_a_partial_fixes_a_float():
+    def divide(x, s=1.0, t=1.0):
+        return x / math.sqrt(s) * t
+
+    fixed = kg.jit(functools.partial(divide, s=4.0))
+    assert_array_equal(fixed(random(3)), random(3) / 2)
+    assert_array_equal(fixed(random(3), t=4.0), random(3) * 2)
 
 
 def test_arithmetic_on_the_host_fails_as_python_does():
