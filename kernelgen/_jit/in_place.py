@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelgen._arith.facts import Facts
+from kernelgen._arith.interval import UNBOUNDED, intersect
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.scoped import call_facts
 from kernelgen._arith.simplify import simplify
@@ -19,7 +20,7 @@ from kernelgen._ir import make
 from kernelgen._ir.expr import Address, Buffer, Expr, Var, int_value, is_op
 from kernelgen._ir.program import HostCall, Kernel, Launch, Program, Step, nested_steps
 from kernelgen._ir.signature import bind_parameters
-from kernelgen._ir.stmt import Body, For, If, Stmt, Store
+from kernelgen._ir.stmt import Barrier, Body, For, If, Stmt, Store
 from kernelgen._ir.walk import (
     inner_statements,
     loads,
@@ -54,7 +55,10 @@ def is_safe(program: Program, input: int, output: int) -> bool:
     for axis in sorted(kernel.axes, key=lambda axis: (axis.tag.startswith("block"), axis.tag)):
         body = (For(axis.var, make.ZERO, axis.extent, body, "parallel", axis.origin),)
     is_plain = all(binding.param is binding.source for binding in kernel.bindings if binding.source in (source, result))
-    return is_plain and _Proof(source, result).holds(body, frozenset(), call_facts(program.params, program.checks))
+    fenced = [axis.var for axis in kernel.thread_axes] if _fence(kernel.body, source, result) is not None else []
+    return is_plain and _Proof(source, result, fenced).holds(
+        body, frozenset(), call_facts(program.params, program.checks)
+    )
 
 
 def merge(program: Program, pairs: Sequence[tuple[int, int]]) -> Program:
@@ -68,11 +72,24 @@ def merge(program: Program, pairs: Sequence[tuple[int, int]]) -> Program:
         views = [b for b in kernel.bindings if isinstance(b.source, Buffer) and b.param is not b.source]
         others = [b for b in kernel.bindings if not isinstance(b.source, Buffer)]
         bindings = [replace(b, source=moved.get(b.source, b.source)) for b in views]  # type: ignore[arg-type]
-        return replace(kernel, bindings=(*bindings, *others), body=relocate(kernel.body, moved, lambda _, at: at))
+        fences = {_fence(kernel.body, source, result) for source, result in moved.items()}
+        body = tuple(
+            replace(s, covers_global=True) if isinstance(s, Barrier) and k in fences else s
+            for k, s in enumerate(kernel.body)
+        )
+        return replace(kernel, bindings=(*bindings, *others), body=relocate(body, moved, lambda _, at: at))
 
     params = tuple(param for param in program.params if param not in moved)
     sizes = tuple(replace(rule, buffer=moved.get(rule.buffer, rule.buffer)) for rule in program.sizes)
     return bind_parameters(replace(program, params=params, sizes=sizes, kernels=tuple(map(redirect, program.kernels))))
+
+
+def _fence(body: Body, source: Buffer, result: Buffer) -> int | None:
+    """The position of a barrier that has every read before it and every write after it."""
+    reads = [position for position, stmt in enumerate(body) if source in used_buffers((stmt,))]
+    writes = [position for position, stmt in enumerate(body) if result in written_buffers((stmt,))]
+    between = range(reads[-1] + 1, writes[0]) if reads and writes else ()
+    return next((position for position in between if isinstance(body[position], Barrier)), None)
 
 
 def _buffers(program: Program, step: Step) -> set[object]:
@@ -93,6 +110,8 @@ class _Access(NamedTuple):
 class _Proof(NamedTuple):
     source: Buffer
     result: Buffer
+    # The threads of a block, if they all finish reading before any writes.
+    fenced: Sequence[Var]
 
     def holds(self, body: Body, fixed: frozenset[Var], facts: Facts) -> bool:
         """For one run of `body`, in which the variables of the loops around it are `fixed`."""
@@ -109,6 +128,8 @@ class _Proof(NamedTuple):
             return False
         if isinstance(stmt, If):
             return self.holds(stmt.body, fixed, facts) and self.holds(stmt.otherwise, fixed, facts)
+        if isinstance(stmt, For) and stmt.var in self.fenced:
+            return True
         if isinstance(stmt, For):
             inside = facts.within(stmt.var, stmt.start, stmt.stop)
             return self._keeps_apart(stmt, fixed, inside) and self.holds(stmt.body, fixed | {stmt.var}, inside)
@@ -125,7 +146,7 @@ class _Proof(NamedTuple):
             if not isinstance(each, Store) and not inner_statements(each)
             for b in written_buffers((each,))
         ]
-        return any(buffer in self for buffer in (*pointers, *updated))
+        return any(buffer in (self.source, self.result) for buffer in (*pointers, *updated))
 
     def _keeps_apart(self, loop: For, fixed: frozenset[Var], facts: Facts) -> bool:
         """Whether the element that is touched tells the iteration, so that no two iterations share one."""
@@ -153,6 +174,8 @@ class _Proof(NamedTuple):
             if isinstance(stmt, Store) and stmt.buffer is self.result:
                 yield _Access(stmt.indices, facts)
             inside = facts.within(stmt.var, stmt.start, stmt.stop) if isinstance(stmt, For) else facts
+            if isinstance(stmt, If) and stmt.condition.is_pure and not stmt.otherwise:
+                inside = facts.assume(stmt.condition)
             yield from self._accesses(inner_statements(stmt), inside)
 
 
@@ -198,7 +221,9 @@ def _told_digit(var: Var, fixed: frozenset[Var], indices: Sequence[tuple[Poly, F
         base, rest = (index - Poly({(atom,): stride})).partition(is_fixed)
         high: Mapping[object, int] = {m: factor for m, factor in rest.terms.items() if m and abs(factor) >= span}
         bases.add(base)
-        lows += known.interval(rest.partition(high.__contains__)[1])
+        low = rest.partition(high.__contains__)[1]
+        is_guarded = known.nonnegative(low) and known.positive(-low + abs(stride))
+        lows += intersect(known.interval(low), (0, abs(stride) - 1) if is_guarded else UNBOUNDED)
         period = math.gcd(period, *high.values())
     is_told = len(bases) == 1 and max(lows) - min(lows) < abs(stride) and (period == 0 or period >= span)
     return _digit(atom, var) if is_told else None

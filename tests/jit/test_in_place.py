@@ -109,6 +109,23 @@ def test_automatic_schedules_update_in_place(function, expected, device):
     assert ran_in_place(jitted, x)
 
 
+@pytest.mark.parametrize(("shift", "is_safe"), [(0, True), (1, False)])
+def test_a_block_that_stages_its_rows_may_overwrite_them(shift, is_safe):
+    def staged(outputs):
+        s, [y] = te.create_schedule(outputs), outputs
+        tile = s.cache_read(s.find("x"), "shared", [y])
+        s[y].bind(y.op.axis[0], te.thread_axis("blockIdx.x"))
+        s[tile].compute_at(s[y], y.op.axis[0])
+        for tensor in (y, tile):
+            s[tensor].bind(tensor.op.axis[1], te.thread_axis("threadIdx.x"))
+        return s
+
+    jitted = kg.jit(lambda x: te.compute(x.shape, lambda i, j: x[(i + shift) % 3, 7 - j]), schedule=staged)
+    x = kg.nd.array(random(3, 8), "sim")
+    assert_array_equal(jitted(x, out=x).numpy(), np.roll(random(3, 8), -shift, 0)[:, ::-1])
+    assert ran_in_place(jitted, x) == is_safe
+
+
 def test_symbolic_sizes_can_be_in_place():
     jitted = kg.jit(softmax, dynamic={"x": [0, 1]}, schedule=by_rows)
     for shape in [(5, 9), (2, 3)]:
