@@ -15,13 +15,14 @@ from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen._runtime.scalars import carrier
-from kernelgen._target.processors import host_machine
+from kernelgen._target.processors import host_machine, thread_stack_bytes
 from kernelgen._target.target import Target
 from kernelgen.backends.cpu.compiler import compile_for_host
 from kernelgen.backends.cpu.library import Library
 from kernelgen.errors import DeviceError
 from kernelgen.templates.loader import render
 
+_MOST_LOCAL_BYTES = 2 << 20
 _PREFIX = "kg__"
 
 
@@ -52,7 +53,12 @@ class HostDevice(BackendDevice):
     def __init__(self) -> None:
         name = host_machine() or "host"
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.info = DeviceInfo(name, "", cores, Target({"kind": "c", "device_name": name, "num-cores": cores}))
+        # Scratch on a thread's stack stays in its core's cache from one task to the next. A workspace does not.
+        stack = min(thread_stack_bytes() // 4, _MOST_LOCAL_BYTES)
+        memory = dict.fromkeys(("max_local_memory_per_thread", "max_local_memory_per_block"), stack)
+        self.info = DeviceInfo(
+            name, "", cores, Target({"kind": "c", "device_name": name, "num-cores": cores, **memory})
+        )
 
     def allocate(self, nbytes: int) -> HostMemory:
         try:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-import sys
 from typing import Any
 
 import pyopencl as cl
 
 from kernelgen._runtime.backend import DeviceInfo
+from kernelgen._target.processors import thread_stack_bytes
 from kernelgen._target.target import Target
 
 _MIB = 1 << 20
@@ -47,7 +47,7 @@ def describe(device: cl.Device) -> DeviceInfo:
     if device.type & cl.device_type.CPU:
         lanes = 8 if is_old_pocl(device) else 16
         # The other half is left for spills and for the driver.
-        stack = min(_thread_stack_bytes() // 2, 4 * _MIB)
+        stack = min(thread_stack_bytes() // 2, 4 * _MIB)
         options |= {
             "keys": ["opencl_cpu"],
             "max_vector_lanes": lanes,
@@ -57,14 +57,3 @@ def describe(device: cl.Device) -> DeviceInfo:
         }
     # The specification fixes this form: "OpenCL <major.minor> <anything>".
     return DeviceInfo(name, device.version.split()[1], device.max_compute_units, Target(options))
-
-
-def _thread_stack_bytes() -> int:
-    """The stack of a driver's worker thread, which holds the private data of a whole work-group."""
-    if sys.platform != "linux":
-        return _MIB // 2
-    import resource
-
-    # pthread_create(3): threads get the soft limit, or as little as 2 MiB if there is none.
-    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return 2 * _MIB if limit == resource.RLIM_INFINITY else limit

@@ -96,7 +96,9 @@ def _window(accesses: Sequence[Access], shape: Sequence[Expr], dimensions: range
     for access in accesses:
         position = make.flatten(access.indices[dimensions.start : dimensions.stop], extents)
         spans.append(_SpanFinder(access).find(simplify(position, access.facts)))
-    span = _union(spans, facts)
+    span = _union(spans, facts) or (
+        _clamped(accesses, dimensions.start, extents[0], facts) if len(extents) == 1 else None
+    )
     if span is None:
         return everything
     step = span.step or 1
@@ -104,6 +106,24 @@ def _window(accesses: Sequence[Access], shape: Sequence[Expr], dimensions: range
     if facts.nonnegative(extent - everything.extent):
         return everything
     return Window(dimensions, span.base.expr(), step, extent.expr())
+
+
+def _clamped(accesses: Sequence[Access], dimension: int, extent: Expr, facts: Facts) -> _Span | None:
+    """For reads that are clamped to the tensor: the span that they would have otherwise, moved to touch it."""
+    last, spans = Poly.of(extent) - 1, []
+    for access in accesses:
+        index = simplify(access.indices[dimension], access.facts)
+        while is_op(index, "min", "max"):
+            edge = last if is_op(index, "min") else Poly({})
+            inner = [arg for arg in index.args if Poly.of(arg) != edge]
+            if len(inner) != 1:
+                break
+            index = inner[0]
+        spans.append(_SpanFinder(access).find(index))
+    if (span := _union(spans, facts)) is None:
+        return None
+    base = make.op("min", make.op("max", span.base.expr(), (-span.width).expr()), last.expr())
+    return _Span(Poly.of(simplify(base, facts)), span.width, 1)
 
 
 def _union(spans: Sequence[_Span | None], facts: Facts) -> _Span | None:

@@ -29,7 +29,7 @@ def settle_hints(kernel: Kernel, spilled: Collection[Buffer], capabilities: Capa
 
     body = map_statements(kernel.body, settle)
     unrolled_size(body)
-    return replace(kernel, body=body)
+    return replace(kernel, body=body, streams_stores=kernel.streams_stores and not capabilities.is_gpu)
 
 
 def _obstacle(loop: For, spilled: Collection[Buffer]) -> str | None:

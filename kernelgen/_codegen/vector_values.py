@@ -10,9 +10,10 @@ from collections.abc import Generator
 from kernelgen._arith.facts import Facts, compares_indices
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.simplify import Simplifier
+from kernelgen._codegen.permutes import MAX_STRIDE, strided_load
 from kernelgen._dtype import INDEX, INT32, INT64
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var
+from kernelgen._ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value
 from kernelgen._ir.walk import convert, mentions, postorder, solve, substitute
 from kernelgen._target.capabilities import Capabilities
 
@@ -30,6 +31,10 @@ class VectorValues:
         self._varying.update(node for node in postorder([expr]) if not self._varying.isdisjoint(node.args))
         value = make.broadcast(solve(expr, self._step, self._memo), self._width)
         return value if self._capabilities.has_vector_arithmetic else _without_vector_arithmetic(value)
+
+    def provide(self, node: Expr, vector: Expr) -> None:
+        """Says that the lanes of a scalar expression are already in a vector."""
+        self._memo[node] = vector
 
     def contiguous_base(self, index: Expr) -> Expr | None:
         """The first lane's index, if the others follow it one by one."""
@@ -62,6 +67,13 @@ class VectorValues:
     def _lane_by_lane(self, node: Expr) -> Expr:
         return make.pack([self.at(node, lane) for lane in range(self._width)])
 
+    def _gathered(self, load: Load) -> Expr:
+        base, step = self._line(load.args[0]) or (None, make.ZERO)
+        stride = int_value(step) or 0
+        if self._capabilities.is_gpu or base is None or not 0 < abs(stride) <= min(MAX_STRIDE, self._width // 2):
+            return self._lane_by_lane(load)
+        return strided_load(load.buffer, base, stride, self._width)
+
     def _steps(self, stride: Expr) -> Expr:
         return make.pack([make.op("mul", stride, lane) for lane in range(self._width)])
 
@@ -70,7 +82,7 @@ class VectorValues:
             return node
         if isinstance(node, Load):
             address = self.address(node.buffer, node.args[0])
-            return self._lane_by_lane(node) if address is None else Load(node.buffer, [address])
+            return self._gathered(node) if address is None else Load(node.buffer, [address])
         if not isinstance(node, Op):
             return self._lane_by_lane(node)
         if node.args[0].dtype == INDEX:

@@ -15,6 +15,7 @@ from kernelgen._arith.poly import Poly
 from kernelgen._arith.scoped import inner_facts, with_scoped_bodies
 from kernelgen._arith.simplify import Simplifier, at_least_zero
 from kernelgen._codegen import interior
+from kernelgen._codegen.transpose import Transposer
 from kernelgen._codegen.vector_values import VectorValues
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
@@ -89,9 +90,19 @@ class _Vectorizer:
         for stmt in body:
             if isinstance(stmt, For) and stmt.kind in VECTOR_KINDS:
                 result.extend(self._loop(stmt, facts))
+            elif transposer := Transposer.of(stmt, self.simplify, self.capabilities):
+                self.honoured.add(transposer.vector_loop.var)
+                blocks, rest = transposer.blocks(self._widest((stmt,)), facts)
+                result += [*blocks, *(each for loop in rest for each in self._edge(loop, facts))]
             else:
                 result.append(with_scoped_bodies(stmt, inner_facts(stmt, facts), self.body))
         return tuple(result)
+
+    def _edge(self, stmt: Stmt, facts: Facts) -> Body:
+        """What is left beside transposed blocks."""
+        if isinstance(stmt, For) and stmt.kind in VECTOR_KINDS:
+            return self._loop(stmt, facts)
+        return (with_scoped_bodies(stmt, inner_facts(stmt, facts), self.body),)
 
     def _loop(self, loop: For, facts: Facts) -> Body:
         extent = Poly.of(loop.stop) - loop.start

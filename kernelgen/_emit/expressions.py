@@ -37,6 +37,8 @@ class Uses:
     types: dict[DType, None] = field(default_factory=dict)
     vector_accesses: dict[DType, None] = field(default_factory=dict)
     atomics: dict[DType, None] = field(default_factory=dict)
+    streamed: dict[DType, None] = field(default_factory=dict)
+    has_permutes: bool = False
     instructions: dict[str, None] = field(default_factory=dict)
     # Of vectors: the result's type, and the operand's.
     conversions: dict[tuple[DType, DType], None] = field(default_factory=dict)
@@ -131,6 +133,9 @@ class ExpressionPrinter:
                 return dialect.broadcast(dtype, args[0]), _PREFIX
             case "pack":
                 return dialect.pack(dtype, args), _PREFIX
+            case "permute":
+                self.uses.has_permutes = True
+                return dialect.permute(dtype, args[:2], args[2:]), _ATOM
             case "lane":
                 return dialect.lane(
                     self._operand(texts[first], _ATOM), int_value(node.args[1]), first.dtype.lanes

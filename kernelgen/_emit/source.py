@@ -64,6 +64,7 @@ class _Printer:
         self._definitions: list[str] = [dialect.imported(text) for text in imports]
         # The widest vector, in bytes, through which each buffer of the current kernel is accessed.
         self._alignments: dict[Buffer, int] = {}
+        self._streamed: set[Buffer] = set()
         self._is_in_team = False
 
     def source(self) -> str:
@@ -92,6 +93,8 @@ class _Printer:
         self._alignments = {access.buffer: min(access.dtype.itemsize, self._vector_bytes) for access in vectors}
         addresses = [arg for call in used if isinstance(call, Instruction) for arg in call.args]
         self._alignments |= {a.buffer: 16 for a in addresses if isinstance(a, Address) and a.buffer.scope == "shared"}
+        stored = {store.buffer for store in stores if kernel.streams_stores and store.buffer.scope == "global"}
+        self._streamed = stored - {load.buffer for load in loads(*used)}
         with self._names.scope():
             params = self._parameters(kernel)
             # Some dialects declare shared memory only at the top of a kernel.
@@ -223,5 +226,9 @@ class _Printer:
         if not store.indices or target.dtype.lanes == 1:
             return str(self._dialect.assign(self._expr(target), self._expr(value), operation))
         self._expr.uses.vector_accesses[target.dtype] = None
+        if store.buffer in self._streamed and target.dtype.itemsize in (16, 32, 64):
+            self._expr.uses.streamed[target.dtype] = None
+            address = self._expr(Address(store.buffer, store.indices, True))
+            return str(self._dialect.streaming_store(target.dtype, address, self._expr(value)))
         place = self._names[store.buffer], self._expr(store.indices[0]), store.buffer.scope
         return str(self._dialect.vector_store(target.dtype, *place, self._expr(value), operation))

@@ -9,6 +9,7 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     ramp(base, stride)   base + stride * lane
     pack(a, b, ...)      a vector of scalars
     lane(vector, k)      one lane
+    permute(a, b, k...)  the lanes k of a and then b, as if they were one vector
     shuffle_down(mask, a, k), shuffle(mask, a, k)
                          a in the thread k lanes further along the warp, or in lane k
 """

@@ -70,6 +70,8 @@ class Kernel:
     is_imperative: bool = False
     # On a host's cores, one team of threads runs all of its parallel loops.
     has_team: bool = False
+    # On a CPU, whole vectors that it stores, and never reads, bypass the cache.
+    streams_stores: bool = False
 
     @property
     def grid(self) -> tuple[Expr, ...]:

@@ -31,8 +31,9 @@ MAX_LOOP_NESTING = 80
 def lower_kernel(root: Site, facts: Facts) -> Kernel:
     bounds = KernelBounds(root, facts)
     origin = root.definition.origin
-    has_team = any(pragma.what[0] == "parallel_launch_point" for site in root.members for pragma in site.plan.pragmas)
-    kernel = Kernel("", (), bounds.axes, _nests(bounds), origin, bounds.condition, has_team=has_team)
+    pragmas = {pragma.what[0] for site in root.members for pragma in site.plan.pragmas}
+    kernel = Kernel("", (), bounds.axes, _nests(bounds), origin, bounds.condition)
+    kernel = replace(kernel, has_team="parallel_launch_point" in pragmas, streams_stores="streaming_stores" in pragmas)
     if nesting(kernel.body) > MAX_LOOP_NESTING:
         raise refuse(
             origin, f"Loops are nested more than {MAX_LOOP_NESTING} deep.", "Attach fewer stages inside one another."

@@ -194,7 +194,7 @@ class Schedule:
         packing = Packing(plan, expand(plan.computed(origin)), origin)
         for loop in _listed(loops):
             packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
-        name = f"{producer.name}.{'tiled' if recompute else 'packed'}"
+        name = f"{producer.name.removesuffix('.global')}.{'tile' if recompute else 'packed'}"
         made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name, alone)
         packed = Plan.derived(name, made)
         packed.scope = known_scope, origin

@@ -34,6 +34,7 @@ _PRAGMAS: dict[str, type | None] = {
     "parallel_launch_point": None,
     "parallel_barrier_when_finish": None,
     "parallel_stride_pattern": None,
+    "streaming_stores": None,
 }
 _REFUSED_PRAGMAS = {
     "import_llvm": 'kernelgen generates C, and cannot import LLVM IR. Give the function\'s source to "import_c".',
@@ -263,7 +264,8 @@ class Stage:
         writes unrolled loops out. "import_c" supplies source for `call_extern`. On a host's cores,
         "parallel_launch_point" keeps one team of threads for all the parallel loops, which wait for
         each other as "parallel_barrier_when_finish" asks; "parallel_stride_pattern" deals a loop's
-        iterations to the threads in turn. "tensor_core" runs a reduction loop on matrix instructions.
+        iterations to the threads in turn. On a CPU, "streaming_stores" writes the kernel's output past the cache.
+        "tensor_core" runs a reduction loop on matrix instructions.
         """
         origin = self._call("pragma", var, pragma_type)
         axis, name = self._plan.leaf(var, origin), str(pragma_type).strip().lower().removeprefix("pragma_")

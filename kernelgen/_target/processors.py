@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,17 @@ def host_features() -> frozenset[str]:
     except OSError:
         return frozenset()
     return frozenset(listed.partition(":")[2].split())
+
+
+def thread_stack_bytes() -> int:
+    """The stack of a worker thread on this machine, which holds a kernel's local memory."""
+    if sys.platform != "linux":
+        return 1 << 19
+    import resource
+
+    # pthread_create(3): threads get the soft limit, or as little as 2 MiB if there is none.
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return 2 << 20 if limit == resource.RLIM_INFINITY else limit
 
 
 def _machine_named(text: str) -> str:

@@ -27,11 +27,15 @@ def fusion_limits() -> Limits:
 
 
 def elementwise(s: Schedule, kernel: Kernel) -> None:
-    schedule_elements(Part.alone(s, kernel))
+    part = Part.alone(s, kernel)
+    schedule_elements(part)
+    part.stream()
 
 
 def reduction(s: Schedule, kernel: Kernel) -> None:
-    schedule_reduction(Part.alone(s, kernel))
+    part = Part.alone(s, kernel)
+    schedule_reduction(part)
+    part.stream()
 
 
 def contraction(s: Schedule, kernel: Kernel) -> None:

@@ -13,7 +13,7 @@ from kernelgen._autoschedule.cpu.part import (
     Loop,
     Part,
     Place,
-    even_size,
+    dividing_size,
     fuse,
     loop_over,
     order,
@@ -92,7 +92,7 @@ class _Contraction:
         order(stage, [*outer, *inner])
         leaves = stage.leaf_iter_vars
         total = first_tensor(s.pack(self._core, "global", part.unit.tensor, leaves, recompute=True))
-        part.spread(outer, inner, part.unit.points // 4)
+        part.spread(outer, inner, part.unit.points // 4, are_tasks=True)
         task, leading = part.place(), len(leaves) - len(inner)
         stage.unroll(rows.var)
         stage.vectorize(columns.var)
@@ -117,7 +117,7 @@ class _Contraction:
         if panel_bytes > machine.second_cache * 3 // 4 or not all(loop.is_fixed for loop in self._reduced):
             steps = part.choose("depth", 1024, [256, 512, 1024, 2048]) // size_of(self._reduced[1:])
             first = self._reduced[0]
-            depth = even_size(first.extent, steps, 4 if steps > 16 else 1) if first.is_fixed else max(steps, 1)
+            depth = dividing_size(first.extent, steps, 4 if steps > 16 else 1) if first.is_fixed else max(steps, 1)
             panel_bytes = depth * size_of(self._reduced[1:]) * row_bytes
         most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)
         row_tiles = size_of(row_loops)

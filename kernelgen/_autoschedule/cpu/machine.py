@@ -24,6 +24,7 @@ class Machine:
     # Sizes that nearly every core has.
     first_cache: int = 32 * _KIB
     second_cache: int = 512 * _KIB
+    last_cache: int = 32 * _KIB * _KIB
     # Work on fewer points than this is done before another core could be told of it.
     serial_work: int = 16 * _KIB
 

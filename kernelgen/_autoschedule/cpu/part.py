@@ -55,8 +55,7 @@ def split_into(stage: Stage, loop: Loop, parts: int) -> tuple[Loop, Loop]:
     """About `parts` outer iterations, with no tail if a divisor is near."""
     factor = -(-loop.extent // parts)
     if loop.is_fixed:
-        divisors = (each for each in range(factor, max(factor - 4096, factor // 2), -1) if loop.extent % each == 0)
-        return split(stage, loop, next(divisors, factor))
+        return split(stage, loop, dividing_size(loop.extent, factor))
     outer, inner = stage.split(loop.var, nparts=parts)
     return Loop(outer, parts, True), Loop(inner, factor, False)
 
@@ -68,6 +67,12 @@ def order(stage: Stage, loops: Sequence[Loop]) -> None:
     moved = [new for old, new in zip(stage._plan.leaves, wanted, strict=True) if old is not new]
     if moved:
         stage.reorder(*(axis.public for axis in moved))
+
+
+def dividing_size(extent: int, most: int, multiple: int = 1) -> int:
+    """A size that leaves no tail if there is one over half of `most`, and otherwise `even_size`."""
+    sizes = range(min(most, extent) // multiple * multiple, max(most // 2, most - 4096 * multiple), -multiple)
+    return next((size for size in sizes if extent % size == 0), even_size(extent, most, multiple))
 
 
 def even_size(extent: int, most: int, multiple: int = 1) -> int:
@@ -144,19 +149,29 @@ class Part:
         order(self.stage, [self.loops[axis] for run in runs for axis in run])
         return [fuse(self.stage, [self.loops[axis] for axis in run]) for run in runs]
 
-    def spread(self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None) -> None:
-        """Orders the loops, and deals the outer ones to the cores."""
+    def spread(
+        self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None, are_tasks: bool = False
+    ) -> None:
+        """Orders the loops, and deals the outer ones to the cores: all of them if they `are_tasks`, else enough."""
         stage = self.stage
         order(stage, [*outer, *inner])
         tasks = self.machine.tasks(self.work if work is None else work) if self.tile is None else 1
         if tasks > 1 and (size_of(outer) > 1 or not all(loop.is_fixed for loop in outer)):
             tasks = self.choose("tasks", tasks, [self.machine.cores * n for n in (1, 2, 4, 8, 32)])
             count = next((n for n in range(1, len(outer)) if _is_plenty(outer[:n], tasks)), len(outer))
-            first = [fuse(stage, outer[:count])]
-            if first[0].extent > 2 * tasks or not first[0].is_fixed:
+            first = [fuse(stage, outer if are_tasks else outer[:count])]
+            if first[0].extent > (8 if are_tasks else 2) * tasks or not first[0].is_fixed:
                 first = list(split_into(stage, first[0], tasks))
             stage.parallel(first[0].var)
         self._inner_count = len(inner)
+
+    def stream(self) -> None:
+        """An output that no cache could keep goes straight to memory, which spares reading it first."""
+        unit, loops = self.unit, self.stage.leaf_iter_vars
+        is_fixed = all(loop_over(unit, axis).is_fixed for axis in unit.axes)
+        is_large = is_fixed and unit.elements * unit.itemsize >= self.machine.last_cache
+        if unit.elements * unit.itemsize > self.machine.second_cache and self.choose("streaming", is_large, [0, 1]):
+            self.stage.pragma(loops[0], "streaming_stores")
 
     def place(self) -> Place:
         """Just around the inner loops of `spread`."""

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelgen._autoschedule.analysis import first_tensor
-from kernelgen._autoschedule.cpu.part import Loop, Part, even_size, fuse, loop_over, order, size_of, split
+from kernelgen._autoschedule.cpu.part import (
+    Loop,
+    Part,
+    dividing_size,
+    even_size,
+    fuse,
+    loop_over,
+    order,
+    size_of,
+    split,
+)
 from kernelgen._ir import make
 from kernelgen._ir.expr import is_op
 from kernelgen._ir.walk import postorder
@@ -62,8 +72,7 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
 
 def _block_size(loop: Loop, most: int) -> int:
     """A divisor if one is near, and otherwise a size that whole vectors fill."""
-    divisors = (size for size in range(most, most // 2, -max(most // 64, 1)) if loop.extent % size == 0)
-    return next(divisors, most) if loop.is_fixed else most
+    return dividing_size(loop.extent, most, max(most // 64, 1)) if loop.is_fixed else most
 
 
 def _group(stage: Stage, count: int | None) -> IterVar:

@@ -60,7 +60,8 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     pieces = unit.elements // row * max(row * unit.itemsize // _STRIP_BYTES, 1)
     is_fixed = all(int_value(unit.exact_extent(axis)) is not None for axis in unit.reduced)
     parts = machine.tasks(part.work // 4) if is_fixed else machine.tasks(part.work * machine.serial_work)
-    parts = min(parts, unit.size(unit.reduced) // 32)
+    # Each task streams several pieces at once.
+    parts = min(parts * (1 if across else 4), unit.size(unit.reduced) // 32)
     if part.tile is not None or part.kernel._is_helper or pieces >= 4 * machine.cores or parts < 2 * pieces:
         return False
     stage = part.s[unit.core]

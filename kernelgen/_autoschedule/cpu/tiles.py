@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernelgen._autoschedule.cpu.contractions import schedule_contraction
 from kernelgen._autoschedule.cpu.elements import schedule_elements
-from kernelgen._autoschedule.cpu.part import Loop, Part, Place, even_size, loop_over, split
+from kernelgen._autoschedule.cpu.part import Loop, Part, Place, dividing_size, even_size, loop_over, split
 from kernelgen._autoschedule.cpu.reductions import schedule_reduction
 from kernelgen._autoschedule.groups import Group, Tile
 from kernelgen._autoschedule.kernel import Kernel
@@ -35,6 +35,7 @@ def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
         s[unit.tensor].compute_at(*place)
     for unit in group.units:
         _schedule(_part(whole, group, unit, tile, place, loops if unit is root else None))
+    whole.stream()
 
 
 def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops: dict[Axis, Loop] | None) -> Part:
@@ -81,12 +82,7 @@ def _tile(whole: Part, group: Group) -> Tile:
     for axis in reversed(group.tile_axes):
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
             tile[axis] = min(2 * tile[axis], root.extents[axis])
-    return {a: n if a is root.axes[-1] else _evened(root.extents[a], n) for a, n in tile.items()}
-
-
-def _evened(extent: int, size: int) -> int:
-    divisors = (each for each in range(size, size * 3 // 4, -1) if extent % each == 0)
-    return next(divisors, even_size(extent, size))
+    return {a: n if a is root.axes[-1] else dividing_size(root.extents[a], n) for a, n in tile.items()}
 
 
 def _size(group: Group, tile: Tile) -> int:
