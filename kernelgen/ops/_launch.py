@@ -13,7 +13,7 @@ from typing import Any
 from kernelgen import te
 from kernelgen._target.target import Target
 from kernelgen._tensor.builder import IRBuilder
-from kernelgen.ops._sizes import Shape, Size, ceildiv, product, tidy, unflatten
+from kernelgen.ops._sizes import Shape, Size, ceildiv, product, tidy, unflatten, wide
 
 _THREADS = 128
 
@@ -32,13 +32,15 @@ def work_items(ib: IRBuilder, shape: Sequence[Size], is_long: bool = False) -> I
         ib.scope_attr(block, "thread_extent", tidy(ceildiv(count, threads)))
         ib.scope_attr(thread, "thread_extent", threads)
         item = wide(block) * threads + thread
-        with ib.if_scope(item < count):
+        with ib.if_scope(item < wide(count)):
             yield unflatten(item, shape)
 
 
-def wide(size: Size) -> Any:
-    """As int64, so that arithmetic with it cannot wrap."""
-    return te.const(size, "int64") if isinstance(size, int) else size.astype("int64")
+def kept(ib: IRBuilder, name: str, value: Size) -> Any:
+    """Computed once. `ib.let` would spell an expression of indices out again in every subscript of a loop."""
+    cell = ib.allocate("int64", 1, name, "local")
+    cell[0] = wide(value)
+    return ib.let(name, cell[0])
 
 
 def around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:

@@ -13,7 +13,7 @@ from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._sizes import flatten, index, product, shape_of
+from kernelgen.ops._sizes import flatten, index, is_known, product, shape_of, wide
 
 product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "prod")
 
@@ -30,7 +30,7 @@ class Reducing:
         self.x = self.call.tensor(x)
         self.dtype, self.shape = types.type_of(self.x), shape_of(self.x)
         self.axes = sorted(self.call.axes(axis, self.x.ndim))
-        self.count = product(self.shape[d] for d in self.axes)
+        self.count = wide(product(self.shape[d] for d in self.axes))
         self._kept = [d for d in range(self.x.ndim) if keepdims or d not in self.axes]
         self.reduced_shape = [1 if d in self.axes else self.shape[d] for d in self._kept]
 
@@ -193,10 +193,11 @@ def _position(name: str, x: object, axis: Axes, keepdims: bool, last: bool, dtyp
     if not r.axes:
         return r.finish(lambda *i: te.const(0, result))
     # Narrow positions take half the lanes and registers.
-    counter = value_type(index(r.count))
+    sizes = [r.shape[d] for d in r.axes]
+    counter = value_type(index(product(sizes))) if len(sizes) == 1 or is_known(*sizes) else INT64
 
     def term(*i: Any) -> Any:
-        return flatten([i[d].astype(counter) for d in r.axes], [r.shape[d] for d in r.axes]), r.x(*i)
+        return flatten([i[d].astype(counter) for d in r.axes], sizes).astype(counter), r.x(*i)
 
     found = r.reduce(position_reducer(name, name == "argmax", last), term, f"{name}_search")
     return r.finish(lambda *i: found(*i).astype(result))

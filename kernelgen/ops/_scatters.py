@@ -14,7 +14,7 @@ from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import asarray, converted, is_scalar
 from kernelgen.ops._indexing import from_the_end, index_tensor
-from kernelgen.ops._launch import is_for_cpu, wide, work_items
+from kernelgen.ops._launch import is_for_cpu, work_items
 from kernelgen.ops._reductions import identity_of, product_of
 from kernelgen.ops._shapes import broadcast_to
 from kernelgen.ops._sizes import (
@@ -32,6 +32,7 @@ from kernelgen.ops._sizes import (
     shape_of,
     tidy,
     unflatten,
+    wide,
 )
 
 _REDUCERS: dict[str, Any] = {"add": te.sum, "mul": product_of, "min": te.min, "max": te.max}

@@ -9,9 +9,10 @@ from typing import Any
 from kernelgen import te
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.simplify import simplify
+from kernelgen._dtype import INT64
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, int_value
-from kernelgen._tensor.expression import index_of, value_of
+from kernelgen._tensor.expression import PrimExpr, index_of, node_of, value_of
 from kernelgen._tensor.tensor import Tensor
 
 # An int or a PrimExpr.
@@ -38,6 +39,12 @@ def tidy(size: object, sizes: Iterable[Size] = ()) -> Size:
         return size
     facts = Facts().assume(make.all_of(make.op("ge", index(each), 0) for each in sizes))
     return _size(simplify(index(size), facts))
+
+
+def wide(value: Any) -> Any:
+    """An integer as int64. Arithmetic on sizes is exact, where as an int32 value it would wrap."""
+    node = node_of(value)
+    return PrimExpr(make.cast(index(value) if node.is_pure else node, INT64))
 
 
 def is_known(*sizes: Size) -> bool:

@@ -17,7 +17,7 @@ from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._launch import is_for_cpu, wide, work_items
+from kernelgen.ops._launch import is_for_cpu, kept, work_items
 from kernelgen.ops._shapes import ravel
 from kernelgen.ops._sizes import (
     Size,
@@ -30,6 +30,7 @@ from kernelgen.ops._sizes import (
     product,
     replaced,
     shape_of,
+    wide,
 )
 
 _RUN = 16
@@ -131,14 +132,15 @@ class _Sort:
 
     def _merge_runs(self, ib: IRBuilder, passes_done: Any, arrays: list[Any]) -> None:
         keys, length, wanted = arrays[0], wide(self._length), wide(self._wanted)
-        width, piece = wide(_RUN) << passes_done, 4096 if is_for_cpu() else 16
+        width, piece = wide(_RUN) << passes_done, 512 if is_for_cpu() else 16
         shape = self._lines, ceildiv(length, 2 * width), ceildiv(te.min(2 * width, wanted), piece)
         with work_items(ib, shape) as (line, pair, part):
-            first, done = pair * 2 * width, part * piece
-            left = self._start(passes_done, line) + first
-            right, out = left + width, self._start(passes_done + 1, line) + first
-            lefts, rights = (te.max(te.min(length - first - gap, width, wanted), 0) for gap in (0, width))
-            stop = te.min(done + piece, lefts + rights, wanted)
+            first, done = kept(ib, "first", pair * 2 * width), kept(ib, "done", part * piece)
+            left = kept(ib, "left", self._start(passes_done, line)) + first
+            right, out = left + width, kept(ib, "out", self._start(passes_done + 1, line)) + first
+            lefts = ib.let("lefts", te.min(length - first, width, wanted))
+            rights = ib.let("rights", te.max(te.min(length - first - width, width, wanted), 0))
+            stop = ib.let("stop", te.min(done + piece, lefts + rights, wanted))
             with ib.if_scope(done < stop):
 
                 def is_taken(count: Any) -> Any:
@@ -146,11 +148,12 @@ class _Sort:
 
                 taken = ib.allocate("int64", 1, "taken", "local")
                 taken[0] = _bisect(ib, te.max(done - rights, 0), te.min(done, lefts), is_taken)
-                last = te.if_then_else(rights > 0, right + rights - 1, left)
+                last = ib.let("last", te.if_then_else(rights > 0, right + rights - 1, left))
                 with ib.for_range(done, stop, "k", "int64") as k:
                     # A run that is used up is read at its end, and arithmetic chooses: a branch would be a coin toss.
                     a = ib.let("a", taken[0])
-                    here, there = left + te.min(a, lefts - 1), te.min(right + k - a, last)
+                    here = ib.let("here", left + te.min(a, lefts - 1))
+                    there = ib.let("there", te.min(right + k - a, last))
                     is_less = _count(keys[there] < keys[here])
                     is_right = ib.let("is_right", _count(a >= lefts) | _count(k - a < rights) & is_less)
                     at = ib.let("at", here + is_right * (there - here))

@@ -16,7 +16,7 @@ from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import is_scalar
-from kernelgen.ops._sizes import broadcast_read, flatten, shape_of
+from kernelgen.ops._sizes import broadcast_read, flatten, shape_of, wide
 
 __all__ = ["bernoulli", "bits", "integers", "normal", "split", "uniform"]
 
@@ -85,7 +85,7 @@ def _drawn(call: Call, seed: Any, shape: Any, element: Callable[..., Any], *para
         call.broadcast_to(shape_of(tensor), sizes, "A parameter")
 
     def at(*i: Any) -> Any:
-        draw = _Draw(key, flatten([index.astype(INT64) for index in i], sizes))
+        draw = _Draw(key, flatten([index.astype(INT64) for index in i], list(map(wide, sizes))))
         return element(draw, *(broadcast_read(value, i) if isinstance(value, Tensor) else value for value in given))
 
     return call.compute(sizes, at)
