@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,12 @@ from kernelgen._ir.walk import postorder, variables
 from kernelgen._tensor import arithmetic, promote
 from kernelgen._tensor.promote import Operand
 from kernelgen.errors import DefinitionError
+
+
+def whole_operation(name: str) -> Callable[..., Any]:
+    """A function of `kernelgen.ops`. That package is built on this one, so it is found by name when first needed."""
+    function: Callable[..., Any] = getattr(importlib.import_module("kernelgen.ops"), name)
+    return function
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object], PrimExpr]:
@@ -35,8 +42,9 @@ class ExprLike:
     """Anything that can stand in an expression."""
 
     __slots__ = ()
-    # Makes a NumPy scalar on the left defer to the reflected operator.
-    __array_ufunc__: Any = None
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **options: object) -> Any:
+        return whole_operation("_numpy_ufunc")(ufunc, method, inputs, options)
 
     def _as_node(self) -> Expr:
         raise DefinitionError(f"{self!r} is not a value.")

@@ -13,9 +13,9 @@ from kernelgen._ir.program import Check
 from kernelgen._origin import Origin
 from kernelgen._tensor.axis import IterVar
 from kernelgen._tensor.definition import Definition
-from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of
+from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of, whole_operation
 from kernelgen._tensor.reducers import Reduce
-from kernelgen._tensor.whole import Whole, is_in_element, is_negative, selects_many, uses_an_axis, whole_operation
+from kernelgen._tensor.whole import Whole, is_in_element, is_negative, selects_many, uses_an_axis
 from kernelgen.errors import DefinitionError
 
 

@@ -1,13 +1,9 @@
-"""NumPy's operators and methods on whole tensors.
-
-Each one is a function of `kernelgen.ops`. That package is built on tensors, so it is found by name when first needed.
-"""
+"""NumPy's operators and methods on whole tensors. Each one is a function of `kernelgen.ops`."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,7 +13,7 @@ import numpy as np
 from kernelgen._ir.walk import variables
 from kernelgen._origin import user_origin
 from kernelgen._tensor import promote
-from kernelgen._tensor.expression import ExprLike, NotConstantError, PrimExpr
+from kernelgen._tensor.expression import ExprLike, NotConstantError, PrimExpr, whole_operation
 from kernelgen.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -35,11 +31,6 @@ def defining_an_element() -> Iterator[None]:
         yield
     finally:
         _in_element.reset(token)
-
-
-def whole_operation(name: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = getattr(importlib.import_module("kernelgen.ops"), name)
-    return function
 
 
 def uses_an_axis(value: object) -> bool:
@@ -201,9 +192,6 @@ class Whole(ExprLike):
     def __array__(self, *args: object, **options: object) -> Any:
         rule = "A tensor holds no values, so NumPy cannot make an array of it."
         raise DefinitionError(user_origin(self.name).explain(rule, "Use the functions of kg.ops."))
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
-        return whole_operation("_numpy_ufunc")(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         return whole_operation("_numpy_function")(function, args, options)

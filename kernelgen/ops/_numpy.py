@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._tensor import promote
+from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen.ops._call import Call
 
 # Where NumPy's name is not ours, by module.
@@ -24,6 +26,13 @@ _NAMES = {
     "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose"},
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
+# A NumPy scalar on the left of an operator arrives as one of these.
+_REFLECTED = {
+    **{"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "floor_divide": "rfloordiv"},
+    **{"remainder": "rmod", "power": "rpow", "left_shift": "rlshift", "right_shift": "rrshift"},
+    **{"bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq", "not_equal": "ne"},
+    **{"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"},
+}
 _PROPERTIES = ("shape", "ndim", "size")
 # `np.resize` repeats elements, where ours interpolates.
 _DIFFERENT = ("resize",)
@@ -50,7 +59,12 @@ def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[s
 
 
 def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    name = ufunc.__name__
+    name, first, last = ufunc.__name__, inputs[0], inputs[-1]
+    if name in _REFLECTED and method == "__call__" and not options and promote.number(first) is not None:
+        return getattr(last, f"__{_REFLECTED[name]}__")(first)
+    known = [x._constant() if isinstance(x, PrimExpr) else None if isinstance(x, ExprLike) else x for x in inputs]
+    if all(value is not None for value in known) and not options:
+        return getattr(ufunc, method)(*known)  # as in np.sqrt(x.shape[0])
     if method == "__call__":
         return _apply(Call(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
     return _apply(Call(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})

@@ -40,14 +40,12 @@ class _Axis(NamedTuple):
     def coordinate(self, mode: str, i: Any) -> tuple[Any, Any]:
         """The place of an output in the input, as a numerator and a denominator."""
         old, new, up, down = self[1:]
-        is_small = is_known(*self) and (old + new + 8) * (up + down) * max(down, 8) < 2**31
+        is_small = is_known(*self) and (old + new + 8) * (up + down) * 8 + old * new < 2**31
         i = i if is_small else i.astype("int64")
         if mode == "asymmetric":
             return i * down, up
         if mode == "align_corners":
-            # The last output is at `old * scale - 1`, which need not be whole.
-            span = new - 1 if same(down, old) else old * up - down
-            return i * (old - 1) * (1 if same(down, old) else down), greatest(span, 1)
+            return i * (old - 1), greatest(new - 1, 1)
         if mode == "half_pixel_symmetric":
             return (2 * i + 1 - new) * down + (old - 1) * up, 2 * up
         centered = (2 * i + 1) * down - up

@@ -67,6 +67,7 @@ def test_numpy_functions_take_tensors():
         np.where(a > 0, a, 0); np.concatenate([a, a], 1); np.clip(a, a_min=0, a_max=1); np.dot(a, a.T); np.add.reduce(a)
         np.transpose(a); np.reshape(a, (-1,)); np.linalg.norm(a, axis=1); np.linalg.norm(a); np.einsum("ij,kj", a, a)
         np.zeros_like(a) + np.shape(a)[1]; np.matmul(a, a[0]); np.eye(3, dtype="float32") @ a; np.abs(a[1])
+        a / float(np.sqrt(a.shape[1])); np.float32(1) - np.exp(a[0, 0]) * a
         """,
         a=normal(3, 4),
     )

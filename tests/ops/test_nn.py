@@ -182,6 +182,8 @@ def test_resize(F):
             -> F.interpolate(x, (1, 9), mode="bilinear", align_corners=True)
         xp.resize(x, (11, 4), "cubic") -> F.interpolate(x, (11, 4), mode="bicubic")
         xp.resize(x, scales=(2, 0.5)) -> F.interpolate(x, (14, 3), mode="bilinear")
+        xp.resize(x, scales=(0.6, 1.7), coordinates="align_corners")
+            -> F.interpolate(x, (4, 10), mode="bilinear", align_corners=True)
         xp.resize(last(x), 5, axes=(1, 2)) -> last(F.interpolate(x, (5, 5), mode="bilinear"))
         xp.resize(x, (2, 9), antialias=True, exclude_outside=True)
             -> F.interpolate(x, (2, 9), mode="bilinear", antialias=True)
