@@ -17,11 +17,10 @@ def with_ties(*shape):
 def test_sorts(target):
     like_numpy(
         """
-        xp.sort(x); xp.argsort(t, 1, stable=True); xp.argsort(x, descending=True) -> np.argsort(-x, stable=True)
+        xp.argsort(t, 1, descending=True) -> np.argsort(-t, 1, stable=True)
         xp.topk(i, 20) -> (-np.sort(-i)[:20], np.argsort(-i, stable=True)[:20])
         """,
         target,
-        x=with_ties(2, 75),
         t=with_ties(2, 37, 3),
         i=integers(150, dtype="int8"),
     )
@@ -30,10 +29,11 @@ def test_sorts(target):
 def test_sorts_of_every_kind():
     like_numpy(
         """
-        xp.argsort(long, stable=True); xp.sort(x, None); xp.sort(x, 0, descending=True) -> -np.sort(-x, 0)
+        xp.argsort(long, stable=True); xp.sort(x.astype("float64"), None)
+        xp.sort(x, 0, descending=True) -> -np.sort(-x, 0)
         xp.sort(x[:0])
         xp.sort(x[:, :0]); xp.argsort(x > 0, stable=True); xp.sort(x.astype("float16")); xp.sort(x[:, :1])
-        xp.sort(x > 0, descending=True) -> np.sort(x > 0)[:, ::-1]; xp.sort(x.astype("float64"))
+        xp.sort(x > 0, descending=True) -> np.sort(x > 0)[:, ::-1]
         xp.topk(long, 5000, largest=False)[1] -> np.argsort(long, stable=True)[:5000]; xp.topk(x, 0)[0] -> x[:, :0]
         xp.topk(x, 9)[0] -> np.sort(x)[:, :-10:-1]; xp.searchsorted(xp.sort(x[0]), x); xp.searchsorted(y, x, "right")
         """,

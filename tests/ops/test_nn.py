@@ -14,9 +14,9 @@ def F(request):
     return types.SimpleNamespace(**NUMPY) if request.param == "numpy" else Torch()
 
 
-def check(F, expressions, target=None, symbolic=None, **arrays):
+def check(F, expressions, symbolic=None, **arrays):
     """Each line is `ours -> oracle`."""
-    with Batch(target, nn=ops.nn, F=F, **arrays) as batch:
+    with Batch(nn=ops.nn, F=F, **arrays) as batch:
         for name, shape in (symbolic or {}).items():
             batch.tensor(arrays[name], shape)
         batch.like_numpy(expressions)
