@@ -15,6 +15,7 @@ from kernelgen.errors import KernelgenWarning
 
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _is_automatic = contextvars.ContextVar("kernelgen_automatic", default=False)
+_attribution: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("kernelgen_attribution", default=None)
 
 
 class Origin(NamedTuple):
@@ -54,8 +55,20 @@ def automatic_calls() -> Iterator[None]:
         _is_automatic.reset(token)
 
 
+@contextlib.contextmanager
+def attributed_to(origin: Origin) -> Iterator[None]:
+    """The calls inside it carry out what the user asked for earlier, at `origin`."""
+    token = _attribution.set(origin)
+    try:
+        yield
+    finally:
+        _attribution.reset(token)
+
+
 def user_origin(action: str) -> Origin:
     """The innermost caller outside kernelgen."""
+    if origin := _attribution.get():
+        return origin
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
         frame = frame.f_back
