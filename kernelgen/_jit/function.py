@@ -25,6 +25,9 @@ from kernelgen._schedule.replay import replay, trace_to_json
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.constants import constant
+from kernelgen._tuning.log import Log, PathLike, Record
+from kernelgen._tuning.lookup import replayed, tuned_schedule
+from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
 
@@ -40,6 +43,8 @@ class _Memory:
         self.calls: dict[tuple[Any, ...], Call] = {}
         self.specialisations: MemoryCache[Specialisation] = MemoryCache(MAX_SIGNATURES)
         self.lock = threading.RLock()
+        # What `kg.tune` has chosen, by definition and device.
+        self.tuned: dict[tuple[str, Device], Record] = {}
 
 
 class Jitted:
@@ -48,12 +53,17 @@ class Jitted:
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Callable[..., Any], target: Any, dynamic: Any, schedule: Scheduler | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], target: Any, dynamic: Any, schedule: Scheduler | None, log: PathLike | None
+    ) -> None:
         if not callable(function):
             raise ArgumentError(f"kg.jit takes a function, not {function!r}. Give a target as kg.jit(target=...).")
         self.__name__ = self.__qualname__ = getattr(getattr(function, "func", function), "__name__", "function")
         functools.update_wrapper(self, function)
+        if schedule is not None and log is not None:
+            raise ArgumentError(f"{self.__name__} takes its schedule from schedule= or from log=, and not from both.")
         self._function, self._scheduler = function, schedule
+        self._log = None if log is None else Log(log).path
         self._target = target if target is None or isinstance(target, Device) else Target(target)
         self._memory = _Memory(parameters := Parameters(function, self.__name__))
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
@@ -139,7 +149,7 @@ class Jitted:
         return calls.setdefault(key, call)
 
     def _specialise(
-        self, described: Sequence[Any], keywords: tuple[str, ...], home: Device | None
+        self, described: Sequence[Any], keywords: tuple[str, ...], home: Device | None, is_tuning: bool = False
     ) -> tuple[Specialisation, Signature]:
         memory = self._memory
         signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic)
@@ -149,14 +159,29 @@ class Jitted:
 
         def trace() -> Specialisation:
             with self._target_on(where) as target:
-                return Specialisation(
-                    Traced(self._function, self.__name__, signature.arguments, keywords), self._scheduler, target, where
-                )
+                traced = Traced(self._function, self.__name__, signature.arguments, keywords)
+                return Specialisation(traced, Task.schedule if is_tuning else self._schedule_of, target, where)
 
+        if is_tuning:
+            return contextvars.copy_context().run(trace), signature
         key, known = (signature.arguments, keywords, where), memory.specialisations
         with memory.lock:
             # In a copy of the context, an interrupt cannot leave the target in force.
             return known.get(key) or known.put(key, contextvars.copy_context().run(trace)), signature
+
+    def _schedule_of(self, task: Task) -> Schedule:
+        if self._scheduler is not None:
+            return self._scheduler(list(task.outputs))
+        if self._memory.tuned and (choice := self._memory.tuned.get((task.definition, task.device))):
+            return task.schedule() if choice.trace is None else replayed(choice, task)
+        return (tuned_schedule(Log(self._log), task) if self._log else None) or task.schedule()
+
+    def _adopt(self, task: Task, choice: Record) -> None:
+        memory = self._memory
+        with memory.lock:
+            memory.tuned[task.definition, task.device] = choice
+            memory.specialisations = MemoryCache(MAX_SIGNATURES)
+            memory.calls = {}
 
     def _device(self, homes: Mapping[Device, str]) -> Device:
         """Where a call runs, given the devices of its arrays that are not on the host."""
@@ -192,6 +217,7 @@ def jit(
     *,
     dynamic: Mapping[str, Any] | None = None,
     schedule: Scheduler | None = None,
+    log: PathLike | None = None,
 ) -> Jitted: ...
 @overload
 def jit(
@@ -200,6 +226,7 @@ def jit(
     *,
     dynamic: Mapping[str, Any] | None = None,
     schedule: Scheduler | None = None,
+    log: PathLike | None = None,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -207,12 +234,14 @@ def jit(
     *,
     dynamic: Mapping[str, Any] | None = None,
     schedule: Scheduler | None = None,
+    log: PathLike | None = None,
 ) -> Any:
     """Makes a function of tensors into one of arrays, which is traced and built once for each signature.
 
     Without a target it runs where its arguments live. `dynamic` keeps axes symbolic, as in `{"x": [0]}`, or
-    `{"x": {0: "n"}, "y": {0: "n"}}` for sizes that are the same. `schedule(outputs)` replaces `auto_schedule`.
+    `{"x": {0: "n"}, "y": {0: "n"}}` for sizes that are the same. `schedule(outputs)` replaces `auto_schedule`,
+    and so does the winner in a `log` that `kg.tune` has written.
     """
     if fn is None:
-        return functools.partial(jit, target=target, dynamic=dynamic, schedule=schedule)
-    return Jitted(fn, target, dynamic, schedule)
+        return functools.partial(jit, target=target, dynamic=dynamic, schedule=schedule, log=log)
+    return Jitted(fn, target, dynamic, schedule, log)

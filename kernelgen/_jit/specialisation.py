@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelgen._autoschedule.driver import schedule_automatically
 from kernelgen._cached_build import CachedBuild
 from kernelgen._ir.expr import Var, int_value
 from kernelgen._ir.walk import variables
@@ -21,6 +20,7 @@ from kernelgen._runtime.ndarray import NDArray, array
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target
 from kernelgen._tensor.tensor import Tensor
+from kernelgen._tuning.task import Task
 from kernelgen.errors import ScheduleError
 
 Scheduler = Callable[[list[Tensor]], Schedule]
@@ -31,12 +31,10 @@ _TYPICAL_ELEMENTS, _LEAST_TYPICAL_SIZE = 2**20, 512
 
 
 class Specialisation:
-    def __init__(self, traced: Traced, scheduler: Scheduler | None, target: Target, device: Device) -> None:
+    def __init__(self, traced: Traced, scheduler: Callable[[Task], Schedule], target: Target, device: Device) -> None:
         self.traced, self.target, self.device = traced, target, device
-        if scheduler is None:
-            self.schedule = schedule_automatically(traced.outputs, target, typical=typical_sizes(traced))
-        else:
-            self.schedule = scheduler(list(traced.outputs))
+        self.task = Task(traced.name, traced.outputs, traced.args, target, typical=typical_sizes(traced), place=device)
+        self.schedule = scheduler(self.task)
         if not isinstance(self.schedule, Schedule):
             raise ScheduleError(
                 user_origin(traced.name).explain(f"schedule= must return a schedule, not {self.schedule!r}.")

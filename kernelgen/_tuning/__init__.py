@@ -1,0 +1,1 @@
+"""What builds need of tuning: tasks, logs, and the schedule that a log holds for a task."""
