@@ -6,15 +6,17 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kernelgen._codegen.storage import size_in_bytes
-from kernelgen._ir.expr import Buffer
+from kernelgen._ir.expr import Buffer, Load
 from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import Atomic, Body, Evaluate, For, Let, Stmt, While
-from kernelgen._ir.walk import allocations, map_statements, statements, synchronizes
+from kernelgen._ir.stmt import Atomic, Body, Evaluate, For, Let, Stmt, Store, While
+from kernelgen._ir.walk import allocations, expressions, loads, map_statements, mentions, statements, synchronizes
 from kernelgen._lower.unroll import trip_count, unrolled_size
 from kernelgen._target.capabilities import Capabilities
 
 # Each lane gets its own copy of a local buffer that is declared inside a vector loop.
 _MAX_WIDENED_BYTES = 1024
+# gcc and clang leave a longer loop alone.
+_MAX_PEELED = 32
 
 
 def settle_hints(kernel: Kernel, spilled: Collection[Buffer], capabilities: Capabilities) -> Kernel:
@@ -30,6 +32,27 @@ def settle_hints(kernel: Kernel, spilled: Collection[Buffer], capabilities: Capa
     body = map_statements(kernel.body, settle)
     unrolled_size(body)
     return replace(kernel, body=body, streams_stores=kernel.streams_stores and not capabilities.is_gpu)
+
+
+def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    """A CPU's compiler would unroll a short loop around a register tile, then spill the tile, and take its time."""
+
+    def mark(stmt: Stmt) -> Body:
+        if not isinstance(stmt, For) or stmt.kind != "serial" or not 0 < (trip_count(stmt) or 0) <= _MAX_PEELED:
+            return (stmt,)
+        inside = list(statements(stmt.body))
+        stores = [each for each in inside if isinstance(each, Store)]
+        has_tile = any(isinstance(each, For) and each.kind == "unrolled" for each in inside)
+        # Unrolling is what lets a small array that the loop indexes live in registers.
+        is_index = any(
+            access.buffer.scope == "local" and size_in_bytes(access.buffer) <= _MAX_WIDENED_BYTES
+            for access in (*(Load(each.buffer, each.indices) for each in stores), *loads(*expressions(stmt.body)))
+            if mentions(access, {stmt.var})
+        )
+        has_vectors = any(each.value.dtype.lanes > 1 for each in stores)
+        return (replace(stmt, kind="rolled") if has_tile and has_vectors and not is_index else stmt,)
+
+    return kernel if capabilities.is_gpu else replace(kernel, body=map_statements(kernel.body, mark))
 
 
 def _obstacle(loop: For, spilled: Collection[Buffer]) -> str | None:

@@ -56,7 +56,11 @@ def _tests_in(body: Body, ranges: tuple[Range, ...]) -> Iterator[Test]:
             yield from _tests_of(stmt.condition, True, ranges, False)
         inner = (*ranges, (stmt.var, stmt.start, stmt.stop)) if isinstance(stmt, For) else ranges
         yield from _tests_in(inner_statements(stmt), inner)
-        for node in postorder(own_expressions(stmt)):
+        # A plain loop around others gains nothing from a constant extent.
+        is_outer = (
+            isinstance(stmt, For) and stmt.kind == "serial" and any(isinstance(s, For) for s in statements(stmt.body))
+        )
+        for node in postorder(() if is_outer else own_expressions(stmt)):
             if is_op(node, "select") and node.args[0].dtype == BOOL:
                 condition, then, otherwise = node.args
                 prefers_otherwise = then.is_pure and not otherwise.is_pure

@@ -14,7 +14,7 @@ from kernelgen._arith.simplify import Simplifier
 from kernelgen._codegen import host, index_width, limits, overlap, parameters, storage
 from kernelgen._codegen.arithmetic import Arithmetic, mark_exact_operations
 from kernelgen._codegen.atomics import expand_atomics
-from kernelgen._codegen.hints import settle_hints
+from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
 from kernelgen._codegen.launch import fill_first_thread_axis, spread_parallel_loops, warn_if_serial
 from kernelgen._codegen.masks import Masks
@@ -79,6 +79,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         bounds += index_width.index_bounds(kernel, known, repeats)
         kernel = overlap.copy_asynchronously(kernel, capabilities)
         kernel = mark_exact_operations(kernel, known)
+        kernel = keep_rolled(kernel, capabilities)
         kernels.append(kernel if capabilities.has_blocks else host.form_team(kernel))
     program = storage.share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))
     return program, index_width.largest(bounds, facts)

@@ -11,8 +11,11 @@ from kernelgen._origin import Origin
 # "lanes" is a vectorized loop that the user did not ask for: it runs over the lanes of one element.
 # "strided" is a parallel loop whose iterations are dealt to the threads in turn. "expanded" is an
 # unrolled loop that lowering writes out, and "bound" is a thread axis of imperative code that it
-# makes an axis of the launch, so no later pass sees either. "matrix" asks for tensor cores.
-LoopKind = Literal["serial", "unrolled", "expanded", "vectorized", "lanes", "parallel", "strided", "bound", "matrix"]
+# makes an axis of the launch, so no later pass sees either. "rolled" is a serial loop that the
+# C compiler must not unroll. "matrix" asks for tensor cores.
+LoopKind = Literal[
+    "serial", "unrolled", "expanded", "vectorized", "lanes", "parallel", "strided", "bound", "rolled", "matrix"
+]
 VECTOR_KINDS = ("vectorized", "lanes")
 PARALLEL_KINDS = ("parallel", "strided")
 

@@ -191,8 +191,10 @@ class _Contraction:
 
     def _multiply(self, stage: Stage) -> None:
         loops, steps = self._reduced, 1
+        # In an unrolled window, compilers keep what neighbouring rows share in registers, and spill the tile.
+        most = self._part.choose("window", 1, [1, 3, 9]) if loops[1:] else _MAX_UNROLLED_STEPS
         for loop in reversed(loops):
-            if not loop.is_fixed or (steps := steps * loop.extent) > _MAX_UNROLLED_STEPS:
+            if not loop.is_fixed or (steps := steps * loop.extent) > most:
                 break
             stage.unroll(loop.var)
         if loops[-1].extent > _MAX_UNROLLED_STEPS and (factor := self._part.choose("unroll", 4, [1, 2, 4, 8])) > 1:

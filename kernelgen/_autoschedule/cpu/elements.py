@@ -59,7 +59,7 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
     stage, loops = part.stage, part.fused(runs)
     line = max(64 // part.unit.itemsize, lanes)
     row_blocks, row = split(stage, loops.pop(), part.choose("block_columns", 4, [1, 2, 4, 8, 16]) * line)
-    column_blocks, column = split(stage, loops.pop(across), part.choose("block_rows", 4, [1, 2, 4, 8, 16]) * line)
+    column_blocks, column = split(stage, loops.pop(across), part.choose("block_rows", 16, [1, 2, 4, 8, 16]) * line)
     (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
     part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
     stage.unroll(column.var)

@@ -169,7 +169,10 @@ class Part:
         """An output that no cache could keep goes straight to memory, which spares reading it first."""
         unit, loops = self.unit, self.stage.leaf_iter_vars
         is_fixed = all(loop_over(unit, axis).is_fixed for axis in unit.axes)
-        is_large = is_fixed and unit.elements * unit.itemsize >= self.machine.last_cache
+        # Rows that start in the middle of a cache line would mix both kinds of store in one line.
+        runs = unit.runs(unit.axes)
+        is_aligned = len(runs) == 1 or unit.size(runs[-1] if runs else ()) * unit.itemsize % 64 == 0
+        is_large = is_fixed and is_aligned and unit.elements * unit.itemsize >= self.machine.last_cache
         if unit.elements * unit.itemsize > self.machine.second_cache and self.choose("streaming", is_large, [0, 1]):
             self.stage.pragma(loops[0], "streaming_stores")
 

@@ -19,7 +19,7 @@ from kernelgen._tensor.tensor import Tensor
 # How many vector operations of a window are written out.
 _MAX_UNROLLED = 200
 # A run of memory that is long enough to stream, and a row of partial results that stays in the first cache.
-_STRIP_BYTES = 8192
+_STRIP_BYTES = 16384
 
 
 def schedule_reduction(part: Part) -> None:
@@ -61,7 +61,7 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     is_fixed = all(int_value(unit.exact_extent(axis)) is not None for axis in unit.reduced)
     parts = machine.tasks(part.work // 4) if is_fixed else machine.tasks(part.work * machine.serial_work)
     # Each task streams several pieces at once.
-    parts = min(parts * (1 if across else 4), unit.size(unit.reduced) // 32)
+    parts = min(parts * (1 if across else 8), unit.size(unit.reduced) // 32)
     if part.tile is not None or part.kernel._is_helper or pieces >= 4 * machine.cores or parts < 2 * pieces:
         return False
     stage = part.s[unit.core]
@@ -85,7 +85,7 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
     place, results = part.place(), size_of([inner for _, inner in halves])
 
     loops = reduction_loops(part, core)
-    is_light = operations_in(unit.core_definition.values) < 8 and len(unit.core_definition.values) == 1
+    is_light = _is_light(unit)
     vectors = part.choose("vectors", max((4 if is_light else 2) // results, 1), [1, 2, 4, 8])
     while vectors > 1 and loops[-1].extent < 4 * vectors * lanes:
         vectors //= 2
@@ -123,10 +123,18 @@ def _dot_tile(part: Part, heavy: Read | None) -> dict[Axis, int]:
     shared = [axis for axis in axes if heavy and axis not in heavy.strides][-1:]
     if not shared:
         is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= 256
-        return {axis: part.choose("rows", 4 if is_streamed else 1, [1, 2, 4, 8]) for axis in own}
+        # Memory delivers most when several rows are read at once.
+        streams = max(min(8, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
+        return {axis: part.choose("rows", min(streams, 8 if _is_light(part.unit) else 2), [1, 2, 4, 8]) for axis in own}
     reuse = even_size(part.size(shared), part.choose("columns", 4, [2, 3, 4, 6]))
     most = min((registers - 1) // (reuse + 1), 4)
     return dict.fromkeys(own, part.choose("rows", most, [1, 2, 3, 4])) | {shared[0]: reuse}
+
+
+def _is_light(unit: Unit) -> bool:
+    """Whether a term takes so few operations that many can be in flight without spilling."""
+    assert unit.core_definition is not None
+    return operations_in(unit.core_definition.values) < 8 and len(unit.core_definition.values) == 1
 
 
 def _reduce_outermost(stage: Stage) -> Place:
@@ -147,7 +155,8 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     vector = next((run for run in runs if across in run and (run is runs[-1] or across not in part.cut)), runs[-1])
     others = [[axis] for run in runs if run is not vector for axis in run]
     shared = [run for run in others if heavy and run[0] not in heavy.strides]
-    rows, columns = _window_tile(part, part.size(vector), bool(shared), lanes)
+    is_gathered = heavy is not None and heavy.strides.get(vector[-1], 0) not in (0, 1, -1, 2)
+    rows, columns = (1, lanes) if is_gathered else _window_tile(part, part.size(vector), bool(shared), lanes)
     row_run = (shared or others)[-1:] if rows > 1 else []
     *outer, column = part.fused([*(run for run in others if run not in row_run), *row_run, vector])
     row = [outer.pop()] if row_run else []
@@ -155,7 +164,10 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     is_long = unit.size(unit.reduced) > MAX_CHAIN or any(int_value(unit.exact_extent(a)) is None for a in unit.reduced)
     if is_long:
         reused = min(size_of(row), 4 * rows) if shared else rows
-        most = part.choose("strip", 1, [1, 2, 4]) * max(_STRIP_BYTES // (unit.itemsize * reused), 8 * columns)
+        most = max(
+            part.choose("strip_kib", _STRIP_BYTES // 1024, [2, 4, 8, 16, 32, 64]) * 1024 // (unit.itemsize * reused),
+            8 * columns,
+        )
         rows_here, columns_here = reused, even_size(column.extent, most, columns)
     else:
         rows_here, columns_here = rows, columns
@@ -197,8 +209,7 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
 def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[int, int]:
     """Rows and columns of a tile with enough independent chains to keep the pipelines full."""
     unit = part.unit
-    assert unit.core_definition is not None
-    is_light = operations_in(unit.core_definition.values) < 8 and len(unit.core_definition.values) == 1
+    is_light = _is_light(unit)
     chains = 1 if not is_light else 2 if unit.size(unit.reduced) <= 9 else 6
     if has_reuse and is_light:
         rows, vectors = 4, (part.machine.registers - 1) // 5
@@ -218,6 +229,6 @@ def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
 def _unroll_window(part: Part, stage: Stage, loops: Sequence[Loop], vectors: int) -> None:
     assert part.unit.core_definition is not None
     size = vectors * (1 + operations_in(part.unit.core_definition.values))
-    for loop in itertools.takewhile(lambda loop: loop.is_fixed, reversed(loops)):
+    for loop in itertools.takewhile(lambda loop: loop.is_fixed and loop.extent <= 16, reversed(loops)):
         if (size := size * loop.extent) <= _MAX_UNROLLED:
             stage.unroll(loop.var)

@@ -17,6 +17,7 @@ _PER_CYCLE, _LATENCY = 2, 4
 # Cycles for one vector that is copied, transposed in registers, or gathered lane by lane.
 _COPIED, _TRANSPOSED, _GATHERED = 2.0, 4.0, 24.0
 _CYCLES_PER_TILE = 30
+_PAGE_BYTES = 4096
 _MAX_ROWS, _MAX_VECTORS = 12, 4
 
 
@@ -80,11 +81,15 @@ def _tiles(
     are_rows_even = packs_rows or len(unit.runs(row_axes, direct)) == 1
     fetch = max(_fetch_cycles(part, term, column_axes) for term in packed)
     is_in_order = list(column_axes) == unit.axes[-len(column_axes) :]
-    store = (_COPIED if is_in_order else _GATHERED / 2) + operations_in(unit.values) / 2
+    store = (_COPIED if is_in_order else 1.5 * _TRANSPOSED) + operations_in(unit.values) / 2
     # Without a fused multiply-add, a product needs a register.
     registers = part.machine.registers - (not unit.core_definition.values[0].dtype.is_float)
+    # Uneven rows each need a pointer. Rows that are whole pages apart all fall in one set of the first cache.
+    steps = [(term.strides.get(row_axes[-1]) or 1) * term.buffer.dtype.itemsize for term in direct]
+    do_rows_collide = not packs_rows and any(step % _PAGE_BYTES == 0 for step in steps)
+    most_rows = _MAX_ROWS if are_rows_even and not do_rows_collide else _MAX_ROWS // 2
     for vectors in range(1, _MAX_VECTORS + 1):
-        most = min((registers - 1 - vectors) // vectors, _MAX_ROWS if are_rows_even else _MAX_ROWS // 2, height)
+        most = min((registers - 1 - vectors) // vectors, most_rows, height)
         for rows in range(max(most // 2, 1), most + 1):
             # A tile of the kernel may start anywhere that its size allows.
             if row_axes[-1] in part.cut and height % rows:

@@ -82,7 +82,9 @@ def _tile(whole: Part, group: Group) -> Tile:
     for axis in reversed(group.tile_axes):
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
             tile[axis] = min(2 * tile[axis], root.extents[axis])
-    return {a: n if a is root.axes[-1] else dividing_size(root.extents[a], n) for a, n in tile.items()}
+    return {
+        a: n if a is root.axes[-1] else dividing_size(root.extents[a], n, 16 if n > 32 else 1) for a, n in tile.items()
+    }
 
 
 def _size(group: Group, tile: Tile) -> int:
