@@ -3,6 +3,7 @@
 from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
 from kernelgen.graph._first import GraphModule, build
 from kernelgen.graph._function import Function, IRModule, bind_params_by_name, free_vars
+from kernelgen.graph._onnx import from_onnx
 from kernelgen.graph._types import Any, FuncType, TensorType, TupleType
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "call",
     "const",
     "free_vars",
+    "from_onnx",
     "var",
 ]

@@ -72,6 +72,14 @@ class Expr:
 
         return self._type or typed(self)._type
 
+    @property
+    def shape(self) -> Any:
+        return self.checked_type.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.checked_type.dtype
+
     def astype(self, dtype: object) -> Call:
         return call(ops.astype, self, str(parse_dtype(dtype)))
 

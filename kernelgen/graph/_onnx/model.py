@@ -1,0 +1,81 @@
+"""From a whole model to a module and its parameters."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+from kernelgen import graph
+from kernelgen._dtype import parse_dtype
+from kernelgen.graph._onnx.definitions import opsets_of
+from kernelgen.graph._onnx.folding import MOST_ELEMENTS
+from kernelgen.graph._onnx.inputs import InputTypes
+from kernelgen.graph._onnx.ordering import initializer_names
+from kernelgen.graph._onnx.reading import Array, Source
+from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.values import Known, Value, expression_of
+from kernelgen.graph._onnx.walk import REFUSED, Scope, Walk
+
+
+def required_inputs(source: Source) -> list[str]:
+    """An input that is also an initializer has that as its default."""
+    defaults = set(initializer_names(source.model.graph))
+    return [info.name for info in source.model.graph.input if info.name not in defaults]
+
+
+def _is_weight(value: Known) -> bool:
+    """The others are scalars, shapes and axes, which are better written into kernels."""
+    return value.array.size > MOST_ELEMENTS or (parse_dtype(value.dtype).is_float and value.ndim > 0)
+
+
+def convert(
+    source: Source,
+    types: InputTypes,
+    freezes: bool = False,
+    fixed: Mapping[str, Array] | None = None,
+    opset: int | None = None,
+) -> tuple[Any, dict[str, Array]]:
+    """The module, and the values of its parameters. The inputs that are `fixed` become constants."""
+    main, walk = source.model.graph, Walk(source)
+    values, declared = walk.initializers(main), {info.name for info in main.input}
+    inputs, weights = [], {}
+    for info in main.input:
+        if fixed and info.name in fixed:
+            values[info.name] = Known(fixed[info.name])
+        elif info.name not in values or types.is_bound(info.name):
+            try:
+                dtype = types.dtype(info)
+                values[info.name] = graph.var(info.name, shape=types.shape(info.name), dtype=dtype)
+                inputs.append(values[info.name])
+            except Unsupported as cause:
+                walk.refusals.add("An input", cause, repr(info.name))
+                values[info.name] = REFUSED
+    for name, value in values.items():
+        if (
+            isinstance(value, Known)
+            and not freezes
+            and name not in (fixed or ())
+            and (name in declared or _is_weight(value))
+        ):
+            value.expression = graph.var(name, shape=value.shape, dtype=value.dtype)
+            weights[name] = value
+    opsets = opsets_of(source.model) | ({} if opset is None else {"": opset})
+    names = [info.name for info in main.output]
+    results = walk.run(main.node, names, Scope(ChainMap(values), opsets, {}))
+    body = _body(walk, names, results)
+    used = {variable.name_hint for variable in graph.free_vars(body)}
+    weights = {name: value for name, value in weights.items() if name in used}
+    function = graph.Function([*inputs, *(value.expression for value in weights.values())], body)
+    return graph.IRModule.from_expr(function), {name: value.array for name, value in weights.items()}
+
+
+def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
+    for name, result in zip(names, results, strict=True):
+        if result is None or isinstance(result, list):
+            kind = "optional" if result is None else "sequence"
+            walk.refusals.add("An output", Unsupported(f"the type {kind}"), repr(name))
+    if any(result is REFUSED or result is None or isinstance(result, list) for result in results):
+        raise walk.refusals.error()
+    expressions = list(map(expression_of, results))
+    return expressions[0] if len(expressions) == 1 else graph.Tuple(expressions)

@@ -1,0 +1,98 @@
+"""A node as its converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from kernelgen import graph
+from kernelgen._origin import user_origin
+from kernelgen.errors import DefinitionError
+from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.symbolic import Ratio
+from kernelgen.graph._onnx.values import Known, Value
+from kernelgen.ops._sizes import Size
+
+# Takes the node and then its inputs, and gives a value or a tuple of them.
+Converter = Callable[..., Any]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register
+
+
+@dataclass
+class Node:
+    operator: str
+    # The opset in which the operator last changed.
+    version: int
+    # With that version's defaults. A tensor is a `Known`, and a graph a function from inputs to outputs.
+    attributes: dict[str, Any]
+    # By the specification's names.
+    inputs: dict[str, Value]
+    # For each output, whether the model names it.
+    outputs: Sequence[bool]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes.get(name)
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and self.outputs[output]
+
+    def choice(self, name: str, meanings: dict[Any, Any], default: Any = None) -> Any:
+        """What an attribute's value stands for."""
+        value = self.attributes.get(name, default)
+        if value not in meanings:
+            raise Unsupported(f"{name}={value!r}")
+        return meanings[value]
+
+    def reject(self, rule: str) -> NoReturn:
+        """The node is against the specification, at least with these shapes."""
+        raise DefinitionError(user_origin(self.operator).explain(rule))
+
+    def axis(self, rank: int, axis: int | None = None) -> int:
+        """By default the attribute of that name. The result is not negative."""
+        axis = self["axis"] if axis is None else axis
+        if not -rank <= axis < rank:
+            self.reject(f"There is no axis {axis} among {rank} dimensions.")
+        return axis % rank
+
+    def items(self, name: str) -> list[Any] | None:
+        """The elements of an input that must be known now, or of the attribute that it once was."""
+        if self.inputs.get(name) is None:
+            given = self[name]
+            return None if given is None else list(given) if isinstance(given, list) else [given]
+        return known_items(self.inputs[name], f"the input {name!r}")
+
+    def sizes(self, name: str) -> Any:
+        """Integers, which may be symbolic."""
+        items = self.items(name)
+        return None if items is None else [_size(item, name) for item in items]
+
+    def numbers(self, name: str) -> Any:
+        items = self.items(name)
+        return None if items is None else [number(item, f"the input {name!r}") for item in items]
+
+
+def known_items(value: Value, what: str) -> list[Any]:
+    if not isinstance(value, Known):
+        inputs = [variable.name_hint for variable in graph.free_vars(value)]
+        raise Unsupported(f"{what} is computed at run time, but must be known at import", inputs)
+    items: list[Any] = value.array.ravel().tolist()
+    return items
+
+
+def number(item: Any, what: str) -> Any:
+    if isinstance(item, Ratio):
+        raise Unsupported(f"{what} depends on the symbolic size {item.size}, which shape= can bind")
+    return item
+
+
+def _size(item: Any, name: str) -> Size:
+    return item.size if isinstance(item, Ratio) and item.below == 1 else int(number(item, f"the input {name!r}"))

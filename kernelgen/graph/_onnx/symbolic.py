@@ -1,0 +1,139 @@
+"""Exact arithmetic on sizes that are known only at the call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from kernelgen._arith.facts import Facts
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.expr import Expr, int_value
+from kernelgen._tensor.expression import value_of
+from kernelgen.ops._sizes import Size, index
+
+# With a finer factor, such as 0.7, the model's own rounding to float32 could move a result across a whole number.
+_FINEST_FACTOR = 1024
+
+
+class Inexact(Exception):
+    """The result is not a fraction of sizes, so it is left to a kernel."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """An expression of sizes over a positive integer. Exporters scale and divide sizes as floats. True is 1."""
+
+    above: Expr
+    below: int = 1
+
+    @staticmethod
+    def of(item: Any) -> Ratio:
+        if isinstance(item, Ratio):
+            return item
+        try:
+            fraction = Fraction(item)
+        except (ValueError, OverflowError):
+            raise Inexact from None
+        if fraction.denominator > _FINEST_FACTOR:
+            raise Inexact
+        return Ratio(make.index(fraction.numerator), fraction.denominator)
+
+    @property
+    def size(self) -> Size:
+        """The numerator, as operators take it."""
+        return value_of(self.above)
+
+    def times(self, factor: int) -> Expr:
+        return make.op("mul", self.above, factor)
+
+
+def item_of(size: Size) -> int | Ratio:
+    return size if isinstance(size, int) else Ratio(index(size))
+
+
+def _truth(condition: Expr) -> Ratio:
+    return Ratio(make.select(condition, make.index(1), make.index(0)))
+
+
+def _aligned(name: str) -> Callable[[Ratio, Ratio], Ratio]:
+    return lambda a, b: Ratio(make.op(name, a.times(b.below), b.times(a.below)), a.below * b.below)
+
+
+def _comparison(name: str) -> Callable[[Ratio, Ratio], Ratio]:
+    return lambda a, b: _truth(make.op(name, a.times(b.below), b.times(a.below)))
+
+
+def _negative(a: Ratio) -> Ratio:
+    return Ratio(a.times(-1), a.below)
+
+
+def _divide(a: Ratio, b: Ratio) -> Ratio:
+    if not (divisor := int_value(b.above)):
+        raise Inexact
+    return Ratio(a.times(b.below if divisor > 0 else -b.below), a.below * abs(divisor))
+
+
+def _floor(a: Ratio) -> Ratio:
+    return Ratio(make.op("floordiv", a.above, a.below))
+
+
+def _where(condition: Ratio, a: Ratio, b: Ratio) -> Ratio:
+    return Ratio(make.select(make.op("ne", condition.above, 0), a.times(b.below), b.times(a.below)), a.below * b.below)
+
+
+def _truncated(above: Expr, below: Expr) -> Expr:
+    def of_positive_divisor(a: Expr, b: Expr) -> Expr:
+        return make.select(make.op("ge", a, 0), make.op("floordiv", a, b), make.ceildiv(a, b))
+
+    flipped = of_positive_divisor(make.op("mul", above, -1), make.op("mul", below, -1))
+    return make.select(make.op("ge", below, 0), of_positive_divisor(above, below), flipped)
+
+
+def _trunc_divide(a: Ratio, b: Ratio) -> Ratio:
+    return Ratio(_truncated(a.times(b.below), b.times(a.below)))
+
+
+def _multiply(a: Ratio, b: Ratio) -> Ratio:
+    return Ratio(make.op("mul", a.above, b.above), a.below * b.below)
+
+
+# By the name of the operator.
+ARITHMETIC: dict[str, Callable[..., Ratio]] = {
+    "add": _aligned("add"),
+    "subtract": _aligned("sub"),
+    "minimum": _aligned("min"),
+    "maximum": _aligned("max"),
+    "remainder": _aligned("floormod"),
+    "fmod": lambda a, b: _aligned("sub")(a, _multiply(_trunc_divide(a, b), b)),
+    "multiply": _multiply,
+    "divide": _divide,
+    "trunc_divide": _trunc_divide,
+    "negative": _negative,
+    "abs": lambda a: _aligned("max")(a, _negative(a)),
+    "floor": _floor,
+    "ceil": lambda a: _negative(_floor(_negative(a))),
+    "trunc": lambda a: a if a.below == 1 else _trunc_divide(a, Ratio.of(1)),
+    "equal": _comparison("eq"),
+    "not_equal": _comparison("ne"),
+    "less": _comparison("lt"),
+    "less_equal": _comparison("le"),
+    "greater": _comparison("gt"),
+    "greater_equal": _comparison("ge"),
+    "logical_not": lambda a: _comparison("eq")(a, Ratio.of(0)),
+    "logical_and": _aligned("min"),
+    "logical_or": _aligned("max"),
+    "logical_xor": _comparison("ne"),
+    "where": _where,
+}
+
+
+def calculate(name: str, items: Iterable[Any], extents: Iterable[Expr]) -> Any:
+    """One element of a result, as a number if it is one, given that none of `extents` is negative."""
+    result = ARITHMETIC[name](*map(Ratio.of, items))
+    above = simplify(result.above, Facts().assume(make.all_of(make.op("ge", extent, 0) for extent in extents)))
+    if (number := int_value(above)) is None:
+        return Ratio(above, result.below)
+    return number if result.below == 1 else number / result.below

@@ -1,0 +1,81 @@
+"""What flows along a model's edges: graph expressions, and tensors whose elements are known at import."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen import graph, ops
+from kernelgen._dtype import parse_dtype
+from kernelgen._ir.expr import Expr
+from kernelgen.graph._onnx.reading import Array
+from kernelgen.graph._onnx.symbolic import Ratio, item_of
+from kernelgen.ops._sizes import Shape, Size, index, tidy
+
+# A graph expression or a `Known`; a list of them for a sequence; None for an optional input that is left out.
+Value = Any
+
+
+class Known:
+    """The elements are NumPy's numbers, or else Python's among `Ratio`s of symbolic sizes.
+
+    `extents` are the symbolic sizes that they come from, which are not negative. A parameter of the model, and what
+    is computed from one, also has an `expression`, so that it can still be replaced after the import.
+    """
+
+    def __init__(
+        self, array: Any, dtype: str | None = None, extents: Sequence[Expr] = (), expression: Any = None
+    ) -> None:
+        self.array: Array = np.asarray(array)
+        self.dtype = dtype or self.array.dtype.name
+        self.is_symbolic = self.array.dtype == object and any(isinstance(item, Ratio) for item in self.array.flat)
+        if not self.is_symbolic:
+            self.array = self.array.astype(parse_dtype(self.dtype).numpy(), copy=False)
+        self.shape, self.ndim = self.array.shape, self.array.ndim
+        self.extents = tuple(dict.fromkeys(extents)) if self.is_symbolic else ()
+        self.expression = expression
+        self._made: Any = None
+
+    @staticmethod
+    def of_sizes(sizes: Sequence[Size]) -> Known:
+        items = np.array([item_of(size) for size in sizes], object)
+        return Known(items, "int64", [index(size) for size in sizes if not isinstance(size, int)])
+
+    def as_expression(self) -> Any:
+        if self.expression is not None:
+            return self.expression
+        if self._made is None and not self.is_symbolic:
+            self._made = graph.Constant._sharing(np.asarray(self.array, order="C"))
+        elif self._made is None:
+            items = [(item.size, item.below) if isinstance(item, Ratio) else (item, 1) for item in self.array.flat]
+            self._made = graph.call(from_sizes, items, self.shape, self.dtype)
+        return self._made
+
+
+def from_sizes(fractions: Sequence[tuple[Size, int]], shape: Shape, dtype: str) -> Any:
+    """A tensor of expressions of sizes, each over its divisor."""
+    items = [(ops.full((), above, dtype), below) for above, below in fractions]
+    return ops.reshape(ops.stack([x if below == 1 else x / float(below) for x, below in items]), shape)
+
+
+def expression_of(value: Value) -> Any:
+    return value.as_expression() if isinstance(value, Known) else value
+
+
+def shape_of(value: Value) -> Shape:
+    return tuple(map(tidy, value.shape))
+
+
+def rank_of(value: Value) -> int:
+    return len(value.shape)
+
+
+def is_float(value: Value) -> bool:
+    return parse_dtype(value.dtype).is_float
+
+
+def is_constant(value: Value) -> bool:
+    """Whether the elements are numbers that nothing can change."""
+    return isinstance(value, Known) and not value.is_symbolic and value.expression is None
