@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 
 import kernelgen as kg
 from benchmarks.results import OWN
+from benchmarks.rows.models import RUNTIME, Model
 from benchmarks.rows.scheduled import ByHand
 from benchmarks.workload import Array, Spelling, Workload
 
@@ -54,10 +56,21 @@ class Kernelgen:
         self.description = f"{target} on {self.device.device_name}, {self.device.multi_processor_count} compute units"
 
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        if isinstance(workload, Model):
+            yield self.load(workload, arrays[:-1])
+            return
         for spelling in workload.spelled_for(OWN):
             copies = [kg.nd.array(array, self.device) for array in arrays]
             call, module = self.build(spelling, copies)
             yield Prepared(call, self.device.sync, copies[-1].numpy, workspaces=_workspaces(module))
+
+    def build_model(self, mod: Any, params: Any) -> Any:
+        return kg.graph.build(mod, self.target, params=params)
+
+    def load(self, model: Model, inputs: Sequence[Array]) -> Prepared:
+        module = kg.graph.GraphModule(self.build_model(*model.imported())["default"](self.device))
+        module.set_input(**model.named(inputs))
+        return Prepared(module.run, self.device.sync, lambda: module.get_output(0).numpy())
 
     def build(self, spelling: Spelling, arrays: Sequence[kg.nd.NDArray]) -> tuple[Callable[[], object], Any]:
         """The call, and the module behind it."""
@@ -115,3 +128,28 @@ class PyTorch:
             allocates = result is not None and result is not output
             read = partial((result if allocates else output).numpy, force=True)
             yield Prepared(call, getattr(self.torch, self.device).synchronize, read, "allocates" * allocates)
+
+
+class OnnxRuntime:
+    """Runs models on the CPU, with all its optimisations, on inputs and an output that are bound ahead."""
+
+    name = RUNTIME
+
+    def __init__(self) -> None:
+        import onnxruntime
+
+        self.runtime, self.options = onnxruntime, onnxruntime.SessionOptions()
+        # It does not read this variable itself. Zero is a thread for each core.
+        threads = self.options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", 0))
+        self.description = f"{onnxruntime.__version__} on {threads or 'all'} CPU threads"
+
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        if isinstance(workload, Model):
+            session = self.runtime.InferenceSession(workload.file(), self.options, ["CPUExecutionProvider"])
+            *inputs, output = values = [self.runtime.OrtValue.ortvalue_from_numpy(array.copy()) for array in arrays]
+            binding = session.io_binding()
+            for name, value in workload.named(inputs).items():
+                binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(session.get_outputs()[0].name, output)
+            # The binding does not keep the arrays alive.
+            yield Prepared(partial(session.run_with_iobinding, binding), lambda: None, lambda: values[-1].numpy())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.results import OWN, Comparison, Results
+from benchmarks.rows.models import RUNTIME
 from benchmarks.workload import APART
 
 Figure = Callable[[Comparison], float | None]
@@ -78,6 +79,25 @@ def goals(results: Results) -> Iterator[Goal]:
     # These have no operand to pack. Partial sums are a small fraction of their data.
     for name, kind in (("memory-bound rows", "memory"), ("the fused chain", "chain")):
         yield goal(f"Workspaces of {name}, of their data", 0.01, _workspace_share, kind, "most", "{:.1%}")
+
+
+def model_goals(results: Results) -> Iterator[Goal]:
+    def goal(name: str, limit: float, figure: Figure, pick: str, unit: str) -> Goal:
+        return _goal(name, limit, _figures(results, figure, "model"), pick, unit)
+
+    def over_torch(row: Comparison) -> float | None:
+        return row.speedup(("PyTorch",)) if "resnet" in row.name else None
+
+    def memory_share(row: Comparison) -> float | None:
+        return row.peak_memory / (2 * row.weights + 200e6) if row.peak_memory and row.weights else None
+
+    over_runtime = partial(Comparison.speedup, peers=(RUNTIME,))
+    yield goal("ResNet-18, against PyTorch", 1.0, over_torch, "least", "{:.2f}x")
+    yield goal("Models, against ONNX Runtime", 0.7, over_runtime, "least", "{:.2f}x")
+    yield goal("Aim: models, against ONNX Runtime", 1.0, over_runtime, "least", "{:.2f}x")
+    yield goal("Slowest cold build", 60.0, lambda row: row.first_call, "most", "{:.1f} s")
+    yield goal("Slowest warm build", 5.0, lambda row: row.warm_call, "most", "{:.1f} s")
+    yield goal("Peak memory, of twice the weights and 200 MB", 1.0, memory_share, "most", "{:.0%}")
 
 
 def _workspace_share(row: Comparison) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks.goals import Goal, goals
+from benchmarks.goals import Goal, goals, model_goals
 from benchmarks.results import BASELINES, OWN, TUNED, Comparison, Overhead, Results, Roofline
 from benchmarks.timing import Timing
 from benchmarks.workload import APART
@@ -32,6 +32,7 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
     speedups = {"Speed-up": row.speedup(), "Speed-up, tuned": row.speedup(own=TUNED)}
     speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, TUNED, *BASELINES)}
     share = roofline.share(row) if roofline else None
+    workspaces = ", ".join(f"{name} {show_bytes(size)}" for name, size in row.workspaces)
     return {
         "Row": row.name,
         **{name: times.get(name, "") for name in contestants},
@@ -39,7 +40,10 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
         "Rate": show_rate(row),
         "Of roofline": f"{share:.0%}" if share else "",
         "First call": f"{row.first_call:.2f} s" if row.first_call else "",
-        "Workspaces": ", ".join(f"{name} {show_bytes(size)}" for name, size in row.workspaces) or "none",
+        "Warm": f"{row.warm_call:.2f} s" if row.warm_call else "",
+        "Weights": show_bytes(row.weights) if row.weights else "",
+        "Peak memory": show_bytes(row.peak_memory) if row.peak_memory else "",
+        "Workspaces": "" if row.kind == "model" else workspaces or "none",
     }
 
 
@@ -84,6 +88,8 @@ def report(results: Results) -> str:
         parts.append("Speed-up is the time of the faster of NumPy and PyTorch, over kernelgen's.")
         if any(row.kind not in APART for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
+        if any(row.kind == "model" for row in rows):
+            parts.append(table(list(map(goal_cells, model_goals(results)))))
     if results.roofline:
         parts.append(f"Multiply-add peak: {results.roofline.peak / 1e9:.0f} GFLOP/s in float32.")
         parts.append(table(bandwidth_cells(results.roofline)))

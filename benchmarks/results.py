@@ -32,6 +32,10 @@ class Comparison:
     # The name and the bytes of each that kernelgen's program has.
     workspaces: list[tuple[str, int]] = field(default_factory=list)
     first_call: float | None = None
+    # Of a model: the first call again, with the caches that it filled, and bytes.
+    warm_call: float | None = None
+    weights: int | None = None
+    peak_memory: int | None = None
     # Why the row has no timings.
     failure: str = ""
 

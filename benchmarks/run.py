@@ -8,10 +8,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from benchmarks.compare import compare, unmeasured
-from benchmarks.contestants import Contestant, Kernelgen, NumPy, PyTorch
-from benchmarks.first_call import first_call
+from benchmarks.contestants import Contestant, Kernelgen, NumPy, OnnxRuntime, PyTorch
+from benchmarks.first_call import first_call, model_costs
 from benchmarks.halide_peer import Halide
 from benchmarks.machine import describe_machine
+from benchmarks.models import missing_packages
 from benchmarks.overheads import overheads_for
 from benchmarks.plot import plot
 from benchmarks.report import report
@@ -28,6 +29,7 @@ ROOFLINE, ROOFLINE_ROUNDS = "roofline", 8
 PEERS: dict[str, Callable[[str], Contestant]] = {
     "numpy": lambda target: NumPy(),
     "torch": PyTorch,
+    "onnxruntime": lambda target: OnnxRuntime(),
     "halide": Halide,
     "tinygrad": Tinygrad,
 }
@@ -41,6 +43,17 @@ def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
             raise BenchmarkError(f"no row's name contains {word!r}. The rows are {', '.join(names)}")
         chosen.update(matches)
     return [name for name in names if not words or name in chosen]
+
+
+def without_unavailable_models(names: list[str], is_asked: bool) -> list[str]:
+    others = [name for name in names if name not in BY_NAME or BY_NAME[name].kind != "model"]
+    if others == names or not (missing := missing_packages()):
+        return names
+    reason = f"the models need {', '.join(missing)}, which the extra `models` installs"
+    if is_asked:
+        raise BenchmarkError(reason)
+    print(f"Left out: {reason}", file=sys.stderr)
+    return others
 
 
 def peers_for(target: str, names: Sequence[str] | None) -> list[Contestant]:
@@ -62,6 +75,8 @@ def measure_row(workload: Workload, contestants: Sequence[Contestant], options: 
     """A row that fails is reported, and leaves the others to run."""
     try:
         row = compare(workload, contestants, options.rounds)
+        if options.full and workload.kind == "model":
+            return replace(row, **model_costs(row.name, options.target))
         return replace(row, first_call=first_call(row.name, options.target)) if options.full else row
     except (BenchmarkError, KernelgenError) as error:
         return replace(unmeasured(workload), failure=str(error))
@@ -74,6 +89,7 @@ def measure(options: Namespace) -> Results:
     offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
     measures = overheads_for(target)
     chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures, ROOFLINE], words)
+    chosen = without_unavailable_models(chosen, is_asked=bool(words))
     contestants: list[Contestant] = [Kernelgen(target)]
     has_workloads = not BY_NAME.keys().isdisjoint(chosen)
     if has_workloads or (is_gpu and ROOFLINE in chosen):
@@ -84,7 +100,12 @@ def measure(options: Namespace) -> Results:
     results = Results(date, describe_machine(), target, is_gpu, options.threads, descriptions)
     if options.add and options.json.exists():
         results.take_rows_of(load(options.json))
-    if has_workloads and options.full and not results.roofline and ROOFLINE not in chosen:
+    if (
+        any(name in BY_NAME and BY_NAME[name].kind != "model" for name in chosen)
+        and options.full
+        and not results.roofline
+        and ROOFLINE not in chosen
+    ):
         chosen.append(ROOFLINE)
     for name in chosen:
         print(f"Measuring {name}", file=sys.stderr)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise
 from benchmarks.rows.images import edges, stencil, transpose
+from benchmarks.rows.models import minilm, resnet18
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
 from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
 from benchmarks.rows.streams import chain, layer_norm, softmax, sums
@@ -44,6 +45,9 @@ WORKLOADS = (
     scheduled_matmul("scheduled-matmul-1000", 1000),
     scheduled_add("scheduled-add", 2**24),
     scheduled_row_sums("scheduled-sum-rows", 4096, 4096),
+    resnet18("model-resnet18"),
+    minilm("model-minilm", 128),
+    minilm("model-minilm-short", 16),
 )
 
 # Every spelling once, at a size that only shows whether it works.
