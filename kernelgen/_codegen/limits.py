@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.simplify import simplify
 from kernelgen._codegen.storage import local_bytes_limit, size_in_bytes
-from kernelgen._dtype import FLOAT64
+from kernelgen._dtype import FLOAT64, INT64, UINT64
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Check, Kernel
-from kernelgen._ir.stmt import Barrier, Let
+from kernelgen._ir.stmt import Atomic, Barrier, Let
 from kernelgen._ir.walk import (
     allocations,
     expressions,
@@ -87,10 +87,14 @@ def check_memory(kernel: Kernel, capabilities: Capabilities) -> None:
 
 
 def check_types(kernel: Kernel, capabilities: Capabilities) -> None:
-    if not capabilities.has_float64 and any(
-        node.dtype.scalar == FLOAT64 for node in postorder(expressions(kernel.body))
-    ):
-        raise CompileError(kernel.origin.explain("This kernel uses float64, which the target does not have."))
+    optional = {FLOAT64: capabilities.has_float64, INT64: capabilities.has_int64, UINT64: capabilities.has_int64}
+    nodes = () if all(optional.values()) else postorder(expressions(kernel.body))
+    lacking = [str(node.dtype.scalar) for node in nodes if not optional.get(node.dtype.scalar, True)]
+    if not capabilities.has_int64_atomics:
+        atomics = [stmt.value.dtype for stmt in statements(kernel.body) if isinstance(stmt, Atomic)]
+        lacking += [f"atomic operations on {dtype}" for dtype in atomics if dtype.bits == 64]
+    if lacking:
+        raise CompileError(kernel.origin.explain(f"This kernel uses {lacking[0]}, which the target does not have."))
 
 
 def check_barriers(kernel: Kernel) -> None:

@@ -9,12 +9,11 @@ from kernelgen._dtype import INDEX, INT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Const, Expr, Load, Var
 from kernelgen._ir.program import Binding, Kernel, ScalarPack
+from kernelgen._ir.signature import POINTER_BYTES, parameter_bytes
 from kernelgen._ir.stmt import Let
 from kernelgen._ir.walk import substitute_in
 from kernelgen._target.capabilities import Capabilities
 from kernelgen.errors import CompileError
-
-_POINTER_BYTES = 8
 
 
 def pass_sizes(kernel: Kernel, sizes: Collection[Var], index_type: DType) -> Kernel:
@@ -35,7 +34,8 @@ def pass_sizes(kernel: Kernel, sizes: Collection[Var], index_type: DType) -> Ker
 def pack_scalars(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     """Where the parameters are too many, the scalars go into one buffer for each type."""
     limit = capabilities.max_parameter_bytes
-    if _parameter_bytes(kernel.bindings) <= limit:
+    if parameter_bytes(kernel.bindings) <= limit:
+        _check_arrays(kernel, kernel.bindings, capabilities.max_buffers)
         return kernel
     bindings = [binding for binding in kernel.bindings if isinstance(binding.param, Buffer)]
     by_type: dict[DType, list[tuple[Var, Expr]]] = {}
@@ -47,15 +47,12 @@ def pack_scalars(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         pack = Buffer(f"scalars.{dtype}", dtype, (make.index(len(scalars)),))
         bindings.append(Binding(pack, ScalarPack(tuple(source for _, source in scalars))))
         reads += [Let(param, Load(pack, [Const(k, INT32)])) for k, (param, _) in enumerate(scalars)]
-    if _parameter_bytes(bindings) > limit:
-        rule = f"This kernel uses {len(bindings)} arrays, but the target can pass only {limit // _POINTER_BYTES}."
-        raise CompileError(kernel.origin.explain(rule, "Compute it in several stages that each read fewer tensors."))
+    _check_arrays(kernel, bindings, capabilities.max_buffers or limit // POINTER_BYTES)
     return replace(kernel, bindings=tuple(bindings), body=(*reads, *kernel.body))
 
 
-def _parameter_bytes(bindings: Collection[Binding]) -> int:
-    total = 0
-    for binding in bindings:
-        size = _POINTER_BYTES if isinstance(binding.param, Buffer) else binding.param.dtype.itemsize
-        total += -total % size + size
-    return total
+def _check_arrays(kernel: Kernel, bindings: Collection[Binding], most: int | None) -> None:
+    count = sum(isinstance(binding.param, Buffer) for binding in bindings)
+    if most is not None and count > most:
+        rule = f"This kernel uses {count} arrays, but the target can pass only {most}."
+        raise CompileError(kernel.origin.explain(rule, "Compute it in several stages that each read fewer tensors."))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _MACRO = re.compile(r"{% macro (\w+)\(.*?endmacro %}", re.DOTALL)
+_BASE = re.compile(r'{% set builds_on = "(\w+)" %}')
 
 
 @functools.cache
@@ -29,16 +30,21 @@ def _compiled(text: str) -> jinja2.Template:
     return _environment().from_string(text)
 
 
-class Dialect:
-    """The variables and macros of `c_family.j2`, and over them those of one dialect's template.
+def _layered(name: str) -> str:
+    text = resources.files("kernelgen.templates").joinpath(f"{name}.j2").read_text("utf-8")
+    base = _BASE.search(text)
+    return text if name == "c_family" else _layered(base[1] if base else "c_family") + text
 
-    `extends` would not let the second replace a macro. Each macro is compiled when it is first
+
+class Dialect:
+    """The variables and macros of a template, over those of the one that it `builds_on`, or else of `c_family.j2`.
+
+    `extends` would not let one replace a macro. Each macro is compiled when it is first
     used: a kernel needs few of them, and compiling all would double the time of a first build.
     """
 
     def __init__(self, name: str, capabilities: Capabilities) -> None:
-        folder = resources.files("kernelgen.templates")
-        text = "".join(folder.joinpath(f"{each}.j2").read_text("utf-8") for each in ("c_family", name))
+        text = _layered(name)
         self._macros = {match[1]: match[0] for match in _MACRO.finditer(text)}
         variables = vars(_compiled(_MACRO.sub("", text)).make_module())
         self._context = {

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kernelgen._ir.expr import Buffer, Var
 from kernelgen._ir.program import Binding, Kernel, Program
 from kernelgen._ir.walk import allocations, bound_variable, expressions, statements, used_buffers, variables
+
+POINTER_BYTES = 8
 
 
 def bind_parameters(program: Program) -> Program:
@@ -32,3 +35,12 @@ def _free(kernel: Kernel) -> list[Buffer | Var]:
 def kernel_buffers(kernel: Kernel) -> list[Buffer]:
     params = [binding.param for binding in kernel.bindings if isinstance(binding.param, Buffer)]
     return [*params, *(allocation.buffer for allocation in allocations(kernel.body))]
+
+
+def parameter_bytes(bindings: Iterable[Binding]) -> int:
+    """With each aligned to its own size."""
+    total = 0
+    for binding in bindings:
+        size = POINTER_BYTES if isinstance(binding.param, Buffer) else binding.param.dtype.itemsize
+        total += -total % size + size
+    return total

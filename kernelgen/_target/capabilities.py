@@ -22,10 +22,25 @@ class Capabilities:
     # CPU drivers keep the private data of a whole block on one stack.
     max_local_bytes_per_block: int
     max_parameter_bytes: int
+    # The arrays that one kernel can be passed, if there is a limit besides that on its parameters.
+    max_buffers: int | None
+    # Scalars that take more than this reach a shader in a uniform buffer.
+    max_push_constant_bytes: int
+
+    # False in shading languages, where an array is declared outside the kernel, with one type for all accesses.
+    has_pointers: bool
+    # Whether memory can be accessed by single bytes and pairs of them, and not only by words.
+    has_narrow_memory: bool
+    # Whether the language has C's math functions, accurate to a few ulp, and C's remainder of negative integers.
+    has_c_library: bool
+    # Whether floats follow IEEE's rules only in what is assigned to a `precise` variable.
+    needs_precise: bool
 
     warp_size: int
     has_warp_shuffle: bool
     has_float64: bool
+    has_int64: bool
+    has_int64_atomics: bool
     # Between float32 and the bits of a float16.
     has_half_conversions: bool
     has_float_atomic_add: bool

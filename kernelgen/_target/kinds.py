@@ -68,6 +68,22 @@ _SHADER = _GPU | {
     "max_vector_lanes": 4,
     "supports_float64": False,
 }
+# A device needs all of these to access 8- and 16-bit elements one by one.
+NARROW_FEATURES = ("int8", "int16", "8bit_buffer", "16bit_buffer")
+_GLSL = _SHADER | {
+    "max_buffers": 16,
+    "max_parameter_bytes": 16 * KIB,
+    **dict.fromkeys((f"supports_{name}" for name in NARROW_FEATURES), False),
+    "supports_c_library": False,
+    "supports_half_conversions": False,
+    "supports_int64": True,
+    "supports_int64_atomics": False,
+    "supports_pointers": False,
+    "supports_strict_floats": False,
+    "supports_vector_arithmetic": False,
+}
+_VULKAN = _GLSL | {"max_push_constants_size": 128}
+_OPENGL = _GLSL | {"max_shared_memory_per_block": 32 * KIB, "supports_float64": True}
 _HOST = _GPU | {
     "max_num_threads": 2**31 - 1,
     "max_grid_size": (2**63 - 1,) * 3,
@@ -87,8 +103,8 @@ KINDS = {
         TargetKind("c", "cpu", ("cpu",), _HOST),
         TargetKind("llvm", "cpu", ("cpu",), _HOST),
         TargetKind("sim", "sim", ("sim", "gpu"), _SIM),
-        TargetKind("vulkan", "vulkan", ("vulkan", "gpu"), _SHADER),
-        TargetKind("opengl", "opengl", ("opengl", "gpu"), _SHADER),
+        TargetKind("vulkan", "vulkan", ("vulkan", "gpu"), _VULKAN),
+        TargetKind("opengl", "opengl", ("opengl", "gpu"), _OPENGL),
         TargetKind("rocm", "rocm", ("rocm", "gpu"), _ROCM),
         TargetKind("metal", "metal", ("metal", "gpu"), _SHADER | {"thread_warp_size": 32}),
     )

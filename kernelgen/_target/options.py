@@ -70,11 +70,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("device", "device_name", "model", "tag", "mcpu", "mtriple", "mabi", "mfloat-abi"), _text),
     **dict.fromkeys(("keys", "libs", "mattr"), _names),
     **dict.fromkeys(("max_block_size", "max_grid_size"), _extents),
-    **dict.fromkeys(("from_device", "opt-level"), _count),
+    **dict.fromkeys(("from_device", "max_push_constants_size", "opt-level"), _count),
     **dict.fromkeys(("max_shared_memory_per_block", "max_dynamic_shared_memory_per_block"), _count),
     **dict.fromkeys(
         (
             "matrix_depth",
+            "max_buffers",
             "max_num_threads",
             "max_threads_per_block",
             "max_local_memory_per_thread",

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, overload
 
 from kernelgen._target import options, processors
 from kernelgen._target.capabilities import Capabilities
-from kernelgen._target.kinds import DEVICE_TYPES, KINDS, TargetKind, implied_options, kind_named
+from kernelgen._target.kinds import DEVICE_TYPES, KINDS, NARROW_FEATURES, TargetKind, implied_options, kind_named
 from kernelgen.errors import ArgumentError
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernelgen_targets", default=())
@@ -121,7 +121,9 @@ class Target:
         return Capabilities(
             is_gpu=has_blocks and "gpu" in self.keys and "opencl_cpu" not in self.keys,
             has_blocks=has_blocks,
-            has_half_conversions=has_blocks or processors.has_half_conversions(attrs),
+            has_half_conversions=attrs.get(
+                "supports_half_conversions", has_blocks or processors.has_half_conversions(attrs)
+            ),
             max_threads_per_block=threads,
             max_block=attrs.get("max_block_size", (threads,) * 3),
             max_grid=attrs["max_grid_size"],
@@ -130,6 +132,14 @@ class Target:
             max_local_bytes_per_thread=local_bytes,
             max_local_bytes_per_block=attrs.get("max_local_memory_per_block", local_bytes * threads),
             max_parameter_bytes=attrs["max_parameter_bytes"],
+            max_buffers=attrs.get("max_buffers"),
+            max_push_constant_bytes=attrs.get("max_push_constants_size", 0),
+            has_pointers=attrs.get("supports_pointers", True),
+            has_narrow_memory=all(attrs.get(f"supports_{name}", True) for name in NARROW_FEATURES),
+            has_c_library=attrs.get("supports_c_library", True),
+            needs_precise=not attrs.get("supports_strict_floats", True),
+            has_int64=attrs.get("supports_int64", True),
+            has_int64_atomics=attrs.get("supports_int64_atomics", True),
             warp_size=self.thread_warp_size,
             has_warp_shuffle=attrs["supports_warp_shuffle"] and is_true_warp,
             has_float64=attrs["supports_float64"],
