@@ -30,26 +30,40 @@ class CachedBuild:
     """`CachedBuild(schedule, args, target, name).module()` is what `build` gives, for a target that is resolved.
 
     The schedule must not change afterwards. Warnings are given only by the build that generates the source.
+    Builds that are given one `identity`, such as a fingerprint, share their source whatever their names and lines.
     """
 
-    def __init__(self, schedule: Schedule, args: Sequence[Any], target: Target, name: str) -> None:
+    def __init__(self, schedule: Schedule, args: Sequence[Any], target: Target, name: str, identity: str = "") -> None:
         self._schedule, self._args, self._target, self._name = schedule, args, target, name
         self._origin = user_origin(name)
         # Names and lines are in the key, unlike in a fingerprint, because source and messages hold them.
-        definition = definition_to_json([op.output(0) for op in schedule.outputs], args)
+        identity = identity or digest(definition_to_json([op.output(0) for op in schedule.outputs], args))
         details = [str(target), repr(target.keys), repr(dict(target.attrs))]
-        self._key = [_own_digest(), digest(definition), digest(trace_to_json(schedule, args)), name, *details]
+        self._key = [_own_digest(), identity, digest(trace_to_json(schedule, args)), name, *details]
 
     @functools.cached_property
     def program(self) -> Program:
         return _lower(self._schedule, self._args, self._name, None, self._origin)
 
-    def module(self, variation: str = "", change: Callable[[Program], Program] = lambda program: program) -> Module:
-        """`change` is applied to the lowered program, and `variation` must say all that it depends on."""
-        generated = functools.cache(lambda: _generate(change(self.program), self._target, True))
+    def has(self, variation: str) -> bool:
+        """Whether `module` would find its source."""
+        return DiskEntry([*self._key, f"default {variation}"]).read() is not None
+
+    def module(
+        self,
+        variation: str = "",
+        change: Callable[[Program], Program] = lambda program: program,
+        elsewhere: Target | None = None,
+    ) -> Module:
+        """`change` is applied to the lowered program, and `variation` must say all that it depends on.
+
+        `elsewhere` is a target to generate the source for, in place of the one that the schedule is for.
+        """
+        target, variation = (elsewhere, f"{variation} on {elsewhere}") if elsewhere else (self._target, variation)
+        generated = functools.cache(lambda: _generate(change(self.program), target, True))
 
         def stored(variant: Variant) -> tuple[Program, str]:
-            return storable(variant.program, self._target), variant.source
+            return storable(variant.program, target), variant.source
 
         program, source, largest_index = self.remember(
             f"default {variation}", lambda: (*stored(generated().default), generated().largest_index)
@@ -63,7 +77,7 @@ class CachedBuild:
             # A call binds the default variant's parameters and sizes, so this one must have the very same.
             return Variant(*self.remember(f"wide {variation}", make, _interface(program)))
 
-        return Module([Artifact(Variant(program, source), largest_index, wide)], self._target)
+        return Module([Artifact(Variant(program, source), largest_index, wide)], target)
 
     def remember(self, question: str, answer: Callable[[], tuple[Any, ...]], shared: Sequence[object] = ()) -> Any:
         """What `answer` gave for this build in any process: IR nodes, plain values and tuples of them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -47,6 +48,9 @@ class HostKernel(BackendKernel):
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         self._entry(self._pack(*args))
+
+    def bind(self, grid: Extents, block: Extents, args: Sequence[Any]) -> Callable[[], object]:
+        return functools.partial(self._entry, self._pack(*args))
 
 
 class HostDevice(BackendDevice):

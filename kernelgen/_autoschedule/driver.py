@@ -11,6 +11,7 @@ from kernelgen._autoschedule import cpu, dispatch, gpu
 from kernelgen._autoschedule.analysis import Analysis
 from kernelgen._autoschedule.decisions import Decisions
 from kernelgen._autoschedule.fusion import find_groups, find_units
+from kernelgen._autoschedule.groups import Group
 from kernelgen._autoschedule.inlining import stages_to_inline
 from kernelgen._autoschedule.kernel import Context, Kernel
 from kernelgen._autoschedule.sizes import Sizes
@@ -19,7 +20,7 @@ from kernelgen._origin import automatic_calls, user_origin
 from kernelgen._runtime.device import Device
 from kernelgen._schedule.plan import Plan
 from kernelgen._schedule.schedule import Schedule, create_schedule
-from kernelgen._target.target import TargetLike
+from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.expression import PrimExpr
 from kernelgen._tensor.scan import ScanOp, definitions_of
 from kernelgen._tensor.tensor import Tensor, tensor_of
@@ -62,7 +63,25 @@ def schedule_automatically(
     return s
 
 
+def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -> set[Buffer]:
+    """The tensors that kernels would hand to each other, scans' steps apart. It spends a new schedule to find them."""
+
+    def run() -> set[Buffer]:
+        with target, automatic_calls():
+            roots = [group.root for group in _groups(s, Sizes(typical))[1]]
+        return {buffer for root in roots if not root.is_stepped for buffer in root.tensor.op._outputs}
+
+    return contextvars.copy_context().run(run)
+
+
 def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
+    analysis, groups = _groups(s, sizes)
+    context = Context(analysis, decisions, constants)
+    for position, group in enumerate(groups):
+        dispatch.schedule_kernel(s, Kernel(group, context, f"kernel{position}"))
+
+
+def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
     plans = s._plans()
     opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
     whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
@@ -71,10 +90,8 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
         s[tensor_of(plan.outputs[0])].compute_inline()
     analysis = Analysis(s, sizes, time_dimensions)
     units = find_units(analysis, whole)
-    groups = find_groups(units, {buffer for plan in whole for buffer in plan.outputs}, dispatch.fusion_limits())
-    context = Context(analysis, decisions, constants)
-    for position, group in enumerate(groups):
-        dispatch.schedule_kernel(s, Kernel(group, context, f"kernel{position}"))
+    stored = {buffer for plan in whole for buffer in plan.outputs}
+    return analysis, find_groups(units, stored, dispatch.fusion_limits())
 
 
 def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:

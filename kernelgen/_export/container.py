@@ -44,12 +44,12 @@ def is_sealed(contents: bytes) -> bool:
     return _ENDING.search(contents[-32:]) is not None
 
 
-def unseal(contents: bytes, path: Path) -> tuple[bytes, dict[str, Any]]:
+def unseal(contents: bytes, path: Path, writer: str = "export_library") -> tuple[bytes, dict[str, Any]]:
     """The body and the manifest."""
     if not (ending := _ENDING.search(contents[-32:])):
         if _OPENING in contents:
             raise FormatError(f"{path} is truncated. Copy or export it again.")
-        raise FormatError(f"{path} is not from export_library, or has been truncated or stripped since.")
+        raise FormatError(f"{path} is not from {writer}, or has been truncated or stripped since.")
     if (version := int(ending[1])) != FORMAT_VERSION:
         raise FormatError(
             f"{path} has the format version {version}, and this kernelgen reads version {FORMAT_VERSION}. "

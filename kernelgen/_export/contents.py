@@ -79,7 +79,7 @@ def seal(body: bytes, contents: Contents) -> bytes:
         return {"variants": variants, "ir": to_json((function.largest_index, *programs))}
 
     manifest = {
-        "target": _target_fields(contents.target),
+        "target": target_fields(contents.target),
         "processor": contents.processor and contents.processor._asdict(),
         "is_linked": contents.is_linked,
         "functions": list(map(row, contents.functions)),
@@ -132,5 +132,5 @@ def load(given: container.PathLike) -> Module:
     return Module(list(map(artifact, contents.functions)), contents.target, precompiled)
 
 
-def _target_fields(target: Target) -> dict[str, Any]:
-    return {name: _target_fields(v) if isinstance(v, Target) else v for name, v in target._fields().items()}
+def target_fields(target: Target) -> dict[str, Any]:
+    return {name: target_fields(v) if isinstance(v, Target) else v for name, v in target._fields().items()}

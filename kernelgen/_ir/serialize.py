@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen._dtype import DType
-from kernelgen._ir import expr, program, stmt
+from kernelgen._ir import expr, model, program, stmt
 from kernelgen._origin import Origin
 
 # What reading a malformed table raises.
@@ -129,7 +129,8 @@ def _parameters(cls: type) -> Sequence[str]:
     return [name for name in inspect.signature(cls).parameters if name != "labels"]
 
 
-_DEFINED = [value for module in (expr, stmt, program) for value in vars(module).values() if isinstance(value, type)]
+_MODULES = (expr, stmt, program, model)
+_DEFINED = [value for module in _MODULES for value in vars(module).values() if isinstance(value, type)]
 _NODES = (DType, *(cls for cls in _DEFINED if dataclasses.is_dataclass(cls) or issubclass(cls, expr.Expr)))
 
 IR = Codec(

@@ -7,8 +7,9 @@ a failure of the driver as a `DeviceError` or a `CompileError`.
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -44,6 +45,10 @@ class BackendKernel(ABC):
 
         `args` follow the kernel's bindings: memory, or a NumPy scalar of the parameter's type.
         """
+
+    def bind(self, grid: Extents, block: Extents, args: Sequence[Memory | np.generic]) -> Callable[[], object]:
+        """A launch that is made many times. The caller keeps the memory and this kernel alive."""
+        return functools.partial(self.launch, grid, block, args)
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
         """This kernel, for launches with that much dynamic shared memory. Called only if it has any."""

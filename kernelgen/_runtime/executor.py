@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelgen._dtype import Number
@@ -37,7 +37,7 @@ class Executor:
         self._kernels: dict[Kernel, BackendKernel] = {}
         self._loading = threading.Lock()
         faults = variant.program.faults
-        self._faults = FaultMemory(device._driver(), faults.messages) if faults else None
+        self.faults = FaultMemory(device._driver(), faults.messages) if faults else None
         # A call holds one of these while it queues its launches. The queue is ordered, so the
         # next call may have it as soon as they are all queued.
         self._idle_scratch: list[Scratch] = []
@@ -45,14 +45,14 @@ class Executor:
     def plan(self, values: Mapping[Var, Number]) -> Plan:
         def load(kernel: Kernel, block: Extents, shared_bytes: int) -> BackendKernel:
             check_launch(kernel, math.prod(block), shared_bytes, values, self._target, self.device)
-            loaded = self._load(kernel)
+            loaded = self.kernels()[kernel]
             return loaded if kernel.dynamic_shared_bytes is ZERO else loaded.with_shared_memory(shared_bytes)
 
         return Plan(self._variant.program, values, self.device, load)
 
     def run(self, plan: Plan, slots: list[Any]) -> None:
         """Queues a plan's actions. `slots` holds the call's memory and scalars, and is extended."""
-        driver, faults = self.device._driver(), self._faults  # this raises in a forked child
+        driver, faults = self.device._driver(), self.faults  # this raises in a forked child
         slots.append(faults and faults.memory)
         scratch = None
         try:
@@ -67,13 +67,19 @@ class Executor:
             if faults:
                 self.device._unread_faults[faults] = None
 
-    def _load(self, kernel: Kernel) -> BackendKernel:
+    def slots(self, plan: Plan, args: Sequence[Any], workspaces: Sequence[Memory]) -> list[Any]:
+        """For a caller that has memory for the workspaces, and runs a plan's actions itself."""
+        packs = [allocate(self.device, nbytes) for nbytes in plan.scratch_bytes[len(workspaces) :]]
+        return [*args, self.faults and self.faults.memory, *workspaces, *packs]
+
+    def kernels(self) -> Mapping[Kernel, BackendKernel]:
+        """Compiles them, the first time."""
         driver = self.device._driver()
         with self._loading:
             if not self._kernels:
                 code = (self._precompiled and self._precompiled(driver)) or self._compile(driver)
                 self._kernels = {each: driver.kernel(code, each) for each in self._variant.program.kernels}
-            return self._kernels[kernel]
+            return self._kernels
 
     def _compile(self, driver: BackendDevice) -> Code:
         source = driver.complete(self._variant)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._dtype import Number
 from kernelgen._ir.artifact import MAX_NARROW_INDEX, Artifact, Variant
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Buffer, Var
@@ -122,19 +123,25 @@ class Function:
                 np.copyto(given[position], passed[position])
 
     def _plan(self, layouts: Sequence[Layout], slots: Sequence[Any]) -> tuple[Executor, Plan, list[Apart]]:
-        program, largest_index = self._program, self._artifact.largest_index
+        program = self._program
         device, shapes = arguments.check_arrays(program, self._target.kind.device_kind, layouts)
         scalars = {
             param: slot.item() for param, slot in zip(program.params, slots, strict=True) if isinstance(param, Var)
         }
         values = arguments.bind_sizes(program, shapes, scalars)
-        is_wide = largest_index is not None and evaluate(largest_index, values) > MAX_NARROW_INDEX
+        executor = self._executor_for(device, values)
+        return executor, executor.plan(values), self._apart(layouts)
+
+    def _executor_for(self, device: Device, values: Mapping[Var, Number]) -> Executor:
+        largest_index = self._artifact.largest_index
+        return self._executor(device, largest_index is not None and evaluate(largest_index, values) > MAX_NARROW_INDEX)
+
+    def _executor(self, device: Device, is_wide: bool = False) -> Executor:
         if (device, is_wide) not in self._executors:
             variant = self._wide if is_wide else self._artifact.default
             executor = Executor(variant, self._target, device, self._precompiled.get(variant))
             self._executors.setdefault((device, is_wide), executor)
-        executor = self._executors[device, is_wide]
-        return executor, executor.plan(values), self._apart(layouts)
+        return self._executors[device, is_wide]
 
     def _apart(self, layouts: Sequence[Layout]) -> list[Apart]:
         program = self._program

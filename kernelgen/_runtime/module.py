@@ -41,7 +41,8 @@ class Module:
         if len(self._functions) < len(names):
             repeated = next(name for name in names if names.count(name) > 1)
             raise ArgumentError(f"Two functions of a module are named {repeated!r}. Give each its own, with name=.")
-        self._run_entry = self._functions[names[0]].run
+        if names:
+            self._run_entry = self._functions[names[0]].run
 
     @property
     def entry_name(self) -> str:

@@ -56,6 +56,17 @@ class Values(NamedTuple):
         return values
 
 
+class _Launching(NamedTuple):
+    kernel: BackendKernel
+    grid: Extents
+    block: Extents
+    args: Values
+
+    def run(self, slots: Sequence[Any]) -> None:
+        kernel, grid, block, args = self
+        kernel.launch(grid, block, args.fill(slots))
+
+
 class Plan:
     def __init__(self, program: Program, values: Mapping[Var, Number], device: Device, load: Loader) -> None:
         self._program, self._values, self._device, self._load = program, values, device, functools.cache(load)
@@ -75,6 +86,20 @@ class Plan:
 
     def __iter__(self) -> Iterator[Action]:
         return self._actions(self._program.steps, {})
+
+    def bind(self, slots: Sequence[Any]) -> list[Callable[[], object]]:
+        """The actions for slots that stay the same from call to call, with all that can be done ahead done."""
+
+        def bound(action: Action) -> Callable[[], object]:
+            if isinstance(launch := getattr(action, "__self__", None), _Launching):
+                return launch.kernel.bind(launch.grid, launch.block, launch.args.fill(slots))
+            return functools.partial(action, slots)
+
+        def run_all() -> None:
+            for action in self:
+                action(slots)
+
+        return [run_all] if self.actions is self else list(map(bound, self.actions))
 
     def _actions(self, steps: Iterable[Step], counters: Counters) -> Iterator[Action]:
         for step in steps:
@@ -98,8 +123,7 @@ class Plan:
                 yield self._write_pack(binding.source, binding.param.dtype, counters)
             self._pass(args, binding.source, binding.param.dtype, counters)
         shared_bytes = max(int(self._value(kernel.dynamic_shared_bytes, counters)), 0)
-        launch, fill = self._load(kernel, block, shared_bytes).launch, args.fill
-        yield lambda slots: launch(grid, block, fill(slots))
+        yield _Launching(self._load(kernel, block, shared_bytes), grid, block, args).run
 
     def _write_pack(self, pack: ScalarPack, dtype: DType, counters: Counters) -> Action:
         scalars, slot, write = Values([], []), self._slots[pack], self._device._driver().write

@@ -1,7 +1,9 @@
 """Whole models: typed graphs of the operators in `kg.ops`, built into one module."""
 
+from kernelgen.graph import transform
+from kernelgen.graph._build import build
+from kernelgen.graph._executor import GraphModule
 from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
-from kernelgen.graph._first import GraphModule, build
 from kernelgen.graph._function import Function, IRModule, bind_params_by_name, free_vars
 from kernelgen.graph._onnx import from_onnx
 from kernelgen.graph._types import Any, FuncType, TensorType, TupleType
@@ -26,5 +28,6 @@ __all__ = [
     "const",
     "free_vars",
     "from_onnx",
+    "transform",
     "var",
 ]

@@ -73,12 +73,22 @@ class Expr:
         return self._type or typed(self)._type
 
     @property
-    def shape(self) -> Any:
-        return self.checked_type.shape
+    def shape(self) -> tuple[Any, ...]:
+        return self._tensor_type.shape
 
     @property
-    def dtype(self) -> Any:
-        return self.checked_type.dtype
+    def dtype(self) -> str:
+        return self._tensor_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._tensor_type.ndim
+
+    @property
+    def _tensor_type(self) -> TensorType:
+        if not isinstance(kind := self.checked_type, TensorType):
+            raise DefinitionError(self._origin.explain(f"This gives a tuple, {kind}. Choose a field, as with [0]."))
+        return kind
 
     def astype(self, dtype: object) -> Call:
         return call(ops.astype, self, str(parse_dtype(dtype)))

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from kernelgen._origin import user_origin
+from kernelgen._runtime.ndarray import HostArray
 from kernelgen.errors import ArgumentError, DefinitionError
 from kernelgen.graph._expr import Attrs, Constant, Expr, Var, expression, host_array
+from kernelgen.graph._parameters import converted
 from kernelgen.graph._types import FuncType, TensorType, Type
 from kernelgen.graph._walk import require_type, substitute, typed, variables
 
@@ -153,27 +153,31 @@ def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
 
 
 def bind_arrays(function: Function, params: Mapping[str, Any] | None, copies: bool) -> Function:
+    return with_constants(function, arrays_for(function, params), copies)
+
+
+def arrays_for(function: Function, params: Mapping[str, Any] | None) -> dict[Var, HostArray]:
+    """The values that `params` has for a function's parameters, in their types."""
     origin = user_origin("params")
     if not isinstance(params, Mapping | None):
         raise ArgumentError(origin.explain(f"params maps names to arrays, which a {type(params).__name__} does not."))
     given = {key.name_hint if isinstance(key, Var) else key: value for key, value in (params or {}).items()}
-    counts, values = Counter(param.name_hint for param in function.params), dict[Expr, Expr]()
+    counts, arrays = Counter(param.name_hint for param in function.params), {}
     for param in (param for param in function.params if param.name_hint in given):
         name, wanted = param.name_hint, param._type
         if counts[name] > 1:
             raise ArgumentError(origin.explain(f"The function has {counts[name]} parameters named {name!r}."))
         value = given[name]
         array = value._values if isinstance(value, Constant) else host_array(value, f"The parameter {name!r}")
-        dtype = wanted.dtype if isinstance(wanted, TensorType) else param._dtype
-        if dtype is not None and can_convert(array.dtype, TensorType((), dtype)._numpy):
-            array = array.astype(TensorType((), dtype)._numpy, copy=False)
-        values[param] = Constant(array) if copies else Constant._sharing(array)
-        if not _suits(values[param]._type, wanted):
-            raise ArgumentError(origin.explain(f"{name} is a {wanted}, but its array is a {values[param]._type}."))
+        if (dtype := wanted.dtype if isinstance(wanted, TensorType) else param._dtype) is not None:
+            array = converted(array, dtype, f"{origin}: {name}")
+        if not _suits(found := TensorType(array.shape, array.dtype), wanted):
+            raise ArgumentError(origin.explain(f"{name} is a {wanted}, but its array is a {found}."))
+        arrays[param] = array
+    return arrays
+
+
+def with_constants(function: Function, arrays: Mapping[Var, HostArray], copies: bool) -> Function:
+    values: dict[Expr, Expr] = {v: Constant(a) if copies else Constant._sharing(a) for v, a in arrays.items()}
     rest = [param for param in function.params if param not in values]
     return function._with(substitute(function.body, values), rest) if values else function
-
-
-def can_convert(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    """Floats are rounded to any floats, but never to integers."""
-    return given.kind in "biu" or wanted.kind not in "biu"

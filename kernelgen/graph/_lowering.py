@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from kernelgen import te
-from kernelgen._tensor.tensor import Tensor
+from kernelgen import ops, te
+from kernelgen._tensor.tensor import PlaceholderOp, Tensor
 from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem
 from kernelgen.graph._walk import postorder
 
 
-def to_tensors(root: Expr, given: Mapping[Expr, Any]) -> Any:
-    """A tensor, or nested tuples of them. A constant becomes a placeholder that keeps its values."""
+def to_tensors(
+    root: Expr, given: Mapping[Expr, Any], lower: Callable[[Expr, list[Any]], Any] | None = None
+) -> dict[Expr, Any]:
+    """A tensor, or nested tuples of them, for each expression. A constant is a placeholder that keeps its values."""
     values = dict(given)
     for node in postorder(root):
         if node not in values:
-            values[node] = lower_node(node, [values[operand] for operand in node._operands])
-    return values[root]
+            values[node] = (lower or lower_node)(node, [values[operand] for operand in node._operands])
+    return values
 
 
 def lower_node(node: Expr, operands: list[Any]) -> Any:
@@ -31,6 +33,10 @@ def lower_node(node: Expr, operands: list[Any]) -> Any:
     array = node._values
     if array.size == 1:
         return te.compute(array.shape, lambda *_: te.const(array.item(), array.dtype), "constant")
+    return weight(array)
+
+
+def weight(array: Any) -> Tensor:
     tensor = te.placeholder(array.shape, array.dtype, "weight")
     tensor.op._values = array
     return tensor
@@ -42,3 +48,17 @@ def leaves(value: Any) -> Iterator[Tensor]:
             yield from leaves(field)
     else:
         yield value
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    return tuple(map_tensors(field, change) for field in value) if isinstance(value, tuple) else change(value)
+
+
+def new_outputs(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """With a copy in place of each that is an input, or is there twice."""
+    outputs: dict[object, Tensor] = {}
+    for tensor in tensors:
+        is_new = tensor._buffer not in outputs and not isinstance(tensor.op, PlaceholderOp)
+        chosen = tensor if is_new else ops.copy(tensor)
+        outputs[chosen._buffer] = chosen
+    return list(outputs.values())

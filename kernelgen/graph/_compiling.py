@@ -1,0 +1,147 @@
+"""Compiles a model's tasks, several at a time. Run as a program, it is one of the processes that help."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from kernelgen._cached_build import CachedBuild
+from kernelgen._export.contents import target_fields
+from kernelgen._ir.program import Program
+from kernelgen._origin import automatic_calls
+from kernelgen._preparation import split_constant_work
+from kernelgen._runtime.device import device
+from kernelgen._runtime.module import Module
+from kernelgen._schedule.replay import replay, trace_to_json
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._target.target import Target
+from kernelgen._tensor.stored import definition_from_json, definition_to_json
+from kernelgen._tuning.log import Log
+from kernelgen._tuning.lookup import tuned_schedule
+from kernelgen._tuning.task import Task
+from kernelgen.errors import KernelgenError
+from kernelgen.graph._folding import host_target
+from kernelgen.graph._progress import Progress
+
+# Starting a process takes about as long as generating two small kernels.
+_LEAST_TASKS_FOR_HELPERS = 8
+_MOST_HELPERS = 16
+_EACH_CALL = "each call"
+
+
+class Compiled(NamedTuple):
+    # Takes the task's arguments, and then the weights that `once` makes.
+    each_call: Module
+    once: Module | None
+
+
+class _Job:
+    def __init__(self, task: Task, identity: str, schedule: Schedule) -> None:
+        self.task, self._identity, self._schedule = task, identity, schedule
+        self.build = CachedBuild(schedule, task.args, task.target, task.name, identity)
+
+    def generate(self, host: Target) -> Compiled:
+        task, constants = self.task, {tensor._buffer for tensor in self.task.constants}
+
+        def once(program: Program) -> Program:
+            return split_constant_work(program, constants)[0] or program
+
+        with automatic_calls():
+            each_call = self.build.module(_EACH_CALL, lambda program: split_constant_work(program, constants)[1])
+            has_once = len(each_call._artifacts[0].default.program.params) > len(task.args)
+            return Compiled(each_call, self.build.module("once", once, host) if has_once else None)
+
+    def to_json(self, host: Target) -> str:
+        task = self.task
+        targets = [target_fields(task.target), target_fields(host)]
+        stored = [definition_to_json(task.outputs, task.args), trace_to_json(self._schedule, task.args)]
+        return json.dumps([task.name, self._identity, task.constant_positions, *targets, *stored])
+
+    @classmethod
+    def from_json(cls, line: str) -> tuple[_Job, Target]:
+        name, identity, constants, target, host, definition, trace = json.loads(line)
+        outputs, args = definition_from_json(definition)
+        weights: list[Any] = [args[position] for position in constants]
+        task = Task(name, outputs, args, Target(target), weights)
+        with task.target, automatic_calls():
+            return cls(task, identity, replay(trace, outputs, args)), Target(host)
+
+
+def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress) -> dict[str, Compiled]:
+    """By identity. Helpers only fill the cache, so a build is the same without them, and gives the same errors."""
+    host, jobs = host_target(), dict[str, _Job]()
+    for identity, task in progress.over(list(tasks.items()), "scheduling kernels"):
+        jobs[identity] = _Job(task, identity, (log and tuned_schedule(log, task)) or task.schedule())
+    missing = [job for job in jobs.values() if not job.build.has(_EACH_CALL)]
+    cores = min(device("cpu").multi_processor_count, _MOST_HELPERS)
+    if len(missing) >= _LEAST_TASKS_FOR_HELPERS and cores > 1 and sys.executable and not hasattr(sys, "frozen"):
+        missing.sort(key=lambda job: -job.task.cost)
+        _with_helpers([job.to_json(host) for job in missing], min(cores, len(missing) // 2), progress)
+    with ThreadPoolExecutor(cores) as pool:
+        compiled, loading = {}, []
+        for identity, job in progress.over(list(jobs.items()), "generating kernels"):
+            compiled[identity] = job.generate(host)
+            loading.append(pool.submit(_load, compiled[identity]))
+        for future in progress.over(loading, "loading kernels"):
+            future.result()
+    return compiled
+
+
+def _load(compiled: Compiled) -> None:
+    """Compiles source for the device, if that is present and can run it. If not, the first run says why."""
+    for module in filter(None, compiled):
+        if (where := device(module._target)).exist:
+            with contextlib.suppress(KernelgenError):
+                module[module.entry_name]._executor(where).kernels()
+
+
+def _with_helpers(lines: Sequence[str], count: int, progress: Progress) -> None:
+    helpers: list[subprocess.Popen[str]] = []
+    idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
+
+    def hand_over(line: str) -> None:
+        helper = idle.get()
+        assert helper.stdin and helper.stdout
+        with contextlib.suppress(OSError, ValueError):
+            print(line, file=helper.stdin, flush=True)
+            helper.stdout.readline()
+        idle.put(helper)
+
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        f"import sys; sys.path[:0] = sys.argv[1:]; import {__name__} as c; c.serve()",
+    ]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            with contextlib.suppress(OSError):
+                for _ in range(count):
+                    helpers.append(subprocess.Popen([*command, root], text=True, **pipes))
+                    idle.put(helpers[-1])
+            futures = [pool.submit(hand_over, line) for line in lines] if helpers else []
+            for future in progress.over(futures, "compiling kernels"):
+                future.result()
+        finally:
+            for helper in helpers:
+                helper.kill()
+    for helper in helpers:
+        with contextlib.suppress(OSError), helper:
+            pass  # closes its pipes, and waits for it
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        with contextlib.suppress(Exception):
+            job, host = _Job.from_json(line)
+            _load(job.generate(host))
+        print(flush=True)
