@@ -43,6 +43,7 @@ def parse_options() -> argparse.Namespace:
     add("--peers", type=peer_names, help=f"some of {','.join(PEERS)}; default: those installed")
     add("--threads", type=positive, default=cores, help="CPU threads for all; default: %(default)s")
     add("--rounds", type=positive, default=15, help="samples for each median; default: %(default)s")
+    add("--tune", type=positive, metavar="SECONDS", help="add a column that is tuned for this long a row")
     add("--full", action="store_true", help="measure first calls and the roofline too, as a run of every row does")
     add("--json", type=Path, default=Path("build/benchmarks.json"), help="default: %(default)s")
     add("--add", action="store_true", help="keep the rows that the JSON file has from earlier runs")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.results import OWN, Comparison, Results
+from benchmarks.results import DEFAULT_STAYS, OWN, TUNED, Comparison, Results
 from benchmarks.rows.models import RUNTIME
 from benchmarks.workload import APART
 
@@ -75,6 +75,9 @@ def goals(results: Results) -> Iterator[Goal]:
         yield goal("The fused chain", 3.0, Comparison.speedup, "chain")
         yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
         yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
+    if TUNED in results.contestants:
+        yield goal("Gain from tuning, geometric mean", 1.15, _tuning_gain, pick="mean")
+        yield goal("Gain from tuning, worst row", 1.0, _tuning_gain)
     yield goal("Slowest first call", 2.0, lambda row: row.first_call, pick="most", unit="{:.2f} s")
     # These have no operand to pack. Partial sums are a small fraction of their data.
     for name, kind in (("memory-bound rows", "memory"), ("the fused chain", "chain")):
@@ -98,6 +101,11 @@ def model_goals(results: Results) -> Iterator[Goal]:
     yield goal("Slowest cold build", 60.0, lambda row: row.first_call, "most", "{:.1f} s")
     yield goal("Slowest warm build", 5.0, lambda row: row.warm_call, "most", "{:.1f} s")
     yield goal("Peak memory, of twice the weights and 200 MB", 1.0, memory_share, "most", "{:.0%}")
+
+
+def _tuning_gain(row: Comparison) -> float | None:
+    """Where the default stays, both columns time one kernel, and differ only by noise."""
+    return 1.0 if row.notes.get(TUNED) == DEFAULT_STAYS else row.speedup((OWN,), TUNED)
 
 
 def _workspace_share(row: Comparison) -> float:

@@ -30,6 +30,7 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
     times = {name: show_timing(timing) for name, timing in row.timings.items()}
     times |= {name: f"{times[name]}, {note}" if name in times else note for name, note in row.notes.items() if note}
     speedups = {"Speed-up": row.speedup(), "Speed-up, tuned": row.speedup(own=TUNED)}
+    speedups["Gain from tuning"] = row.speedup((OWN,), TUNED)
     speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, TUNED, *BASELINES)}
     share = roofline.share(row) if roofline else None
     workspaces = ", ".join(f"{name} {show_bytes(size)}" for name, size in row.workspaces)

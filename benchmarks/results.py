@@ -15,6 +15,7 @@ from benchmarks.workload import BenchmarkError, Kind
 
 FORMAT = 1
 OWN, TUNED = "kernelgen", "tuned"
+DEFAULT_STAYS = "default"
 BASELINES = ("NumPy", "PyTorch")
 
 

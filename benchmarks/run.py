@@ -21,6 +21,7 @@ from benchmarks.roofline import measure_roofline
 from benchmarks.rows import BY_NAME, SMALL_WORKLOADS, WORKLOADS
 from benchmarks.schedules import is_cpu
 from benchmarks.tinygrad_peer import Tinygrad
+from benchmarks.tuned import Tuned
 from benchmarks.workload import BenchmarkError, Workload
 from kernelgen import KernelgenError
 
@@ -91,6 +92,8 @@ def measure(options: Namespace) -> Results:
     chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures, ROOFLINE], words)
     chosen = without_unavailable_models(chosen, is_asked=bool(words))
     contestants: list[Contestant] = [Kernelgen(target)]
+    if options.tune:
+        contestants.append(Tuned(target, options.tune, options.json.parent / "tuning"))
     has_workloads = not BY_NAME.keys().isdisjoint(chosen)
     if has_workloads or (is_gpu and ROOFLINE in chosen):
         contestants += peers_for(target, options.peers)

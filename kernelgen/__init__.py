@@ -56,7 +56,7 @@ __all__ = [
 ]
 
 # Imported at their first use, so that `import kernelgen` stays quick.
-_LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing")
+_LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "tune")
 _LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "jit": "_jit.function"}
 
 

@@ -8,7 +8,7 @@ import pytest
 import kernelgen as kg
 
 # What a test may ask for with `needs`. "cuda" is pycuda on some driver, and comes with `--target cuda`.
-TOOLS = ("aarch64", "cuda", "cuda-double", "nvcc", "nvrtc", "oclgrind", "peers", "torch")
+TOOLS = ("aarch64", "cuda", "cuda-double", "dask", "nvcc", "nvrtc", "oclgrind", "peers", "torch")
 # The tools that stand in for a device: the kind that each one runs, and the plugin that sets it up.
 STAND_INS = {"cuda-double": ("cuda", "tests.cuda_double.plugin"), "oclgrind": ("opencl", "tests.oclgrind")}
 

@@ -257,7 +257,7 @@ def test_stored_results_are_reported_and_drawn(tmp_path):
     matmul = next(line for line in report.report(stored).splitlines() if line.startswith("| matmul-256"))
     assert [cell.strip() for cell in matmul.split("|")[1:-1]] == [
         *("matmul-256", "500 us (0%)", "1 ms (0%)", "750 us (0%), allocates", "2 ms (0%), Adams2019", "250 us (0%)"),
-        *("1.50x", "3.00x", "4.00x", "67.1 GFLOP/s", "67%", "0.50 s", "packed 256 KiB"),
+        *("1.50x", "3.00x", "2.00x", "4.00x", "67.1 GFLOP/s", "67%", "0.50 s", "packed 256 KiB"),
     ]
     plot(stored, tmp_path / "roofline.svg")
     texts = {text.strip() for text in ElementTree.parse(tmp_path / "roofline.svg").getroot().itertext()}

@@ -26,7 +26,7 @@ from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.constants import constant
 from kernelgen._tuning.log import Log, PathLike, Record
-from kernelgen._tuning.lookup import replayed, tuned_schedule
+from kernelgen._tuning.lookup import chosen_schedule, tuned_schedule
 from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
@@ -173,8 +173,25 @@ class Jitted:
         if self._scheduler is not None:
             return self._scheduler(list(task.outputs))
         if self._memory.tuned and (choice := self._memory.tuned.get((task.definition, task.device))):
-            return task.schedule() if choice.trace is None else replayed(choice, task)
+            return chosen_schedule(choice, task)
         return (tuned_schedule(Log(self._log), task) if self._log else None) or task.schedule()
+
+    def _example(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Task, dict[Any, Any], list[Any]]:
+        """What a tuner needs of a call: its task, the values of its sizes and scalars, and its input arrays."""
+        if self._scheduler is not None:
+            raise ArgumentError(f"{self.__name__} has a schedule= of its own. To tune that, write it as a template.")
+        arrays, scalars = list[Any](), list[Any]()
+        values, keywords = self._memory.parameters.bind(args, kwargs)
+        try:
+            found, signature = self._specialise(describe(values, arrays, scalars), keywords, None, is_tuning=True)
+        except IsTracedError:
+            raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
+        traced = found.traced
+        known: dict[Any, Any] = {traced.sizes[name]._node: size for name, size in signature.sizes.items()}
+        floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
+        read = traced.read_scalars(scalars) if traced.read_scalars else []
+        known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, read, strict=True)}
+        return found.task, known, arrays + [tensor.op._values for tensor in traced.constants]
 
     def _adopt(self, task: Task, choice: Record) -> None:
         memory = self._memory

@@ -41,12 +41,13 @@ class Record:
     name: str
     knobs: Mapping[str, int | str]
     outcome: str = "ok"
-    # Digests of the generated source: its own, and that of the default which `speedup` is relative to.
-    source: str = ""
+    # Digests: of its schedule, of the one that `speedup` is relative to, and of its generated source.
+    schedule: str = ""
     baseline: str = ""
+    source: str = ""
     seconds: float | None = None
     speedup: float | None = None
-    # Of a choice: the schedule, unless the default stays or a template makes it, and the sources that lost.
+    # Of a choice: the schedule, unless it is the default, a template's or holds code; and the digests of the losers.
     trace: Mapping[str, Any] | None = None
     rivals: Sequence[str] = ()
     date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
@@ -63,6 +64,7 @@ class Log:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"log= takes the path of a file, not {path!r}.")
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self._said: set[str] = set()
 
     def records_of(self, definition: str) -> list[Record]:
         """Oldest first."""
@@ -95,7 +97,9 @@ class Log:
         return sorted(records.values(), key=lambda record: record.date)
 
     def warn(self, problem: str) -> None:
-        user_origin(f"log={str(self.path)!r}").warn(problem)
+        if problem not in self._said:
+            self._said.add(problem)
+            user_origin(f"log={str(self.path)!r}").warn(problem)
 
     @functools.cached_property
     def _by_definition(self) -> dict[str, list[Record]]:
@@ -109,9 +113,9 @@ def standing_choices(records: Sequence[Record]) -> list[Record]:
     """The choices that no later run has overturned, the fastest first."""
     standing, beaten = [], set[str]()
     for record in reversed(records):
-        if record.kind == "choice" and record.source not in beaten:
+        if record.kind == "choice" and record.schedule not in beaten:
             standing.append(record)
-            beaten.update(record.rivals, [record.source])
+            beaten.update(record.rivals, [record.schedule])
     return sorted(standing, key=lambda record: -(record.speedup or 1))
 
 
@@ -154,7 +158,7 @@ def _record(fields: Any) -> Record:
     if kind not in ("trial", "choice") or not all(isinstance(value, int | str) for value in knobs.values()):
         raise _RecordError("has no valid kind or knobs")
     key = Key(read("definition", str), read("shapes", str, ""), read("target", str), read("device", str))
-    texts = {name: read(name, str, "") for name in ("name", "source", "baseline", "date")}
+    texts = {name: read(name, str, "") for name in ("name", "schedule", "source", "baseline", "date")}
     times = {name: read(name, int | float, ... if outcome == "ok" else None) for name in ("seconds", "speedup")}
     trace, rivals = read("trace", dict, None), tuple(map(str, read("rivals", list, ())))
     return Record(kind, key, knobs=knobs, outcome=outcome, trace=trace, rivals=rivals, **texts, **times)

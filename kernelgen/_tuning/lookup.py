@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
+from kernelgen._autoschedule.decisions import Decisions
 from kernelgen._cached_build import CachedBuild
 from kernelgen._origin import automatic_calls
 from kernelgen._runtime.device import Device
@@ -11,8 +13,11 @@ from kernelgen._schedule.replay import replay
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target
 from kernelgen._tuning.log import Log, Record, standing_choices
-from kernelgen._tuning.task import Task, describe_device, describe_shapes, stated_target
-from kernelgen.errors import KernelgenError
+from kernelgen._tuning.task import Task, describe_device, describe_shapes, schedule_digest, stated_target
+from kernelgen.errors import FormatError, KernelgenError
+
+# For the builds of models and classic templates that are given no log.
+log_in_force = ContextVar[Log | None]("kernelgen_log", default=None)
 
 
 def tuned_schedule(log: Log, task: Task) -> Schedule | None:
@@ -25,10 +30,10 @@ def tuned_schedule(log: Log, task: Task) -> Schedule | None:
         if any((record.name, record.key.shapes) == (task.name, shapes) for record in log.records):
             log.warn(f"Its records of {task.name} are of another definition, and are skipped.")
     for choice in standing_choices(records):
-        if choice.trace is None:
+        if choice.schedule == choice.baseline:
             return None
         try:
-            schedule = replayed(choice, task)
+            schedule = chosen_schedule(choice, task)
             CachedBuild(schedule, task.args, task.target, task.name).module()
         except KernelgenError as error:
             log.warn(f"Its schedule of {task.name} no longer applies, and is skipped: {error}")
@@ -50,6 +55,12 @@ def applicable(log: Log, name: str, definition: str, target: Target, where: Devi
     return found
 
 
-def replayed(choice: Record, task: Task) -> Schedule:
-    with task.target, automatic_calls():
-        return replay(choice.trace or {}, list(task.outputs), task.args)
+def chosen_schedule(record: Record, task: Task) -> Schedule:
+    """A trace outlives changes to the rules. Without one, the rules must still make the schedule that was checked."""
+    if record.trace is not None:
+        with task.target, automatic_calls():
+            return replay(record.trace, list(task.outputs), task.args)
+    schedule = task.schedule(Decisions(record.knobs))
+    if schedule_digest(schedule, task.args) != record.schedule:
+        raise FormatError("The rules now make another schedule of its decisions.")
+    return schedule

@@ -15,6 +15,7 @@ from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Expr, Var
 from kernelgen._ir.walk import variables
 from kernelgen._runtime.device import Device, device
+from kernelgen._schedule.replay import trace_to_json
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target
 from kernelgen._tensor.stored import digest, fingerprint
@@ -66,6 +67,14 @@ class Task:
 
 def short_digest(stored: object) -> str:
     return digest(stored)[:16]
+
+
+def outputs_of(schedule: Schedule) -> list[Tensor]:
+    return [op.output(0) for op in schedule.outputs]
+
+
+def schedule_digest(schedule: Schedule, args: Sequence[Any]) -> str:
+    return short_digest([fingerprint(outputs_of(schedule), args), trace_to_json(schedule, args)])
 
 
 def describe_shapes(args: Sequence[Any], values: Mapping[Var, Number]) -> str:

@@ -31,7 +31,9 @@ _REASONS = {
     ),
     r"(from_)?script|parser": "TVMScript is left out. Use te.extern with tir.ir_builder.",
     r"tir\.(Schedule|schedule|TensorIntrin|tensor_intrin)|dlight": f"TensorIR schedules are left out. {_BY_HAND}",
-    r"autotvm|auto_scheduler|meta_schedule": "Tuning is not available. Compare schedules with Module.time_evaluator.",
+    r"auto_scheduler|meta_schedule": "kernelgen.tune.tune searches the schedules of a function or a model.",
+    r"RPCRunner": "RPC is left out. Give kernelgen.tune.tune an executor= to measure on other machines.",
+    r"graph_tuner|apply_graph_best": "The graph compiler chooses layouts by itself. Use apply_history_best.",
     r"relay|relax|graph_executor|graph_runtime|debugger|vm": f"The graph compiler is not available. {_BY_HAND}",
     r"gradient": "Differentiation is left out. Write the derivative with te.compute.",
     r"cublas\w*|cudnn|cutlass|miopen|rocblas|mkl\w*|dnnl|nnpack|thrust|contrib\.(random|sort)": (

@@ -10,7 +10,7 @@ import kernelgen as kg
 from kernelgen import errors, te, testing, tir
 from kernelgen._tensor.extern import TensorIntrin
 from kernelgen._tensor.tensor import Operation, TensorSlice
-from kernelgen.compat import _building, _contrib, _hardware, _hybrid, _intrinsics, _nodes, _testing, _topi
+from kernelgen.compat import _autotvm, _building, _contrib, _hardware, _hybrid, _intrinsics, _nodes, _testing, _topi
 from kernelgen.compat._adapt import with_old_keywords
 
 Names = dict[str, Any]
@@ -18,7 +18,7 @@ Names = dict[str, Any]
 
 def namespaces() -> dict[str, Names]:
     """The names in each old module."""
-    modules = _language() | _compiler() | _runtime() | _helpers() | _topi.namespaces()
+    modules = _language() | _compiler() | _runtime() | _helpers() | _topi.namespaces() | _autotvm.namespaces()
     # Before 0.7, the whole language was at the top.
     oldest = (
         modules["tvm.tir"] | modules["tvm.te"] | {"select": te.if_then_else, "int32": "int32", "float32": "float32"}

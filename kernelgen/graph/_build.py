@@ -25,6 +25,7 @@ from kernelgen._runtime.ndarray import NDArray
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.tensor import PlaceholderOp, tensor_of
 from kernelgen._tuning.log import Log
+from kernelgen._tuning.lookup import log_in_force
 from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
@@ -64,7 +65,8 @@ def build(
         parts = cut(_optimized(with_constants(function, arrays, copies=False)), resolved, sizes)
         _check_libraries(parts.pieces, resolved)
         tasks = {piece.identity: piece.work for piece in reversed(parts.pieces) if isinstance(piece.work, Task)}
-        linker = _Linker(parts, compile_tasks(dict(reversed(tasks.items())), Log(log) if log else None, shown))
+        tuned = Log(log) if log else log_in_force.get()
+        linker = _Linker(parts, compile_tasks(dict(reversed(tasks.items())), tuned, shown))
         for piece in shown.over(parts.pieces, "preparing weights"):
             linker.add(piece)
     return Library(linker.artifacts(), resolved, linker.model(bound), list(linker.weights.values()), name=mod_name)

@@ -244,10 +244,10 @@ def _poison(dtype: DType) -> Array:
     return np.ones(1, bool) if dtype.is_bool else np.full(dtype.scalar.itemsize, 0x7B, np.uint8).view(dtype.numpy())
 
 
-def _sample(sized: Sized, buffer: Buffer, rng: np.random.Generator) -> Array:
+def _sample(sized: Sized, buffer: Buffer, rng: np.random.Generator, work: int = _WORK_BUDGET) -> Array:
     """The corners, points on and next to the edges, and points anywhere."""
     shape = sized.shapes[buffer]
-    count = min(max(_WORK_BUDGET // max(sized.element_work.get(buffer, 0), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    count = min(max(work // max(sized.element_work.get(buffer, 0), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
     if math.prod(shape) <= count:
         return np.arange(math.prod(shape))
     corners = itertools.islice(itertools.product(*({0, size - 1} for size in shape)), count // 3)

@@ -75,6 +75,11 @@ def test_the_operator_library():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_autotvm(tmp_path):
+    done = run_compat(CLASSIC / "tuning.py", tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_oldest_programs_need_integer_division(target):
     done = run_compat("--integer-division", CLASSIC / "oldest.py", target)
     assert (done.stderr, done.stdout) == ("", "-1 0 0 1 2 1 3 1 3 1 3 2\n")

@@ -1,0 +1,60 @@
+"""The tuned column."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import kernelgen as kg
+from benchmarks.contestants import Kernelgen, Prepared
+from benchmarks.first_call import CACHES
+from benchmarks.results import DEFAULT_STAYS, OWN, TUNED
+from benchmarks.rows.scheduled import ByHand
+from benchmarks.workload import Array, Spelling, Workload
+
+
+class Tuned(Kernelgen):
+    """The same functions and models, built from a log that `kg.tune` has just written."""
+
+    name = TUNED
+
+    def __init__(self, target: str, seconds: float, logs: Path) -> None:
+        super().__init__(target)
+        self.description = f"kernelgen after kg.tune, with {seconds:g} s a row"
+        self._seconds, self._logs = seconds, logs
+        self._log, self._note = logs, ""
+
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        if not any(isinstance(spelling, ByHand) for spelling in workload.spelled_for(OWN)):
+            self._log = self._logs / f"{workload.name}.jsonl"
+            self._log.unlink(missing_ok=True)
+            for prepared in super().prepare(workload, arrays):
+                yield replace(prepared, note=self._note)
+
+    def build(self, spelling: Spelling, arrays: Sequence[kg.nd.NDArray]) -> tuple[Callable[[], object], Any]:
+        self._tune(spelling, *arrays[:-1])
+        jitted = kg.jit(spelling, target=self.target, log=self._log)
+        return partial(jitted, *arrays[:-1], out=arrays[-1]), jitted.module(*arrays[:-1])
+
+    def build_model(self, mod: Any, params: Any) -> Any:
+        self._tune(mod, params=params)
+        return kg.graph.build(mod, self.target, params=params, log=self._log)
+
+    def _tune(self, *args: Any, **options: Any) -> None:
+        # With what earlier runs compiled, the workers would get through more candidates.
+        with (
+            tempfile.TemporaryDirectory() as empty,
+            mock.patch.dict(os.environ, {cache: os.path.join(empty, cache) for cache in CACHES}),
+        ):
+            result = kg.tune.tune(
+                *args, target=self.target, seconds=self._seconds, log=self._log, progress=False, **options
+            )
+        print(result, file=sys.stderr)
+        self._note = DEFAULT_STAYS * all(kernel.speedup == 1 for kernel in result.kernels)

@@ -1,0 +1,178 @@
+"""What a worker process does: generates, checks and times candidates."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from kernelgen import nd
+from kernelgen._cached_build import CachedBuild
+from kernelgen._ir.evaluate import evaluate
+from kernelgen._ir.printer import format_expr
+from kernelgen._preparation import split_constant_work
+from kernelgen._runtime.cache import MemoryCache
+from kernelgen._runtime.device import Device, device
+from kernelgen._runtime.module import Module
+from kernelgen._target.target import Target
+from kernelgen._tensor.tensor import Tensor
+from kernelgen._tuning.task import describe_device, short_digest
+from kernelgen.errors import CompileError, ScheduleError
+from kernelgen.tune._oracle import Case, Oracle, WrongError
+from kernelgen.tune._recipe import Json, Recipe
+
+# A call that takes longer than the first of these is a sample by itself. Shorter ones are repeated for the second.
+_LONG_CALL_SECONDS, _SAMPLE_SECONDS = 0.03, 0.004
+
+# What runs in each call, and what runs once before.
+Built = tuple[Module, Module | None]
+
+
+class Rig:
+    """The arrays of one definition on its device."""
+
+    def __init__(self, oracle: Oracle, where: Device) -> None:
+        self.oracle, self.device, self.has_witness = oracle, where, False
+        self._arrays = {buffer: nd.empty(shape, str(buffer.dtype), where) for buffer, shape in oracle.shapes.items()}
+        recipe = oracle.recipe
+        self.args = [self._arrays[a._buffer] if isinstance(a, Tensor) else recipe.values[a._node] for a in recipe.args]
+
+    def check(self, runner: Runner) -> list[dict[Any, Any]]:
+        """The outputs for each case. The first case is left on the device, to be timed on."""
+        results = []
+        for case in reversed(self.oracle.cases):
+            self._load(case)
+            runner.prepare()
+            runner.call()
+            self.device.sync()
+            outputs = {b: self._arrays[b].numpy().reshape(-1, b.dtype.lanes) for b in self.oracle.outputs}
+            self.oracle.judge(case, outputs)
+            results.append({} if self.has_witness else outputs)
+        return results[::-1]
+
+    def adopt_witness(self, runner: Runner) -> None:
+        for case, outputs in zip(self.oracle.cases, self.check(runner), strict=True):
+            case.witness = outputs
+        self.has_witness = True
+
+    def _load(self, case: Case) -> None:
+        poisoned = {buffer: self.oracle.poisoned(case, buffer) for buffer in self.oracle.outputs}
+        for buffer, values in (case.inputs | poisoned).items():
+            self._arrays[buffer].copyfrom(values)
+
+
+class Runner:
+    """A candidate's module, bound to a rig's arrays."""
+
+    def __init__(self, built: Built, rig: Rig) -> None:
+        self.rig, (self._module, self._once) = rig, built
+        made = self._once._artifacts[0].default.program.outputs if self._once else ()
+        self._packed = [nd.empty([int(evaluate(n, {})) for n in b.shape], str(b.dtype), rig.device) for b in made]
+        for array in self._packed:
+            array.copyfrom(np.zeros(array.shape, array._layout.dtype.numpy()))
+        self._args = [*rig.args, *self._packed]
+
+    def prepare(self) -> None:
+        """Packs a model's weights, which its build does once, and so is not timed."""
+        if self._once:
+            self._once(*(self.rig.args[k] for k in self.rig.oracle.recipe.constants), *self._packed)
+
+    def call(self) -> None:
+        self._module(*self._args)
+
+    def sample(self) -> float:
+        """Seconds for a call."""
+        first = self._seconds_for(1)  # refills the caches, and wakes the threads
+        return first if first > _LONG_CALL_SECONDS else self._seconds_for(math.ceil(_SAMPLE_SECONDS / first))
+
+    def _seconds_for(self, count: int) -> float:
+        start = perf_counter()
+        for _ in range(count):
+            self.call()
+        self.rig.device.sync()
+        return max(perf_counter() - start, 1e-9) / count
+
+
+class Bench:
+    """Each public method is a request. What takes long to make is kept for the next."""
+
+    def __init__(self) -> None:
+        self._modules: MemoryCache[Built] = MemoryCache(8)
+        self._rigs: MemoryCache[Rig] = MemoryCache(4)
+        # Those that have passed the check.
+        self._runners: MemoryCache[Runner] = MemoryCache(6)
+        self._entered: list[Runner] = []
+
+    def describe(self, target: Json, device_id: int) -> Json:
+        stated = Target(target)
+        where = device(stated, device_id)
+        if not where.exist:
+            return {"device": "", "target": target}
+        resolved = stated._completed_by(where._target()) if stated._is_open_to_a_device else stated
+        return {"device": describe_device(where), "target": resolved._fields()}
+
+    def generate(self, recipe: Json, target: Json) -> str:
+        """A digest of the source, and of how it is launched."""
+        variant = self._module(recipe, target)[0]._artifacts[0].default
+        launches = [list(map(format_expr, (*kernel.grid, *kernel.block))) for kernel in variant.program.kernels]
+        return short_digest([variant.source, launches])
+
+    def holds(self, standard: str) -> bool:
+        return self._rigs.get(standard) is not None
+
+    def study(self, standard: str, recipe: Json, target: Json, device_id: int, examples: Sequence[bytes]) -> None:
+        """Evaluates a definition, and runs nothing."""
+        self._rigs.put(standard, Rig(Oracle(Recipe(recipe), examples), device(Target(target), device_id)))
+
+    def witness(self, standard: str, recipes: Sequence[Json], target: Json) -> None:
+        """Takes the first of some schedules that builds, and passes what check there is without one."""
+        rig = self._rig(standard)
+        for recipe in recipes:
+            if not rig.has_witness:
+                with contextlib.suppress(CompileError, ScheduleError, WrongError):
+                    rig.adopt_witness(Runner(self._module(recipe, target), rig))
+
+    def enter(self, position: int, standard: str, recipe: Json, target: Json, afresh: bool) -> bool:
+        """Compiles and checks a candidate for the next rounds. Tells whether NumPy could evaluate its definition."""
+        key, rig = (standard, short_digest([recipe, target])), self._rig(standard)
+        runner = self._runners.get(key)
+        if runner is None or runner.rig is not rig or afresh:
+            runner = Runner(self._module(recipe, target), rig)
+            try:
+                rig.check(runner)
+            except BaseException:
+                self._runners = MemoryCache(6)  # so the next check loads the inputs again
+                raise
+        self._entered[position:] = [self._runners.put(key, runner)]
+        return rig.oracle.has_reference
+
+    def time(self, first: int) -> list[float]:
+        """One sample of each candidate that has been entered, starting with one of them."""
+        count = len(self._entered)
+        samples = {k % count: self._entered[k % count].sample() for k in range(first, first + count)}
+        return [samples[k] for k in range(count)]
+
+    def _rig(self, standard: str) -> Rig:
+        rig = self._rigs.get(standard)
+        assert rig is not None
+        return rig
+
+    def _module(self, packed: Json, target: Json) -> Built:
+        def build() -> Built:
+            recipe, resolved = Recipe(packed), Target(target)
+            cached = CachedBuild(recipe.schedule(resolved), recipe.args, resolved, recipe.name)
+            if not (constants := {recipe.args[position]._buffer for position in recipe.constants}):
+                return cached.module(), None
+            variation, split = f"with constants {recipe.constants}", partial(split_constant_work, constants=constants)
+            each_call = cached.module(variation, lambda program: split(program)[1])
+            if len(each_call._artifacts[0].default.program.params) == len(recipe.args):
+                return each_call, None
+            return each_call, cached.module(f"once {variation}", lambda program: split(program)[0] or program)
+
+        key = short_digest([packed, target])
+        return self._modules.get(key) or self._modules.put(key, build())

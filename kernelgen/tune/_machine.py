@@ -1,0 +1,148 @@
+"""One machine's workers, and the lock that keeps the machine quiet while one of them measures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from kernelgen._runtime.cache import cache_folder
+from kernelgen.errors import DeviceError
+from kernelgen.tune._recipe import Json
+from kernelgen.tune._statistics import Rounds
+from kernelgen.tune._worker import Failure, Worker
+
+# For steps that run no candidate: starting a driver, and evaluating a definition with NumPy.
+_PATIENT_SECONDS = 600
+
+
+@contextlib.contextmanager
+def machine_lock(alone: bool = False) -> Iterator[None]:
+    """Work that keeps a core busy shares it, among all of this user's processes. A measurement holds it alone."""
+    import fcntl
+
+    with _lock_file() as file:
+        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, if a forked child has the file too
+
+
+def _lock_file() -> IO[bytes]:
+    # Several machines may share one cache.
+    name = f"tune-{platform.node()}-{os.getuid()}.lock"
+    for folder in (cache_folder(), Path(tempfile.gettempdir())):
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            return (folder / name).open("a+b")
+    raise DeviceError(f"Tuning needs a lock file, and can write none in {cache_folder()} or the temporary folder.")
+
+
+class Machine:
+    """Performs jobs, which are data, in workers that stay warm from one to the next."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def perform(self, job: Json) -> Json:
+        """The answer has an `outcome`: "ok", a cause of failure, "elsewhere" or "needs examples"."""
+        answer: Json = {}
+        with contextlib.ExitStack() as held:
+            try:
+                with machine_lock():  # starting a worker keeps a core busy too
+                    worker = held.enter_context(self._worker())
+                    self._prepare(worker, job, answer)
+                if job["action"] == "measure":
+                    with machine_lock(alone=True):
+                        answer["samples"] = self._time(worker, job)
+            except Failure as failure:
+                return answer | {"outcome": failure.outcome, "detail": failure.detail}
+        return answer | {"outcome": "ok"}
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().close()
+            for worker in self._busy:
+                worker.kill()
+
+    def _prepare(self, worker: Worker, job: Json, answer: Json) -> None:
+        try:
+            found = worker.ask(_PATIENT_SECONDS, "describe", **_pick(job, "target", "device_id"))
+        except Failure as failure:
+            raise Failure("lost", f"A worker did not start: {failure.detail}") from None
+        if job["action"] == "describe":
+            answer.update(found)
+        elif job["action"] == "generate":
+            answer["source"] = worker.ask(job["timeout"], "generate", **_pick(job, "recipe", "target"))
+        elif found["device"] != job["device"]:
+            raise Failure("elsewhere")
+        else:
+            for position, entry in enumerate(job["entries"]):
+                answer["position"] = position
+                answer["has_reference"] = self._enter(worker, job, position, entry)
+
+    def _time(self, worker: Worker, job: Json) -> list[list[float]]:
+        rounds, samples, start = Rounds(*job["rounds"]), list[list[float]](), time.perf_counter()
+        while not rounds.are_enough(samples, time.perf_counter() - start):
+            samples.append(worker.ask(job["timeout"] * len(job["entries"]), "time", first=len(samples)))
+        return samples
+
+    def _enter(self, worker: Worker, job: Json, position: int, entry: Json) -> Any:
+        standard, seconds = entry["standard"], job["timeout"]
+        common = {"standard": standard["id"], "target": job["target"]}
+        if not worker.ask(seconds, "holds", standard=standard["id"]):
+            if standard["has_examples"] and "examples" not in job:
+                raise Failure("needs examples")
+            examples = job["examples"] if standard["has_examples"] else []
+            worker.ask(
+                _PATIENT_SECONDS, "study", examples, recipe=standard["recipe"], device_id=job["device_id"], **common
+            )
+            worker.ask(2 * seconds, "witness", recipes=standard["witnesses"], **common)
+        return worker.ask(seconds, "enter", position=position, recipe=entry["recipe"], afresh=job["afresh"], **common)
+
+    @contextlib.contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        with self._lock:
+            if self._is_closed:
+                raise InterruptedError
+            for stale in [each for each in self._idle if not each.is_alive or each.environment != os.environ]:
+                self._idle.remove(stale)
+                stale.close()
+            worker = self._idle.pop() if self._idle else Worker()
+            self._busy.add(worker)
+        try:
+            yield worker
+        except BaseException:
+            worker.kill()
+            raise
+        finally:
+            with self._lock:
+                self._busy.remove(worker)
+                if worker.is_alive:
+                    self._idle.append(worker)
+                else:
+                    worker.close()
+
+
+def _pick(job: Json, *names: str) -> Json:
+    return {name: job[name] for name in names}
+
+
+# By process, since a forked child must not talk to its parent's workers.
+_machines: dict[int, Machine] = {}
+
+
+def perform(job: Json) -> Json:
+    """What an executor is given to call, wherever it runs."""
+    return _machines.setdefault(os.getpid(), Machine()).perform(job)

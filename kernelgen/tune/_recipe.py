@@ -1,0 +1,51 @@
+"""A candidate as JSON, which is all that a worker is told of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelgen._dtype import Number
+from kernelgen._ir.expr import Var
+from kernelgen._origin import automatic_calls
+from kernelgen._schedule.replay import replay, trace_to_json
+from kernelgen._schedule.schedule import Schedule
+from kernelgen._target.target import Target
+from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.stored import definition_from_json, definition_to_json
+from kernelgen._tensor.tensor import PlaceholderOp, Tensor
+from kernelgen._tuning.task import outputs_of
+
+Json = dict[str, Any]
+
+
+def pack(
+    name: str, schedule: Schedule, args: Sequence[Any], values: Mapping[Var, Number], constants: Sequence[int] = ()
+) -> Json:
+    """`values` are those of the sizes and scalars, and `constants` are positions in `args`."""
+    return {
+        "name": name,
+        "definition": definition_to_json(outputs_of(schedule), [*args, *map(PrimExpr, values)]),
+        "trace": trace_to_json(schedule, args),
+        "values": list(values.values()),
+        "constants": list(constants),
+    }
+
+
+class Recipe:
+    def __init__(self, packed: Json) -> None:
+        self._packed, self.name = packed, str(packed["name"])
+        self._outputs, listed = definition_from_json(packed["definition"])
+        count = len(listed) - len(packed["values"])
+        self.args: list[Any] = listed[:count]
+        variables: list[Any] = listed[count:]
+        self.values: dict[Var, Number] = dict(zip((v._node for v in variables), packed["values"], strict=True))
+        self.constants: list[int] = packed["constants"]
+
+    def schedule(self, target: Target) -> Schedule:
+        with target, automatic_calls():
+            return replay(self._packed["trace"], self._outputs, self.args, allow_code=True)
+
+
+def is_computed(arg: object) -> bool:
+    return isinstance(arg, Tensor) and not isinstance(arg.op, PlaceholderOp)
