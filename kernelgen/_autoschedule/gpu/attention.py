@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelgen._autoschedule.gpu import tiles
 from kernelgen._autoschedule.gpu.device import WARP, Block, Gpu, own_loops, round_up
-from kernelgen._autoschedule.gpu.products import Product, lay_out_sums
+from kernelgen._autoschedule.gpu.products import Product
 from kernelgen._autoschedule.gpu.tilings import Tiling, cycles, tilings
 from kernelgen._autoschedule.groups import Group, Tile
 from kernelgen._autoschedule.kernel import Kernel
@@ -41,7 +41,7 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
         rooms = [(limit - size) / len(products) for limit in (most // 2, most)]
         chosen = {unit: tiling for unit, each in products.items() if (tiling := _tiling(gpu, each, height, rooms))}
         if len(chosen) == len(products):
-            plans[height] = size + sum(chosen[unit].shared_bytes(products[unit].problem) for unit in chosen), chosen
+            plans[height] = size + sum(products[unit].shared_bytes(chosen[unit]) for unit in chosen), chosen
     counts = {height: group.count(_tile(group, height)) for height in plans}
     if not plans or (2 * counts[min(plans)] < gpu.cores and group.points > _MOST_POINTS_ALONE * counts[min(plans)]):
         return False
@@ -55,18 +55,20 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     at, root_loops = tiles.cut_output(s, gpu, group, tile)
     for unit in recomputed:
         s[unit.tensor].compute_inline()
-    for unit in (*kept, group.root):
-        stage = s[unit.tensor]
-        loops = root_loops if unit is group.root else own_loops(stage, unit)
-        if unit is not group.root:
+    for unit in kept:
+        if unit in products:
+            stage = s[unit.tensor]
             stage.set_scope(scope)
             stage.compute_at(s[group.root.tensor], at)
-        if unit not in products:
-            tiles.lay_out(s, gpu, group, unit, loops, tile, _BLOCK)
-            continue
-        if unit is not group.root and len(stage.op.axis) > 1:
-            stage.storage_align(stage.op.axis[-2], max(_BANK_ROW_BYTES // unit.itemsize, 16), 8)
-        _multiply(s, products[unit], loops, chosen[unit], scope)
+            if len(stage.op.axis) > 1:
+                stage.storage_align(stage.op.axis[-2], max(_BANK_ROW_BYTES // unit.itemsize, 16), 8)
+            _multiply(s, products[unit], own_loops(stage, unit), chosen[unit], scope, False)
+        else:
+            tiles.keep(s, gpu, group, unit, at, scope, tile, _BLOCK)
+    if group.root in products:
+        _multiply(s, products[group.root], root_loops, chosen[group.root], scope, True)
+    else:
+        tiles.lay_out(s, gpu, group, group.root, root_loops, tile, _BLOCK)
     return True
 
 
@@ -90,15 +92,14 @@ def _tiling(gpu: Gpu, product: Product, height: int, rooms: list[float]) -> Tili
         fitting = [
             each for each in tilings(gpu, problem, room) if each.block[0] == height and each.threads <= _BLOCK.threads
         ]
-        if fitting:
+        if fitting := [each for each in fitting if product.shared_bytes(each) <= room]:
             return min(fitting, key=functools.partial(cycles, gpu, problem, pieces=1))
     return None
 
 
-def _multiply(s: Schedule, product: Product, loops: list[IterVar], tiling: Tiling, scope: str) -> None:
+def _multiply(s: Schedule, product: Product, loops: list[IterVar], tiling: Tiling, scope: str, is_output: bool) -> None:
     stage, count = s[product.unit.tensor], len(product.right.axes)
     sums, *operands = product.restate(s, tiling)
-    *_, rows, columns = stage.tile(loops[-count - 1], stage.fuse(*loops[-count:]), *tiling.block)
-    s[sums].set_scope("local")
-    s[sums].compute_at(stage, lay_out_sums(stage, rows, columns, tiling))
+    _, at, *tile = stage.tile(loops[-count - 1], stage.fuse(*loops[-count:]), *tiling.block)
+    product.store(s, sums, at, tile, tiling, scope if is_output and product.staging_bytes(tiling) else "local", _BLOCK)
     product.multiply(s, sums, operands, tiling, scope, _BLOCK)

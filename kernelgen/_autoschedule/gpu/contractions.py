@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernelgen._autoschedule.gpu import accesses
-from kernelgen._autoschedule.gpu.device import SECTOR_BYTES, Block, Gpu, ceildiv, own_loops
+from kernelgen._autoschedule.gpu.device import Block, Gpu, ceildiv, own_loops
 from kernelgen._autoschedule.gpu.maps import elementwise
 from kernelgen._autoschedule.gpu.products import Product, Side, lay_out_sums
 from kernelgen._autoschedule.gpu.reductions import reduction
@@ -13,7 +13,6 @@ from kernelgen._autoschedule.gpu.spreading import spread
 from kernelgen._autoschedule.gpu.tilings import Tiling, cycles, tilings
 from kernelgen._autoschedule.kernel import Kernel
 from kernelgen._schedule.schedule import Schedule
-from kernelgen._tensor.axis import IterVar
 from kernelgen._tensor.tensor import Tensor
 
 # A smaller product would leave most of the smallest tile empty.
@@ -68,9 +67,8 @@ def _is_worth_packing(product: Product, side: Side) -> bool:
 def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | None:
     problem, unit = product.problem, product.unit
     room = gpu.capabilities.max_dynamic_shared_bytes - 256
-    options = {
-        str(tiling): tiling for tiling in tilings(gpu, problem, room) if _staging_bytes(product, tiling, room) >= 0
-    }
+    fitting = [each for each in tilings(gpu, problem, room) if product.shared_bytes(each) <= room]
+    options = {str(tiling): tiling for tiling in fitting}
     if not options:
         return None
     most = min(problem.depth // _SHORTEST_PIECE, _MAX_PARTIAL_BYTES // (unit.elements * problem.accumulator))
@@ -83,44 +81,15 @@ def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | 
     return options[name], kernel.choose("pieces", min(counts, key=costs[name].__getitem__), counts[:8])
 
 
-def _staging_bytes(product: Product, tiling: Tiling, room: int) -> int:
-    """What the results need to leave through shared memory: 0 if they need not, and -1 if they should but cannot."""
-    itemsize = min(output.dtype.itemsize for output in product.unit.tensor.op._outputs)
-    if product.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
-        return 0
-    assert product.unit.core is not None and product.unit.core_definition is not None
-    reduction = product.unit.core_definition.reduction
-    size = product.problem.accumulator if reduction and reduction.init else product.unit.core._buffer.dtype.itemsize
-    needed = tiling.block[0] * (tiling.block[1] + 8) * size
-    return needed if needed + tiling.shared_bytes(product.problem) <= room else -1
-
-
 def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[list[Tensor]], tiling: Tiling) -> None:
     stage = s[product.unit.tensor]
     batch, rows, columns = product.output_loops(stage)
     *blocks, rows, columns = stage.tile(rows, columns, *tiling.block)
     block = gpu.bind_blocks(stage, [*batch, *blocks])
-    staging = _staging_bytes(product, tiling, gpu.capabilities.max_dynamic_shared_bytes)
+    staging = product.staging_bytes(tiling)
     scope = gpu.shared_scope(staging + tiling.shared_bytes(product.problem))
-    if staging:
-        _through_shared(s, product, sums, tiling, scope, block, [rows, columns])
-    else:
-        s[sums].set_scope("local")
-        s[sums].compute_at(stage, lay_out_sums(stage, rows, columns, tiling))
+    product.store(s, sums, block, (rows, columns), tiling, scope if staging else "local", tiling.warps)
     product.multiply(s, sums, tiles, tiling, scope, tiling.warps)
-
-
-def _through_shared(
-    s: Schedule, product: Product, sums: Tensor, tiling: Tiling, scope: str, at: IterVar, loops: list[IterVar]
-) -> None:
-    """Threads hold short runs of results. They exchange them, so that each warp stores whole sectors."""
-    stage, (*_, rows, columns) = s[product.unit.tensor], s[sums].op.axis
-    s[sums].set_scope(scope)
-    s[sums].compute_at(stage, at)
-    s[sums].storage_align(rows, 16, 8)
-    lay_out_sums(s[sums], rows, columns, tiling)
-    rest, _ = spread(stage, loops, tiling.warps, product.stored_lanes)
-    stage.unroll(stage.split(rest, factor=4)[1])
 
 
 def _in_pieces(

@@ -8,7 +8,7 @@ from kernelgen._autoschedule import dispatch
 from kernelgen._autoschedule.fusion import Limits, find_groups
 from kernelgen._autoschedule.gpu import tiles
 from kernelgen._autoschedule.gpu.attention import fuse_products
-from kernelgen._autoschedule.gpu.device import WARP, Block, Gpu, own_loops, round_up
+from kernelgen._autoschedule.gpu.device import WARP, Block, Gpu, round_up
 from kernelgen._autoschedule.gpu.maps import stored_lanes
 from kernelgen._autoschedule.gpu.reductions import column_block, row_block
 from kernelgen._autoschedule.gpu.spreading import sharing
@@ -20,6 +20,9 @@ from kernelgen._tensor.axis import Axis
 # What one block gets through in about the time of a few launches.
 _SERIAL_POINTS = 2**18
 _MAX_REDUNDANCY = 1.6
+# Widths and heights, from the best down.
+_HALO_TILES = ((128, 32), (64, 32), (64, 16), (32, 16), (32, 8), (32, 1))
+_FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
 
 
 def fusion_limits() -> Limits:
@@ -53,10 +56,8 @@ def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     for unit in recomputed:
         s[unit.tensor].compute_inline()
     for unit in kept:
-        # Such a stage is in shared memory too, but is not refused if its region is larger than it looks.
-        s[unit.tensor].set_scope("global")
-        s[unit.tensor].compute_at(s[group.root.tensor], at)
-        tiles.lay_out(s, gpu, group, unit, own_loops(s[unit.tensor], unit), tile, block)
+        # With this scope a stage is in shared memory too, but is not refused if it is larger than it looks.
+        tiles.keep(s, gpu, group, unit, at, "global", tile, block)
     tiles.lay_out(s, gpu, group, group.root, loops, tile, block)
     return True
 
@@ -77,13 +78,14 @@ def _shape(gpu: Gpu, group: Group) -> tuple[Block, dict[Axis, int]]:
     """The threads of a block and its tile, which suit the largest reduction that threads share."""
     shared = [unit for unit in group.units if sharing(unit)]
     if not shared or group.has_halo:
-        block = gpu.block(WARP, gpu.threads // WARP)
-        for width, rows in ((128, 32), (64, 32), (64, 16), (32, 16), (32, 8), (32, 1)):
+        for width, rows in _HALO_TILES if group.has_halo else _FLAT_TILES:
             tile = _tile(group, width * rows, width)
-            fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= gpu.shared_bytes
-            if fits and (group.count(tile) >= 2 * gpu.cores or width * rows <= 1024):
+            fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= gpu.shared_bytes // (
+                2 - group.has_halo
+            )
+            if fits and (group.count(tile) >= 2 * gpu.cores or width * rows <= (1024 if group.has_halo else 128)):
                 break
-        return block, tile
+        return gpu.block(WARP, gpu.threads // WARP), tile
     unit = max(shared, key=lambda unit: unit.points)
     if sharing(unit) == "x":
         block = row_block(gpu, unit, loads=4)

@@ -115,6 +115,34 @@ class Product:
             unit, run, [], accesses.widest_lanes(self._gpu, unit, accesses.main_reads(unit.reads))
         )
 
+    def staging_bytes(self, tiling: Tiling) -> int:
+        """Where threads hold too short runs of results to store whole sectors, they exchange them in shared memory."""
+        core, definition = self.unit.core, self.unit.core_definition
+        assert core is not None and definition is not None and definition.reduction is not None
+        itemsize = min(output.dtype.itemsize for output in self.unit.tensor.op._outputs)
+        if self.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
+            return 0
+        size = self.problem.accumulator if definition.reduction.init else core._buffer.dtype.itemsize
+        return tiling.block[0] * (tiling.block[1] + 8) * size
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        return tiling.shared_bytes(self.problem) + self.staging_bytes(tiling)
+
+    def store(
+        self, s: Schedule, sums: Tensor, at: IterVar, loops: Sequence[IterVar], tiling: Tiling, scope: str, block: Block
+    ) -> None:
+        """Schedules the two loops of the unit's tile, which are inside `at`, and keeps the sums in a scope."""
+        stage, (*_, rows, columns) = s[self.unit.tensor], s[sums].op.axis
+        s[sums].set_scope(scope)
+        if scope == "local":
+            s[sums].compute_at(stage, lay_out_sums(stage, loops[0], loops[1], tiling))
+            return
+        s[sums].compute_at(stage, at)
+        s[sums].storage_align(rows, 16, 8)
+        lay_out_sums(s[sums], rows, columns, tiling)
+        loops = _rows_apart(stage, loops, tiling.block[1]) if sums._buffer.dtype.itemsize == 2 else loops
+        stage.unroll(stage.split(spread(stage, loops, block, self.stored_lanes)[0], factor=4)[1])
+
     def multiply(
         self, s: Schedule, sums: Tensor, tiles: Sequence[Sequence[Tensor]], tiling: Tiling, scope: str, block: Block
     ) -> None:
@@ -148,21 +176,29 @@ class Product:
         lanes = min(side.lanes, width, max(length * depth // block.threads, 1))
         loops = [outer, inner]
         if self.problem.has_tensor_cores:
-            # Eight rows then start in different banks. Where a quarter of a warp stores several, they are far apart.
             stage.storage_align(outer, 16, 8)
-            if width < 64:
-                eights, row = stage.split(outer, factor=8)
-                far, near = stage.split(row, factor=width // 8)
-                loops = [eights, near, far, inner]
+            loops = _rows_apart(stage, loops, width)
         elif side.is_along_depth:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
             stage.storage_align(outer, WARP, 4)
             sector = max(SECTOR_BYTES // stage.op.output(0)._buffer.dtype.itemsize, lanes)
             sectors, element = stage.split(outer, factor=min(sector, width))
             loops = [sectors, inner, element]
-        if len(loops) > 2:
             stage.reorder(*loops)
         stage.unroll(spread(stage, loops, block, lanes)[0])
+
+
+def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[IterVar]:
+    """For a tile of 16-bit values whose rows are padded by 8, so that any eight start in different banks.
+
+    A quarter of a warp moves 64 values at once. Where those are several rows, it takes rows that share no bank.
+    """
+    if width >= 64:
+        return list(loops)
+    eights, row = stage.split(loops[0], factor=8)
+    far, near = stage.split(row, factor=width // 8)
+    stage.reorder(near, far)
+    return [eights, near, far, loops[1]]
 
 
 def lay_out_sums(stage: Stage, rows: IterVar, columns: IterVar, tiling: Tiling) -> IterVar:

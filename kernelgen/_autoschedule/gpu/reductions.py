@@ -40,14 +40,16 @@ def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
     gpu.bind_blocks(stage, [share(s, gpu, unit, own_loops(stage, unit) or [stage.fuse()], block, letter)])
 
 
+def _terms(unit: Unit) -> int:
+    """A symbolic count may be much larger than its estimate."""
+    return max(unit.size(unit.reduced), 256 * accesses.is_symbolic(unit, unit.reduced))
+
+
 def row_block(gpu: Gpu, unit: Unit, loads: int = _LOADS) -> Block:
     """For a reduction that the threads along x share."""
-    vectors = ceildiv(unit.size(unit.reduced), summed_lanes(gpu, unit))
-    x = max(
-        round_up(vectors / loads),
-        min(round_up(vectors), 8),
-        min(round_up(vectors), round_up(gpu.busy_threads / 4 / unit.elements)),
-    )
+    vectors = round_up(_terms(unit) / summed_lanes(gpu, unit))
+    # A few threads make a whole sector. Where results are few, more keep the cores busy.
+    x = max(vectors // loads, min(vectors, max(8, round_up(gpu.busy_threads / 4 / unit.elements))))
     x = min(WARP if unit.ragged else x, gpu.threads)
     return gpu.block(x, min(gpu.threads // x, round_up(unit.elements / gpu.cores) * max(WARP // x, 1)))
 
@@ -55,7 +57,7 @@ def row_block(gpu: Gpu, unit: Unit, loads: int = _LOADS) -> Block:
 def column_block(gpu: Gpu, unit: Unit, lanes: int) -> Block:
     """For a reduction that the threads along y share."""
     x = min(round_up(unit.elements / lanes), WARP, gpu.threads)
-    return gpu.block(x, min(gpu.threads // x, round_up(unit.size(unit.reduced) / 2)))
+    return gpu.block(x, min(gpu.threads // x, round_up(_terms(unit) / 2)))
 
 
 def share(s: Schedule, gpu: Gpu, unit: Unit, loops: Sequence[IterVar], block: Block, letter: Sharing) -> IterVar:

@@ -13,8 +13,9 @@ from kernelgen._autoschedule.gpu.spreading import attach_reduction, sharing, spr
 from kernelgen._autoschedule.groups import Group, Tile
 from kernelgen._autoschedule.units import Unit
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, int_value
+from kernelgen._ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._schedule.schedule import Schedule
+from kernelgen._schedule.stage import Stage
 from kernelgen._tensor.axis import Axis, IterVar
 from kernelgen._tensor.tensor import Tensor, tensor_of
 
@@ -31,7 +32,10 @@ def stored_bytes(group: Group, unit: Unit, tile: Tile) -> float:
     spans = {each.axis: each.scale * (size - 1) + each.last - each.first + 1 for each, size in followers}
     if accesses.is_symbolic(unit, [axis for axis in unit.axes if axis not in spans]):
         return math.inf
-    return math.prod((unit.extents | spans)[axis] for axis in unit.axes) * unit.itemsize
+    core = _kept_reduction(unit)
+    itemsize = sum(output.dtype.itemsize for output in core.op._outputs) if core is not None else 0
+    itemsize += 0 if core is not None and _is_copy(unit) else unit.itemsize
+    return math.prod((unit.extents | spans)[axis] for axis in unit.axes) * itemsize
 
 
 def recomputable(group: Group, tile: Tile, least_bytes: float) -> list[Unit]:
@@ -53,26 +57,77 @@ def cut_output(s: Schedule, gpu: Gpu, group: Group, tile: Tile) -> tuple[IterVar
     return gpu.bind_blocks(stage, outer), list(loops.values())
 
 
+def keep(s: Schedule, gpu: Gpu, group: Group, unit: Unit, at: IterVar, scope: str, tile: Tile, block: Block) -> None:
+    """Computes a tile of a member in shared memory."""
+    root, stage = s[group.root.tensor], s[unit.tensor]
+    if (core := _kept_reduction(unit)) is not None:
+        s[core].set_scope(scope)
+        s[core].compute_at(root, at)
+        loops = [s[core].op.axis[unit.loops.index(axis)] for axis in unit.axes]
+        s[core].reorder(*(axis for axis in s[core].op.axis if axis._axis.extent is make.ONE), *loops)
+        _, thread = _spread(gpu, group, unit, s[core], loops, tile, block)
+        inner = s[core].leaf_iter_vars[s[core]._plan.leaves.index(thread._axis) + 1 :]
+        s[core].reorder(*sorted(inner, key=lambda loop: not loop._axis.is_reduction))
+        for axis in unit.reduced:
+            s[core].unroll(axis.public)
+        if _is_copy(unit):
+            stage.compute_inline()
+            return
+    stage.set_scope(scope)
+    stage.compute_at(root, at)
+    if core is None:
+        lay_out(s, gpu, group, unit, own_loops(stage, unit), tile, block)
+    else:
+        _spread(gpu, group, unit, stage, own_loops(stage, unit), tile, block)
+
+
+def _kept_reduction(unit: Unit) -> Tensor | None:
+    """Attached to threads, a window's sum would also run in those past the tile, and widen what it reads."""
+    is_plain = all(axis in unit.axes or axis.extent is make.ONE for axis in unit.loops)
+    return unit.core if unit.axes and is_plain and not sharing(unit) else None
+
+
+def _is_copy(unit: Unit) -> bool:
+    return all(isinstance(value, Load) for value in unit.values) and not unit.reads
+
+
 def lay_out(s: Schedule, gpu: Gpu, group: Group, unit: Unit, loops: list[IterVar], tile: Tile, block: Block) -> None:
-    stage, region = s[unit.tensor], group.region(unit, tile)
-    followed = [group.followers[unit][axis].axis for axis in tile]
-    is_symbolic = accesses.is_symbolic(unit, [axis for axis in unit.axes if axis not in followed])
+    """Lays the loops of a tile over the block. No more threads take a reduction's results than there are."""
+    stage, elements = s[unit.tensor], math.prod(group.region(unit, tile).values())
     if not loops:
         # A new loop is the outermost, but it must be inside the block.
         loops = [stage.fuse()]
         stage.reorder(*stage.leaf_iter_vars[1:], loops[0])
-    if letter := sharing(unit):
-        share(s, gpu, unit, loops, block, letter)
-        return
+    letter = sharing(unit)
+    if letter == "x":
+        share(s, gpu, unit, loops, block._replace(y=min(block.y, elements)), letter)
+    elif letter == "y":
+        slots = ceildiv(elements, stored_lanes(gpu, unit)[1] if unit.axes else 1)
+        share(s, gpu, unit, loops, block._replace(x=min(block.x, slots)), letter)
+    else:
+        each, thread = _spread(gpu, group, unit, stage, loops, tile, block)
+        attach_reduction(s, unit, thread, tile=each)
+
+
+def _spread(
+    gpu: Gpu, group: Group, unit: Unit, stage: Stage, loops: list[IterVar], tile: Tile, block: Block
+) -> tuple[int, IterVar]:
+    """Gives the elements that a thread takes at a time, and its axis."""
+    region, followed = group.region(unit, tile), [group.followers[unit][axis].axis for axis in tile]
+    is_symbolic = accesses.is_symbolic(unit, [axis for axis in unit.axes if axis not in followed])
     width = region[unit.axes[-1]] if unit.axes else 1
     lanes = stored_lanes(gpu, unit, is_whole=False)[1] if unit.axes and not group.has_halo else 1
     lanes = lanes if is_symbolic else math.gcd(lanes, width)
     rows = min(STRIP, region[unit.axes[-2]]) if group.has_halo and accesses.slides_down(unit) else 1
-    is_flat = not (is_symbolic or group.has_halo) or (2 * width < block.x and not is_symbolic)
-    rest, thread = spread(stage, loops, block, lanes, rows, is_flat)
+    slots = ceildiv(math.prod(region.values()), lanes * rows)
+    if not is_symbolic:
+        block = Block(min(block.x, slots), min(block.y, ceildiv(slots, block.x)))
+    rest, thread = spread(
+        stage, loops, block, lanes, rows, not is_symbolic and (not group.has_halo or 2 * width < block.x)
+    )
     if unit.core is None and not group.has_halo:
-        unroll_some(stage, rest, None if is_symbolic else ceildiv(math.prod(region.values()), lanes * block.threads))
-    attach_reduction(s, unit, thread, tile=rows * lanes)
+        unroll_some(stage, rest, None if is_symbolic else ceildiv(slots, block.threads))
+    return rows * lanes, thread
 
 
 def cache_inputs(s: Schedule, gpu: Gpu, group: Group, tile: Tile, block: Block, at: IterVar, room: float) -> None:
