@@ -7,13 +7,14 @@ cancel; nested divisions merge; and `d*(x//d) + x%d` recombines to `x`.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.interval import floor_divide
 from kernelgen._arith.poly import Poly
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, is_op
+from kernelgen._ir.walk import postorder
 
 _ZERO = Poly({})
 
@@ -44,7 +45,7 @@ def recombine(poly: Poly, facts: Facts) -> Poly:
         if not any(is_op(atom, "floordiv") for atom in atoms):
             return poly
         rewritten = (_without_remainder(poly, atom, facts) for atom in atoms if is_op(atom, "floormod"))
-        simpler = next((other for other in rewritten if other and _divisions(other) < _divisions(poly)), None)
+        simpler = next((other for other in rewritten if other and _divides_less(other, poly)), None)
         if simpler is None:
             return poly
         poly = simpler
@@ -71,8 +72,13 @@ def _without_remainder(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None
     return None if left_over else rewritten
 
 
-def _divisions(poly: Poly) -> int:
-    return sum(is_op(atom, "floordiv", "floormod") for atom in poly.atoms)
+def _divides_less(new: Poly, old: Poly) -> bool:
+    """Recombining may bring to the top divisions that were there already, inside the dividend."""
+
+    def count(nodes: Iterable[Expr]) -> int:
+        return sum(is_op(node, "floordiv", "floormod") for node in nodes)
+
+    return count(new.atoms) < count(old.atoms) or count(postorder(new.atoms)) < count(postorder(old.atoms))
 
 
 def _atoms(dividend: Poly, divisor: Poly) -> tuple[Poly, Poly]:
