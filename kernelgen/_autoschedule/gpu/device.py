@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen._autoschedule.units import Unit
+from kernelgen._ir import make
 from kernelgen._ir.expr import int_value
 from kernelgen._schedule.stage import Stage
 from kernelgen._target.target import Target
 from kernelgen._tensor.axis import IterVar, thread_axis
+from kernelgen._tensor.expression import PrimExpr
 
 VECTOR_BYTES, SECTOR_BYTES, WARP = 16, 32, 32
 
@@ -70,11 +72,14 @@ class Gpu:
 
     def bind_blocks(self, stage: Stage, loops: Sequence[IterVar]) -> IterVar:
         """Runs some adjacent loops on the grid, and gives the loop at which a block's own stages are attached."""
-        rest, bound = stage.fuse(*loops), []
+        rest, bound, room = stage.fuse(*loops), [], 1
         for letter, limit in zip("xyz", self.capabilities.max_grid, strict=True):
-            count = int_value(rest._axis.extent)
-            is_enough = limit >= 2**31 - 1 if count is None else count <= limit
-            rest, block = (rest, rest) if is_enough else stage.split(rest, factor=limit)
+            extent, room = rest._axis.extent, room * limit
+            count = int_value(extent)
+            is_enough = letter == "z" or (room >= 2**31 - 1 if count is None else count <= limit)
+            # In equal parts, so that a small symbolic size does not launch a whole row of idle blocks.
+            parts = PrimExpr(make.ceildiv(extent, limit)) if count is None else ceildiv(count, limit)
+            rest, block = (rest, rest) if is_enough else stage.split(rest, nparts=parts)
             stage.bind(block, thread_axis(f"blockIdx.{letter}"))
             bound.append(block)
             if is_enough:

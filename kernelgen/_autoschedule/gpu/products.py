@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen._autoschedule.gpu import accesses
 from kernelgen._autoschedule.gpu.device import SECTOR_BYTES, WARP, Block, Gpu, bind
 from kernelgen._autoschedule.gpu.spreading import spread
 from kernelgen._autoschedule.gpu.tilings import Problem, Tiling
 from kernelgen._autoschedule.units import Read, Unit
-from kernelgen._ir.expr import int_value
+from kernelgen._ir.expr import Expr, Load, int_value
 from kernelgen._ir.walk import loads
 from kernelgen._schedule.matmul import Operands, find_operands
 from kernelgen._schedule.schedule import Schedule
@@ -38,7 +38,7 @@ class Product:
         self.unit, self._gpu = unit, gpu
         tightest = min(unit.terms, key=lambda read: min(accesses.stride(read, axis) for axis in unit.reduced))
         self.depth = sorted(unit.reduced, key=lambda axis: -accesses.stride(tightest, axis))
-        self.left, self.right = self._side(rows), self._side(columns)
+        self.left, self.right = self._side(rows, operands.left), self._side(columns, operands.right)
         self.batch = [axis for axis in unit.axes if axis not in (*rows, *columns)]
         dtypes = {str(part.dtype) for part in (*operands.left, *operands.right)}
         has_tensor_cores = (
@@ -71,14 +71,18 @@ class Product:
             return None
         return Product(gpu, unit, rows, columns, operands)
 
-    def _side(self, axes: list[Axis]) -> Side:
+    def _side(self, axes: list[Axis], parts: Sequence[Expr]) -> Side:
         unit = self.unit
         reads = accesses.main_reads([read for read in unit.terms if any(axis in read.strides for axis in axes)])
         step = accesses.stride(reads[0], axes[-1])
         # The few taps of a strided window make a shorter run than its positions do.
         is_short = unit.size(unit.runs(self.depth, reads)[-1]) < 8 and step < unit.extents[self.depth[-1]]
         is_along_depth = accesses.stride(reads[0], self.depth[-1]) < step and not is_short
-        run = unit.runs(self.depth if is_along_depth else axes, reads)[-1]
+        # The padding of an image does not interrupt the runs of its filters.
+        is_plain = all(isinstance(part, Load) and not any(index.args for index in part.args) for part in parts)
+        is_plain &= {load.buffer for load in loads(*parts)} == {read.buffer for read in reads}
+        walker = replace(unit, irregular=set()) if is_plain else unit
+        run = walker.runs(self.depth if is_along_depth else axes, reads)[-1]
         most = self._gpu.lanes(max(read.buffer.dtype.itemsize for read in reads))
         return Side(axes, reads, is_along_depth, accesses.aligned_lanes(unit, run, reads, most))
 
@@ -89,7 +93,7 @@ class Product:
         own = s[core].op.axis
         rows, columns = ([own[self.unit.loops.index(axis)] for axis in side.axes] for side in (self.left, self.right))
         depth = [axis for axis in s[core].op.reduce_axis if axis._axis not in self.depth]
-        made = s.as_matmul(
+        made = s._as_matmul(
             core,
             rows,
             columns,

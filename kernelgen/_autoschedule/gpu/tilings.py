@@ -69,8 +69,14 @@ class Tiling:
         return 2 * sum((max(side, WARP) + 4) * self.depth * size for side, size in sides)
 
 
-def tilings(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
-    """Those that fit the registers, and `room` bytes of shared memory."""
+def tilings(gpu: Gpu, problem: Problem, room: float) -> list[Tiling]:
+    """Those that fit the registers and `room` bytes of shared memory, and load whole sectors if any does."""
+    fitting = list(_fitting(gpu, problem, room))
+    least = min(SECTOR_BYTES // min(problem.left, problem.right), problem.depth)
+    return [tiling for tiling in fitting if tiling.depth >= least] or fitting
+
+
+def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
     most_sums = min(gpu.registers // 512, 128) * 4 // max(problem.accumulator, 4)
     most_sums = min(most_sums, gpu.capabilities.max_local_bytes_per_thread // 4 // problem.accumulator)
     for block in itertools.product(_SIDES, _SIDES):
