@@ -8,15 +8,26 @@ from kernelgen import te
 BLOCK, WARP, DEPTH = 64, 32, 32
 
 
+def padded(X, *tile):
+    def element(i, j):
+        return te.if_then_else(te.all(i < X.shape[0], j < X.shape[1]), X[i, j], 0)
+
+    shape = [(size + side - 1) // side * side for size, side in zip(X.shape, tile, strict=True)]
+    return te.compute(shape, element, name=f"{X.name}.padded")
+
+
 def matmul(m, n, k, dtype="float16"):
     """The schedule and arguments of `C = A @ B`. The sizes may be symbolic, and need not divide."""
     A = te.placeholder((m, k), dtype, name="A")
     B = te.placeholder((k, n), dtype, name="B")
-    r = te.reduce_axis((0, k), name="k")
-    C = te.compute((m, n), lambda i, j: te.sum(A[i, r] * B[r, j], axis=r), name="C")
+    # Tensor cores take whole tiles, so the operands are padded with zeros. Only their tiles are ever stored.
+    left, right = padded(A, BLOCK, DEPTH), padded(B, DEPTH, BLOCK)
+    r = te.reduce_axis((0, left.shape[1]), name="k")
+    shape = left.shape[0], right.shape[1]
+    product = te.compute(shape, lambda i, j: te.sum(left[i, r] * right[r, j], axis=r), name="product")
+    C = te.compute((m, n), lambda i, j: product[i, j], name="C")
 
     s = te.create_schedule(C.op)
-    product, [left], [right] = s.as_matmul(C, C.op.axis[:1], C.op.axis[1:], tile=(BLOCK, BLOCK, DEPTH))
     threads = te.thread_axis("threadIdx.x")
 
     # Lane 4*g + t of a warp has row g, and the columns 2*t and 2*t + 1, of every 8 x 8 values.

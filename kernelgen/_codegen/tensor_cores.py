@@ -160,10 +160,7 @@ def _nest(loop: For) -> tuple[list[For], Store]:
     *loops, store = statements((loop,))
     nest = [each for each in loops if isinstance(each, For) and len(each.body) == 1 and each.start is make.ZERO]
     if nest != loops or not isinstance(store, Store) or not all(int_value(each.stop) for each in nest):
-        raise _UnsuitableError(
-            "it holds a guard, another stage or a loop of unknown extent. Schedule.as_matmul pads a product to "
-            "whole tiles"
-        )
+        raise _UnsuitableError("it holds a guard, another stage or a loop of unknown extent. Pad it to whole tiles")
     return nest[1:], store
 
 

@@ -140,7 +140,7 @@ class Schedule:
         return op.output(0) if op.num_outputs == 1 else [op.output(k) for k in range(op.num_outputs)]
 
     @recorded
-    def as_matmul(
+    def _as_matmul(
         self,
         tensor: Tensor,
         rows: Sequence[IterVar],
@@ -155,7 +155,7 @@ class Schedule:
         to a multiple of its `tile`. Other axes lead. `transposed` swaps the dimensions of either side. Gives the
         product and the operands of each side, which are zero in the padding. The old stage copies the product.
         """
-        origin = describe_call("s", "as_matmul", tensor, rows, columns)
+        origin = describe_call("s", "_as_matmul", tensor, rows, columns)
         stage = self._stage(tensor, origin)
         groups = matmul.chosen_axes(stage._plan, _listed(rows), _listed(columns), depth and _listed(depth), origin)
         sizes = [whole_number(size, 1, origin) for size in _listed(tile)]

@@ -1,4 +1,4 @@
-"""`as_matmul`, the pragma "tensor_core" and overlapped double buffers, in schedules that are written by hand."""
+"""Padded products, the pragma "tensor_core" and overlapped double buffers, in schedules that are written by hand."""
 
 import numpy as np
 import pytest
@@ -121,7 +121,9 @@ def test_only_a_reduction_axis_takes_the_pragma():
 
 def test_the_next_tile_is_loaded_before_the_arithmetic_and_stored_after_it():
     loop = kg.build(*matmul(64, 64, 256), "sim").get_source().split("for k.outer")[1]
-    assert loop.index("= A[") < loop.index("multiply_float16") < loop.index("= C.left.next[") < loop.index("barrier()")
+    assert (
+        loop.index("= A[") < loop.index("multiply_float16") < loop.index("= A.padded.next[") < loop.index("barrier()")
+    )
     source = kg.build(*matmul(64, 64, 256), "cuda -arch=sm_80").get_source().split("for (int k_outer")[1]
     assert source.index("copy_async_16(") < source.index("wait_for_copies();") < source.index("__syncthreads();")
 
@@ -142,7 +144,7 @@ def test_as_matmul_keeps_the_meaning(target):
     for number, output in enumerate(outputs):
         b, i, j = output.op.axis
         rows = [i] if output.name == "masked" else [i, b]
-        product, left, right = s.as_matmul(output, rows, [j], (4, 2, 4), transposed=(number % 2, number // 2))
+        product, left, right = s._as_matmul(output, rows, [j], (4, 2, 4), transposed=(number % 2, number // 2))
         for stage in (output, product, *left, *right):
             s[stage].parallel(s[stage].op.axis[0])
     kg.testing.verify(s, [X, Y, *outputs], target)
@@ -161,4 +163,4 @@ def test_as_matmul_keeps_the_meaning(target):
 def test_as_matmul_refuses_what_is_no_product(body, groups, why):
     C = te.compute((2, 5, 3), body, name="C")
     with pytest.raises(kg.ScheduleError, match=f"(?s)test_tensor_cores.py.*{why}"):
-        te.create_schedule(C.op).as_matmul(C, *([C.op.axis[position]] for position in groups))
+        te.create_schedule(C.op)._as_matmul(C, *([C.op.axis[position]] for position in groups))
