@@ -34,7 +34,7 @@ bench: $(call extras,$(OPENCL_EXTRA) bench $(BENCH_EXTRAS))
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # Needs g++ and nvcc, and no GPU.
-cuda-test: $(call extras,test nvrtc) $(VENV)/.pycuda-without-driver
+cuda-test: $(call extras,test nvrtc sass) $(VENV)/.pycuda-without-driver
 	$(PYTEST) $(WORKERS) --target cuda --with cuda-double --with nvrtc --with nvcc -m "on_target or needs"
 
 # Needs Oclgrind, which runs some of what its own optimiser emits wrongly.
@@ -44,7 +44,7 @@ oclgrind-test: $(call extras,test)
 		tests/properties/test_checks_bite.py::test_oclgrind_fails
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
-gpu-check: $(call extras,torch test nvrtc cuda)
+gpu-check: $(call extras,torch test nvrtc sass cuda)
 	$(PYTEST) --target cuda --with nvrtc --with nvcc --with torch -m "on_target or needs"
 	for tool in memcheck racecheck initcheck synccheck; do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
