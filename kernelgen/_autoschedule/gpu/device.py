@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,6 +73,12 @@ class Gpu:
 
     def bind_blocks(self, stage: Stage, loops: Sequence[IterVar]) -> IterVar:
         """Runs some adjacent loops on the grid, and gives the loop at which a block's own stages are attached."""
+        *others, last = [int_value(loop._axis.extent) or math.inf for loop in loops] or [1]
+        if 1 < last <= self.capabilities.max_grid[0] and 1 < math.prod(others) <= self.capabilities.max_grid[1]:
+            # An axis of its own needs no remainder, which could hide from the vectorizer that stores are contiguous.
+            stage.bind(stage.fuse(*loops[:-1]), thread_axis("blockIdx.y"))
+            stage.bind(loops[-1], thread_axis("blockIdx.x"))
+            return loops[-1]
         rest, bound, room = stage.fuse(*loops), [], 1
         for letter, limit in zip("xyz", self.capabilities.max_grid, strict=True):
             extent, room = rest._axis.extent, room * limit
