@@ -1,13 +1,13 @@
 """Floor division of polynomials, by a few general rules.
 
 Multiples of the divisor come out; a rest within one period needs no division; common factors
-cancel; nested divisions merge; and `d*(x//d) + x%d` recombines to `x`.
+cancel; nested divisions merge; `d*(x//d) + x%d` recombines to `x`, and `d*(x//d % e) + x%d` to `x % (d*e)`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.interval import floor_divide
@@ -42,10 +42,11 @@ def recombine(poly: Poly, facts: Facts) -> Poly:
     """Writes `x % d` as `x - d*(x//d)` wherever that cancels a quotient."""
     while True:
         atoms = poly.atoms
-        if not any(is_op(atom, "floordiv") for atom in atoms):
-            return poly
-        rewritten = (_without_remainder(poly, atom, facts) for atom in atoms if is_op(atom, "floormod"))
-        simpler = next((other for other in rewritten if other and _divides_less(other, poly)), None)
+        remainders = [atom for atom in atoms if is_op(atom, "floormod")]
+        rules = [_without_remainder] * any(is_op(atom, "floordiv") for atom in atoms)
+        rules += [_with_longer_period] * (len(remainders) > 1)
+        rewritten = (rule(poly, atom, facts) for rule in rules for atom in remainders)
+        simpler = next((other for other in rewritten if other and _divisions(other) < _divisions(poly)), None)
         if simpler is None:
             return poly
         poly = simpler
@@ -72,13 +73,27 @@ def _without_remainder(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None
     return None if left_over else rewritten
 
 
-def _divides_less(new: Poly, old: Poly) -> bool:
-    """Recombining may bring to the top divisions that were there already, inside the dividend."""
+def _with_longer_period(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None:
+    """For the middle digit of a fused index, which joins the digit below it."""
+    dividend, periods = map(Poly.of, remainder.args)
+    for quotient in (atom for atom in dividend.atoms if is_op(atom, "floordiv")):
+        inner, period = map(Poly.of, quotient.args)
+        factor, rest = poly.split(remainder)
+        step, uneven = factor.divide(period)
+        if not uneven.terms and facts.positive(period) and facts.positive(periods):
+            whole = inner + (dividend - quotient) * period
+            low = floor_divmod(whole, period, facts)[1]
+            if low.atoms and set(low.atoms) <= set(rest.atoms):
+                joined = rest + step * (floor_divmod(whole, period * periods, facts)[1] - low)
+                return joined if set(low.atoms).isdisjoint(joined.atoms) else None
+    return None
 
-    def count(nodes: Iterable[Expr]) -> int:
-        return sum(is_op(node, "floordiv", "floormod") for node in nodes)
 
-    return count(new.atoms) < count(old.atoms) or count(postorder(new.atoms)) < count(postorder(old.atoms))
+def _divisions(poly: Poly) -> tuple[int, ...]:
+    """In all, and at the top. Recombining may bring to the top some that were there already, inside a dividend."""
+    return tuple(
+        sum(is_op(node, "floordiv", "floormod") for node in nodes) for nodes in (postorder(poly.atoms), poly.atoms)
+    )
 
 
 def _atoms(dividend: Poly, divisor: Poly) -> tuple[Poly, Poly]:

@@ -21,6 +21,17 @@ def test_simplify_keeps_the_value(choices):
 
 
 @for_random_choices
+def test_the_digits_of_a_fused_index_recombine_to_its_value(choices):
+    nest = Nest(choices)
+    fused, low, middle = nest.index(), *(choices.pick([2, 3, 4, 6, nest.extent()]) for _ in range(2))
+    upper = op("floormod", op("add", op("floordiv", fused, low), choices.below(3)), middle)
+    expr = op("add", op("mul", op("mul", upper, low), choices.pick([1, 1, 2])), op("floormod", fused, low))
+    simplified = simplify(expr, nest.facts)
+    for point in nest.points:
+        assert value(simplified, point) == value(expr, point), nest.describe(point, expr, simplified)
+
+
+@for_random_choices
 def test_proofs_are_true(choices):
     nest = Nest(choices)
     condition = nest.condition()
