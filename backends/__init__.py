@@ -25,6 +25,8 @@ def _current_backend() -> Backend:
 
 _current_backend.register("opencl", lambda: find_backend("opencl"))
 _current_backend.register("cuda", lambda: find_backend("cuda"))
+_current_backend.register("vulkan", lambda: find_backend("vulkan"))
+_current_backend.register("opengl", lambda: find_backend("opengl"))
 _current_backend.register("cpu", lambda: find_backend("cpu"))
 _current_backend.register("sim", lambda: find_backend("sim"))
 

@@ -93,6 +93,23 @@ def calling(target: str, name: str, rounds: int) -> Overhead:
     return Overhead(name, extra * 1e6, "us", "a checked call, less a bare pyopencl launch", timings)
 
 
+def launching(target: str, name: str, rounds: int) -> Overhead:
+    """The wait is timed too, since these back ends leave part of each launch for later."""
+    device = kg.device(target)
+    module = kg.build(*schedules.vector_add(64, target), target)
+    a, b, c = (kg.nd.array(np.full(64, value, np.float32), device) for value in (1, 2, 0))
+
+    def launch_and_wait() -> None:
+        for _ in range(QUEUED_CALLS):
+            module(a, b, c)
+        device.sync()
+
+    timings = interleave({name: lambda: seconds_for(launch_and_wait) / QUEUED_CALLS}, rounds)
+    check("the sum of two vectors", c.numpy(), np.full(64, 3.0))
+    meaning = f"one of {QUEUED_CALLS:,} queued calls of a small kernel, with its share of the wait"
+    return Overhead(name, timings[name].median * 1e6, "us", meaning, timings)
+
+
 def calling_on_host(target: str, wrap: Callable[[np.ndarray], object], name: str, rounds: int) -> Overhead:
     """A call on the host has finished when it returns, so all of it is timed. No loop is parallel."""
     _, arguments = schedules.vector_add(64, target)
@@ -136,6 +153,8 @@ def overheads_for(target: str) -> dict[str, Callable[[str, int], Overhead]]:
     }
     if kg.target.Target(target).kind.name == "opencl":
         overheads["overhead-call"] = partial(calling, target)
+    if kg.device(target) != kg.cpu() and kg.device(target).kind != "sim":
+        overheads["overhead-launch"] = partial(launching, target)
     if kg.device(target) == kg.cpu():
         overheads["overhead-call"] = partial(calling_on_host, target, kg.nd.array)
         overheads["overhead-call-numpy"] = partial(calling_on_host, target, np.asarray)

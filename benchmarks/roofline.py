@@ -110,11 +110,17 @@ def _on_gpu(target: str, peers: Sequence[Contestant], rounds: int) -> Roofline:
 
         return run
 
-    length, steps = device.multi_processor_count * GPU_THREADS_PER_UNIT, STEPS // 8
+    # Vulkan and OpenGL do not say how many cores a GPU has.
+    length, steps = (device.multi_processor_count or 128) * GPU_THREADS_PER_UNIT, STEPS // 8
     groups = [[probe(_gpu_multiply_adds(target, length, steps), device.sync, 1, 2 * length * steps)]]
     for size in FOOTPRINTS:
         count = min(256, 16 * TRAFFIC // size)
-        groups.append([probe(_gpu_copy(target, size // 8), device.sync, count, size)])
+        try:
+            groups.append([probe(_gpu_copy(target, size // 8), device.sync, count, size)])
+        except (kg.DeviceError, kg.ScheduleError):  # its buffers or its grids end here
+            if size == FOOTPRINTS[0]:
+                raise
+            break
         for peer in peers:
             if isinstance(peer, PyTorch) and peer.device == "cuda":
                 to, source = peer.torch.zeros((2, size // 8), device="cuda")

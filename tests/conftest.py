@@ -7,8 +7,21 @@ import pytest
 
 import kernelgen as kg
 
-# What a test may ask for with `needs`. "cuda" is pycuda on some driver, and comes with `--target cuda`.
-TOOLS = ("aarch64", "cuda", "cuda-double", "dask", "nvcc", "nvrtc", "oclgrind", "peers", "torch")
+# What a test may ask for with `needs`. "cuda", "opengl" and "vulkan" mean a driver, and come with `--target`.
+TOOLS = (
+    "aarch64",
+    "cuda",
+    "cuda-double",
+    "dask",
+    "nvcc",
+    "nvrtc",
+    "oclgrind",
+    "opengl",
+    "peers",
+    "torch",
+    "vulkan",
+    "vulkan-layers",
+)
 # The tools that stand in for a device: the kind that each one runs, and the plugin that sets it up.
 STAND_INS = {"cuda-double": ("cuda", "tests.cuda_double.plugin"), "oclgrind": ("opencl", "tests.oclgrind")}
 
@@ -39,6 +52,9 @@ def pytest_configure(config):
     os.environ["KERNELGEN_CACHE_DIR"] = cache.name
     for tool in present_tools(config) & STAND_INS.keys():
         config.pluginmanager.import_plugin(STAND_INS[tool][1])
+    if "vulkan-layers" in present_tools(config):
+        config.pluginmanager.import_plugin("tests.shaders.validation")
+    config.pluginmanager.import_plugin("tests.refusals")
 
 
 def pytest_generate_tests(metafunc):

@@ -11,6 +11,7 @@ from kernelgen.errors import DeviceError
 
 class CudaBackend(Backend):
     dialect = "cuda"
+    compiles_ahead = True
 
     def devices(self) -> Sequence[BackendDevice]:
         try:

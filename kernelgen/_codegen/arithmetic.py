@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.scoped import ScopedRewriter
-from kernelgen._codegen import elementary, helpers
+from kernelgen._codegen import elementary, helpers, library
 from kernelgen._codegen.helpers import EXACT, unsigned
 from kernelgen._dtype import BOOL, INT32, UINT16, UINT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Call, Const, Expr, Fault, Function, Op, Var, int_value, is_op
 from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import Stmt
+from kernelgen._ir.stmt import Body
 from kernelgen._ir.walk import convert, map_statements, rebuild, with_bound_variable, with_expressions
 from kernelgen._target.capabilities import Capabilities
 
@@ -69,16 +69,16 @@ class Arithmetic:
         return convert(expr, self._rule, self._memo)
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        def change(stmt: Stmt) -> list[Stmt]:
-            return [with_bound_variable(with_expressions(stmt, self), self._variable)]
-
         axes = tuple(replace(axis, var=self._variable(axis.var)) for axis in kernel.axes)
         bindings = tuple(
             replace(b, param=self._variable(b.param)) if isinstance(b.param, Var) else b for b in kernel.bindings
         )
-        body = map_statements(kernel.body, change)
+        body = self._body(kernel.body)
         labels = {self._memo[expr]: label for expr, label in kernel.labels.items() if expr in self._memo}
         return replace(kernel, axes=axes, bindings=bindings, body=body, labels=labels)
+
+    def _body(self, body: Body) -> Body:
+        return map_statements(body, lambda stmt: [with_bound_variable(with_expressions(stmt, self), self._variable)])
 
     def _variable(self, var: Var) -> Var:
         converted = self(var)
@@ -93,6 +93,8 @@ class Arithmetic:
             return Const(node.value, dtype) if isinstance(node, Const) else node
         if not isinstance(node, Op):
             return rebuild(node, args)
+        if not self._capabilities.has_c_library and (spelled := library.operator(node, args)):
+            return spelled
         if node.name.startswith(EXACT) or (node.dtype.is_index and node.name in _WRAPPING):
             return _plain(node.name.removeprefix(EXACT), dtype, args)
         return self._operation(node.name, dtype, args)
@@ -103,12 +105,18 @@ class Arithmetic:
             return _cast(args[0], dtype)
         if source.is_integer and (simple := _integer_operation(name, dtype, args)) is not None:
             return simple
+        if self._capabilities.needs_precise and name == "add" and source.is_float:
+            # Nothing is fused in a precise expression, unless it asks.
+            for product, rest in (args[::-1], args):
+                if is_op(product, "mul"):
+                    return Op("fma", dtype, *product.args, rest)
         if (helper := self._helper(name, source)) is None:
             return _plain(name, dtype, args)
         if (name, source) not in self._helpers:
             label, define = helper
-            params = tuple(Var(letter, source) for letter in "ab"[: len(args)])
-            self._helpers[name, source] = Function(f"{label}_{source}", params, self(define(*params)))
+            params = tuple(Var(letter, arg.dtype) for letter, arg in zip("ab", args, strict=False))
+            body, result = defined if isinstance(defined := define(*params), tuple) else ((), defined)
+            self._helpers[name, source] = Function(f"{label}_{source}", params, self(result), self._body(body))
         return Call(self._helpers[name, source], args)
 
     def _helper(self, name: str, source: DType) -> helpers.Helper | None:
@@ -117,6 +125,8 @@ class Arithmetic:
             return None
         if not source.is_float:
             return helpers.ON_INTEGERS.get(name)
+        if not capabilities.has_c_library:
+            return helpers.ON_FLOATS.get(name) or library.helper(name, source)
         if capabilities.is_gpu:
             return helpers.ON_FLOATS.get(name)
         return elementary.helper(name, source, capabilities.has_float64) or helpers.ON_FLOATS.get(name)
@@ -128,6 +138,8 @@ def _is_promoted(dtype: DType) -> bool:
 
 
 def _plain(name: str, dtype: DType, args: list[Expr]) -> Expr:
+    if name in ("shl", "shr") and dtype.bits == 64 and dtype.lanes == 1:
+        args = [args[0], make.cast(args[1], INT32)]  # OpenGL takes no wider count
     if name in _PROMOTED and _is_promoted(dtype):
         return Op("cast", dtype, Op(name, INT32, *args))
     return Op(name, dtype, *args)

@@ -1,4 +1,4 @@
-"""Math functions for CPUs, whose libraries take one lane at a time or are slow on vectors.
+"""Math functions for CPUs, whose libraries take one lane at a time or are slow on vectors, and for shaders.
 
 Each is defined once, for scalars and vectors of float32 and float64, in arithmetic, selects and bit operations. Each
 keeps its accuracy whether or not a multiply and an add are fused.
@@ -18,20 +18,20 @@ from kernelgen._dtype import FLOAT64, UINT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, Op
 
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 # Up to here an angle has under 2^13 quadrants, whose products with the 11-bit terms of pi / 2 are exact.
-_LARGEST_ANGLE = 12000.0
+LARGEST_ANGLE = 12000.0
 
 
-def _operator(name: str, is_reflected: bool = False) -> Callable[[_Value, _Value | float], _Value]:
-    def apply(self: _Value, other: _Value | float) -> _Value:
+def _operator(name: str, is_reflected: bool = False) -> Callable[[Value, Value | float], Value]:
+    def apply(self: Value, other: Value | float) -> Value:
         operands = [self.expr, self.like(other).expr]
-        return _Value(make.op(name, *(operands[::-1] if is_reflected else operands)))
+        return Value(make.op(name, *(operands[::-1] if is_reflected else operands)))
 
     return apply
 
 
-class _Value:
+class Value:
     """An expression with Python's operators. A number takes the type of the other operand."""
 
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))
@@ -43,38 +43,38 @@ class _Value:
     def __init__(self, expr: Expr) -> None:
         self.expr, self.dtype = expr, expr.dtype
 
-    def like(self, other: _Value | float) -> _Value:
-        return other if isinstance(other, _Value) else _Value(make.constant(other, self.dtype))
+    def like(self, other: Value | float) -> Value:
+        return other if isinstance(other, Value) else Value(make.constant(other, self.dtype))
 
-    def apply(self, name: str) -> _Value:
-        return _Value(Op(name, self.dtype, self.expr))
+    def apply(self, name: str, *others: Value | float) -> Value:
+        return Value(Op(name, self.dtype, self.expr, *(self.like(other).expr for other in others)))
 
-    def cast(self, dtype: DType) -> _Value:
-        return _Value(make.cast(self.expr, dtype))
+    def cast(self, dtype: DType) -> Value:
+        return Value(make.cast(self.expr, dtype))
 
-    def at_most(self, limit: _Value | float) -> _Value:
+    def at_most(self, limit: Value | float) -> Value:
         """C's `limit < self ? limit : self`, which is itself if either is a NaN."""
-        return _Value(make.op(EXACT + "min", self.like(limit).expr, self.expr))
+        return Value(make.op(EXACT + "min", self.like(limit).expr, self.expr))
 
-    def at_least(self, limit: _Value | float) -> _Value:
-        return _Value(make.op(EXACT + "max", self.like(limit).expr, self.expr))
+    def at_least(self, limit: Value | float) -> Value:
+        return Value(make.op(EXACT + "max", self.like(limit).expr, self.expr))
 
-    def where(self, condition: _Value, other: _Value | float) -> _Value:
+    def where(self, condition: Value, other: Value | float) -> Value:
         """Replaced by the other where the condition holds."""
-        return _Value(make.select(condition.expr, self.like(other).expr, self.expr))
+        return Value(make.select(condition.expr, self.like(other).expr, self.expr))
 
-    def bits(self) -> _Value:
-        return _Value(make.reinterpret(self.expr, unsigned(self.dtype)))
+    def bits(self) -> Value:
+        return Value(make.reinterpret(self.expr, unsigned(self.dtype)))
 
-    def as_float(self) -> _Value:
-        return _Value(make.reinterpret(self.expr, DType("float", self.dtype.bits, self.dtype.lanes)))
+    def as_float(self) -> Value:
+        return Value(make.reinterpret(self.expr, DType("float", self.dtype.bits, self.dtype.lanes)))
 
-    def magnitude(self) -> _Value:
-        bits: _Value = self.bits() & (2 ** (self.dtype.bits - 1) - 1)
+    def magnitude(self) -> Value:
+        bits: Value = self.bits() & (2 ** (self.dtype.bits - 1) - 1)
         return bits.as_float()
 
-    def times_sign_of(self, other: _Value) -> _Value:
-        bits: _Value = self.bits() ^ (other.bits() & 2 ** (self.dtype.bits - 1))
+    def times_sign_of(self, other: Value) -> Value:
+        bits: Value = self.bits() ^ (other.bits() & 2 ** (self.dtype.bits - 1))
         return bits.as_float()
 
     @property
@@ -85,126 +85,150 @@ class _Value:
     def bias(self) -> int:
         return 127 if self.dtype.bits == 32 else 1023
 
-    def polynomial(self, name: str) -> _Value:
+    def constants(self, name: str) -> tuple[float, ...]:
+        return COEFFICIENTS[self.dtype.bits][name]
+
+    def polynomial(self, name: str) -> Value:
         """The higher terms go in pairs, which halves the chain of steps that wait for each other."""
-        first, *rest = COEFFICIENTS[self.dtype.bits][name]
+        first, *rest = self.constants(name)
         pairs = [self * rest[k + 1] + rest[k] if rest[k + 1 :] else self.like(rest[k]) for k in range(0, len(rest), 2)]
         return functools.reduce(lambda total, pair: total * (self * self) + pair, reversed(pairs)) * self + first
 
-    def less_multiple(self, count: _Value, constant: str) -> _Value:
-        return functools.reduce(lambda rest, term: rest - count * term, COEFFICIENTS[self.dtype.bits][constant], self)
+    def less_multiple(self, count: Value, constant: str) -> Value:
+        return functools.reduce(lambda rest, term: rest - count * term, self.constants(constant), self)
 
 
-def _nearest(x: _Value, offset: int) -> tuple[_Value, _Value]:
+def nearest(x: Value, offset: int) -> tuple[Value, Value]:
     """The whole number nearest to a small `x`, and an integer whose low bits are that number plus the offset."""
     shift = 3 * 2 ** (x.fraction_bits - 1) + offset  # Beside this, a float's last bit is worth 1.
     total = x + shift
     return total - shift, total.bits()
 
 
-def _power_of_two(biased: _Value) -> _Value:
+def power_of_two(biased: Value) -> Value:
     return (biased << biased.fraction_bits).as_float()
 
 
-def _scaled(value: _Value, twice_biased: _Value) -> _Value:
+def scaled(value: Value, twice_biased: Value) -> Value:
     """Two factors, each a normal number, let the product overflow or round to a subnormal as it should."""
     half = twice_biased >> 1
-    return value * _power_of_two(half) * _power_of_two(twice_biased - half)
+    return value * power_of_two(half) * power_of_two(twice_biased - half)
 
 
-def _exp(x: _Value) -> _Value:
-    x = x.at_least(-(x.bias + x.fraction_bits + 2) / _LOG2_E).at_most((x.bias + 2) / _LOG2_E)
-    n, exponent = _nearest(x * _LOG2_E, 2 * x.bias)
-    r = x.less_multiple(n, "ln2")
-    return _scaled(r * r * r.polynomial("exp") + r + 1, exponent)
+def small_exp_less_one(r: Value) -> Value:
+    return r * r * r.polynomial("exp") + r
 
 
-def _exp2(x: _Value) -> _Value:
+def exp_less_one(x: Value) -> Value:
+    """With nothing cancelled, for an `x` from 0 to 40."""
+    n, exponent = nearest(x * LOG2_E, x.bias)
+    scale = power_of_two(exponent)
+    return scale * small_exp_less_one(x.less_multiple(n, "ln2")) + (scale - 1)
+
+
+def _exp(x: Value) -> Value:
+    x = x.at_least(-(x.bias + x.fraction_bits + 2) / LOG2_E).at_most((x.bias + 2) / LOG2_E)
+    n, exponent = nearest(x * LOG2_E, 2 * x.bias)
+    return scaled(small_exp_less_one(x.less_multiple(n, "ln2")) + 1, exponent)
+
+
+def _exp2(x: Value) -> Value:
     x = x.at_least(-(x.bias + x.fraction_bits + 2)).at_most(x.bias + 2)
-    n, exponent = _nearest(x, 2 * x.bias)
-    return _scaled((x - n).polynomial("exp2") * (x - n) + 1, exponent)
+    n, exponent = nearest(x, 2 * x.bias)
+    return scaled((x - n).polynomial("exp2") * (x - n) + 1, exponent)
 
 
-def _tanh(x: _Value) -> _Value:
-    doubled = x.magnitude().at_most(20) * 2
-    n, exponent = _nearest(doubled * _LOG2_E, x.bias)
-    r, scale = doubled.less_multiple(n, "ln2"), _power_of_two(exponent)
-    less_one = scale * (r * r * r.polynomial("exp") + r) + (scale - 1)  # e^(2x) - 1, with nothing cancelled
+def _tanh(x: Value) -> Value:
+    less_one = exp_less_one(x.magnitude().at_most(20) * 2)
     return (less_one / (less_one + 2)).times_sign_of(x)
 
 
-def _erf(x: _Value) -> _Value:
+def _erf(x: Value) -> Value:
     size = x.magnitude().at_most(4 if x.dtype.bits == 32 else 6)
     near = size * (size * size).polynomial("erf_near") + size
     logarithm = (size - 1).polynomial("erf_far")
-    n, exponent = _nearest(logarithm, x.bias)
-    far = 1 - ((logarithm - n).polynomial("exp2") * (logarithm - n) + 1) * _power_of_two(exponent)
+    n, exponent = nearest(logarithm, x.bias)
+    far = 1 - ((logarithm - n).polynomial("exp2") * (logarithm - n) + 1) * power_of_two(exponent)
     return near.where(size > 1, far).times_sign_of(x)
 
 
-def _split_logarithm(x: _Value) -> tuple[_Value, _Value]:
-    """For a positive, finite `x = 2^e m`, with `m` within a factor of sqrt(2) from 1: `e` and `ln(m)`."""
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """For a positive, finite `x = 2^e m`, with `m` within a factor of sqrt(2) from 1: `e` and `m`."""
     unit, is_subnormal = 2**x.fraction_bits, x < 2.0 ** (1 - x.bias)
     root_half = np.array(math.sqrt(0.5), f"float{x.dtype.bits}").view(f"uint{x.dtype.bits}").item()
     bits = x.where(is_subnormal, x * unit).bits() + (x.bias * unit - root_half)
     # The exponent's field becomes the last bits of the float `unit`.
     field = (bits >> x.fraction_bits | (x.bias + x.fraction_bits) * unit).as_float()
     exponent = field - x.like(unit + x.bias).where(is_subnormal, unit + x.bias + x.fraction_bits)
-    f = ((bits & unit - 1) + root_half).as_float() - 1
+    return exponent, ((bits & unit - 1) + root_half).as_float()
+
+
+def split_logarithm(x: Value) -> tuple[Value, Value]:
+    """Those `e` and `ln(m)`."""
+    exponent, mantissa = split_exponent(x)
+    f = mantissa - 1
     s = f / (f + 2)
     # ln(1 + f) is 2 atanh(s), and 2s is f - sf: the largest term is exact.
     return exponent, f - s * (f - s * s * (s * s).polynomial("log"))
 
 
-def _in_domain(logarithm: _Value, x: _Value) -> _Value:
+def in_domain(logarithm: Value, x: Value) -> Value:
     outside = x.where(x < 0, math.nan).where(x.equals(0), -math.inf)
     return outside.where((x > 0).both(x < math.inf), logarithm)
 
 
-def _log(x: _Value, correction: _Value | None = None) -> _Value:
-    exponent, rest = _split_logarithm(x)
-    high, low = COEFFICIENTS[x.dtype.bits]["ln2"]
+def _log(x: Value, correction: Value | None = None) -> Value:
+    exponent, rest = split_logarithm(x)
+    high, low = x.constants("ln2")
     small = exponent * low + (rest if correction is None else rest + correction)
-    return _in_domain(exponent * high + small, x)
+    return in_domain(exponent * high + small, x)
 
 
-def _log2(x: _Value) -> _Value:
-    exponent, rest = _split_logarithm(x)
-    return _in_domain(exponent + rest * _LOG2_E, x)
+def _log2(x: Value) -> Value:
+    exponent, rest = split_logarithm(x)
+    return in_domain(exponent + rest * LOG2_E, x)
 
 
-def _log1p(x: _Value) -> _Value:
+def _log1p(x: Value) -> Value:
     total = x + 1
     return _log(total, (x - (total - 1)) / total).where(x.equals(0), x)
 
 
-def _power(x: _Value, y: _Value) -> _Value:
+def _power(x: Value, y: Value) -> Value:
     """In float64, which has the bits that the product of `y` and a logarithm needs. So 3^2 is exactly 9."""
     size = (x.magnitude().cast(FLOAT64).apply("log2") * y.cast(FLOAT64)).apply("exp2").cast(x.dtype)
-    size = size.where(x.magnitude().equals(1).both(y.magnitude().equals(math.inf)), 1)
+    return signed_power(size.where(x.magnitude().equals(1).both(y.magnitude().equals(math.inf)), 1), x, y)
+
+
+def signed_power(size: Value, x: Value, y: Value) -> Value:
+    """`x` to the `y`, given that power of its magnitude."""
     is_whole, half = y.apply("rint").equals(y), y * 0.5
     signed = size.where(is_whole.both(half.apply("rint").differs(half)), size.times_sign_of(x))
     has_no_root = (x < 0).both(x > -math.inf).both(y.apply("rint").differs(y))
     return signed.where(has_no_root, math.nan).where(x.equals(1).either(y.equals(0)), 1)
 
 
-def _circular(name: str, x: _Value) -> _Value:
-    """A lane with a huge angle is left to the library, whose call is the one branch."""
-    n, quadrant = _nearest(x.magnitude() * (2 / math.pi), 1 if name == "cos" else 0)
-    r = x.magnitude().less_multiple(n, "half_pi")
+def sine_in(quadrant: Value, r: Value) -> Value:
+    """The sine of `quadrant * pi/2 + r`."""
     z = r * r
     value = (r * z * z.polynomial("sin") + r).where((quadrant & 1).equals(1), z * z.polynomial("cos") + 1)
-    value = value.times_sign_of((quadrant << 30).as_float())
+    return value.times_sign_of((quadrant << (r.dtype.bits - 2)).as_float())
+
+
+def _circular(name: str, x: Value) -> Value:
+    """A lane with a huge angle is left to the library, whose call is the one branch."""
+    n, quadrant = nearest(x.magnitude() * (2 / math.pi), 1 if name == "cos" else 0)
+    value = sine_in(quadrant, x.magnitude().less_multiple(n, "half_pi"))
     value = value.times_sign_of(x) if name == "sin" else value
-    is_huge = x.magnitude() > _LARGEST_ANGLE
+    is_huge = x.magnitude() > LARGEST_ANGLE
     patched = value.where(is_huge, x.apply(EXACT + name))
     if x.dtype.lanes == 1:
         return patched
-    flags = (_Value(make.lane(is_huge.cast(UINT32).expr, lane)) for lane in range(x.dtype.lanes))
+    flags = (Value(make.lane(is_huge.cast(UINT32).expr, lane)) for lane in range(x.dtype.lanes))
     return value.where(functools.reduce(lambda a, b: a | b, flags).differs(0), patched)
 
 
-_ON_FLOATS: dict[str, tuple[str, Callable[..., _Value]]] = {
+_ON_FLOATS: dict[str, tuple[str, Callable[..., Value]]] = {
     "exp": ("exponential", _exp),
     "exp2": ("two_to_the", _exp2),
     "log": ("logarithm", _log),
@@ -213,13 +237,13 @@ _ON_FLOATS: dict[str, tuple[str, Callable[..., _Value]]] = {
     "tanh": ("hyperbolic_tangent", _tanh),
     "erf": ("error_function", _erf),
     "rsqrt": ("reciprocal_root", lambda x: 1 / x.apply("sqrt")),
-    "abs": ("absolute", _Value.magnitude),
+    "abs": ("absolute", Value.magnitude),
     "copysign": ("with_sign", lambda a, b: a.magnitude().times_sign_of(b)),
     # One instruction deals with a NaN in `a`. The test of `b` vanishes where that is a constant.
     "min": ("minimum", lambda a, b: a.at_most(b).where(b.differs(b), b)),
     "max": ("maximum", lambda a, b: a.at_least(b).where(b.differs(b), b)),
 }
-_ON_FLOAT32: dict[str, tuple[str, Callable[..., _Value]]] = {
+_ON_FLOAT32: dict[str, tuple[str, Callable[..., Value]]] = {
     "sin": ("sine", functools.partial(_circular, "sin")),
     "cos": ("cosine", functools.partial(_circular, "cos")),
     "pow": ("power", _power),
@@ -230,5 +254,8 @@ def helper(name: str, dtype: DType, has_float64: bool) -> Helper | None:
     table = _ON_FLOATS | _ON_FLOAT32 if dtype.bits == 32 else _ON_FLOATS
     if name not in table or (name == "pow" and not has_float64):
         return None
-    label, define = table[name]
-    return label, lambda *params: define(*map(_Value, params)).expr
+    return on_values(*table[name])
+
+
+def on_values(label: str, define: Callable[..., Value]) -> Helper:
+    return label, lambda *params: define(*map(Value, params)).expr

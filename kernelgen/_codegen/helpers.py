@@ -11,6 +11,7 @@ from collections.abc import Callable
 from kernelgen._dtype import FLOAT32, FLOAT64, UINT16, UINT32, DType
 from kernelgen._ir.expr import Expr, Op
 from kernelgen._ir.make import cast, constant, op, reinterpret, select
+from kernelgen._ir.stmt import Body
 
 EXACT = "exact_"
 
@@ -109,8 +110,9 @@ def _float_to_bfloat(a: Expr) -> Expr:
 def _half_to_float(a: Expr) -> Expr:
     single, bits = FLOAT32.with_lanes(a.dtype.lanes), cast(a, UINT32)
     magnitude = exact("shl", op("bit_and", bits, 0x7FFF), 13)
-    # The product moves the exponent's bias, and normalises a subnormal.
-    finite = reinterpret(op("mul", reinterpret(magnitude, single), 2.0**112), bits.dtype)
+    # No float32 on the way is subnormal, since a GPU may flush those to zero.
+    subnormal = reinterpret(op("sub", reinterpret(op("add", magnitude, 113 << 23), single), 2.0**-14), bits.dtype)
+    finite = select(op("lt", magnitude, 0x400 << 13), subnormal, op("add", magnitude, 112 << 23))
     widened = select(op("lt", magnitude, 0x7C00 << 13), finite, op("bit_or", magnitude, 0x7F800000))
     return reinterpret(op("bit_or", widened, exact("shl", op("bit_and", bits, 0x8000), 16)), single)
 
@@ -143,8 +145,18 @@ def _round_to_odd(a: Expr) -> Expr:
     return reinterpret(op("bit_or", truncated, cast(op("ne", back, a), UINT32)), nearest.dtype)
 
 
-# By operation: the name that the helper has in source, and its definition.
-Helper = tuple[str, Callable[..., Expr]]
+def next_after(a: Expr, b: Expr, widen: Callable[[Expr], Expr], infinity: int) -> Expr:
+    """On the bits of floats, which `widen` makes comparable."""
+    x, y = widen(a), widen(b)
+    grows = op("eq", op("lt", x, y), op("gt", x, 0))
+    step = select(grows, op("add", a, 1), op("sub", a, 1))
+    step = select(op("eq", x, 0), op("bit_or", op("bit_and", b, 1 << a.dtype.bits - 1), 1), step)
+    is_nan = op("or", op("ne", x, x), op("ne", y, y))
+    return select(is_nan, constant(infinity | infinity >> 1, a.dtype), select(op("eq", x, y), b, step))
+
+
+# By operation: the name that the helper has in source, and its definition, whose result may follow statements.
+Helper = tuple[str, Callable[..., Expr | tuple[Body, Expr]]]
 _ON_ANY: dict[str, Helper] = {"floordiv": ("floor_div", _floor_div), "floormod": ("floor_mod", _floor_mod)}
 ON_INTEGERS: dict[str, Helper] = _ON_ANY | {
     "truncdiv": ("trunc_div", _trunc_div),

@@ -10,7 +10,7 @@ from kernelgen._dtype import BOOL, INT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Call, Expr, Function, Op
 from kernelgen._ir.operations import COMPARISONS
-from kernelgen._ir.walk import convert
+from kernelgen._ir.walk import convert, map_expressions
 
 _BITWISE = {"and": "bit_and", "or": "bit_or", "not": "bit_not"}
 
@@ -29,7 +29,7 @@ class Masks:
         if isinstance(node, Call):
             old = node.function
             if old not in self._functions:
-                self._functions[old] = Function(old.name, old.params, self(old.result))
+                self._functions[old] = Function(old.name, old.params, self(old.result), map_expressions(old.body, self))
             return Call(self._functions[old], args)
         if not isinstance(node, Op) or not any(_is_bool_vector(part) for part in (node, *node.args)):
             return node.with_args(args)

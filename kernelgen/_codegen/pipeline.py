@@ -11,7 +11,7 @@ from dataclasses import replace
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.scoped import call_facts, kernel_facts
 from kernelgen._arith.simplify import Simplifier
-from kernelgen._codegen import host, index_width, limits, overlap, parameters, storage
+from kernelgen._codegen import arrays, host, index_width, library, limits, overlap, parameters, storage
 from kernelgen._codegen.arithmetic import Arithmetic, mark_exact_operations
 from kernelgen._codegen.atomics import expand_atomics
 from kernelgen._codegen.hints import keep_rolled, settle_hints
@@ -90,15 +90,18 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
     faults = FaultFlags(tuple(dict.fromkeys(node.message for node in nodes if isinstance(node, Fault))))
     flags = Buffer("faults", INT32, (make.index(len(faults.messages)),))
     arithmetic = Arithmetic(index_type, capabilities)
-    masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages), []
+    masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages, capabilities.needs_precise), []
     for kernel in program.kernels:
         kernel = parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type)
+        kernel = kernel if capabilities.has_c_library else library.answer_calls(kernel, program.imports)
+        kernel = kernel if capabilities.has_pointers else arrays.without_pointers(kernel, capabilities, index_type)
         kernel = arithmetic.kernel(kernel)
         kernel = replace(kernel, body=map_expressions(kernel.body, masks))
         kernel = sequencer.kernel(kernel)
         kernels.append(replace(kernel, bindings=(*kernel.bindings, Binding(flags, faults))))
     program = bind_parameters(replace(program, kernels=tuple(kernels), faults=faults if faults.messages else None))
-    return replace(program, kernels=tuple(parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels))
+    kernels = [parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels]
+    return replace(program, kernels=tuple(kernels if capabilities.has_pointers else map(arrays.pass_lengths, kernels)))
 
 
 def _facts(program: Program) -> Facts:

@@ -8,9 +8,10 @@ memory.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from kernelgen._codegen.helpers import next_after
 from kernelgen._dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, UINT16, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Address, Buffer, Const, Expr, Extern, Fault, Load, Op, Var, is_op
@@ -132,17 +133,8 @@ def _represent(node: Expr, args: list[Expr]) -> Expr:
     if node.name in ("select", "reinterpret"):
         return make.fold(Op(node.name, _stored_type(node.dtype), *args))
     if node.name == "nextafter":
-        return _next_after(args[0], args[1], lambda bits: _widened(node, bits), _INFINITY_BITS[node.dtype.kind])
+        return next_after(args[0], args[1], lambda bits: _widened(node, bits), _INFINITY_BITS[node.dtype.kind])
     wide = [_widened(original, arg) for original, arg in zip(node.args, args, strict=True)]
     if not node.dtype.is_small_float:
         return make.fold(Op(node.name, node.dtype, *wide))
     return _rounded(wide[0] if is_op(node, "cast") else make.op(node.name, *wide), node.dtype)
-
-
-def _next_after(a: Expr, b: Expr, widen: Callable[[Expr], Expr], infinity: int) -> Expr:
-    x, y = widen(a), widen(b)
-    grows = make.op("eq", make.op("lt", x, y), make.op("gt", x, 0))
-    step = make.select(grows, make.op("add", a, 1), make.op("sub", a, 1))
-    step = make.select(make.op("eq", x, 0), make.op("bit_or", make.op("bit_and", b, 0x8000), 1), step)
-    is_nan = make.op("or", make.op("ne", x, x), make.op("ne", y, y))
-    return make.select(is_nan, Const(infinity | infinity >> 1, UINT16), make.select(make.op("eq", x, y), b, step))

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgen._dtype import BOOL, HANDLE
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Call, Const, Expr, Extern, Fault, Function, Load, Var, is_op, strict_operands
+from kernelgen._ir.operations import COMPARISONS
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Allocate, Body, If, Let, Stmt, Store, While
 from kernelgen._ir.walk import (
@@ -33,13 +34,14 @@ from kernelgen._schedule.plan import refuse
 _LONG, _SHORT_INDEX = 48, 7
 # C compilers stop at 256 brackets.
 _MAX_NESTING = 120
+_ROUNDED = ("add", "sub", "mul", "div", "neg", "fma", "sqrt")
 
 
 class Sequencer:
     """One instance serves all the kernels of a source, which then share its helpers."""
 
-    def __init__(self, flags: Buffer, messages: Sequence[str]) -> None:
-        self._flags, self._messages = flags, list(messages)
+    def __init__(self, flags: Buffer, messages: Sequence[str], needs_precise: bool) -> None:
+        self._flags, self._messages, self.needs_precise = flags, list(messages), needs_precise
         self._functions: dict[Function, Function] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
@@ -56,7 +58,7 @@ class Sequencer:
     def function(self, function: Function, kernel: Kernel) -> Function:
         if function not in self._functions:
             statement = _Statement([function.result], {}, self, kernel)
-            body = statement.run()
+            body = (*self._body(function.body, {}, kernel), *statement.run())
             self._functions[function] = replace(function, body=body, result=statement.values[function.result])
         return self._functions[function]
 
@@ -71,6 +73,8 @@ class Sequencer:
                 statement.share_with(stmt.body)
             if isinstance(stmt, Store):
                 statement.update_in_place(stmt)
+            if isinstance(stmt, Let) or (isinstance(stmt, Store) and stmt.buffer.scope == "local"):
+                statement.assign_to_variable(stmt.value)
             result.extend(statement.run())
             change = functools.partial(self._body, named=statement.lasting_names(), kernel=kernel)
             result.append(with_bodies(with_expressions(stmt, statement.values.__getitem__), change))
@@ -86,6 +90,22 @@ def _with_flag(loop: While) -> Body:
 
 def _parts_of(indices: Sequence[Expr]) -> set[Expr]:
     return set(postorder(indices, lambda node: isinstance(node, Load)))
+
+
+def _parts_to_name(roots: Sequence[Expr], nodes: Iterable[Expr]) -> set[Expr]:
+    """Where only variables are precise, all arithmetic on floats must end in one.
+
+    A comparison needs its own, because a compiler makes a branch of `?:`, and that forgets where its test was bound.
+    """
+    named, inexact = set(), set[Expr]()
+    for node in nodes:
+        if is_op(node, *COMPARISONS) and node.args[0].dtype.is_float:
+            named.add(node)
+        elif not node.dtype.is_float:
+            named |= inexact.intersection(node.args)
+        elif is_op(node, *_ROUNDED) or not inexact.isdisjoint(node.args):
+            inexact.add(node)
+    return named | inexact.intersection(roots)
 
 
 def _is_trivial(node: Expr) -> bool:
@@ -114,6 +134,10 @@ class _Statement:
         self._shared = {node for node in self._order if self._uses[node] > 1}
         self._indices = _parts_of([index for node in self._order if isinstance(node, Load) for index in node.args])
         self._sizes: dict[Expr, int] = {}
+        self._precise = _parts_to_name(roots, self._order) if sequencer.needs_precise else set()
+
+    def assign_to_variable(self, value: Expr) -> None:
+        self._precise.discard(value)
 
     def share_with(self, guarded: Body) -> None:
         """An index that the user named is shared by a guard and what it guards."""
@@ -177,7 +201,8 @@ class _Statement:
         # Some compilers fuse a product with a sum only inside one statement.
         is_product = is_op(node, "mul") and node.dtype.is_float and size < 2 * _LONG
         is_long = size > _LONG and node not in region.roots and not is_op(node, "pack") and not is_product
-        if _is_trivial(value) or not (is_long or (node in self._shared and not is_short_index)):
+        is_shared = node in self._shared and not is_short_index
+        if _is_trivial(value) or not (is_long or is_shared or node in self._precise):
             self._sizes[value] = size
             return value
         variable = Var(self._name(node), value.dtype)

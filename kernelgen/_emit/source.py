@@ -14,6 +14,7 @@ from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Address, Buffer, Call, Expr, Extern, Function, Load, Op, Var, int_value, is_op
 from kernelgen._ir.instructions import Instruction
 from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, Program
+from kernelgen._ir.signature import parameter_bytes, shader_bindings
 from kernelgen._ir.stmt import (
     Allocate,
     Atomic,
@@ -58,7 +59,7 @@ class _Printer:
     def __init__(
         self, dialect: Dialect, capabilities: Capabilities, imports: Sequence[str], foreign: list[str]
     ) -> None:
-        self._dialect, self._vector_bytes = dialect, capabilities.vector_bytes
+        self._dialect, self._capabilities = dialect, capabilities
         self._names = Names(dialect, foreign)
         self._expr = ExpressionPrinter(dialect, self._names, imports)
         self._definitions: list[str] = [dialect.imported(text) for text in imports]
@@ -90,7 +91,8 @@ class _Printer:
         used = expressions(kernel.body)
         stores = [Load(stmt.buffer, stmt.indices) for stmt in statements(kernel.body) if isinstance(stmt, Store)]
         vectors = sorted((a for a in (*loads(*used), *stores) if a.dtype.lanes > 1), key=lambda a: a.dtype.itemsize)
-        self._alignments = {access.buffer: min(access.dtype.itemsize, self._vector_bytes) for access in vectors}
+        widest = self._capabilities.vector_bytes
+        self._alignments = {access.buffer: min(access.dtype.itemsize, widest) for access in vectors}
         addresses = [arg for call in used if isinstance(call, Instruction) for arg in call.args]
         self._alignments |= {a.buffer: 16 for a in addresses if isinstance(a, Address) and a.buffer.scope == "shared"}
         stored = {store.buffer for store in stores if kernel.streams_stores and store.buffer.scope == "global"}
@@ -98,10 +100,10 @@ class _Printer:
         with self._names.scope():
             params = self._parameters(kernel)
             # Some dialects declare shared memory only at the top of a kernel.
-            body = [
-                self._array(a.buffer) for a in allocations(kernel.body) if a.buffer.scope == "shared" and not a.offset
-            ]
-            needed = set(variables(*used))
+            shared = [a.buffer for a in allocations(kernel.body) if a.buffer.scope == "shared" and not a.offset]
+            arrays = [self._array(buffer) for buffer in shared if not buffer.is_dynamic]
+            resizable = [(b.dtype, self._names.declare(b, b.name)) for b in shared if b.is_dynamic]
+            needed, body = set(variables(*used)), []
             for axis in kernel.axes:
                 if axis.var in needed:
                     tags = GRID_TAGS if axis.tag in GRID_TAGS else BLOCK_TAGS
@@ -111,7 +113,12 @@ class _Printer:
         is_dynamic = kernel.dynamic_shared_bytes is not make.ZERO
         is_pipelined = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
         known = None if None in block else block
-        self._definitions.append(dialect.kernel(name, params, known, is_dynamic, is_pipelined, body))
+        if self._capabilities.has_pointers:
+            self._definitions.append(dialect.kernel(name, params, known, is_dynamic, is_pipelined, arrays + body))
+        else:
+            buffers, scalars, _ = shader_bindings(kernel)
+            declared = params[: len(buffers)], params[len(buffers) :][: len(scalars)], parameter_bytes(scalars)
+            self._definitions.append(dialect.shader(name, *declared, known, arrays, resizable, body))
         return replace(kernel, name=name)
 
     def _parameters(self, kernel: Kernel) -> list[str]:
@@ -143,6 +150,7 @@ class _Printer:
         return str(self._dialect.let(var.dtype, self._names.declare(var, var.name), value))
 
     def _array(self, buffer: Buffer) -> str:
+        self._expr.uses.types[buffer.dtype] = None
         size, name = max(1, int_value(buffer.shape[0]) or 0), self._names.declare(buffer, buffer.name)
         return str(self._dialect.array(buffer.dtype, name, size, buffer.scope, self._alignments.get(buffer)))
 

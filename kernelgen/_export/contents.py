@@ -29,7 +29,7 @@ from kernelgen.errors import ArgumentError, CompileError, FormatError
 @dataclass(frozen=True)
 class ExportedVariant:
     variant: Variant
-    # For C kernels, what their entry points have in front of their names. For CUDA, a cubin.
+    # For C kernels, what their entry points have in front of their names. For a GPU, what `Backend.compile` gave.
     entry_prefix: str = ""
     binary: bytes = b""
 

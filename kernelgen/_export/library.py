@@ -39,7 +39,7 @@ def save(module: Module, given: PathLike, fmt: str, cc: PathLike | None) -> None
     if (fmt or path.suffix.lstrip(".")) in ("o", "obj"):
         _export(module, path, cc, [], is_linked=False)
     else:
-        _write_source(module, path)
+        _write_source(module, path, contents_of(module))
 
 
 def create_shared(
@@ -56,14 +56,14 @@ def create_shared(
     write_file(path_of(output), seal(library, contents) if contents else library, is_executable=True)
 
 
-def _write_source(module: Module, path: Path) -> None:
-    write_file(path, seal(module.get_source().encode(errors="backslashreplace"), contents_of(module)))
+def _write_source(module: Module, path: Path, contents: Contents) -> None:
+    write_file(path, seal(module.get_source().encode(errors="backslashreplace"), contents))
 
 
 def _export(module: Module, path: Path, cc: PathLike | None, options: list[str], is_linked: bool) -> None:
     target = module._target
     if target.kind.device_kind not in LAUNCHERS:
-        _write_source(module, path)
+        _write_source(module, path, _with_device_code(contents_of(module), ""))
         return
     header, prefix, contents = _header_path(path), symbol_prefix(path), contents_of(module)
     compiler = _compiler_for(target, cc)
@@ -102,7 +102,7 @@ def _with_device_code(contents: Contents, prefix: str) -> Contents:
     def complete(exported: ExportedVariant, entry_prefix: str) -> ExportedVariant:
         if target.kind.device_kind == "cpu":
             return replace(exported, entry_prefix=entry_prefix)
-        if target.kind.device_kind == "cuda":
+        if backend_for(target).compiles_ahead:
             return replace(exported, binary=backend_for(target).compile(exported.variant.source, target))
         return exported
 

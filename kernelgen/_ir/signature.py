@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kernelgen._ir.expr import Buffer, Var
@@ -44,3 +44,10 @@ def parameter_bytes(bindings: Iterable[Binding]) -> int:
         size = POINTER_BYTES if isinstance(binding.param, Buffer) else binding.param.dtype.itemsize
         total += -total % size + size
     return total
+
+
+def shader_bindings(kernel: Kernel) -> tuple[Sequence[Binding], Sequence[Binding], Sequence[Binding]]:
+    """On a target without pointers: the arrays, the scalars, and the length of each dynamic shared array."""
+    arrays = sum(isinstance(binding.param, Buffer) for binding in kernel.bindings)
+    end = len(kernel.bindings) - sum(allocation.buffer.is_dynamic for allocation in allocations(kernel.body))
+    return kernel.bindings[:arrays], kernel.bindings[arrays:end], kernel.bindings[end:]

@@ -102,6 +102,8 @@ class Backend(ABC):
     dialect: str | None
     # Whether a forked child may use devices that its parent has listed.
     survives_fork = False
+    # Whether an exported library holds what `compile` gives, so that it loads where there is no compiler.
+    compiles_ahead = False
 
     @abstractmethod
     def devices(self) -> Sequence[BackendDevice]:

@@ -17,6 +17,7 @@ from kernelgen._target.target import Target
 from kernelgen.errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
+_LANGUAGES = {"llvm": "c", "opencl": "cl", "cuda": "cu", "vulkan": "glsl", "opengl": "glsl"}
 
 
 def _exporter() -> ModuleType:
@@ -56,7 +57,7 @@ class Module:
     def get_source(self, fmt: str = "") -> str:
         """The kernels' source, one function after another. `fmt` may name its language, the only one there is."""
         kind = self._target.kind.name
-        if fmt not in ("", kind, {"llvm": "c", "opencl": "cl", "cuda": "cu"}.get(kind)):
+        if fmt not in ("", kind, _LANGUAGES.get(kind)):
             raise ArgumentError(f"This module holds {kind} source, and has no {fmt!r} form.")
         return "\n".join(artifact.default.source for artifact in self._artifacts)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kernelgen import te
-from tests.conformance.harness import FLOATS, Built, differences, like, spread
+from tests.conformance.harness import FLOATS, Built, batches, differences, like, most_arrays, spread
 
 LANES = 8
 # How many of the elements a kernel spells out as constants. All of them are also evaluated in Python.
@@ -44,6 +44,12 @@ def every_pair(left, right):
 
 def check_elementwise(target, form, cases, *operands):
     """Each case, which is given one element of every operand, must agree with NumPy in type and value."""
+    # Of many operands, each case reads two at most.
+    room = most_arrays(target) - len(operands) if len(operands) <= 3 else most_arrays(target) // 3
+    if len(cases) > room:
+        for names in batches(list(cases), room):
+            check_elementwise(target, form, {name: cases[name] for name in names}, *operands)
+        return
     if form == "folded":
         constants = [[te.const(x.item(), str(x.dtype)) for x in row] for row in zip(*operands, strict=True)]
         folded = [[case.ours(*row) for row in constants] for case in cases.values()]

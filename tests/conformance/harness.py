@@ -7,6 +7,7 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen import te
+from kernelgen.backends import resolve_target
 from kernelgen.errors import KernelgenWarning
 
 SIGNED = ["int8", "int16", "int32", "int64"]
@@ -23,6 +24,15 @@ def build(s, args, target, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", SPEED_ADVICE, KernelgenWarning)
         return kg.build(s, args, target, **options)
+
+
+def most_arrays(target):
+    """For one kernel."""
+    return resolve_target(target)._capabilities.max_buffers or 2**20
+
+
+def batches(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def bind(stage, **axes):

@@ -8,7 +8,19 @@ import pytest
 import kernelgen as kg
 from kernelgen import te
 from tests.conformance.elementwise import Case, check_elementwise, every_form
-from tests.conformance.harness import FLOATS, Built, bind, build, check, like, sample, spread, spread_stage
+from tests.conformance.harness import (
+    FLOATS,
+    Built,
+    batches,
+    bind,
+    build,
+    check,
+    like,
+    most_arrays,
+    sample,
+    spread,
+    spread_stage,
+)
 
 
 def reduce_rows(reducer, A):
@@ -193,10 +205,11 @@ def test_literals_keep_their_bits(target, lanes):
     literals = [(value, dtype) for value in (math.inf, -math.inf, math.nan, -0.0, 0.1) for dtype in FLOATS]
     literals += [(value, "float64") for value in (math.pi, 1e-20, 2e50, 5e-324)]
     literals += [(-(2**31), "int32"), (-(2**63), "int64"), (2**64 - 1, "uint64")]
-    outputs = te.compute((4,), lambda i: [te.const(*literal) for literal in literals])
-    expected = [np.full(4, *literal) for literal in literals]
-    results = Built(spread(outputs[0], lanes=lanes), outputs, target).run(*expected)
-    assert [x.tobytes().hex() for x in results] == [x.tobytes().hex() for x in expected]
+    for batch in batches(literals, most_arrays(target)):
+        outputs = te.compute((4,), lambda i, batch=batch: [te.const(*literal) for literal in batch])
+        expected = [np.full(4, *literal) for literal in batch]
+        results = Built(spread(outputs[0], lanes=lanes), outputs, target).run(*expected)
+        assert [x.tobytes().hex() for x in results] == [x.tobytes().hex() for x in expected]
 
 
 @every_form
@@ -227,17 +240,23 @@ def test_a_mask_that_is_wider_than_its_data(target):
 
 NAMES = ["kernel", "half", "min", "a.b", "", "twin", "twin", "int", "float4", "threadIdx", "barrier", "get_group_id"]
 NAMES += ["NAN", "M_PI", "NULL", "linux", "__global", "class", "1st", "größe", "名", "x; y */ //\n#z", "{{ x }}", "tx"]
+NAMES += ["in", "vec4", "gl_Position", "Array0", "fma", "100%d"]
 
 
 @pytest.mark.parametrize("function_name", ["dot", "main", "a b; /*"])
 def test_any_string_is_a_name(target, function_name):
+    for names in batches(NAMES, most_arrays(target) - 1):
+        check_names(target, function_name, names)
+
+
+def check_names(target, function_name, names):
     size, k = te.var("for"), te.reduce_axis((0, 2), name="while")
-    inputs = [te.placeholder((size,), name=name) for name in NAMES]
+    inputs = [te.placeholder((size,), name=name) for name in names]
     total = te.compute((size,), lambda signed: te.min(sum(A[signed] for A in inputs), 99), name="local")
     B = te.compute((size,), lambda double: te.sum(total[double] * k, axis=k), name="min")
     s = te.create_schedule(B.op)
     s[total].compute_at(s[B], spread_stage(s[B])[0])
-    arrays = [sample(13, seed=seed) for seed in range(len(NAMES))]
+    arrays = [sample(13, seed=seed) for seed in range(len(names))]
     Built(s, [*inputs, B], target, name=function_name).check(*arrays, np.minimum(sum(arrays), 99))
 
 

@@ -1,0 +1,1 @@
+"""What the Vulkan and OpenGL back ends share."""

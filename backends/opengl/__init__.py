@@ -1,0 +1,24 @@
+"""OpenGL's compute shaders, through moderngl and EGL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelgen._runtime.backend import Backend, BackendDevice
+from kernelgen.errors import DeviceError
+
+
+class OpenGLBackend(Backend):
+    dialect = "opengl"
+
+    def devices(self) -> Sequence[BackendDevice]:
+        try:
+            from kernelgen.backends.opengl.device import list_devices
+        except ImportError as error:
+            raise DeviceError(
+                f'OpenGL needs moderngl, which did not load ({error}): pip install "kernelgen[opengl]"'
+            ) from None
+        return list_devices()
+
+
+BACKEND = OpenGLBackend()

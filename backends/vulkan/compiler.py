@@ -1,0 +1,80 @@
+"""Compiles GLSL to SPIR-V with glslang."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelgen._runtime.cache import DiskEntry
+from kernelgen.backends.glsl.shaders import Shader, shaders_in
+from kernelgen.errors import CompileError
+
+_OPTIONS = ("--target-env", "vulkan1.1")
+
+
+class Compiled(NamedTuple):
+    spirv: bytes
+    is_guarded: bool = False
+
+
+def compile_source(source: str, guards_loops: bool) -> dict[str, Compiled]:
+    shaders = shaders_in(source, guards_loops)
+    if len(shaders) < 2:
+        return {name: _compile(shader) for name, shader in shaders.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(shaders, pool.map(_compile, shaders.values()), strict=True))
+
+
+def bundle(kernels: dict[str, Compiled]) -> bytes:
+    return json.dumps({name: base64.b64encode(each.spirv).decode() for name, each in kernels.items()}).encode()
+
+
+def unbundle(stored: bytes) -> dict[str, Compiled]:
+    return {name: Compiled(base64.b64decode(text)) for name, text in json.loads(stored).items()}
+
+
+def find_glslang() -> str:
+    if chosen := os.environ.get("KERNELGEN_GLSLANG"):
+        if path := shutil.which(chosen):
+            return path
+        raise CompileError(f"KERNELGEN_GLSLANG names {chosen}, which is not a program.")
+    sdk = [os.path.join(root, "bin")] if (root := os.environ.get("VULKAN_SDK")) else []
+    for name in ("glslang", "glslangValidator"):
+        if path := shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *sdk])):
+            return path
+    raise CompileError(
+        "Vulkan's shaders are compiled by glslang, which was not found. Install it (apt install glslang-tools, "
+        "conda install -c conda-forge glslang, or the Vulkan SDK), or name it in KERNELGEN_GLSLANG."
+    )
+
+
+def _compile(shader: Shader) -> Compiled:
+    glslang = find_glslang()
+    try:
+        # Asking for its version would take a process more.
+        status = os.stat(glslang)
+        entry = DiskEntry([f"{glslang} {status.st_size} {status.st_mtime_ns}", *_OPTIONS, shader.text])
+        if not (spirv := entry.read()):
+            entry.write(spirv := _run(glslang, shader.text))
+    except OSError as error:
+        raise CompileError(f"{glslang} could not be run: {error}") from None
+    return Compiled(spirv, shader.is_guarded)
+
+
+def _run(glslang: str, text: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="kernelgen-", ignore_cleanup_errors=True) as folder:
+        file, output = Path(folder, "kernel.comp"), Path(folder, "kernel.spv")
+        file.write_text(text, encoding="utf-8")
+        command = [glslang, *_OPTIONS, "-o", str(output), str(file)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            log = f"{done.stdout}{done.stderr}".replace(folder + os.sep, "")
+            raise CompileError(f"{glslang} failed:\n{log}")
+        return output.read_bytes()

@@ -1,0 +1,31 @@
+"""The tests that need more than some devices have. There, and only there, a refusal that names the lack is a pass."""
+
+import pytest
+
+import kernelgen as kg
+
+SHADERS = ("vulkan", "opengl")
+# The test, the kinds that may refuse it, and words of the refusal, which the docs must list.
+REFUSALS = [
+    ("test_writes_beyond_32_bit_offsets", SHADERS, "The largest buffer that its shaders can use"),
+    ("test_atomics_lose_no_update", ("opengl",), "uses atomic operations on"),
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    try:
+        return (yield)
+    except (kg.CompileError, kg.DeviceError, kg.ScheduleError, kg.ArgumentError) as error:
+        kind = str(pyfuncitem.funcargs.get("target")).split()[0]
+        for test, kinds, words in REFUSALS:
+            if test == pyfuncitem.originalname and kind in kinds and words in str(error):
+                pyfuncitem.user_properties.append(("refused", words))
+                return True
+        raise
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        if words := dict(report.user_properties).get("refused"):
+            terminalreporter.write_line(f"refused, as documented: {report.nodeid}: {words}")
