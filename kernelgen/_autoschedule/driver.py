@@ -86,12 +86,13 @@ def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
     opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
     whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
     time_dimensions = _time_dimensions(plans)
-    for plan in stages_to_inline(plans, whole, sizes, dispatch.fusion_limits().gathers_windows):
+    limits = dispatch.fusion_limits()
+    for plan in stages_to_inline(plans, whole, sizes, limits.gathers_windows, limits.arrays):
         s[tensor_of(plan.outputs[0])].compute_inline()
     analysis = Analysis(s, sizes, time_dimensions)
     units = find_units(analysis, whole)
     stored = {buffer for plan in whole for buffer in plan.outputs}
-    return analysis, find_groups(units, stored, dispatch.fusion_limits())
+    return analysis, find_groups(units, stored, limits)
 
 
 def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:

@@ -38,6 +38,8 @@ class Limits:
     resident_bytes: int
     # A contraction gathers the windows of a convolution itself, and can pad them on the way.
     gathers_windows: bool = False
+    # How many one kernel can be passed.
+    arrays: int = 128
 
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
@@ -139,6 +141,9 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
     lost = [axis for axis in before.tile_axes if axis not in joined.tile_axes]
     is_serial = joined.points <= limits.serial_points
     if len(joined.units) > _MAX_UNITS or any(each.ragged for each in joined.units):
+        return False
+    # Stages that stay in the kernel count too, since one that does not fit on the chip gets a workspace.
+    if len({read.buffer for each in joined.units for read in (*each.reads, *each.terms)}) + 2 > limits.arrays:
         return False
     if lost and not is_serial:
         if (before.members and not before.has_halo and len(before.tile_axes) < len(root.axes)) or before.has_halo:

@@ -34,11 +34,14 @@ class _Place(NamedTuple):
     conditions: int
 
 
-def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Sizes, gathers_windows: bool) -> list[Plan]:
-    """`whole` are the stages that must be stored."""
+def stages_to_inline(
+    plans: Sequence[Plan], whole: Collection[Plan], sizes: Sizes, gathers_windows: bool, most_arrays: int
+) -> list[Plan]:
+    """`whole` are the stages that must be stored. `most_arrays` is how many one kernel can be passed."""
     costs, simplify, facts = _costs(plans, whole), Simplifier(), Facts()
     places: dict[Buffer, dict[_Place, None]] = {}
     nodes: dict[Definition, int] = {}
+    arrays: dict[Definition, set[Buffer]] = {}
     inlined = []
     for plan in reversed(plans):
         if (definition := plan.definition) is None:
@@ -48,6 +51,10 @@ def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Size
         found = list(dict.fromkeys(place for output in plan.outputs for place in places.pop(output, ())))
         may_inline = plan not in whole and definition.reduction is None and len(found) <= _MAX_PLACES
         fits = all(nodes[place.reader] + size * len(found) <= _MAX_NODES for place in found)
+        # Half of them, since a reduction shares a kernel with its epilogue.
+        inputs = set(definition.inputs)
+        for read in (arrays[place.reader] for place in found):
+            fits &= len(read.difference(plan.outputs) | inputs) <= max(len(read), most_arrays // 2 - 1)
         is_gathered = gathers_windows and len(found) == 1 and _only_pads(definition) and _is_operand(found[0], sizes)
         if may_inline and fits and (is_gathered or _pays(definition, found, costs[plan.outputs[0]], sizes)):
             inlined.append(plan)
@@ -56,6 +63,7 @@ def stages_to_inline(plans: Sequence[Plan], whole: Collection[Plan], sizes: Size
         certain = set(always_evaluated(roots, lambda node: node.is_pure))
         for place in found:
             nodes[place.reader] = nodes.get(place.reader, 0) + size
+            arrays[place.reader] = arrays.get(place.reader, set()).difference(plan.outputs) | inputs
             values = {axis.var: index for axis, index in zip(definition.axes, place.indices, strict=True)}
             for load in loads(*roots):
                 indices = tuple(simplify(substitute(index, values), facts) for index in load.args)

@@ -197,7 +197,7 @@ def _fmod(a: Expr, b: Expr) -> tuple[Body, Expr]:
         return make.op("ge", left.expr, right.expr)
 
     is_defined = (x.magnitude() < math.inf).both(divisor > 0)
-    body = (
+    body: Body = (
         *(Allocate(buffer, _NOWHERE) for buffer in buffers),
         assign(0, x.like(math.nan).where(is_defined, x.magnitude())),
         assign(1, divisor),

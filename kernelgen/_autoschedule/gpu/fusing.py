@@ -28,7 +28,13 @@ _FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
 def fusion_limits() -> Limits:
     """Generous, because a row that is too long to keep can be computed again. `fused` may still decline."""
     return Limits(
-        tile_bytes=2**40, tiles=1, serial_points=_SERIAL_POINTS, row=WARP, resident_bytes=2**20, gathers_windows=True
+        tile_bytes=2**40,
+        tiles=1,
+        serial_points=_SERIAL_POINTS,
+        row=WARP,
+        resident_bytes=2**20,
+        gathers_windows=True,
+        arrays=Gpu().capabilities.max_buffers or Limits.arrays,
     )
 
 
