@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,9 @@ class Tensor(Whole):
 
     As a whole it has the operators, methods and slices of a NumPy array, which define new tensors.
     """
+
+    # Makes the rule for its gradient, if that is not to follow from its definition.
+    _gradient_rule: Callable[[], Any] | None = None
 
     def __init__(self, name: str, dtype: DType, shape: Sequence[Expr]) -> None:
         self._buffer: Buffer = _TensorBuffer(name, dtype, tuple(shape), tensor=self)

@@ -11,6 +11,7 @@ from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, Number, parse_dtype
 from kernelgen._tensor import promote
 from kernelgen._tensor.expression import PrimExpr, operand
+from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, uses_an_axis
 from kernelgen.ops import _types as types
@@ -119,4 +120,12 @@ def clip(x: object, min: object = None, max: object = None) -> Any:
                 value = choose(value, end)
         return value
 
-    return elementwise("clip", element, x, *(limit for limit, _ in limits))
+    def inside_at_the_ends(value: Any, *ends: Any) -> Any:
+        for end, (_, choose) in zip(ends, limits, strict=True):
+            value = te.if_then_else(value < end if choose is te.max else value > end, end, value)
+        return value
+
+    operands = x, *(limit for limit, _ in limits)
+    return differentiated_as(
+        elementwise("clip", element, *operands), lambda: elementwise("clip", inside_at_the_ends, *operands)
+    )

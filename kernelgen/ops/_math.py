@@ -10,6 +10,7 @@ from typing import Any
 from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, parse_dtype
 from kernelgen._tensor.expression import PrimExpr, node_of
+from kernelgen._tensor.gradients import differentiated_as
 from kernelgen.ops import _types as types
 from kernelgen.ops._elementwise import elementwise, in_floats, unified
 
@@ -97,11 +98,14 @@ def _cbrt(x: Any) -> Any:
 
 
 def _logaddexp(a: Any, b: Any) -> Any:
-    return te.if_then_else(a == b, a + math.log(2), te.max(a, b) + te.log1p(te.exp(-te.abs(a - b))))
+    return te.if_then_else(a == b, (0.5 * a + 0.5 * b) + math.log(2), te.max(a, b) + te.log1p(te.exp(-te.abs(a - b))))
 
 
-def _ignoring_nan(choose: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: te.if_then_else(te.isnan(a), b, te.if_then_else(te.isnan(b), a, choose(a, b)))
+def _ignoring_nan(name: str, choose: Callable[..., Any], keeps: Callable[[Any, Any], Any]) -> Binary:
+    plain = _binary(name, lambda a, b: te.if_then_else(te.isnan(a), b, te.if_then_else(te.isnan(b), a, choose(a, b))))
+    first_of_a_tie = _binary(name, lambda a, b: te.if_then_else(te.any(keeps(a, b), te.isnan(b)), a, b))
+    result: Binary = _named(name, lambda x1, x2: differentiated_as(plain(x1, x2), lambda: first_of_a_tie(x1, x2)))
+    return result
 
 
 def _signbit(x: Any) -> Any:
@@ -171,7 +175,7 @@ multiply, power = _binary("multiply", operator.mul), _binary("power", _power)
 floor_divide, remainder = _binary("floor_divide", operator.floordiv), _binary("remainder", operator.mod)
 fmod, trunc_divide = _binary("fmod", te.truncmod), _binary("trunc_divide", te.truncdiv)
 maximum, minimum = _binary("maximum", te.max), _binary("minimum", te.min)
-fmax, fmin = _binary("fmax", _ignoring_nan(te.max)), _binary("fmin", _ignoring_nan(te.min))
+fmax, fmin = _ignoring_nan("fmax", te.max, operator.ge), _ignoring_nan("fmin", te.min, operator.le)
 bitwise_and, bitwise_or = _binary("bitwise_and", operator.and_), _binary("bitwise_or", operator.or_)
 bitwise_xor, invert = _binary("bitwise_xor", operator.xor), _unary("invert", operator.invert)
 left_shift, right_shift = _binary("left_shift", operator.lshift), _binary("right_shift", operator.rshift)

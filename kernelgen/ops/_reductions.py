@@ -9,6 +9,7 @@ from typing import Any
 from kernelgen import te
 from kernelgen._dtype import INT64, DType
 from kernelgen._tensor.expression import value_type
+from kernelgen._tensor.gradients import differentiated_as, held_constant
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
@@ -20,6 +21,17 @@ product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype
 
 def identity_of(reducer: Any, dtype: DType) -> Any:
     return types.cast(reducer._identity(str(dtype)), dtype)
+
+
+def share_of_product(factor: Any, nonzero: Any, zeros: Any) -> Any:
+    """The product of the other factors, from that of all which are not zero and the number of those that are."""
+    return te.if_then_else(zeros == 0, nonzero / factor, te.if_then_else(te.all(zeros == 1, factor == 0), nonzero, 0))
+
+
+def _flat_at_zero(r: Reducing, total: Tensor, root: Callable[[Any], Any]) -> Tensor:
+    """A root of a sum of powers has a kink where the sum is zero, and no slope there."""
+    stage = r.finish(lambda *i: root(total(*i)))
+    return differentiated_as(stage, lambda: r.finish(lambda *i: te.if_then_else(total(*i) == 0, 0, root(total(*i)))))
 
 
 class Reducing:
@@ -121,23 +133,23 @@ def mean(x: object, axis: Axes = None, dtype: object = None, *, keepdims: bool =
     return converted(r.mean(lambda *i: r.x(*i).astype(inner), "mean"), result)
 
 
-def _spread(name: str, finish: Callable[[Any], Any], r: Reducing, dtype: object, ddof: float) -> Tensor:
+def _spread(finish: Callable[[Any], Any], r: Reducing, dtype: object, ddof: float) -> Tensor:
     result = types.chosen(dtype, types.quotient(r.dtype))
     inner = types.working(types.quotient(result))
     _, squares = r.squared_deviations(inner)
     freedom = types.cast(r.count, inner)
     freedom = te.max(freedom - types.cast(ddof, inner), 0) if not isinstance(ddof, int) or ddof else freedom
-    return r.finish(lambda *i: finish(squares(*i) / freedom).astype(result), name)
+    return _flat_at_zero(r, squares, lambda total: finish(total / freedom).astype(result))
 
 
 def var(x: object, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance: the squared distances from the mean, over their number less `ddof`."""
-    return _spread("var", lambda value: value, Reducing("var", x, axis, keepdims), dtype, ddof)
+    return _spread(lambda value: value, Reducing("var", x, axis, keepdims), dtype, ddof)
 
 
 def std(x: object, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    return _spread("std", te.sqrt, Reducing("std", x, axis, keepdims), dtype, ddof)
+    return _spread(te.sqrt, Reducing("std", x, axis, keepdims), dtype, ddof)
 
 
 def logsumexp(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -146,7 +158,7 @@ def logsumexp(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor
     result = types.floating(r.dtype)
     inner = types.working(result)
     top = r.reduce(te.max, lambda *i: r.x(*i).astype(inner), "logsumexp_max")
-    shift = r.finish(lambda *i: te.if_then_else(te.isinf(top(*i)), 0, top(*i)), "logsumexp_shift")
+    shift = held_constant(r.finish(lambda *i: te.if_then_else(te.isinf(top(*i)), 0, top(*i)), "logsumexp_shift"))
     total = r.reduce(te.sum, lambda *i: te.exp(r.x(*i).astype(inner) - r.at(shift, i)), "logsumexp_sum")
     return r.finish(lambda *i: (te.log(total(*i)) + shift(*i)).astype(result))
 
@@ -167,7 +179,7 @@ def norm(x: object, ord: float = 2, axis: Axes = None, keepdims: bool = False) -
         return total if ord in (0, 1, math.inf, -math.inf) else te.sqrt(total) if ord == 2 else total ** (1 / ord)
 
     powers = r.reduce(reducer, term, "norm_powers")
-    return r.finish(lambda *i: root(powers(*i)).astype(result))
+    return _flat_at_zero(r, powers, lambda total: root(total).astype(result))
 
 
 def position_reducer(name: str, largest: bool, last: bool = False) -> Callable[..., Any]:

@@ -7,10 +7,12 @@ from typing import Any
 
 from kernelgen import te, tir
 from kernelgen._dtype import DType
+from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
-from kernelgen.ops._elementwise import converted
+from kernelgen.ops._elementwise import converted, where
+from kernelgen.ops._indexing import take_along_axis
 from kernelgen.ops._joining import padded
 from kernelgen.ops._launch import around, is_for_cpu, work_items
 from kernelgen.ops._reductions import identity_of, product_of
@@ -58,6 +60,29 @@ def _scan(call: Call, reducer: Callable[..., Any], x: Tensor, axis: int, result:
     return scanned
 
 
+def _with_gradient(call: Call, reducer: Callable[..., Any], scanned: Tensor, x: Tensor, axis: int) -> Tensor:
+    """`axis` counts from the end."""
+
+    def of_product(head: Tensor) -> Tensor:
+        zeros = cumsum(x == 0, axis)
+        is_first_zero = (x == 0) & (zeros == 1)
+        later = cumsum(head * scanned, axis, reverse=True)
+        without_zero = cumsum(head * cumprod(where(is_first_zero, 1, x), axis), axis, reverse=True)
+        gradient: Tensor = where(zeros == 0, later / where(x == 0, 1, x), where(is_first_zero, without_zero, 0))
+        return gradient
+
+    def picked() -> Tensor:
+        places = call.compute(
+            shape_of(x), lambda *i: te.if_then_else(te.any(x(*i) == scanned(*i), te.isnan(x(*i))), i[axis], 0)
+        )
+        return take_along_axis(x, cummax(places, axis), axis)
+
+    if reducer in (te.max, te.min):
+        return differentiated_as(scanned, picked)
+    backward = of_product if reducer is product_of else lambda head: cumsum(head, axis, reverse=True)
+    return with_rule(scanned, lambda: Rule([x], backward))
+
+
 def _running(
     name: str, reducer: Callable[..., Any], x: object, axis: int | None, dtype: object, exclusive: bool, reverse: bool
 ) -> Tensor:
@@ -65,7 +90,8 @@ def _running(
     tensor = call.tensor(ravel(x) if axis is None else x)
     d, given = call.axis(axis or 0, tensor.ndim), types.type_of(tensor)
     result = types.chosen(dtype, given if reducer in (te.max, te.min) else types.total(given))
-    scanned = _scan(call, reducer, flip(tensor, d) if reverse else tensor, d, result)
+    source = flip(tensor, d) if reverse else tensor
+    scanned = _with_gradient(call, reducer, _scan(call, reducer, source, d, result), source, d - tensor.ndim)
     if exclusive:
         scanned = padded(call, scanned, replaced([(0, 0)] * tensor.ndim, d, (1, -1)), identity_of(reducer, result))
     return converted(flip(scanned, d) if reverse else scanned, result)

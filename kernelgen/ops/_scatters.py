@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,17 +10,20 @@ from kernelgen import te, tir
 from kernelgen._dtype import FLOAT64, INT32, INT64, DType
 from kernelgen._ir.expr import Fault
 from kernelgen._tensor.expression import PrimExpr, value_type
+from kernelgen._tensor.gradients import Rule, with_rule
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
+from kernelgen.ops._creation import zeros_like
 from kernelgen.ops._elementwise import asarray, converted, is_scalar
 from kernelgen.ops._indexing import from_the_end, index_tensor
 from kernelgen.ops._launch import is_for_cpu, work_items
-from kernelgen.ops._reductions import identity_of, product_of
+from kernelgen.ops._reductions import identity_of, product_of, share_of_product
 from kernelgen.ops._shapes import broadcast_to
 from kernelgen.ops._sizes import (
     Shape,
     Size,
+    broadcast_read,
     ceildiv,
     flatten,
     greatest,
@@ -42,7 +46,7 @@ _MOST_TABLES, _LEAST_UPDATES_OF_A_TABLE = 16, 4096
 Read = Callable[[Tensor, Sequence[Any]], Any]
 
 
-class _Updates(NamedTuple):
+class Updates(NamedTuple):
     """The points of `shape` each update one element of a tensor of the shape `target`."""
 
     shape: Shape
@@ -50,16 +54,18 @@ class _Updates(NamedTuple):
     indices: Sequence[Tensor]
     # The element's indices, from a way to read the tensors above and from the point.
     place: Callable[[Read, Sequence[Any]], Sequence[Any]]
+    # Opens any loops and conditions around a point's updates, and gives the point with those loops' counters.
+    scope: Callable[..., Any] = lambda ib, read, point: contextlib.nullcontext(point)
 
 
-def _checked(call: Call, position: Any, size: Size) -> Any:
+def checked_position(call: Call, position: Any, size: Size) -> Any:
     message = f"{call.origin} was given an index that is out of range for an axis of {size} elements."
     position = wide(position)
     return te.if_then_else(te.all(position >= 0, position < size), position, PrimExpr(Fault(message, INT64)))
 
 
-def _tables(
-    call: Call, updates: _Updates, operation: str, dtype: DType, values: Sequence[Tensor], value: Callable[..., Any]
+def combined(
+    call: Call, updates: Updates, operation: str, dtype: DType, values: Sequence[Tensor], value: Callable[..., Any]
 ) -> Tensor:
     """For each element, the combination of `value(read, point)` over its updates."""
     reducer, count, size = _REDUCERS[operation], product(updates.shape), product(updates.target)
@@ -78,7 +84,11 @@ def _tables(
             own = [0 if same(n, 1) else i for n, i in zip(shape, at[len(at) - len(shape) :], strict=True)]
             return pointers[tensor][flatten(own, shape)]
 
-        def update(copy: Any, point: Sequence[Any]) -> None:
+        def update(copy: Any, outer: Sequence[Any]) -> None:
+            with updates.scope(ib, read, outer) as point:
+                update_once(copy, point)
+
+        def update_once(copy: Any, point: Sequence[Any]) -> None:
             at = ib.let("at", wide(flatten(updates.place(read, point), updates.target))) + copy * wide(size)
             given = types.cast(value(read, point), dtype)
             with ib.if_scope(wide(size) > 0):
@@ -110,18 +120,20 @@ def _tables(
     return call.compute(updates.target, merged, f"{call.name}_updates")
 
 
-def _along_axis(call: Call, shape: Shape, axis: int, indices: Tensor) -> _Updates:
+def _along_axis(call: Call, shape: Shape, axis: int, indices: Tensor) -> Updates:
     for d, (own, size) in enumerate(zip(shape_of(indices), shape, strict=True)):
         if d != axis:
             call.require(own, "le", size, f"The indices have {{0}} places along axis {d}, and the tensor only {{1}}.")
 
     def place(read: Read, point: Sequence[Any]) -> Sequence[Any]:
-        return replaced(point, axis, _checked(call, from_the_end(read(indices, point), shape[axis]), shape[axis]))
+        return replaced(
+            point, axis, checked_position(call, from_the_end(read(indices, point), shape[axis]), shape[axis])
+        )
 
-    return _Updates(shape_of(indices), shape, [indices], place)
+    return Updates(shape_of(indices), shape, [indices], place)
 
 
-def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -> _Updates:
+def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -> Updates:
     block = call.broadcast(*map(shape_of, indices))
     sizes, end = shape[axis : axis + len(indices)], axis + len(block)
     if not indices or len(sizes) < len(indices):
@@ -129,10 +141,10 @@ def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -
 
     def place(read: Read, point: Sequence[Any]) -> Sequence[Any]:
         each = zip(indices, sizes, strict=True)
-        chosen = [_checked(call, from_the_end(read(tensor, point[axis:end]), n), n) for tensor, n in each]
+        chosen = [checked_position(call, from_the_end(read(tensor, point[axis:end]), n), n) for tensor, n in each]
         return [*point[:axis], *chosen, *point[end:]]
 
-    return _Updates((*shape[:axis], *block, *shape[axis + len(indices) :]), shape, indices, place)
+    return Updates((*shape[:axis], *block, *shape[axis + len(indices) :]), shape, indices, place)
 
 
 def _scatter(name: str, x: object, indices: object, updates: object, axis: int, reduce: str | None) -> Tensor:
@@ -147,7 +159,7 @@ def _scatter(name: str, x: object, indices: object, updates: object, axis: int, 
     if reduce is None:
         # The last update of each element is found by its number, so the result does not depend on timing.
         counter = value_type(index(product(plan.shape))) if is_known(*plan.shape) else INT64
-        last = _tables(call, plan, "max", counter, [], lambda read, point: flatten(point, plan.shape))
+        last = combined(call, plan, "max", counter, [], lambda read, point: flatten(point, plan.shape))
         spread = broadcast_to(converted(values, dtype), plan.shape)
         if any(same(size, 0) for size in plan.shape):
             return call.compute(shape, lambda *i: te.if_then_else(last(*i) < 0, tensor(*i), te.const(0, dtype)))
@@ -158,8 +170,47 @@ def _scatter(name: str, x: object, indices: object, updates: object, axis: int, 
     inner = types.working(dtype) if dtype.is_float or dtype.bits >= 32 else INT32
     if dtype.is_bool:
         operation = {"add": "max", "mul": "min"}.get(operation, operation)
-    table = _tables(call, plan, operation, inner, [values], lambda read, point: read(values, point).astype(dtype))
-    return call.compute(shape, lambda *i: _REDUCERS[operation](tensor(*i).astype(inner), table(*i)).astype(dtype))
+    table = combined(call, plan, operation, inner, [values], lambda read, point: read(values, point).astype(dtype))
+    result = call.compute(shape, lambda *i: _REDUCERS[operation](tensor(*i).astype(inner), table(*i)).astype(dtype))
+    return with_rule(result, lambda: _rule(call, plan, operation, tensor, converted(values, dtype), result))
+
+
+def _rule(call: Call, plan: Updates, operation: str, start: Tensor, values: Tensor, result: Tensor) -> Rule:
+    """The gradient of a tensor whose elements each combine one of `start` with their updates."""
+    spread, inner = broadcast_to(values, plan.shape), types.working(types.type_of(result))
+
+    def of_each(how: str, term: Callable[[Any, Any], Any]) -> Tensor:
+        """Combines `term(value, result)` over all that an element is made of."""
+
+        def given(read: Read, point: Sequence[Any]) -> Any:
+            return term(read(values, point), read(result, plan.place(read, point)))
+
+        table = combined(call, plan, how, inner, [values, result], given)
+        return call.compute(
+            plan.target, lambda *i: _REDUCERS[how](term(start(*i), result(*i)).astype(inner), table(*i))
+        )
+
+    if operation == "mul":
+        nonzero, zeros = of_each("mul", lambda v, _: te.if_then_else(v == 0, 1, v)), of_each("add", lambda v, _: v == 0)
+    elif operation != "add":
+        ties = of_each("add", lambda value, best: value == best)
+
+    def part(head: Any, value: Any, at: Sequence[Any]) -> Any:
+        if operation == "mul":
+            return head * share_of_product(value, nonzero(*at), zeros(*at))
+        return head if operation == "add" else te.if_then_else(value == result(*at), head / ties(*at), 0)
+
+    def backward(head: Tensor) -> list[Tensor]:
+        count = head.ndim - len(plan.target)
+
+        def of_update(*i: Any) -> Any:
+            at = plan.place(broadcast_read, i[count:])
+            return part(head(*i[:count], *at), spread(*i[count:]), at)
+
+        of_start = call.compute(shape_of(head), lambda *i: part(head(*i), start(*i[count:]), i[count:]))
+        return [of_start, call.compute([*shape_of(head)[:count], *plan.shape], of_update)]
+
+    return Rule([start, spread], backward)
 
 
 def scatter(x: object, indices: object, updates: object, axis: int = 0, reduce: str | None = None) -> Tensor:
@@ -187,11 +238,12 @@ def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype:
     if minlength is None or numbers.ndim != 1:
         call.refuse("Give a vector of numbers, and minlength=, since the size of the result cannot depend on data.")
     bins, shape = call.size(minlength, "minlength"), shape_of(numbers)
-    plan = _Updates(shape, (bins,), [numbers], lambda read, point: [_checked(call, read(numbers, point), bins)])
+    plan = Updates(shape, (bins,), [numbers], lambda read, point: [checked_position(call, read(numbers, point), bins)])
     if weights is None:
-        counts = _tables(call, plan, "add", value_type(index(shape[0])), [], lambda read, point: 1)
+        counts = combined(call, plan, "add", value_type(index(shape[0])), [], lambda read, point: 1)
         return converted(counts, types.chosen(dtype, INT64))
     given, result = call.tensor(weights), types.chosen(dtype, FLOAT64)
     call.broadcast_to(shape_of(given), shape, "The tensor of weights")
     inner = types.working(result) if result.is_float or result.bits >= 32 else INT32
-    return converted(_tables(call, plan, "add", inner, [given], lambda read, point: read(given, point)), result)
+    sums = combined(call, plan, "add", inner, [given], lambda read, point: read(given, point))
+    return converted(with_rule(sums, lambda: _rule(call, plan, "add", zeros_like(sums), given, sums)), result)

@@ -13,10 +13,12 @@ from kernelgen import te, tir
 from kernelgen._dtype import DType, parse_dtype
 from kernelgen._tensor.builder import IRBuilder
 from kernelgen._tensor.expression import value_type
+from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
+from kernelgen.ops._indexing import take_along_axis
 from kernelgen.ops._launch import is_for_cpu, kept, work_items
 from kernelgen.ops._shapes import ravel
 from kernelgen.ops._sizes import (
@@ -175,7 +177,8 @@ def sort(
     """Sorted along an axis, or flattened. NaN comes last in both directions. Every `kind` is stable."""
     call, tensor, d, length = _operand("sort", x, axis)
     keys = _Sort(call, tensor, d, length, lambda value: _key(value, descending, joins_zeros=False))
-    return keys.result(with_positions=False, finish=lambda key: _value(key, types.type_of(tensor), descending))
+    result = keys.result(with_positions=False, finish=lambda key: _value(key, types.type_of(tensor), descending))
+    return differentiated_as(result, lambda: take_along_axis(tensor, argsort(tensor, d, descending=descending), d))
 
 
 def argsort(

@@ -63,6 +63,7 @@ from kernelgen._tensor.functions import (
     truncdiv,
     truncmod,
 )
+from kernelgen._tensor.gradients import custom_gradient, gradient, stop_gradient
 from kernelgen._tensor.reducers import comm_reducer, max, min, sum
 from kernelgen._tensor.scan import ScanOp, scan
 from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor
@@ -96,6 +97,7 @@ __all__ = [
     "cos",
     "cosh",
     "create_schedule",
+    "custom_gradient",
     "decl_tensor_intrin",
     "div",
     "erf",
@@ -107,6 +109,7 @@ __all__ = [
     "floordiv",
     "floormod",
     "fmod",
+    "gradient",
     "hypot",
     "if_then_else",
     "indexdiv",
@@ -139,6 +142,7 @@ __all__ = [
     "sinh",
     "size_var",
     "sqrt",
+    "stop_gradient",
     "sum",
     "tag_scope",
     "tan",

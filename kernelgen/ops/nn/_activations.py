@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te
+from kernelgen._tensor.gradients import differentiated_as
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import clip, elementwise, in_floats
@@ -22,19 +23,25 @@ def _activation(name: str, formula: Callable[..., Any], x: object, *parameters: 
     return in_floats(name, lambda value: formula(value, *(types.cast(p, value.dtype) for p in parameters)), x)
 
 
+def _limited(value: Any, low: Any, high: Any) -> Any:
+    """A clip that has no slope at its ends."""
+    return te.if_then_else(value <= low, low, te.if_then_else(value >= high, high, value))
+
+
 def relu(x: object) -> Any:
     """`max(x, 0)`."""
-    return elementwise("relu", lambda value: te.max(value, 0), x)
+    result = elementwise("relu", lambda value: te.max(value, 0), x)
+    return differentiated_as(result, lambda: elementwise("relu", lambda v: te.if_then_else(v <= 0, 0, v), x))
 
 
 def relu6(x: object) -> Any:
     """`x`, limited to the range from 0 to 6."""
-    return clip(x, 0, 6)
+    return hardtanh(x, 0, 6)
 
 
 def hardtanh(x: object, min_val: float = -1.0, max_val: float = 1.0) -> Any:
     """`x`, limited to a range."""
-    return clip(x, min_val, max_val)
+    return differentiated_as(clip(x, min_val, max_val), lambda: elementwise("hardtanh", _limited, x, min_val, max_val))
 
 
 def leaky_relu(x: object, negative_slope: float = 0.01) -> Any:
@@ -110,12 +117,16 @@ def mish(x: object) -> Any:
 
 def hardsigmoid(x: object, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
     """`alpha * x + beta`, limited to the range from 0 to 1."""
-    return _activation("hardsigmoid", lambda value, a, b: te.min(te.max(value * a + b, 0), 1), x, alpha, beta)
+    result = _activation("hardsigmoid", lambda value, a, b: te.min(te.max(value * a + b, 0), 1), x, alpha, beta)
+    return differentiated_as(
+        result, lambda: _activation("hardsigmoid", lambda v, a, b: _limited(v * a, -b, 1 - b) + b, x, alpha, beta)
+    )
 
 
 def hardswish(x: object) -> Any:
     """`x * hardsigmoid(x)`."""
-    return in_floats("hardswish", lambda value: value * te.min(te.max(value + 3, 0), 6) * (1 / 6), x)
+    result = in_floats("hardswish", lambda value: value * te.min(te.max(value + 3, 0), 6) * (1 / 6), x)
+    return differentiated_as(result, lambda: in_floats("hardswish", lambda v: v * _limited(v + 3, 0, 6) * (1 / 6), x))
 
 
 def glu(x: object, axis: int = -1) -> Any:

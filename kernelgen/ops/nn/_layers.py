@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from kernelgen import te
+from kernelgen._tensor.gradients import held_constant
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
@@ -60,7 +61,7 @@ def embedding(indices: object, weight: object) -> Tensor:
 def _softmax(r: Reducing, dtype: object = None, allows_empty_rows: bool = False) -> Tensor:
     result = types.chosen(dtype, types.floating(r.dtype))
     inner, name = types.working(types.floating(r.dtype)), r.call.name
-    top = r.reduce(te.max, lambda *i: r.x(*i).astype(inner), f"{name}_max")
+    top = held_constant(r.reduce(te.max, lambda *i: r.x(*i).astype(inner), f"{name}_max"))
 
     def shifted(*i: Any) -> Any:
         shift = r.at(top, i)
@@ -75,7 +76,10 @@ def _softmax(r: Reducing, dtype: object = None, allows_empty_rows: bool = False)
 
     def element(*i: Any) -> Any:
         # The greatest power is 1, so only the sum of a row that is all -inf is below that.
-        return (powers(*i) / (te.max(r.at(total, i), 1) if allows_empty_rows else r.at(total, i))).astype(result)
+        divisor = r.at(total, i)
+        return (powers(*i) / (te.if_then_else(divisor < 1, 1, divisor) if allows_empty_rows else divisor)).astype(
+            result
+        )
 
     return r.call.compute(r.shape, element)
 

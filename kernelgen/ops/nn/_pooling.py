@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
+from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed
 from kernelgen.ops._joining import padded
 from kernelgen.ops._reductions import position_reducer
-from kernelgen.ops._sizes import Size, ceildiv, flatten, greatest, is_known, least, same, tidy
+from kernelgen.ops._sizes import Size, ceildiv, flatten, greatest, is_known, least, same, tidy, unflatten, wide
 from kernelgen.ops.nn._windows import Layout, Window, each_axis, windows
 
 
@@ -46,6 +47,31 @@ class _Pooling:
 
     def axes(self, extents: Sequence[Size]) -> list[Any]:
         return [te.reduce_axis((0, n), f"r{l.lower()}") for n, l in zip(extents, self.form.spatial, strict=True)]
+
+    def positions(self, counts: Sequence[Size], window: Callable[..., Any]) -> Tensor:
+        """Where the first maximum of each window is. `window` gives a tap's place, the taps, and whether it counts."""
+
+        def position(read: Any, positions: Any) -> Any:
+            at, taps, is_inside = window(positions)
+            found = flatten([i.astype("int64") for i in at], self.sizes), read(self.x, at)
+            return position_reducer("argmax", largest=True)(found, axis=taps, where=is_inside)
+
+        return self.stage(counts, position, "_indices")
+
+    def from_first_maximum(self, values: Tensor, counts: Sequence[Size], window: Callable[..., Any]) -> Tensor:
+        """Gives all of a window's gradient to the first of its maxima."""
+
+        def picked() -> Tensor:
+            places = self.positions(counts, window)
+
+            def element(read: Any, positions: Any) -> Any:
+                place = read(places, positions)
+                is_found = place < wide(math.prod(self.sizes))
+                return te.if_then_else(is_found, read(self.x, unflatten(place, self.sizes)), -math.inf)
+
+            return self.stage(counts, element)
+
+        return differentiated_as(values, picked)
 
     def average(self, counts: Sequence[Size], terms: Callable[..., Any], number: Callable[..., Any]) -> Tensor:
         """`terms` gives a value and the axes to sum it over, and `number` how many there are along each axis."""
@@ -99,15 +125,13 @@ def _max_pool(name: str, rank: int | None) -> Callable[..., Any]:
             taps = p.axes([w.taps for w in slides])
             return te.max(read(source, map(Window.source, slides, positions, taps)), axis=taps)
 
-        def position(read: Any, positions: Any) -> Any:
+        def window(positions: Any) -> Any:
             taps = p.axes([w.taps for w in slides])
             at = [w.source(i, tap) - w.before for w, i, tap in zip(slides, positions, taps, strict=True)]
-            is_inside = te.all(*(te.all(i >= 0, i < size) for i, size in zip(at, p.sizes, strict=True)))
-            found = flatten([i.astype("int64") for i in at], p.sizes), read(p.x, at)
-            return position_reducer("argmax", largest=True)(found, axis=taps, where=is_inside)
+            return at, taps, te.all(*(te.all(i >= 0, i < size) for i, size in zip(at, p.sizes, strict=True)))
 
-        values = p.stage(counts, maximum)
-        return (values, p.stage(counts, position, "_indices")) if return_indices else values
+        values = p.from_first_maximum(p.stage(counts, maximum), counts, window)
+        return (values, p.positions(counts, window)) if return_indices else values
 
     return _named(name, pool)
 
@@ -165,13 +189,18 @@ def _adaptive(name: str, rank: int | None) -> Callable[..., Tensor]:
         for count in counts:
             p.call.require(count, "gt", 0, "The output's size must be positive, not {0}.")
 
-        def terms(read: Any, positions: Any) -> Any:
+        def window(positions: Any) -> Any:
             starts, extents = zip(*map(_share, positions, p.sizes, counts), strict=True)
             taps = p.axes(extents)
-            return read(p.x, [start + tap for start, tap in zip(starts, taps, strict=True)]), taps
+            return [start + tap for start, tap in zip(starts, taps, strict=True)], taps, None
+
+        def terms(read: Any, positions: Any) -> Any:
+            at, taps, _ = window(positions)
+            return read(p.x, at), taps
 
         if "max" in name:
-            return p.stage(counts, lambda read, positions: te.max(*terms(read, positions)))
+            values = p.stage(counts, lambda read, positions: te.max(*terms(read, positions)))
+            return p.from_first_maximum(values, counts, window)
         return p.average(counts, terms, lambda positions: [n for _, n in map(_share, positions, p.sizes, counts)])
 
     return _named(name, pool)

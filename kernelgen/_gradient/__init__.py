@@ -1,0 +1,1 @@
+"""Differentiates definitions in reverse mode. `reverse.py` walks the stages, and each read becomes a `Term`."""

@@ -1,0 +1,175 @@
+"""From the gradients of one `te.compute` to a term for each element that it reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from kernelgen import te
+from kernelgen._arith.exact import exact_comparisons
+from kernelgen._arith.poly import is_invariant
+from kernelgen._arith.simplify import simplify
+from kernelgen._dtype import INDEX, INT64
+from kernelgen._gradient.slopes import Flow, NoSlopeError, flows_to_reads
+from kernelgen._gradient.terms import Box, Term, ends_of, only_if, reduced, stage, widened
+from kernelgen._ir import make
+from kernelgen._ir.expr import Buffer, Expr, Load, Op, Var, is_op
+from kernelgen._ir.stmt import Combiner
+from kernelgen._ir.walk import substitute
+from kernelgen._tensor.definition import Definition
+from kernelgen._tensor.expression import PrimExpr, value_of, value_type
+from kernelgen._tensor.tensor import Tensor
+from kernelgen.ops._reductions import product_of, share_of_product
+
+
+def kind_of(combiner: Combiner, position: int) -> str | None:
+    """What a reducer does to one of its values: "add", "mul", "min" or "max"; or "select" if it picks whole tuples."""
+    result, pairs = combiner.results[position], list(zip(combiner.left, combiner.right, strict=True))
+    if isinstance(result, Op) and result.name in ("add", "mul", "min", "max"):
+        return result.name if set(result.args) == set(pairs[position]) else None
+    picks = {
+        (each.args[0], each.args[1] is pair[0]) if is_op(each, "select") and set(each.args[1:]) == set(pair) else None
+        for each, pair in zip(combiner.results, pairs, strict=True)
+    }
+    return "select" if len(picks) == 1 and None not in picks else None
+
+
+def with_exact_tests(definition: Definition) -> Definition:
+    ranges = {axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in definition.ranges.items()}
+    return definition.map(exact_comparisons([*definition.outputs, *definition.inputs], ranges))
+
+
+class Points:
+    """A definition whose reduction axes all start at zero."""
+
+    def __init__(self, definition: Definition) -> None:
+        definition = with_exact_tests(definition)
+        self.name, self.outputs, self.reduction = definition.outputs[0].name, definition.outputs, definition.reduction
+        self.axes = {axis.var: axis.extent for axis in definition.axes}
+        inner = {axis.var: span for axis, span in definition.ranges.items() if axis.is_reduction}
+        moved = {var: make.op("add", var, start) for var, (start, _) in inner.items()}
+        self.values = [substitute(value, moved) for value in definition.values]
+        self.over, tests = {var: simplify(extent) for var, (_, extent) in inner.items()}, []
+        for var, extent in self.over.items():
+            # A triangle is a box with a condition.
+            if not is_invariant(extent) and (ends := ends_of(extent, self.axes)):
+                self.over[var] = ends[1].expr()
+                tests.append(make.op("lt", var, extent))
+        self.where = make.all_of([*tests, *([substitute(self.reduction.where, moved)] if self.reduction else [])])
+
+    def reduce(self, suffix: str, values: Sequence[Expr], reducer: Any) -> list[Expr]:
+        made = reduced(f"{self.name}_{suffix}", self.axes, self.over, values, self.where, reducer)
+        return [Load(tensor._buffer, list(self.axes)) for tensor in made]
+
+
+def terms_of(
+    definition: Definition, heads: Sequence[Tensor | None], lead: Box, wanted: Container[Buffer]
+) -> Iterator[tuple[Buffer, Term]]:
+    """`lead` has the axes that the heads have before those of the outputs. A reduction must have no `init`."""
+    points, seeds = Points(definition), []
+    for position, head in enumerate(heads):
+        if head is not None:
+            gradient = widened(Load(head._buffer, [*lead, *points.axes]))
+            seeds.append((points.values[position], _seed(points, position, gradient)))
+    results = zip(points.values, (Load(output, list(points.axes)) for output in points.outputs), strict=True)
+    stored: dict[Expr, Expr] = {} if points.reduction else dict(results)
+    for load, flow in flows_to_reads(seeds, wanted, stored):
+        conditions = (*make.conjuncts(points.where), *flow.conditions)
+        yield load.buffer, Term({**lead, **points.axes, **points.over}, conditions, flow.value, (*lead, *load.args))
+
+
+def _seed(points: Points, position: int, gradient: Expr) -> Flow:
+    """The gradient of one value at a point of the reduction."""
+    kind = kind_of(points.reduction.combiner, position) if points.reduction and points.over else "add"
+    if kind == "add":
+        return Flow((), gradient)
+    if kind == "mul":
+        value = PrimExpr(widened(points.values[position]))
+        [others] = points.reduce("nonzero", [te.if_then_else(value.equal(0), 1, value)._node], product_of)
+        [zeros] = points.reduce("zeros", [value.equal(0).astype("int32")._node], te.sum)
+        share = share_of_product(value, PrimExpr(others), PrimExpr(zeros))
+        return Flow((), make.op("mul", gradient, share._node))
+    wins, count = _winners(points, range(len(points.values)) if kind == "select" else [position])
+    return Flow((), only_if(wins, make.op("div", gradient, make.cast(count, gradient.dtype))))
+
+
+def _alike(these: Sequence[Expr], those: Sequence[Expr]) -> Expr:
+    def same(a: Expr, b: Expr) -> Expr:
+        both_nan = make.op("and", make.op("ne", a, a), make.op("ne", b, b)) if a.dtype.is_float else make.FALSE
+        return make.op("or", make.op("eq", a, b), both_nan)
+
+    return make.all_of(map(same, these, those))
+
+
+def _winners(points: Points, positions: Sequence[int]) -> tuple[Expr, Expr]:
+    """Whether a point holds the values that the reducer picks, and how many do."""
+    assert points.reduction is not None
+    combiner, values = points.reduction.combiner, [points.values[k] for k in positions]
+    extents = list(points.over.values())
+    counter = value_type(make.product(extents)) if len(extents) == 1 or make.product(extents).height == 0 else INT64
+    number = make.cast(make.flatten(list(points.over), extents), counter)
+
+    def combine(a: Any, b: Any) -> Any:
+        left, right = ([each._node for each in side[:-2]] for side in (a, b))
+        names = [side[k] for side in (combiner.left, combiner.right) for k in positions]
+        picked = [substitute(combiner.results[k], dict(zip(names, left + right, strict=True))) for k in positions]
+        ties, is_left = PrimExpr(_alike(left, right)), PrimExpr(_alike(picked, left))
+        choose = functools.partial(te.if_then_else, is_left)
+        count = te.if_then_else(ties, a[-2] + b[-2], choose(a[-2], b[-2]))
+        return *map(PrimExpr, picked), count, te.if_then_else(ties, te.max(a[-1], b[-1]), choose(a[-1], b[-1]))
+
+    reducer = te.comm_reducer(
+        combine, lambda *_: (*(PrimExpr(combiner.identities[k]) for k in positions), 0, -1), "ties"
+    )
+    *best, count, last = points.reduce("ties", [*values, make.constant(1, counter), number], reducer)
+    # A value that is computed again may round otherwise, so one winner is also known by its number.
+    return make.op("or", make.op("eq", number, last), _alike(values, best)), count
+
+
+def combined(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+    values: dict[Var, Expr] = dict(zip((*combiner.left, *combiner.right), (*left, *right), strict=True))
+    return [substitute(result, values) for result in combiner.results]
+
+
+def simpler_twins(definition: Definition) -> list[Tensor] | None:
+    """Tensors that equal a reduction which `terms_of` does not take, or None if it does."""
+    if (reduction := definition.reduction) is None:
+        return None
+    combiner, floats = reduction.combiner, [k for k, each in enumerate(definition.outputs) if each.dtype.is_float]
+    is_known = all(kind_of(combiner, position) for position in floats)
+    if is_known and not reduction.init:
+        return None
+    points = Points(definition)
+    results = _reduced_again(points, combiner) if is_known else _reduced_in_order(points, combiner)
+    results = combined(combiner, reduction.init, results) if reduction.init else results
+    each = zip(results, definition.outputs, strict=True)
+    return [stage(output.name, points.axes, make.cast(result, output.dtype)) for result, output in each]
+
+
+def _reduced_again(points: Points, combiner: Combiner) -> list[Expr]:
+    def nodes(side: Any) -> list[Expr]:
+        return [each._node for each in (side if isinstance(side, tuple) else [side])]
+
+    identities = tuple(map(PrimExpr, combiner.identities))
+    reducer = te.comm_reducer(
+        lambda a, b: tuple(map(PrimExpr, combined(combiner, nodes(a), nodes(b)))), lambda *_: identities
+    )
+    return points.reduce("terms", points.values, reducer)
+
+
+def _reduced_in_order(points: Points, combiner: Combiner) -> list[Expr]:
+    """Any reducer, as the last row of a scan."""
+    extents = [make.op("max", extent, 0) for extent in points.over.values()]
+    if not all(map(is_invariant, extents)):
+        raise NoSlopeError(f"The reducer {combiner.name} has a gradient only over axes whose lengths are fixed.")
+    count, time = simplify(make.product(extents)), Var("t", INDEX)
+    rows = {time: make.op("add", count, 1), **points.axes}
+    states = [te.placeholder(list(map(value_of, rows.values())), each.dtype, "state") for each in points.values]
+    point = dict(zip(points.over, make.unflatten(make.op("sub", time, 1), extents), strict=True))
+    before = [Load(state._buffer, [make.op("sub", time, 1), *points.axes]) for state in states]
+    after = combined(combiner, before, [substitute(value, point) for value in points.values])
+    steps = map(functools.partial(make.select, substitute(points.where, point)), after, before)
+    first = [stage(points.name, {**rows, time: make.ONE}, identity) for identity in combiner.identities]
+    scans = te.scan(first, [stage(points.name, rows, step) for step in steps], states, name=points.name)
+    return [Load(scan._buffer, [count, *points.axes]) for scan in (scans if isinstance(scans, list) else [scans])]

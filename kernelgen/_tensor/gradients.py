@@ -1,0 +1,75 @@
+"""Asking for a gradient, and stating one where a tensor's definition does not give it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from kernelgen._origin import user_origin
+from kernelgen._tensor.declare import compute
+from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.whole import Whole
+from kernelgen.errors import DefinitionError
+
+Value = TypeVar("Value")
+
+
+class Rule(NamedTuple):
+    """`backward` takes the gradient of a tensor, and gives that of each input or None. All may have more axes first."""
+
+    inputs: Sequence[Tensor]
+    backward: Callable[[Tensor], Any]
+
+
+def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
+    """Marks a tensor that has just been made. An expression is left alone."""
+    if isinstance(tensor, Tensor):
+        tensor._gradient_rule = make_rule
+    return tensor
+
+
+def differentiated_as(tensor: Value, make_twin: Callable[[], Tensor]) -> Value:
+    """The twin has the same values, and is defined only if a gradient is wanted."""
+    return with_rule(tensor, lambda: Rule([make_twin()], lambda head: [head]))
+
+
+def held_constant(tensor: Value) -> Value:
+    return with_rule(tensor, lambda: Rule([], lambda head: []))
+
+
+def gradient(output: Any, inputs: Any, head: Any = None) -> list[Tensor]:
+    """For each of `inputs`, the gradient of `sum(head * output)`, as an ordinary tensor.
+
+    `head` has the shape `prefix + output.shape`, and each result the shape `prefix + input.shape`. With no head it is
+    the identity, which gives the plain gradient of a scalar and the Jacobian of anything else. `output` and `head` may
+    be lists, whose gradients are added.
+    """
+    # That package is built on the operators, and they on this one.
+    found: list[Tensor] = importlib.import_module("kernelgen._gradient.reverse").gradient(output, inputs, head)
+    return found
+
+
+def custom_gradient(output: Any, inputs: Any, backward: Callable[[Tensor], Any]) -> Tensor:
+    """A copy of `output` whose gradient goes to `inputs` alone, as `backward(head)` says.
+
+    `backward` returns a tensor or None for each input. It is how a `te.extern` gets a gradient.
+    """
+    listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not all(isinstance(each, Whole) for each in (output, *listed)) or not callable(backward):
+        rule = "te.custom_gradient takes a tensor, the tensors that it depends on, and a function of its gradient."
+        raise DefinitionError(user_origin("custom_gradient").explain(rule))
+    sources = [each._as_tensor() for each in listed]
+    return with_rule(_copy(output._as_tensor()), lambda: Rule(sources, backward))
+
+
+def stop_gradient(x: Any) -> Tensor:
+    """A copy of `x` that counts as a constant."""
+    if not isinstance(x, Whole):
+        raise DefinitionError(user_origin("stop_gradient").explain(f"te.stop_gradient takes a tensor, not {x!r}."))
+    return held_constant(_copy(x._as_tensor()))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy: Tensor = compute(tensor.shape, lambda *i: tensor(*i), name=tensor.name)
+    return copy
