@@ -73,6 +73,9 @@ def goals(results: Results) -> Iterator[Goal]:
         yield goal("Worst row", 0.7, Comparison.speedup)
         yield goal("Large matmuls", 0.9, Comparison.speedup, "large matmul")
         yield goal("The fused chain", 3.0, Comparison.speedup, "chain")
+        if any(row.kind == "backward" for row in results.workloads.values()):
+            over_torch = partial(Comparison.speedup, peers=("PyTorch",))
+            yield goal("Backward passes, against PyTorch", 0.7, over_torch, "backward")
         yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
         yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
     if TUNED in results.contestants:

@@ -87,7 +87,7 @@ def report(results: Results) -> str:
     if rows := results.workloads.values():
         parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
         parts.append("Speed-up is the time of the faster of NumPy and PyTorch, over kernelgen's.")
-        if any(row.kind not in APART for row in rows):
+        if any(row.kind not in APART or row.kind == "backward" for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
         if any(row.kind == "model" for row in rows):
             parts.append(table(list(map(goal_cells, model_goals(results)))))

@@ -14,9 +14,9 @@ Shape = tuple[int, ...]
 Array = NDArray[Any]
 Spelling = Callable[..., Any]
 # Which goals a row counts toward.
-Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model"]
-# These count toward none. The others are the untuned operators, which share a geometric mean.
-APART = ("scheduled", "model")
+Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model", "backward"]
+# These have goals of their own, or none. The others are the untuned operators, which share a geometric mean.
+APART = ("scheduled", "model", "backward")
 
 
 class BenchmarkError(Exception):

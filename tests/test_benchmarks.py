@@ -93,7 +93,7 @@ def test_workspaces_are_named():
 
 
 @pytest.mark.needs("peers")
-@pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.kind != "scheduled"])
+@pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.spelled_for("tinygrad")])
 def test_tinygrad_is_right(name):
     assert_right(Tinygrad("opencl"), BY_NAME[name])
 

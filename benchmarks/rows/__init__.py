@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise
+from benchmarks.rows.gradients import convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
 from benchmarks.rows.models import minilm, resnet18
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
@@ -41,6 +42,16 @@ WORKLOADS = (
     edges("image-edges", 3000, 4000),
     attention("attention", 12, 512, 64),
     chain("chain", 2**24),
+    *matmul_backward("backward-matmul", 1024, 1024, 1024),
+    *matmul_backward("backward-dense", 128, 3072, 768),
+    *convolution_backward("backward-conv-stem", 8, 3, 64, size=224, window=7, stride=2),
+    *convolution_backward("backward-conv-3x3-56", 8, 64, 64, size=56, window=3),
+    *convolution_backward("backward-conv-3x3-14", 8, 256, 256, size=14, window=3),
+    *convolution_backward("backward-conv-strided", 8, 64, 128, size=56, window=3, stride=2),
+    *convolution_backward("backward-conv-1x1", 8, 256, 64, size=56, window=1),
+    *convolution_backward("backward-conv-dilated", 8, 128, 128, size=28, window=3, dilation=2),
+    *convolution_backward("backward-conv-grouped", 8, 256, 256, size=28, window=3, groups=8),
+    *convolution_backward("backward-depthwise", 8, 128, 128, size=56, window=3, groups=128),
     scheduled_matmul("scheduled-matmul-1024", 1024),
     scheduled_matmul("scheduled-matmul-1000", 1000),
     scheduled_add("scheduled-add", 2**24),
@@ -75,6 +86,8 @@ SMALL_WORKLOADS = tuple(
         edges("image-edges", 12, 68),
         attention("attention", 2, 16, 8),
         chain("chain", 1001),
+        *matmul_backward("backward-matmul", 13, 24, 17),
+        *convolution_backward("backward-conv", 2, 4, 6, size=7, window=3, stride=2, dilation=2, groups=2),
         scheduled_matmul("scheduled-matmul", 40),
         scheduled_add("scheduled-add", 1001),
         scheduled_row_sums("scheduled-sum-rows", 19, 300),

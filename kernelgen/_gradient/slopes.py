@@ -12,10 +12,12 @@ from kernelgen._gradient.terms import only_if, total, widened, working
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Const, Expr, Load, Op, is_op
 from kernelgen._ir.printer import format_expr
-from kernelgen._ir.walk import postorder
+from kernelgen._ir.walk import always_evaluated, postorder
 from kernelgen._tensor.expression import PrimExpr
 
 _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv")
+# Each fork doubles the code, since a value that only branches use is computed in each of them.
+_MOST_FORKS = 3
 
 
 class NoSlopeError(Exception):
@@ -27,14 +29,17 @@ class Flow(NamedTuple):
 
     conditions: tuple[Expr, ...]
     value: Expr
+    # The value where flows last met, and how often on the way such a value has been shared by branches.
+    last_met: Expr | None = None
+    forks: int = 0
 
 
 def _signed(g: Any, x: Any) -> Any:
-    return te.if_then_else(x > 0, g, te.if_then_else(x < 0, -g, g * 0))
+    return g * ((x > 0).astype(g.dtype) - (x < 0).astype(g.dtype))
 
 
 def _shared(g: Any, loses: Any, ties: Any) -> Any:
-    return te.if_then_else(loses, 0, te.if_then_else(ties, g * 0.5, g))
+    return te.if_then_else(loses, 0, g * te.if_then_else(ties, te.const(0.5, g.dtype), 1))
 
 
 def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -101,9 +106,12 @@ def varying_reads(values: Iterable[Expr]) -> list[Buffer]:
 
 
 def flows_to_reads(
-    seeds: Iterable[tuple[Expr, Flow]], wanted: Container[Buffer], stored: Mapping[Expr, Expr]
+    seeds: Iterable[tuple[Expr, Flow]],
+    wanted: Container[Buffer],
+    stored: Mapping[Expr, Expr],
+    store: Callable[[Expr], Expr],
 ) -> Iterator[tuple[Load, Flow]]:
-    """`stored` gives a read for the values that need not be computed again."""
+    """`stored` gives a read for the values that need not be computed again, and `store` makes one for a value."""
     arriving: dict[Expr, list[Flow]] = {}
     for root, flow in seeds:
         arriving.setdefault(root, []).append(flow)
@@ -115,6 +123,8 @@ def flows_to_reads(
         if node not in arriving:
             continue
         flow = _joined(arriving.pop(node))
+        if flow.forks > _MOST_FORKS:
+            flow = Flow(flow.conditions, store(only_if(make.all_of(flow.conditions), flow.value)))
         if isinstance(node, Load):
             yield node, flow
         else:
@@ -123,12 +133,14 @@ def flows_to_reads(
 
 
 def _passed_on(node: Expr, flow: Flow, result: Expr) -> list[tuple[Expr, Flow]]:
-    conditions, value = flow
+    conditions, value = flow.conditions, flow.value
     if is_op(node, "select"):
         test, then, otherwise = node.args
-        return [(then, Flow((*conditions, test), value)), (otherwise, Flow((*conditions, negate(test)), value))]
+        return [
+            (side, flow._replace(conditions=(*conditions, t))) for side, t in ((then, test), (otherwise, negate(test)))
+        ]
     if is_op(node, "cast"):
-        return [(node.args[0], Flow(conditions, make.cast(value, working(node.args[0].dtype))))]
+        return [(node.args[0], flow._replace(value=make.cast(value, working(node.args[0].dtype))))]
     if not isinstance(node, Op) or node.name not in _SLOPES or node.dtype.lanes > 1:
         raise NoSlopeError(f"The derivative of {format_expr(node)} is not known.")
     g, y, *operands = (PrimExpr(widened(each)) for each in (value, result, *node.args))
@@ -138,7 +150,7 @@ def _passed_on(node: Expr, flow: Flow, result: Expr) -> list[tuple[Expr, Flow]]:
         # The logistic function and its kin are finite where the power overflows, and so must their slopes be.
         wide = PrimExpr(widened(power))
         slopes[1] = power.args[0], -(g * y) * te.if_then_else(wide.equal(math.inf), 1, wide / operands[1])
-    return [(operand, Flow(conditions, slope._node)) for operand, slope in slopes]
+    return [(operand, flow._replace(value=slope._node)) for operand, slope in slopes]
 
 
 def _power_in(divisor: Expr) -> Expr | None:
@@ -150,13 +162,18 @@ def _power_in(divisor: Expr) -> Expr | None:
 
 def _joined(flows: list[Flow]) -> Flow:
     """One flow for all, so that the paths through a chain of branches are never listed."""
+    if len(flows) == 1:
+        return flows[0]
     paths: dict[tuple[Expr, ...], list[Expr]] = {}
-    for conditions, value in flows:
-        paths.setdefault(conditions, []).append(value)
+    for flow in flows:
+        paths.setdefault(flow.conditions, []).append(flow.value)
     first = flows[0].conditions
     count = next((n for n in range(len(first)) if any(path[n : n + 1] != first[n : n + 1] for path in paths)), None)
     common = first[:count]
     rests = [make.all_of(path[len(common) :]) for path in paths]
     value = total([only_if(rest, total(values)) for rest, values in zip(rests, paths.values(), strict=True)])
     is_certain = any(rest is make.TRUE or negate(rest) in rests for rest in rests)
-    return Flow(common if is_certain else (*common, make.any_of(rests)), value)
+    certain = set(always_evaluated([value], lambda node: False)) if value.has_branch else None
+    is_fork = certain is not None and any(flow.last_met and flow.last_met not in certain for flow in flows)
+    forks = max(flow.forks for flow in flows) + is_fork
+    return Flow(common if is_certain else (*common, make.any_of(rests)), value, value, forks)

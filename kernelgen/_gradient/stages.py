@@ -74,9 +74,16 @@ def terms_of(
             seeds.append((points.values[position], _seed(points, position, gradient)))
     results = zip(points.values, (Load(output, list(points.axes)) for output in points.outputs), strict=True)
     stored: dict[Expr, Expr] = {} if points.reduction else dict(results)
-    for load, flow in flows_to_reads(seeds, wanted, stored):
+    box = {**lead, **points.axes, **points.over}
+
+    def store(value: Expr) -> Expr:
+        if not all(map(is_invariant, box.values())):
+            return value
+        return Load(stage(f"{points.name}_flow", box, only_if(points.where, value))._buffer, list(box))
+
+    for load, flow in flows_to_reads(seeds, wanted, stored, store):
         conditions = (*make.conjuncts(points.where), *flow.conditions)
-        yield load.buffer, Term({**lead, **points.axes, **points.over}, conditions, flow.value, (*lead, *load.args))
+        yield load.buffer, Term(box, conditions, flow.value, (*lead, *load.args))
 
 
 def _seed(points: Points, position: int, gradient: Expr) -> Flow:

@@ -122,7 +122,8 @@ def reduced(
         if not over:
             return tuple(map(placed, values))
         extents = {var: convert(extent, rebuild, memo) for var, extent in over.items()}
-        inner = {var: Axis(var.name, "reduction", Var(var.name, INDEX), n).public for var, n in extents.items()}
+        names = {var: f"k{position}" for position, var in enumerate(over)}
+        inner = {var: Axis(name, "reduction", Var(name, INDEX), extents[var]).public for var, name in names.items()}
         memo |= {var: axis._axis.var for var, axis in inner.items()}
         sources = tuple(map(placed, values)) if values[1:] else placed(values[0])
         return reducer(sources, axis=list(inner.values()), where=placed(where))

@@ -55,7 +55,10 @@ class Gradients(Batch):
             arrays = {name: self.names[name] for name in used if isinstance(self.names[name], np.ndarray)}
             own = {"xp": ops, "nn": ops.nn, "te": te, **self.names, **{k: self.tensor(v) for k, v in arrays.items()}}
             theirs = {"xp": np, "np": np, **modules, **self.names, **{k: convert(v) for k, v in arrays.items()}}
-            functions = (eval(f"lambda {', '.join(floats)}: {body}", scope) for body, scope in ((ours, own), (oracle or ours, theirs)))
+            functions = (
+                eval(f"lambda {', '.join(floats)}: {body}", scope)
+                for body, scope in ((ours, own), (oracle or ours, theirs))
+            )
             self.agree(text, *functions, *(self.names[name] for name in floats), differentiate=differentiate)
 
 
