@@ -96,6 +96,8 @@ def test_reducers_ranges_and_conditions():
     smooth = te.comm_reducer(lambda a, b: te.log(te.exp(a) + te.exp(b)), lambda t: te.const(-math.inf, t))
     pair = te.comm_reducer(lambda a, b: (a[0] + b[0], te.min(a[1], b[1])), lambda s, t: (0, te.max_value(t)))
 
+    choose = te.if_then_else
+
     def rows(i):
         return [(0, 5)]
 
@@ -103,7 +105,7 @@ def test_reducers_ranges_and_conditions():
         ptr, col = batch.tensor(starts), batch.tensor(columns)
         cases = {
             "init and where": (
-                lambda x, v: reduced([4], rows, lambda i, k: x[i, k], te.max, init=lambda i: v[i], where=lambda i, k: k != i),
+                lambda x, v: reduced([4], rows, x, te.max, init=v, where=lambda i, k: k != i),
                 lambda x, v: np.maximum(np.where(np.eye(4, 5), -np.inf, x).max(1), v),
             ),
             "triangle": (
@@ -123,10 +125,10 @@ def test_reducers_ranges_and_conditions():
                 lambda x, v: x.sum(1) * (x * v[:, None]).min(1),
             ),
             "the side that is not taken": (
-                lambda x, v: te.compute([6], lambda i: te.if_then_else(te.all(i < 4, v[i] > 0), te.sqrt(v[i]), x[0, i % 5])),
+                lambda x, v: te.compute(6, lambda i: choose(te.all(i < 4, v[i] > 0), te.sqrt(v[i]), x[0, i % 5])),
                 lambda x, v: np.where(np.r_[v, 0, 0] > 0, np.sqrt(abs(np.r_[v, 0, 0])), x[0, np.arange(6) % 5]),
             ),
-        }  # fmt: skip
+        }
         for name, (ours, oracle) in cases.items():
             batch.agree(name, ours, oracle, x, v)
 
