@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import functools
 import json
 import math
@@ -50,7 +51,7 @@ class Record:
     # Of a choice: the schedule, unless it is the default, a template's or holds code; and the digests of the losers.
     trace: Mapping[str, Any] | None = None
     rivals: Sequence[str] = ()
-    date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
+    date: str = field(default_factory=lambda: _in_utc(datetime.now(UTC)))
 
     def to_line(self) -> str:
         rest = {name: value for name, value in vars(self).items() if name != "key" and value not in (None, (), "")}
@@ -64,7 +65,7 @@ class Log:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"log= takes the path of a file, not {path!r}.")
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self._said: set[str] = set()
+        self._origin, self._said = user_origin(f"log={str(self.path)!r}"), set[str]()
 
     def records_of(self, definition: str) -> list[Record]:
         """Oldest first."""
@@ -99,7 +100,7 @@ class Log:
     def warn(self, problem: str) -> None:
         if problem not in self._said:
             self._said.add(problem)
-            user_origin(f"log={str(self.path)!r}").warn(problem)
+            self._origin.warn(problem)
 
     @functools.cached_property
     def _by_definition(self) -> dict[str, list[Record]]:
@@ -123,6 +124,10 @@ def encoding_of(start: bytes) -> str:
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
 
 
+def _in_utc(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds")
+
+
 class _RecordError(ValueError):
     pass
 
@@ -136,7 +141,8 @@ def _is_torn(text: str, error: Exception) -> bool:
     """Whether a record was cut short, as a kill leaves it."""
     if not isinstance(error, json.JSONDecodeError) or not text.startswith("{"):
         return False
-    return error.msg.startswith("Unterminated string") or error.pos > len(text) - len("false")
+    rest = text[error.pos :]
+    return error.msg.startswith("Unterminated string") or (len(rest) < len("false") and "}" not in rest)
 
 
 def _record(fields: Any) -> Record:
@@ -159,6 +165,8 @@ def _record(fields: Any) -> Record:
         raise _RecordError("has no valid kind or knobs")
     key = Key(read("definition", str), read("shapes", str, ""), read("target", str), read("device", str))
     texts = {name: read(name, str, "") for name in ("name", "schedule", "source", "baseline", "date")}
+    with contextlib.suppress(ValueError, OverflowError):  # records are ordered by this text
+        texts["date"] = _in_utc(datetime.fromisoformat(texts["date"]))
     times = {name: read(name, int | float, ... if outcome == "ok" else None) for name in ("seconds", "speedup")}
     trace, rivals = read("trace", dict, None), tuple(map(str, read("rivals", list, ())))
     return Record(kind, key, knobs=knobs, outcome=outcome, trace=trace, rivals=rivals, **texts, **times)

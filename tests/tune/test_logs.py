@@ -51,6 +51,7 @@ SAVED = {
     "utf-16": TEXT.encode("utf-16"),
     "blank lines": TEXT.replace("\n", "\n\n  \n").encode(),
     "no last line end": TEXT.rstrip().encode(),
+    "another time zone": TEXT.replace("T14:", " 20:").replace("+00:00", "+0600").encode(),
     "joined": TEXT.rstrip().encode("utf-8-sig") + TEXT.encode("utf-8-sig"),
     "torn, then joined": (TEXT[:100] + TEXT).encode(),
 }
@@ -114,6 +115,13 @@ def test_a_record_that_does_not_apply_is_skipped_with_a_warning(text, warning, l
         log.write_text(text)
     with pytest.warns(KernelgenWarning, match=warning):
         assert calls_of(log) == calls_of(None)
+
+
+def test_a_damaged_line_is_reported_at_the_users_call(log):
+    log.write_text(TEXT.replace("}\n", ",}\n", 1))
+    with pytest.warns(KernelgenWarning, match="line 1 is not JSON") as caught:
+        assert calls_of(log) == calls_of(SAMPLE)
+    assert caught[0].filename == __file__
 
 
 def test_knobs_that_a_template_no_longer_offers_are_skipped(log):
