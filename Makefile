@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint bench cuda-test oclgrind-test gpu-check
+.PHONY: demo test fuzz lint bench cuda-test oclgrind-test tune-test gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -42,6 +42,9 @@ oclgrind-test: $(call extras,test)
 	PYOPENCL_NO_CACHE=1 oclgrind --build-options -cl-opt-disable --data-races --uninitialized --max-errors 1000000 \
 		$(PYTEST) $(WORKERS) --target opencl --with oclgrind tests/conformance tests/test_oclgrind.py \
 		tests/properties/test_checks_bite.py::test_oclgrind_fails
+
+tune-test: $(call extras,test dask)
+	$(PYTEST) --with dask --with long-tuning -m needs tests/tune
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
 gpu-check: $(call extras,torch test nvrtc sass cuda)

@@ -13,6 +13,7 @@ TOOLS = (
     "cuda",
     "cuda-double",
     "dask",
+    "long-tuning",
     "nvcc",
     "nvrtc",
     "oclgrind",

@@ -116,7 +116,7 @@ class Machine:
         with self._lock:
             if self._is_closed:
                 raise InterruptedError
-            for stale in [each for each in self._idle if not each.is_alive or each.environment != os.environ]:
+            for stale in [each for each in self._idle if not each.is_alive]:
                 self._idle.remove(stale)
                 stale.close()
             worker = self._idle.pop() if self._idle else Worker()

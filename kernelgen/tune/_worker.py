@@ -35,7 +35,6 @@ class Failure(Exception):
 
 class Worker:
     def __init__(self) -> None:
-        self.environment = dict(os.environ)
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
@@ -61,7 +60,7 @@ class Worker:
             # Counted in ticks, so that a process that is suspended loses no time.
             if not any(self._connection.poll(_TICK_SECONDS) for _ in range(int(seconds / _TICK_SECONDS) + 1)):
                 self.kill()
-                raise Failure("timeout", f"It took more than {seconds:g} s.")
+                raise Failure("timeout", f"It took more than {seconds:.3g} s.")
             outcome, answer = json.loads(self._connection.recv_bytes())
         except (OSError, EOFError, ValueError):
             detail = self._last_words()

@@ -10,14 +10,6 @@ def pool():
         yield executor
 
 
-@pytest.fixture(autouse=True)
-def one_environment(monkeypatch):
-    """A worker is replaced when the environment changes, as this variable does for every test."""
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
-    yield
-    monkeypatch.setenv("PYTEST_CURRENT_TEST", "")
-
-
 @pytest.fixture
 def log(tmp_path):
     return tmp_path / "tuning.jsonl"

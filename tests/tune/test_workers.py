@@ -131,6 +131,7 @@ kg.tune.tune(tiled, 8, range(1, 9), trials=64, log=sys.argv[1], target="sim", wo
 """
 
 
+@pytest.mark.needs("long-tuning")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_script_with_no_guard_is_stopped_and_resumed(stop, pool, log):
     process = start_python(f"import signal; signal.signal(2, signal.default_int_handler)\n{SCRIPT}", str(log))
