@@ -22,7 +22,7 @@ from kernelgen._autoschedule.cpu.part import (
     split_into,
 )
 from kernelgen._autoschedule.cpu.reductions import schedule_reduction
-from kernelgen._autoschedule.cpu.register_tiles import RegisterTile, best_tiles
+from kernelgen._autoschedule.cpu.register_tiles import RegisterTile, best_tiles, chosen_tile
 from kernelgen._autoschedule.operands import Operand, as_stored, operands_of
 from kernelgen._schedule.stage import Stage
 from kernelgen._tensor.axis import IterVar
@@ -49,7 +49,7 @@ def schedule_contraction(part: Part) -> None:
     if not tiles or part.choose("streams", _is_skinny(part), [0, 1]):
         schedule_reduction(part)
         return
-    _Contraction(part, tiles[part.choose("tile", 0, range(min(len(tiles), 8)))]).schedule()
+    _Contraction(part, chosen_tile(part, tiles)).schedule()
 
 
 def _is_skinny(part: Part) -> bool:

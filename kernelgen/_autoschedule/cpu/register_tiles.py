@@ -58,6 +58,17 @@ def best_tiles(part: Part, lanes: int) -> list[RegisterTile]:
     return sorted(tiles, key=lambda tile: tile.cycles)
 
 
+def chosen_tile(part: Part, tiles: Sequence[RegisterTile]) -> RegisterTile:
+    """The first, unless a tuner wants other axes in the tile, or another width or height."""
+    tiles = [tile for tile in tiles if tile.cycles <= 2 * tiles[0].cycles]
+    layouts = list(dict.fromkeys((tile.row_axes, tile.column_axes) for tile in tiles))
+    layout = layouts[part.choose("layout", 0, range(min(len(layouts), 4)))]
+    tiles = [tile for tile in tiles if (tile.row_axes, tile.column_axes) == layout]
+    width = part.choose("width", tiles[0].vectors, sorted({tile.vectors for tile in tiles}))
+    by_height = {tile.rows: tile for tile in tiles if tile.vectors == width}
+    return by_height[part.choose("height", next(iter(by_height)), sorted(by_height))]
+
+
 def _suffixes(part: Part, axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
     """The last axis, and the last few if they can be fused."""
     for count in range(1, len(axes) + 1):
