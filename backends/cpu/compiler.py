@@ -23,6 +23,8 @@ COMMON_FLAGS = ("-std=gnu11", "-fPIC", "-fvisibility=hidden", "-pipe")
 _KERNEL_FLAGS = (
     *COMMON_FLAGS,
     *("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+    # gcc 12 may base a loop's addresses on null, conclude that the kernel stores nothing, and drop the call.
+    "-fno-delete-null-pointer-checks",
     # An external function that is not declared would be taken to return an int.
     "-Werror=implicit-function-declaration",
 )

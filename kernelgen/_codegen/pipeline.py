@@ -43,6 +43,8 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
         kernel = expand_thread_reductions(kernel, capabilities)
         kernel = spread_lanes(kernel)
         if capabilities.has_blocks:
+            if not (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
+                kernel, _ = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
             kernel = spread_parallel_loops(kernel, facts, capabilities)
             kernel = storage.lay_out_dynamic_shared(kernel, facts)
             warn_if_serial(kernel, capabilities)

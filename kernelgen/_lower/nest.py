@@ -7,15 +7,15 @@ is past the edge still joins cooperative loads and barriers.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from kernelgen._arith.facts import Facts
+from kernelgen._arith.facts import Facts, slack
 from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.scoped import ScopedRewriter
-from kernelgen._arith.simplify import guarded
+from kernelgen._arith.simplify import at_least_zero, guarded
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, Extern, Fault, Load, int_value
+from kernelgen._ir.expr import Buffer, Expr, Extern, Fault, Load, Var, int_value
 from kernelgen._ir.stmt import Allocate, Body, Combiner, For, Store, ThreadReduce
 from kernelgen._ir.walk import convert, mentions, postorder, rebuild, substitute, variables
 from kernelgen._lower.bounds import KernelBounds, Loop, StageBounds
@@ -27,6 +27,7 @@ from kernelgen._tensor.definition import Reduction
 
 # A reduction over a larger tile accumulates in its output, since it would not stay in registers.
 _MAX_ACCUMULATOR_ELEMENTS = 256
+_SHORT_LOOP = 16
 
 
 def combine_into(
@@ -55,6 +56,16 @@ def _stores(buffers: Sequence[Buffer], indices: Sequence[Expr], values: Sequence
         Store(buffer, tuple(indices), make.cast(value, buffer.dtype), origin)
         for buffer, value in zip(buffers, values, strict=True)
     )
+
+
+def _at_first_iteration(guard: Expr, loops: Collection[Var]) -> Expr:
+    """A condition without some loops' variables, where the guard fails in all of their iterations unless it holds."""
+    margin = slack(guard)
+    for var in loops:
+        step, rest = margin.split(var) if margin is not None else (None, None)
+        margin = rest if step is not None and step.constant is not None and step.constant <= 0 else None
+    weaker = guard if margin is None or not mentions(guard, loops) else at_least_zero(margin)
+    return make.TRUE if mentions(weaker, loops) else weaker
 
 
 def wrap(loops: Sequence[Loop], body: Body, attached: Mapping[int, Body] | None = None, first_slot: int = 0) -> Body:
@@ -110,18 +121,20 @@ class Nest:
         reduction = self._definition.reduction
         outer = next((k for k, loop in enumerate(self._loops) if loop.is_reduction), len(self._loops))
         body = self._reduce(reduction, outer) if reduction else self._write(self._definition.values)
-        return self._wrap(self._loops[:outer], body, 0)
+        return self._wrap(self._loops[:outer], body, 0, self._in_storage)
 
-    def _wrap(self, loops: Sequence[Loop], body: Body, first_slot: int) -> Body:
-        """Where no threads must keep in step, an iteration past a tail skips its attached stages too."""
+    def _wrap(self, loops: Sequence[Loop], body: Body, first_slot: int, guards: Sequence[Expr]) -> Body:
+        """Where no threads must keep in step, an iteration wholly past a tail is skipped, attached stages too."""
         has_threads = any(axis.var in self._kernel.threads for axis in self._kernel.axes)
         is_ahead = any(stage.filled_ahead_in for stage in self._kernel.stages.values())
-        tails = [] if has_threads or is_ahead else [g for g in (*self._in_storage, *self._in_reduction) if g.is_pure]
+        tails = [] if has_threads or is_ahead else [guard for guard in guards if guard.is_pure]
         for slot, loop in reversed(list(enumerate(loops, first_slot + 1))):
             inner = {other.var for other in self._loops[slot:]}
             is_plain = all(other.kind != "vectorized" for other in self._loops[:slot])
             has_stages = is_plain and any(self._attached.get(k) for k in range(slot, len(self._loops) + 1))
-            ready = [g for g in tails if has_stages and mentions(g, {loop.var}) and not mentions(g, inner)]
+            is_long = loop.kind == "serial" and (int_value(loop.extent) or math.inf) > _SHORT_LOOP
+            wanted = [guard for guard in tails if (has_stages or is_long) and mentions(guard, {loop.var})]
+            ready = [_at_first_iteration(guard, inner) for guard in wanted]
             inside = guarded(make.all_of(ready), (*self._attached.get(slot, ()), *body))
             body = (For(loop.var, make.ZERO, loop.extent, inside, loop.kind, loop.origin),)
         return body
@@ -209,7 +222,7 @@ class Nest:
 
         def accumulate(buffers: Sequence[Buffer], indices: Sequence[Expr]) -> Body:
             update = guarded(condition, combine_into(combiner, buffers, indices, values, origin))
-            return self._wrap(self._loops[outer:], update, outer)
+            return self._wrap(self._loops[outer:], update, outer, make.conjuncts(condition))
 
         if self._accumulates_in_place(tile):
             start = wrap(tile, self._write(reduction.init or combiner.identities))

@@ -204,3 +204,11 @@ def test_a_group_that_is_one_thread_wide(target):
     s[B].bind(B.op.axis[0], te.thread_axis("threadIdx.y"))
     s[cache].compute_at(s[B], B.op.axis[0])
     verify(s, [A, B], target)
+
+
+def test_a_kernel_whose_addresses_gcc_bases_on_null_is_still_called(target):
+    A = te.placeholder((60, 3), "bool", "A")
+    B = te.compute((3, 120), lambda i, j: A[j % 60, i] | ~A[i, i], "B")
+    s = te.create_schedule(B.op)
+    s[B].vectorize(s[B].split(B.op.axis[1], factor=60)[1])
+    verify(s, [A, B], target)

@@ -114,10 +114,9 @@ class _Contraction:
         part, tile, machine = self._part, self._tile, self._part.machine
         row_bytes = tile.vectors * machine.vector_bytes
         panel_bytes, depth = size_of(self._reduced) * row_bytes, None
-        if panel_bytes > machine.second_cache * 3 // 4 or not all(loop.is_fixed for loop in self._reduced):
+        if panel_bytes > machine.second_cache * 3 // 4 and all(loop.is_fixed for loop in self._reduced):
             steps = part.choose("depth", 1024, [256, 512, 1024, 2048]) // size_of(self._reduced[1:])
-            first = self._reduced[0]
-            depth = dividing_size(first.extent, steps, 4 if steps > 16 else 1) if first.is_fixed else max(steps, 1)
+            depth = dividing_size(self._reduced[0].extent, max(steps, 1), 4 if steps > 16 else 1)
             panel_bytes = depth * size_of(self._reduced[1:]) * row_bytes
         most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)
         row_tiles = size_of(row_loops)
@@ -144,9 +143,11 @@ class _Contraction:
         if blocks.row_blocks == 1 and (is_fixed or blocks.depth is None):
             return [], loops
         order(stage, loops)
-        if blocks.depth is not None and not is_fixed:  # the partial results of a block need a fixed size
-            block, inside = split(stage, fuse(stage, loops), max(size_of(loops) // blocks.row_blocks, 32))
-            return [block], [inside]
+        if not is_fixed:
+            last = max(k for k, loop in enumerate(loops) if not loop.is_fixed)
+            tiles = max(size_of(loops[last:]) // blocks.row_blocks, 32)
+            block, inside = split(stage, loops[last], tiles // size_of(loops[last + 1 :]))
+            return [*loops[:last], block], [inside, *loops[last + 1 :]]
         count = next((n for n in range(1, len(loops)) if size_of(loops[:n]) >= blocks.row_blocks), len(loops))
         block, inside = split_into(stage, fuse(stage, loops[:count]), blocks.row_blocks)
         return [block], [inside, *loops[count:]]
@@ -197,7 +198,8 @@ class _Contraction:
             if not loop.is_fixed or (steps := steps * loop.extent) > most:
                 break
             stage.unroll(loop.var)
-        if loops[-1].extent > _MAX_UNROLLED_STEPS and (factor := self._part.choose("unroll", 4, [1, 2, 4, 8])) > 1:
+        is_long = loops[-1].is_fixed and loops[-1].extent > _MAX_UNROLLED_STEPS
+        if is_long and (factor := self._part.choose("unroll", 4, [1, 2, 4, 8])) > 1:
             stage.unroll(split(stage, loops[-1], factor)[1].var)
         tile: list[IterVar] = stage.op.axis[-2:]
         order(stage, [Loop(axis, 0, True) for axis in tile])

@@ -53,11 +53,7 @@ def split(stage: Stage, loop: Loop, factor: int) -> tuple[Loop, Loop]:
 
 def split_into(stage: Stage, loop: Loop, parts: int) -> tuple[Loop, Loop]:
     """About `parts` outer iterations, with no tail if a divisor is near."""
-    factor = -(-loop.extent // parts)
-    if loop.is_fixed:
-        return split(stage, loop, dividing_size(loop.extent, factor))
-    outer, inner = stage.split(loop.var, nparts=parts)
-    return Loop(outer, parts, True), Loop(inner, factor, False)
+    return split(stage, loop, dividing_size(loop.extent, -(-loop.extent // parts)))
 
 
 def order(stage: Stage, loops: Sequence[Loop]) -> None:
@@ -95,7 +91,7 @@ class Part:
     cut: frozenset[Axis] = frozenset()
     in_tile: frozenset[Buffer] = frozenset()
     name: str = ""
-    machine: Machine = field(default_factory=Machine.current)
+    machine: Machine = field(default_factory=lambda: Machine.current())
     _inner_count: int = 0
 
     @staticmethod
@@ -153,17 +149,24 @@ class Part:
         self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None, are_tasks: bool = False
     ) -> None:
         """Orders the loops, and deals the outer ones to the cores: all of them if they `are_tasks`, else enough."""
-        stage = self.stage
-        order(stage, [*outer, *inner])
+        stage, outer, self._inner_count = self.stage, list(outer), len(inner)
         tasks = self.machine.tasks(self.work if work is None else work) if self.tile is None else 1
-        if tasks > 1 and (size_of(outer) > 1 or not all(loop.is_fixed for loop in outer)):
+        symbolic = [loop for loop in outer if not loop.is_fixed]
+        if symbolic and self.tile is None and self.machine.cores > 1:
+            # Only the first of fused loops needs no division by its extent, so a task has one symbolic loop.
+            first = max(symbolic, key=lambda loop: loop.extent)
+            shared = [first, *(loop for loop in outer if loop.is_fixed)]
+            order(stage, [*shared, *(loop for loop in symbolic if loop is not first), *inner])
+            stage.parallel(fuse(stage, shared).var)
+            return
+        order(stage, [*outer, *inner])
+        if tasks > 1 and size_of(outer) > 1:
             tasks = self.choose("tasks", tasks, [self.machine.cores * n for n in (1, 2, 4, 8, 32)])
-            count = next((n for n in range(1, len(outer)) if _is_plenty(outer[:n], tasks)), len(outer))
-            first = [fuse(stage, outer if are_tasks else outer[:count])]
-            if first[0].extent > (8 if are_tasks else 2) * tasks or not first[0].is_fixed:
-                first = list(split_into(stage, first[0], tasks))
-            stage.parallel(first[0].var)
-        self._inner_count = len(inner)
+            count = next((n for n in range(1, len(outer)) if size_of(outer[:n]) >= tasks), len(outer))
+            first = fuse(stage, outer if are_tasks else outer[:count])
+            if first.extent > (8 if are_tasks else 2) * tasks:
+                first = split_into(stage, first, tasks)[0]
+            stage.parallel(first.var)
 
     def stream(self) -> None:
         """An output that no cache could keep goes straight to memory, which spares reading it first."""
@@ -181,7 +184,3 @@ class Part:
         loops = self.stage.leaf_iter_vars
         around = loops[: len(loops) - self._inner_count]
         return Place(self.stage, around[-1] if around else self.stage.fuse())
-
-
-def _is_plenty(loops: Sequence[Loop], tasks: int) -> bool:
-    return all(loop.is_fixed for loop in loops) and size_of(loops) >= tasks

@@ -16,12 +16,8 @@ from kernelgen._autoschedule.cpu.part import (
     size_of,
     split,
 )
-from kernelgen._ir import make
 from kernelgen._ir.expr import is_op
 from kernelgen._ir.walk import postorder
-from kernelgen._schedule.stage import Stage
-from kernelgen._tensor.axis import IterVar
-from kernelgen._tensor.expression import value_of
 from kernelgen._tensor.tensor import Tensor
 
 # The most terms that are added one after another. 128 equal terms lose about ten ulp.
@@ -64,7 +60,8 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
     stages = [first_tensor(s.rfactor(core, blocks.var))]
     count, is_growing = blocks.extent, not blocks.is_fixed
     while rounds(part) and (count > MAX_CHAIN or is_growing):
-        groups = _group(stage, count if blocks.is_fixed else None)
+        size = even_size(count, MAX_CHAIN) if blocks.is_fixed else MAX_CHAIN
+        groups, _ = stage.split(stage.op.reduce_axis[0], factor=size)
         stages.insert(0, first_tensor(s.rfactor(core, groups)))
         count, is_growing = -(-count // MAX_CHAIN), False
     return [core, *stages], inner
@@ -73,10 +70,3 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
 def _block_size(loop: Loop, most: int) -> int:
     """A divisor if one is near, and otherwise a size that whole vectors fill."""
     return dividing_size(loop.extent, most, max(most // 64, 1)) if loop.is_fixed else most
-
-
-def _group(stage: Stage, count: int | None) -> IterVar:
-    (axis,) = stage.op.reduce_axis
-    # A symbolic count may be tiny, and then a long inner loop would be nearly all empty.
-    few = value_of(make.op("min", axis._axis.extent, MAX_CHAIN))
-    return stage.split(axis, factor=few if count is None else even_size(count, MAX_CHAIN))[0]

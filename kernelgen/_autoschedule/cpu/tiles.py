@@ -79,7 +79,8 @@ def _tile(whole: Part, group: Group) -> Tile:
         tile = group.grown(tile, whole.choose("tile_kib", 192, [24, 48, 96, 192, 384]) * 1024, least_count)
     # Short rows go several at a time, so that their chains of dependent operations overlap.
     least_size = whole.choose("tile_elements", 2048, [1, 512, 2048, 8192])
-    for axis in reversed(group.tile_axes):
+    are_rows_fixed = all(int_value(axis.extent) is not None for axis in root.axes if axis not in tile)
+    for axis in reversed(group.tile_axes) if are_rows_fixed else ():
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
             tile[axis] = min(2 * tile[axis], root.extents[axis])
     return {

@@ -1,0 +1,93 @@
+"""What the CPU rules make of a definition, read from the program without running it."""
+
+import cProfile
+import math
+import pstats
+import re
+
+import pytest
+
+import kernelgen as kg
+from kernelgen import te
+from kernelgen.ops import nn
+from tests.autoschedule.programs import blur, clamped_blur, define, edges, repeated, scheduled
+
+AVX2, AVX512 = (f"c -mtriple=x86_64-linux-gnu -mcpu={name} -num-cores=4" for name in ("haswell", "skylake-avx512"))
+NEON = "c -mtriple=aarch64-linux-gnu -mattr=+neon -num-cores=4"
+LARGE = (2048, 2048)
+
+
+def built(target, function, *specs):
+    return kg.build(*scheduled(target, function, *specs), target)
+
+
+def program_of(module):
+    return module._artifacts[0].default.program
+
+
+def workspace_bytes(module):
+    return sum(math.prod(n.value for n in each.shape) * each.dtype.itemsize for each in program_of(module).workspaces)
+
+
+FUSED = {
+    "chain": (lambda x, y: nn.sigmoid(x * y + 1) * x - y, LARGE, LARGE),
+    "softmax": (nn.softmax, LARGE),
+    "softmax-columns": (lambda x: nn.softmax(x, axis=0), LARGE),
+    "layer-norm": (nn.layer_norm, LARGE, (2048,), (2048,)),
+    "stencils": (repeated(blur, 4), LARGE),
+    "image": (edges, (*LARGE, 3, "uint8")),
+    "epilogue": (lambda x, w, b: nn.relu(x @ w + b) * 2, (512, 256), (256, 512), (512,)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_one_kernel_on_all_cores_and_no_workspace(name):
+    module = built(AVX2, *FUSED[name])
+    assert len(program_of(module).kernels) == 1
+    assert workspace_bytes(module) == 0
+    assert "#pragma omp" in module.get_source()
+
+
+def test_attention_stores_its_packed_operands_and_no_scores():
+    shape = (4, 1024, 32)
+    assert workspace_bytes(built(AVX2, nn.attention, shape, shape, shape)) <= 2 * 4 * math.prod(shape)
+
+
+def test_the_spelling_of_a_product_does_not_matter():
+    def by_hand(x, y):
+        r = te.reduce_axis((0, 300), "r")
+        return te.compute((200, 100), lambda a, b: te.sum(y[r, b] * x[a, r], axis=r), name="softmax", tag="injective")
+
+    def primitives(function):
+        schedule, _ = scheduled(AVX2, function, (200, 300), (300, 100))
+        return re.findall(r"\.(split|pack|parallel|vectorize|unroll)\(.*?(\d*)\)$", str(schedule), re.MULTILINE)
+
+    assert primitives(by_hand) == primitives(lambda x, y: x @ y)
+    assert ("pack", "") in primitives(by_hand)
+
+
+@pytest.mark.parametrize(("target", "lanes", "registers"), [(AVX2, 8, 16), (AVX512, 16, 32), (NEON, 4, 32)])
+def test_a_register_tile_nearly_fills_the_vector_unit(target, lanes, registers):
+    lowered = str(kg.lower(*scheduled(target, lambda x, y: x @ y, (960, 200), (200, 960))))
+    shape = re.search(r"\.tile\S*: float32\[([\d, ]+)\]", lowered)[1]
+    vectors = math.prod(map(int, shape.split(","))) / lanes
+    assert registers * 0.7 <= vectors < registers
+
+
+def calls_to_build(step, depth):
+    profile = cProfile.Profile()
+    profile.runcall(lambda: built(AVX2, repeated(step, depth), (256, 256)))
+    return pstats.Stats(profile).total_calls
+
+
+@pytest.mark.parametrize("step", [blur, clamped_blur, lambda x: x * x + x.T, lambda x: x - x.mean(1, keepdims=True)])
+def test_work_does_not_explode_with_the_depth_of_a_chain(step):
+    assert calls_to_build(step, 16) < 5 * calls_to_build(step, 8)
+
+
+def test_typical_sizes_steer_the_schedule():
+    (product,), (x, _, _) = define(lambda x, y: x @ y, ("n", 256), (256, 256))
+    few, many = (kg.auto_schedule(product, AVX2, sizes={x.shape[0]: n}) for n in (32, 100_000))
+    assert str(few) != str(many)
+    with pytest.raises(kg.ArgumentError, match=r"sizes= maps each te\.var to a whole number, not 'n'"):
+        kg.auto_schedule(product, AVX2, sizes={"n": 3})
