@@ -42,7 +42,7 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
             return (stmt,)
         inside = list(statements(stmt.body))
         stores = [each for each in inside if isinstance(each, Store)]
-        has_tile = any(isinstance(each, For) and each.kind == "unrolled" for each in inside)
+        has_tile = len(stores) >= 8 or any(isinstance(each, For) and each.kind == "unrolled" for each in inside)
         # Unrolling is what lets a small array that the loop indexes live in registers.
         is_index = any(
             access.buffer.scope == "local" and size_in_bytes(access.buffer) <= _MAX_WIDENED_BYTES

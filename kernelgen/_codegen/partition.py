@@ -3,7 +3,8 @@
 Working inward, each body is asked whether its tests pass all through its loops. A serial loop whose
 variable decides that is cut into an edge, an interior and an edge; otherwise the body branches once.
 Where a barrier is inside, the branch is the same for the whole block; CPU drivers compile such
-branches slowly and not always rightly, so there only the code between barriers is copied.
+branches slowly and not always rightly, so there only the code between barriers is copied. On a
+CPU, each nest beside a register tile branches by itself, so that no tile is copied for another's tests.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from kernelgen._arith.facts import Facts, negate
 from kernelgen._arith.poly import Poly, is_invariant
 from kernelgen._arith.scoped import inner_facts, with_scoped_bodies
 from kernelgen._arith.simplify import Simplifier, at_least_zero, iterations_where
-from kernelgen._codegen import interior
+from kernelgen._codegen import edges, interior
 from kernelgen._codegen.interior import Range
 from kernelgen._codegen.storage import size_in_bytes
 from kernelgen._ir import make
@@ -27,6 +28,7 @@ from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, For, If, Stmt, is_p
 from kernelgen._ir.walk import (
     allocations,
     expressions,
+    inner_statements,
     map_statements,
     mentions,
     statements,
@@ -42,18 +44,16 @@ _MAX_COPIES, _MAX_ADDED_NODES = 9, 6000
 _MIN_CUT_ITERATIONS = 9
 # In statements, once unrolled. Copies of a longer kernel cost more time to compile than its guards cost to run.
 _LONG_KERNEL = 800
-# A larger array cannot live in registers.
-_LARGE_BYTES = 2048
 
 
 def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: Capabilities) -> Kernel:
     nodes = size_of(expressions(kernel.body))
     threads = tuple((axis.var, make.ZERO, axis.extent) for axis in kernel.thread_axes)
     copies = min(_MAX_COPIES, 1 + _MAX_ADDED_NODES // max(nodes, 1))
-    partitioner = _Partitioner(threads, simplify, _may_copy_barriers(kernel, capabilities))
+    partitioner = _Partitioner(threads, simplify, _may_copy_barriers(kernel, capabilities), capabilities)
     # A large array is declared once: a compiler may give each declaration its own room on the stack.
     large = [
-        a for a in allocations(kernel.body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > _LARGE_BYTES
+        a for a in allocations(kernel.body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > edges.LARGE_BYTES
     ]
     buffers = {allocation.buffer for allocation in large}
     per_iteration = {a.buffer for loop in statements(kernel.body) if is_parallel(loop) for a in allocations((loop,))}
@@ -90,10 +90,18 @@ def _may_copy_barriers(kernel: Kernel, capabilities: Capabilities) -> bool:
 class _Partitioner:
     """`lanes` are the enclosing vector loops, whose iterations must all take the same path."""
 
-    def __init__(self, threads: tuple[Range, ...], simplify: Simplifier, may_copy_barriers: bool) -> None:
+    def __init__(
+        self, threads: tuple[Range, ...], simplify: Simplifier, may_copy_barriers: bool, capabilities: Capabilities
+    ) -> None:
         self._threads, self._simplify, self._may_copy_barriers = threads, simplify, may_copy_barriers
+        self._is_cpu, self._width = not capabilities.is_gpu, capabilities.max_vector_lanes
 
     def branch(self, body: Body, facts: Facts, lanes: tuple[Range, ...], copies: int) -> Body:
+        if self._goes_nest_by_nest(body):
+            if len(body) == 1:
+                return self._inside(body, facts, lanes, copies)
+            nests = [(self.branch if isinstance(s, For) else self._inside)((s,), facts, lanes, copies) for s in body]
+            return tuple(stmt for nest in nests for stmt in nest)
         tests = [test for test in interior.tests_in(body) if test.ranges] if copies > 1 else []
         margins = self._margins(body, tests, facts, lanes)
         condition = self._simplify(make.all_of(map(at_least_zero, margins)), facts)
@@ -101,8 +109,17 @@ class _Partitioner:
             return self._inside(body, facts, lanes, copies)
         fast, slow = facts.assume(condition), facts.assume(negate(condition))
         share = 1 if synchronizes(body) else max(1, copies // 3)
-        sides = [(fast, copies - share), (slow, share)]
-        return (If(condition, *(self._inside(self._simplify.body(body, f), f, lanes, n) for f, n in sides)),)
+        middle, edge = self._simplify.body(body, fast), self._simplify.body(body, slow)
+        if self._is_cpu and interior.tests_in(edge) and (short := edges.rolled(edge, self._width)) is not edge:
+            edge, share = short, 1
+        sides = [(middle, fast, lanes, copies - share), (edge, slow, lanes, share)]
+        return (If(condition, *(self._inside(*side) for side in sides)),)
+
+    def _goes_nest_by_nest(self, body: Body) -> bool:
+        if not (self._is_cpu and edges.has_register_tile(body, self._width)):
+            return False
+        bodies = [body, *(inner_statements(stmt) for stmt in statements(body))]
+        return any(sum(isinstance(stmt, For | If) for stmt in each) > 1 for each in bodies)
 
     def _margins(self, body: Body, tests: list[interior.Test], facts: Facts, lanes: tuple[Range, ...]) -> list[Poly]:
         """What must be non-negative for as many as possible of the tests to pass."""
@@ -137,7 +154,9 @@ class _Partitioner:
                     loop, body=self._inside(loop.body, inside, (*lanes, (loop.var, loop.start, loop.stop)), copies)
                 ),
             )
-        pieces = self._cut(loop, facts, lanes) if loop.kind == "serial" else []
+        pieces = (
+            self._cut(loop, facts, lanes) if loop.kind == "serial" and not self._goes_nest_by_nest(loop.body) else []
+        )
         if not 2 <= len(pieces) <= copies:
             return (replace(loop, body=self.branch(loop.body, inside, lanes, copies)),)
         result: list[Stmt] = []

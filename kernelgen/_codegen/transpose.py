@@ -28,7 +28,7 @@ _MAX_NODES = 1200
 
 class Transposer:
     def __init__(self, outer: For, inner: For, store: Store, simplify: Simplifier, capabilities: Capabilities) -> None:
-        self._outer, self.vector_loop, self._store = outer, inner, store
+        self.row_loop, self.vector_loop, self._store = outer, inner, store
         self._simplify, self._capabilities = simplify, capabilities
         self._stores_across = self._runs_across(store.indices[0])
         certain = always_evaluated([store.value], lambda node: node.is_pure or node.dtype.is_index)
@@ -56,10 +56,10 @@ class Transposer:
         is_along = found._step(store.indices[0], inner.var) == 1
         return found if not is_update and (found._stores_across or (is_along and found._loads)) else None
 
-    def blocks(self, widest: int, facts: Facts) -> tuple[Body, Body]:
-        """Vector statements, and the loops over the rows and columns that fill no block."""
+    def blocks(self, widest: int, kind: LoopKind, facts: Facts) -> tuple[Body, Body]:
+        """Vector statements in loops of some kind, and the loops over the rows and columns that fill no block."""
         blocks: list[Stmt] = []
-        rows, columns = int_value(self._outer.stop) or 0, int_value(self.vector_loop.stop) or 0
+        rows, columns = int_value(self.row_loop.stop) or 0, int_value(self.vector_loop.stop) or 0
         width = min(widest, _power_below(columns), widest if self._stores_across else _power_below(rows))
         done, row = columns // width * width, 0
         while rows - row >= (2 if self._stores_across else width):
@@ -67,12 +67,12 @@ class Transposer:
             which = Var(self.vector_loop.var.name, INDEX)
             known = facts.within(which, make.ZERO, make.index(done // width))
             body = self._block(row, height, make.op("mul", which, width), width, known)
-            kind: LoopKind = "unrolled" if done // width <= _MAX_BLOCKS else "serial"
+            kind = kind if done // width <= _MAX_BLOCKS else "serial"
             loop = For(which, make.ZERO, make.index(done // width), body, kind, self.vector_loop.origin)
             blocks += self._simplify.body((loop,), facts)
             row += height
         edges = [
-            replace(self._outer, start=make.index(first), stop=make.index(stop), body=(rest,))
+            replace(self.row_loop, start=make.index(first), stop=make.index(stop), body=(rest,))
             for first, stop, rest in (
                 (0, row, replace(self.vector_loop, start=make.index(done))),
                 (row, rows, self.vector_loop),
@@ -86,7 +86,7 @@ class Transposer:
         values = VectorValues(lane, width, inside, self._simplify, self._capabilities)
 
         def at(expr: Expr, down: int, along: Expr | int) -> Expr:
-            place = {self._outer.var: make.index(row + down), self.vector_loop.var: make.op("add", column, along)}
+            place = {self.row_loop.var: make.index(row + down), self.vector_loop.var: make.op("add", column, along)}
             return self._simplify(substitute(expr, place), inside)
 
         def vector_at(buffer: Buffer, index: Expr, lanes: int) -> Load:
@@ -123,8 +123,8 @@ class Transposer:
 
     def _runs_across(self, index: Expr) -> bool:
         along = self._step(index, self.vector_loop.var)
-        is_leap = along is None or abs(along) > MAX_STRIDE or abs(along) >= (int_value(self._outer.stop) or 0) >= 4
-        return index.is_pure and self._step(index, self._outer.var) == 1 and is_leap
+        is_leap = along is None or abs(along) > MAX_STRIDE or abs(along) >= (int_value(self.row_loop.stop) or 0) >= 4
+        return index.is_pure and self._step(index, self.row_loop.var) == 1 and is_leap
 
 
 def _power_below(count: int) -> int:

@@ -14,12 +14,12 @@ from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.scoped import inner_facts, with_scoped_bodies
 from kernelgen._arith.simplify import Simplifier, at_least_zero
-from kernelgen._codegen import interior
+from kernelgen._codegen import edges, interior
 from kernelgen._codegen.transpose import Transposer
 from kernelgen._codegen.vector_values import VectorValues
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
-from kernelgen._ir.expr import Expr, Load, Var, is_op
+from kernelgen._ir.expr import Buffer, Expr, Load, Var, is_op
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import VECTOR_KINDS, Body, For, If, Let, LoopKind, Stmt, Store
 from kernelgen._ir.walk import (
@@ -35,6 +35,7 @@ from kernelgen._ir.walk import (
     synchronizes,
     variables,
 )
+from kernelgen._lower.unroll import trip_count
 from kernelgen._target.capabilities import Capabilities
 
 # A loop of more vectors than this is not unrolled.
@@ -44,7 +45,7 @@ _MAX_DEVICE_LANES = 16
 
 
 def vectorize(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: Capabilities) -> Kernel:
-    vectorizer = _Vectorizer(simplify, capabilities)
+    vectorizer = _Vectorizer(simplify, capabilities, set() if capabilities.is_gpu else edges.in_memory(kernel.body))
     body = vectorizer.body(kernel.body, facts)
     for var, (loop, obstacle) in vectorizer.obstacles.items():
         if var not in vectorizer.honoured and var not in vectorizer.divergent and loop.kind == "vectorized":
@@ -78,8 +79,8 @@ def _unrolled_if_short(loop: For, vectors: int | None) -> For:
 
 
 class _Vectorizer:
-    def __init__(self, simplify: Simplifier, capabilities: Capabilities) -> None:
-        self.simplify, self.capabilities = simplify, capabilities
+    def __init__(self, simplify: Simplifier, capabilities: Capabilities, in_memory: set[Buffer]) -> None:
+        self.simplify, self.capabilities, self.in_memory = simplify, capabilities, in_memory
         # A loop may have several copies. It deserves a warning only if none became vectors.
         self.honoured: set[Var] = set()
         self.obstacles: dict[Var, tuple[For, str]] = {}
@@ -91,12 +92,19 @@ class _Vectorizer:
             if isinstance(stmt, For) and stmt.kind in VECTOR_KINDS:
                 result.extend(self._loop(stmt, facts))
             elif transposer := Transposer.of(stmt, self.simplify, self.capabilities):
-                self.honoured.add(transposer.vector_loop.var)
-                blocks, rest = transposer.blocks(self._widest((stmt,)), facts)
-                result += [*blocks, *(each for loop in rest for each in self._edge(loop, facts))]
+                result.extend(self._transposed(transposer, facts))
             else:
                 result.append(with_scoped_bodies(stmt, inner_facts(stmt, facts), self.body))
         return tuple(result)
+
+    def _transposed(self, transposer: Transposer, facts: Facts) -> Body:
+        self.honoured.add(transposer.vector_loop.var)
+        widest, fills = self._widest((transposer.row_loop,)), tuple[Stmt, ...]()
+        moved = edges.from_memory(transposer.row_loop) if (trip_count(transposer.vector_loop) or 0) > widest else None
+        if moved and (again := Transposer.of(moved[-1], self.simplify, self.capabilities)):
+            transposer, fills = again, self.body(moved[:-1], facts)
+        blocks, rest = transposer.blocks(widest, "rolled" if moved else "unrolled", facts)
+        return (*fills, *blocks, *(each for loop in rest for each in self._edge(loop, facts)))
 
     def _edge(self, stmt: Stmt, facts: Facts) -> Body:
         """What is left beside transposed blocks."""
@@ -246,8 +254,9 @@ class _Lanes:
 
     def _one_by_one(self, stmt: Stmt, is_unrolled: bool = False) -> Body:
         # An array stays in registers only while its indices are constants.
-        is_local = any(access.buffer.scope == "local" for access in _accesses((stmt,)))
-        kind: LoopKind = "unrolled" if is_unrolled or is_local else "serial"
+        local = {access.buffer for access in _accesses((stmt,)) if access.buffer.scope == "local"}
+        has_registers = not local <= self._vectorizer.in_memory
+        kind: LoopKind = "unrolled" if is_unrolled or has_registers else "rolled" if local else "serial"
         return (For(self._lane, make.ZERO, make.index(self._width), (stmt,), kind, self._loop.origin),)
 
     def _values(self, facts: Facts) -> VectorValues:

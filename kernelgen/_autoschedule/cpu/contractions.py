@@ -30,7 +30,7 @@ from kernelgen._tensor.tensor import Tensor
 
 # With fewer rows than this, packing the other operand takes longer than it saves.
 _LEAST_ROWS = 9
-_MAX_UNROLLED_STEPS = 9
+_MAX_UNROLLED_STEPS, _UNROLLED_PRODUCTS = 9, 47
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,10 @@ class _Contraction:
                 break
             stage.unroll(loop.var)
         is_long = loops[-1].is_fixed and loops[-1].extent > _MAX_UNROLLED_STEPS
-        if is_long and (factor := self._part.choose("unroll", 4, [1, 2, 4, 8])) > 1:
+        # A large tile hides the loop's own instructions, and a tail would be one more copy of the tile.
+        most = _UNROLLED_PRODUCTS // (self._tile.rows * self._tile.vectors)
+        factor = next((n for n in (4, 2) if n <= most and loops[-1].extent % n == 0), 1)
+        if is_long and (factor := self._part.choose("unroll", factor, [1, 2, 4, 8])) > 1:
             stage.unroll(split(stage, loops[-1], factor)[1].var)
         tile: list[IterVar] = stage.op.axis[-2:]
         order(stage, [Loop(axis, 0, True) for axis in tile])

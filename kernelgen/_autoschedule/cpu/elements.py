@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelgen._autoschedule.cpu.part import Loop, Part, even_size, fuse, size_of, split
+from kernelgen._autoschedule.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
 from kernelgen._autoschedule.units import Read
 from kernelgen._tensor.axis import Axis
 
@@ -26,7 +26,8 @@ def schedule_elements(part: Part) -> None:
         # Scattered stores cost less than scattered loads.
         runs = [runs[k] for k in sorted(range(len(runs)), key=lambda k: -steps[k])]
     *outer, row = part.fused(runs)
-    if outer and row.is_fixed and row.extent < lanes:
+    is_dense = heavy is None or [heavy.strides.get(run[-1]) for run in runs[-2:]] == [row.extent, 1]
+    if outer and row.is_fixed and row.extent < (lanes if is_dense else 4):
         # A whole number of short rows fills some vectors, whose lanes then have fixed positions.
         outer[-1], row = split(part.stage, fuse(part.stage, [outer[-1], row]), row.extent * lanes)
     elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
@@ -58,8 +59,13 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
     """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
     stage, loops = part.stage, part.fused(runs)
     line = max(64 // part.unit.itemsize, lanes)
-    row_blocks, row = split(stage, loops.pop(), part.choose("block_columns", 4, [1, 2, 4, 8, 16]) * line)
-    column_blocks, column = split(stage, loops.pop(across), part.choose("block_rows", 16, [1, 2, 4, 8, 16]) * line)
+
+    def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
+        most = part.choose(name, lines, [1, 2, 4, 8, 16]) * line
+        return split(stage, loop, dividing_size(loop.extent, most, line) if loop.is_fixed else most)
+
+    row_blocks, row = cut(loops.pop(), "block_columns", 4)
+    column_blocks, column = cut(loops.pop(across), "block_rows", 16)
     (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
     part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
     stage.unroll(column.var)

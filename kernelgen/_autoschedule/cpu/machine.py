@@ -33,7 +33,9 @@ class Machine:
         target = Target.current(allow_none=False)
         width = target._capabilities.vector_bytes
         is_x86 = processors.machine_of(target.attrs) in ("x86_64", "i686")
-        return Machine(target.attrs.get("num-cores") or _CORES_IF_UNKNOWN, width, 16 if is_x86 and width < 64 else 32)
+        cores, registers = target.attrs.get("num-cores") or _CORES_IF_UNKNOWN, 16 if is_x86 and width < 64 else 32
+        # Nearly every core with 512-bit vectors has a larger second cache too.
+        return Machine(cores, width, registers, second_cache=Machine.second_cache * (2 if width >= 64 else 1))
 
     def lanes(self, values: Iterable[Expr]) -> int:
         """How many elements a vector holds of the widest type in some values. 16-bit floats are widened."""
