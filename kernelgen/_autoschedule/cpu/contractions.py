@@ -114,8 +114,10 @@ class _Contraction:
         part, tile, machine = self._part, self._tile, self._part.machine
         row_bytes = tile.vectors * machine.vector_bytes
         panel_bytes, depth = size_of(self._reduced) * row_bytes, None
-        if panel_bytes > machine.second_cache * 3 // 4 and all(loop.is_fixed for loop in self._reduced):
-            steps = part.choose("depth", 1024, [256, 512, 1024, 2048]) // size_of(self._reduced[1:])
+        depths = [n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(self._reduced)]
+        steps = 1024 if panel_bytes > machine.second_cache * 3 // 4 else 0
+        if all(loop.is_fixed for loop in self._reduced) and (steps := part.choose("depth", steps, [0, *depths])):
+            steps //= size_of(self._reduced[1:])
             depth = dividing_size(self._reduced[0].extent, max(steps, 1), 4 if steps > 16 else 1)
             panel_bytes = depth * size_of(self._reduced[1:]) * row_bytes
         most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)

@@ -64,7 +64,7 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
         most = part.choose(name, lines, [1, 2, 4, 8, 16]) * line
         return split(stage, loop, dividing_size(loop.extent, most, line) if loop.is_fixed else most)
 
-    row_blocks, row = cut(loops.pop(), "block_columns", 4)
+    row_blocks, row = cut(loops.pop(), "block_columns", 1 if part.tile else 4)
     column_blocks, column = cut(loops.pop(across), "block_rows", 16)
     (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
     part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
