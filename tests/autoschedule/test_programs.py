@@ -9,12 +9,9 @@ from kernelgen.testing import verify
 from tests.autoschedule import random_programs
 from tests.autoschedule.programs import PROGRAMS, scheduled
 
-# `verify` wants no warning either: an automatic schedule gives no hint that cannot be honoured.
-NAMES = list(PROGRAMS)
-
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_every_kind_of_program(name, target):
     verify(*scheduled(target, *PROGRAMS[name]), target)
 

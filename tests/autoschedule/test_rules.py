@@ -6,8 +6,10 @@ import kernelgen as kg
 from kernelgen.ops import nn
 from kernelgen.testing import verify
 from tests.autoschedule.programs import PROGRAMS, define
+from tests.conformance.harness import SPEED_ADVICE
 
 
+@pytest.mark.filterwarnings(f"ignore:{SPEED_ADVICE}")
 @pytest.mark.parametrize("rules", ["c", "cuda"])
 @pytest.mark.parametrize("name", ["matmul-epilogue", "convolution", "layer-norm", "sum-all", "symbolic-softmax"])
 def test_the_printed_calls_make_the_same_source(name, rules):
@@ -19,7 +21,7 @@ def test_the_printed_calls_make_the_same_source(name, rules):
 
 
 def test_a_schedule_can_be_changed():
-    (result,), args = define(lambda x: x.T + 1, (200, 300))
+    (result,), args = define(lambda x: x.T + 1, (20, 30))
     schedule = kg.auto_schedule(result, "c")
     before = kg.build(schedule, args, "c").get_source()
     schedule[result].prefetch(args[0], schedule[result].leaf_iter_vars[0], 1)

@@ -14,6 +14,7 @@ from kernelgen._autoschedule.cpu.part import (
     Part,
     Place,
     dividing_size,
+    even_size,
     fuse,
     loop_over,
     order,
@@ -30,6 +31,7 @@ from kernelgen._tensor.tensor import Tensor
 
 # With fewer rows than this, packing the other operand takes longer than it saves.
 _LEAST_ROWS = 9
+_SHALLOW_DEPTH = 64
 _MAX_UNROLLED_STEPS, _UNROLLED_PRODUCTS = 9, 47
 
 
@@ -116,6 +118,9 @@ class _Contraction:
         panel_bytes, depth = size_of(self._reduced) * row_bytes, None
         depths = [n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(self._reduced)]
         steps = 1024 if panel_bytes > machine.second_cache * 3 // 4 else 0
+        # With few rows, packing is much of the work, and wide, shallow blocks read memory in order.
+        is_wide = tile.is_streamed and 2 * tile.packing_cycles > tile.panel_cycles
+        steps = _SHALLOW_DEPTH if is_wide else steps
         if all(loop.is_fixed for loop in self._reduced) and (steps := part.choose("depth", steps, [0, *depths])):
             steps //= size_of(self._reduced[1:])
             depth = dividing_size(self._reduced[0].extent, max(steps, 1), 4 if steps > 16 else 1)
@@ -136,6 +141,8 @@ class _Contraction:
 
         heights = sorted({min(least << k, row_tiles) for k in range(8)})
         count, row_blocks = min(itertools.product(range(most, 0, -1), heights), key=cycles)
+        if is_wide:
+            count, row_blocks = even_size(panels.extent, min(most, -(-panels.extent // cores))), least
         count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels.extent])
         return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth)
 

@@ -16,6 +16,8 @@ from kernelgen._tensor.axis import Axis
 _PER_CYCLE, _LATENCY = 2, 4
 # Cycles for one vector that is copied, transposed in registers, or gathered lane by lane.
 _COPIED, _TRANSPOSED, _GATHERED = 2.0, 4.0, 24.0
+# And what it takes besides, to come in short runs from beyond the second cache.
+_FAR = 16.0
 _CYCLES_PER_TILE = 30
 _PAGE_BYTES = 4096
 _MAX_ROWS, _MAX_VECTORS = 12, 4
@@ -37,6 +39,8 @@ class RegisterTile:
     outer_rows: tuple[Axis, ...]
     # Whether X would be read a cache line at a time for each element, and so is packed too.
     packs_rows: bool
+    # Whether Y comes from memory, in rows that run along the columns.
+    is_streamed: bool
     # For one panel: packing it, and multiplying all the rows by it.
     packing_cycles: float
     panel_cycles: float
@@ -91,6 +95,10 @@ def _tiles(
     packs_rows = row_axes[-1] not in part.cut and any(_leaps(part, term) for term in direct)
     are_rows_even = packs_rows or len(unit.runs(row_axes, direct)) == 1
     fetch = max(_fetch_cycles(part, term, column_axes) for term in packed)
+    is_far, are_rows_far = (any(term.bytes > part.machine.second_cache for term in terms) for terms in (packed, direct))
+    is_ahead = all(part.kernel._is_constant(term.buffer) for term in packed)
+    is_streamed = fetch == _COPIED and not is_ahead and width * depth * 4 > 4 * part.machine.second_cache
+    fetch = 0 if is_ahead else fetch + _FAR * is_far
     is_in_order = list(column_axes) == unit.axes[-len(column_axes) :]
     store = (_COPIED if is_in_order else 1.5 * _TRANSPOSED) + operations_in(unit.values) / 2
     # Without a fused multiply-add, a product needs a register.
@@ -113,10 +121,10 @@ def _tiles(
             )
             panel *= 1 if are_rows_even else 1.03
             packing = depth * vectors * fetch
-            rows_packing = packs_rows * repeats * height * depth * 3 / rows
+            rows_packing = packs_rows * repeats * height * depth * (3 / rows + _FAR * are_rows_far / lanes)
             cycles = batches * (-(-width // (vectors * lanes)) * (panel + packing) + rows_packing)
             yield RegisterTile(
-                row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, packing, panel, cycles
+                row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, is_streamed, packing, panel, cycles
             )
 
 
