@@ -21,10 +21,10 @@ def test_the_printed_calls_make_the_same_source(name, rules):
 
 
 def test_a_schedule_can_be_changed():
-    (result,), args = define(lambda x: x.T + 1, (20, 30))
+    (result,), args = define(lambda x, y: x + y, (20, 30), (30,))
     schedule = kg.auto_schedule(result, "c")
     before = kg.build(schedule, args, "c").get_source()
-    schedule[result].prefetch(args[0], schedule[result].leaf_iter_vars[0], 1)
+    schedule[result].parallel(schedule[result].leaf_iter_vars[0])
     assert kg.build(schedule, args, "c").get_source() != before
     verify(schedule, args, "c")
 

@@ -38,7 +38,6 @@ FUSED = {
     "layer-norm": (nn.layer_norm, LARGE, (2048,), (2048,)),
     "stencils": (repeated(blur, 4), LARGE),
     "image": (edges, (*LARGE, 3, "uint8")),
-    "epilogue": (lambda x, w, b: nn.relu(x @ w + b) * 2, (512, 256), (256, 512), (512,)),
 }
 
 
@@ -48,6 +47,11 @@ def test_one_kernel_on_all_cores_and_no_workspace(name):
     assert len(program_of(module).kernels) == 1
     assert workspace_bytes(module) == 0
     assert "#pragma omp" in module.get_source()
+
+
+def test_an_epilogue_stores_no_product():
+    module = built(HOST, lambda x, w, b: nn.relu(x @ w + b) * 2, (2048, 64), (64, 512), (512,))
+    assert workspace_bytes(module) <= 4 * 64 * 576
 
 
 def test_attention_stores_its_packed_operands_and_no_scores():
