@@ -43,7 +43,7 @@ def recombine(poly: Poly, facts: Facts) -> Poly:
     while True:
         atoms = poly.atoms
         remainders = [atom for atom in atoms if is_op(atom, "floormod")]
-        rules = [_without_remainder] * any(is_op(atom, "floordiv") for atom in atoms)
+        rules = [_without_remainder, _without_quotient] * any(is_op(atom, "floordiv") for atom in atoms)
         rules += [_with_longer_period] * (len(remainders) > 1)
         rewritten = (rule(poly, atom, facts) for rule in rules for atom in remainders)
         simpler = next((other for other in rewritten if other and _divisions(other) < _divisions(poly)), None)
@@ -71,6 +71,24 @@ def _without_remainder(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None
     rewritten = poly.substitute({remainder: dividend - quotient * divisor})
     left_over = set(quotient.atoms).difference(dividend.atoms).intersection(rewritten.atoms)
     return None if left_over else rewritten
+
+
+def _without_quotient(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None:
+    """For a remainder that has lost multiples of its divisor, which the quotient keeps, perhaps in two steps."""
+    period = Poly.of(remainder.args[1])
+    for quotient in (atom for atom in poly.atoms if is_op(atom, "floordiv")):
+        dividend, divisor = map(Poly.of, quotient.args)
+        inner = next((a for a in dividend.atoms if is_op(a, "floordiv") and dividend.terms.get((a,)) == 1), None)
+        if inner is not None and divisor != period and facts.positive(inner.args[1]):
+            dividend, divisor = (dividend - inner) * inner.args[1] + inner.args[0], divisor * inner.args[1]
+        if (
+            divisor == period
+            and facts.positive(period)
+            and floor_divmod(dividend, period, facts)[1].expr() is remainder
+        ):
+            rewritten = poly.substitute({remainder: dividend - period * quotient})
+            return None if quotient in rewritten.atoms else rewritten
+    return None
 
 
 def _with_longer_period(poly: Poly, remainder: Expr, facts: Facts) -> Poly | None:
