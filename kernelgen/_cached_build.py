@@ -31,19 +31,31 @@ class CachedBuild:
 
     The schedule must not change afterwards. Warnings are given only by the build that generates the source.
     Builds that are given one `identity`, such as a fingerprint, share their source whatever their names and lines.
+    If that decides the schedule too, `schedule` may be a function, which is called only if source must be generated.
     """
 
-    def __init__(self, schedule: Schedule, args: Sequence[Any], target: Target, name: str, identity: str = "") -> None:
+    def __init__(
+        self,
+        schedule: Schedule | Callable[[], Schedule],
+        args: Sequence[Any],
+        target: Target,
+        name: str,
+        identity: str = "",
+    ) -> None:
         self._schedule, self._args, self._target, self._name = schedule, args, target, name
         self._origin = user_origin(name)
-        # Names and lines are in the key, unlike in a fingerprint, because source and messages hold them.
-        identity = identity or digest(definition_to_json([op.output(0) for op in schedule.outputs], args))
+        trace = ""
+        if isinstance(schedule, Schedule):
+            # Names and lines are in the key, unlike in a fingerprint, because source and messages hold them.
+            identity = identity or digest(definition_to_json([op.output(0) for op in schedule.outputs], args))
+            trace = digest(trace_to_json(schedule, args))
         details = [str(target), repr(target.keys), repr(dict(target.attrs))]
-        self._key = [_own_digest(), identity, digest(trace_to_json(schedule, args)), name, *details]
+        self._key = [_own_digest(), identity, trace, name, *details]
 
     @functools.cached_property
     def program(self) -> Program:
-        return _lower(self._schedule, self._args, self._name, None, self._origin)
+        schedule = self._schedule if isinstance(self._schedule, Schedule) else self._schedule()
+        return _lower(schedule, self._args, self._name, None, self._origin)
 
     def has(self, variation: str) -> bool:
         """Whether `module` would find its source."""

@@ -24,7 +24,8 @@ def test_an_example_matches_numpy(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/language.md", "docs/schedules.md", "docs/imperative.md", "docs/jit.md"]
+    "page",
+    ["README.md", "docs/language.md", "docs/schedules.md", "docs/imperative.md", "docs/jit.md", "docs/models.md"],
 )
 def test_the_programs_of_a_page_run(page):
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -22,7 +22,7 @@ _runtimes: dict[bytes, ctypes.CDLL] = {}
 class Library:
     """A shared library, given as bytes. It is unloaded when it is dropped."""
 
-    def __init__(self, contents: bytes) -> None:
+    def __init__(self, contents: bytes | memoryview) -> None:
         self._handle = _open(contents)
         _keep_openmp(self._handle)
         weakref.finalize(self, _ctypes.dlclose, self._handle._handle).atexit = False
@@ -34,7 +34,7 @@ class Library:
         return function
 
 
-def _open(contents: bytes) -> ctypes.CDLL:
+def _open(contents: bytes | memoryview) -> ctypes.CDLL:
     # The loader knows a library by its path, so each gets a new one. The temporary folder may forbid execution.
     failures = []
     for folder in (None, cache_folder()):

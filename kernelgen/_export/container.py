@@ -35,8 +35,9 @@ def path_of(given: PathLike) -> Path:
         raise ArgumentError(f"A file's path is a string or a Path, not {given!r}.") from None
 
 
-def seal(body: bytes, manifest: dict[str, Any]) -> bytes:
-    covered = body + _OPENING + base64.b64encode(zlib.compress(json.dumps(manifest, separators=(",", ":")).encode()))
+def seal(body: bytes | memoryview, manifest: dict[str, Any]) -> bytes:
+    text = base64.b64encode(zlib.compress(json.dumps(manifest, separators=(",", ":")).encode()))
+    covered = b"".join([body, _OPENING, text])
     return covered + f" {hashlib.sha256(covered).hexdigest()} format {FORMAT_VERSION}\n".encode()
 
 
@@ -44,8 +45,8 @@ def is_sealed(contents: bytes) -> bool:
     return _ENDING.search(contents[-32:]) is not None
 
 
-def unseal(contents: bytes, path: Path, writer: str = "export_library") -> tuple[bytes, dict[str, Any]]:
-    """The body and the manifest."""
+def unseal(contents: bytes, path: Path, writer: str = "export_library") -> tuple[memoryview, dict[str, Any]]:
+    """The body, which is not copied, and the manifest."""
     if not (ending := _ENDING.search(contents[-32:])):
         if _OPENING in contents:
             raise FormatError(f"{path} is truncated. Copy or export it again.")
@@ -55,11 +56,13 @@ def unseal(contents: bytes, path: Path, writer: str = "export_library") -> tuple
             f"{path} has the format version {version}, and this kernelgen reads version {FORMAT_VERSION}. "
             "Install a newer kernelgen, or export it again with this one."
         )
-    covered, _, checksum = contents[: -len(ending[0])].rpartition(b" ")
-    body, _, manifest = covered.rpartition(_OPENING)
+    last = len(contents) - len(ending[0])
+    end = max(contents.rfind(b" ", 0, last), 0)
+    start, covered = contents.rfind(_OPENING, 0, end), memoryview(contents)[:end]
     try:
-        if checksum == hashlib.sha256(covered).hexdigest().encode():
-            return body, dict(json.loads(zlib.decompress(base64.b64decode(manifest))))
+        if contents[end + 1 : last] == hashlib.sha256(covered).hexdigest().encode():
+            manifest = zlib.decompress(base64.b64decode(covered[start + len(_OPENING) :]))
+            return covered[:start], dict(json.loads(manifest))
     except (TypeError, ValueError, zlib.error):
         pass
     raise FormatError(f"{path} is damaged: its contents do not match its checksum. Copy or export it again.")

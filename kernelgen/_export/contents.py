@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import base64
 import functools
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kernelgen._export import container
+from kernelgen._export.weights import find_weights, store_weights
 from kernelgen._ir.artifact import Artifact, Variant
 from kernelgen._ir.expr import Expr
+from kernelgen._ir.model import Model
 from kernelgen._ir.program import Program
 from kernelgen._ir.serialize import MALFORMED, from_json, to_json
 from kernelgen._runtime.backend import BackendDevice, Code
@@ -53,14 +56,24 @@ class Contents:
     processor: Processor | None = None
     # Whether that code is a shared library, and not an object.
     is_linked: bool = False
+    # For a model: its calls of the functions, its name, and the mark in front of its weights in the file's body.
+    model: Model | None = None
+    model_name: str = ""
+    weights_mark: str = ""
 
 
-def contents_of(module: Module) -> Contents:
+def contents_of(module: Module) -> tuple[Contents, bytes]:
+    """With the bytes of a model's weights, which the body must hold."""
+
     def function(artifact: Artifact) -> ExportedFunction:
         variants = [artifact.default] if artifact.largest_index is None else [artifact.default, artifact.make_wide()]
         return ExportedFunction(tuple(map(ExportedVariant, variants)), artifact.largest_index)
 
-    return Contents(module._target, tuple(map(function, module._artifacts)))
+    contents = Contents(module._target, tuple(map(function, module._artifacts)))
+    if module._model is None:
+        return contents, b""
+    mark, weights = store_weights(module._weights)
+    return replace(contents, model=module._model, model_name=module.entry_name, weights_mark=mark), weights
 
 
 def storable(program: Program, target: Target) -> Program:
@@ -84,10 +97,16 @@ def seal(body: bytes, contents: Contents) -> bytes:
         "is_linked": contents.is_linked,
         "functions": list(map(row, contents.functions)),
     }
+    if contents.model:
+        manifest["model"] = {
+            "name": contents.model_name,
+            "mark": contents.weights_mark,
+            "ir": to_json((contents.model,)),
+        }
     return container.seal(body, manifest)
 
 
-def unseal(stored: bytes, path: Path) -> tuple[bytes, Contents]:
+def unseal(stored: bytes, path: Path) -> tuple[memoryview, Contents]:
     def function(row: Mapping[str, Any]) -> ExportedFunction:
         largest_index, *programs = from_json(row["ir"])
         variants = tuple(
@@ -101,7 +120,11 @@ def unseal(stored: bytes, path: Path) -> tuple[bytes, Contents]:
         needs = manifest["processor"]
         processor = needs and Processor(needs["machine"], tuple(needs["features"]))
         functions = tuple(map(function, manifest["functions"]))
-        return body, Contents(Target(manifest["target"]), functions, processor, manifest["is_linked"])
+        contents = Contents(Target(manifest["target"]), functions, processor, manifest["is_linked"])
+        if row := manifest.get("model"):
+            [model] = from_json(row["ir"])
+            contents = replace(contents, model=model, model_name=row["name"], weights_mark=row["mark"])
+        return body, contents
     except (ArgumentError, *MALFORMED) as error:
         raise FormatError(f"{path} holds something that this kernelgen does not know: {error!r}") from None
 
@@ -109,7 +132,8 @@ def unseal(stored: bytes, path: Path) -> tuple[bytes, Contents]:
 def load(given: container.PathLike) -> Module:
     path = container.path_of(given)
     # The file is read once, so the code that runs is the code that was checked, whatever happens to the path.
-    body, contents = unseal(container.read_file(path), path)
+    stored = container.read_file(path)
+    body, contents = unseal(stored, path)
     if contents.processor and (reason := contents.processor.why_not_here()):
         raise FormatError(f"{path} {reason}. Build it again for this processor.")
     variants = [each for function in contents.functions for each in function.variants]
@@ -129,7 +153,16 @@ def load(given: container.PathLike) -> Module:
         return Artifact(function.variants[0].variant, function.largest_index, lambda: function.variants[-1].variant)
 
     precompiled: dict[Variant, Precompiled] = {each.variant: functools.partial(code, each) for each in variants}
-    return Module(list(map(artifact, contents.functions)), contents.target, precompiled)
+    artifacts = list(map(artifact, contents.functions))
+    if (model := contents.model) is None:
+        return Module(artifacts, contents.target, precompiled)
+    try:
+        weights = find_weights(stored, contents.weights_mark, model)
+    except ValueError:
+        raise FormatError(f"{path} does not hold the model's weights. Export it again.") from None
+    # Models are a layer above export, so their class is found by name.
+    make = importlib.import_module("kernelgen.graph._library").Library
+    return cast(Module, make(artifacts, contents.target, model, weights, precompiled, contents.model_name))
 
 
 def target_fields(target: Target) -> dict[str, Any]:

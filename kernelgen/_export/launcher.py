@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,11 @@ from kernelgen._dtype import parse_dtype
 from kernelgen._export import text
 from kernelgen._export.contents import Contents, ExportedFunction, ExportedVariant
 from kernelgen._export.launcher_body import Body
+from kernelgen._export.model_body import ModelBody, entry_of
+from kernelgen._export.weights import ALIGNMENT, weight_spans
 from kernelgen._ir.expr import Buffer, Var
 from kernelgen._ir.make import ZERO
+from kernelgen._ir.model import Model, Offloaded
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import HostCall, Program, nested_steps
 from kernelgen._runtime import arguments
@@ -38,15 +41,27 @@ def symbol_prefix(path: Path) -> str:
     return name if name[:1].isalpha() and name.lower().partition("_")[0] != "kg" else f"lib{name}"
 
 
-def make_launcher(contents: Contents, prefix: str) -> Launcher:
+def make_launcher(contents: Contents, prefix: str, weights_file: Path) -> Launcher:
     assert contents.processor is not None
     symbols = _symbols(prefix, [function.program.name for function in contents.functions])
+    weights = None
+    if model := contents.model:
+        functions = _model_functions(model, contents.functions, prefix)
+        # The assembler reads a literal that is inside one of C's.
+        weights = {
+            "file": text.literal(text.literal(bytes(weights_file))),
+            "alignment": ALIGNMENT,
+            "spans": weight_spans(model),
+        }
+    else:
+        functions = list(map(_function, contents.functions, itertools.count(), symbols))
     values = {
         "prefix": prefix,
         "kind": LAUNCHERS[contents.target.kind.device_kind],
         "arch": contents.target.arch,
         "dtypes": list(map(parse_dtype, _DTYPES.split())),
-        "functions": list(map(_function, contents.functions, itertools.count(), symbols)),
+        "functions": functions,
+        "weights": weights,
         **contents.processor._asdict(),
     }
     return Launcher(render("launcher_header", **values), render("launcher", **values))
@@ -71,11 +86,31 @@ def _function(function: ExportedFunction, number: int, symbol: str) -> dict[str,
     scalars = {
         var: each["variable"] for var, each in zip(program.params, parameters, strict=True) if isinstance(var, Var)
     }
-    body = Body(function, number, scalars)
-    host_call = next((step for step in nested_steps(program.steps) if isinstance(step, HostCall)), None)
-    if host_call:
+    return _entry(function, symbol, Body(function, number, scalars), _python_calls(program))
+
+
+def _model_functions(model: Model, functions: Sequence[ExportedFunction], prefix: str) -> list[dict[str, Any]]:
+    """Its kernels have no symbols, and only `run` launches them."""
+    needs = [f"offloads to {call.library} through a plug-in" for call in model.calls if isinstance(call, Offloaded)]
+    needs += [need for function in functions for need in _python_calls(function.program)]
+    inner = [
+        {"title": text.comment(f.program.name), "symbol": None, "variants": [] if needs else map(_variant, f.variants)}
+        for f in functions
+    ]
+    return [*inner, _entry(entry_of(model), f"{prefix}_run", ModelBody(model, functions), needs) | {"variants": []}]
+
+
+def _python_calls(program: Program) -> list[str]:
+    steps = nested_steps(program.steps)
+    return [f"calls the Python function {step.name!r}" for step in steps if isinstance(step, HostCall)]
+
+
+def _entry(function: ExportedFunction, symbol: str, body: Body, needs: Sequence[str]) -> dict[str, Any]:
+    """`needs` are the things that it does through Python."""
+    program = function.program
+    if needs:
         body.write_refusal(
-            f"{program.name} calls the Python function {host_call.name!r}, so it cannot run from C. "
+            f"{program.name} {needs[0]}, so it cannot run from C. "
             "Load the library in Python, with kg.runtime.load_module."
         )
     else:
@@ -83,9 +118,9 @@ def _function(function: ExportedFunction, number: int, symbol: str) -> dict[str,
     return {
         "title": text.comment(program.name),
         "symbol": symbol,
-        "parameters": parameters,
-        "variants": [] if host_call else list(map(_variant, function.variants)),
-        "calls_python": host_call is not None,
+        "parameters": [_parameter(program, position) for position in range(len(program.params))],
+        "variants": [] if needs else list(map(_variant, function.variants)),
+        "calls_python": bool(needs),
         "body": body.statements,
         "slots": body.slot_count,
     }

@@ -46,15 +46,20 @@ class Body:
         self._refuse([message])
 
     def write_call(self) -> None:
-        function = self._function
-        self._check_arguments(function.program)
+        self._check_arguments(self._function.program)
         self._add(self._spell.begin())
-        if function.largest_index is None:
-            self._run(0)
-        else:
-            is_wide = self._value(make.op("gt", function.largest_index, MAX_NARROW_INDEX))
-            self._add(self._spell.branch(is_wide, *(self._block(partial(self._run, variant)) for variant in (1, 0))))
+        self._work()
         self._add(self._spell.succeed())
+
+    def _work(self) -> None:
+        self._in_each_variant(self._run)
+
+    def _in_each_variant(self, run: Callable[[int], None]) -> None:
+        if (largest_index := self._function.largest_index) is None:
+            run(0)
+        else:
+            is_wide = self._value(make.op("gt", largest_index, MAX_NARROW_INDEX))
+            self._add(self._spell.branch(is_wide, *(self._block(partial(run, variant)) for variant in (1, 0))))
 
     def _check_arguments(self, program: Program) -> None:
         for var, name in self._scalars.items():
@@ -91,10 +96,16 @@ class Body:
         self._add(self._spell.refuse())
 
     def _run(self, variant: int) -> None:
-        program = self._function.variants[variant].variant.program
-        for buffer in program.workspaces:
+        self._reserve(self._function.variants[variant].variant.program.workspaces)
+        self._run_steps(variant)
+
+    def _reserve(self, workspaces: Iterable[Buffer]) -> None:
+        for buffer in workspaces:
             extents = [make.index(buffer.dtype.itemsize), *(make.op("max", extent, 0) for extent in buffer.shape)]
             self._add(self._spell.reserve(self._slot(buffer), self._value(make.product(extents))))
+
+    def _run_steps(self, variant: int) -> None:
+        program = self._function.variants[variant].variant.program
         if faults := program.faults:
             self._add(self._spell.clear_faults(self._slot(faults), len(faults.messages)))
         self._steps(program.steps, program, variant)
@@ -121,10 +132,13 @@ class Body:
                 continue
             if isinstance(source, ScalarPack):
                 self._add(self._spell.upload(self._slot(source), dtype, list(map(self._value, source.values))))
-            arguments.append(self._spell.pass_memory(self._slot(source)))
+            arguments.append(self._memory(source))
         grid, block = (list(map(self._value, extents)) for extents in (kernel.grid, kernel.block))
         shared_bytes = self._value(kernel.dynamic_shared_bytes)
         self._add(self._spell.launch(self._number, variant, position, grid, block, shared_bytes, arguments))
+
+    def _memory(self, owner: object) -> str:
+        return str(self._spell.pass_memory(self._slot(owner)))
 
     def _when(self, condition: Expr, write: Callable[[], None]) -> None:
         if condition is make.TRUE:

@@ -39,7 +39,7 @@ def save(module: Module, given: PathLike, fmt: str, cc: PathLike | None) -> None
     if (fmt or path.suffix.lstrip(".")) in ("o", "obj"):
         _export(module, path, cc, [], is_linked=False)
     else:
-        _write_source(module, path, contents_of(module))
+        _write_source(module, path, *contents_of(module))
 
 
 def create_shared(
@@ -56,16 +56,17 @@ def create_shared(
     write_file(path_of(output), seal(library, contents) if contents else library, is_executable=True)
 
 
-def _write_source(module: Module, path: Path, contents: Contents) -> None:
-    write_file(path, seal(module.get_source().encode(errors="backslashreplace"), contents))
+def _write_source(module: Module, path: Path, contents: Contents, weights: bytes) -> None:
+    write_file(path, seal(module.get_source().encode(errors="backslashreplace") + weights, contents))
 
 
 def _export(module: Module, path: Path, cc: PathLike | None, options: list[str], is_linked: bool) -> None:
     target = module._target
     if target.kind.device_kind not in LAUNCHERS:
-        _write_source(module, path, _with_device_code(contents_of(module), ""))
+        contents, weights = contents_of(module)
+        _write_source(module, path, _with_device_code(contents, ""), weights)
         return
-    header, prefix, contents = _header_path(path), symbol_prefix(path), contents_of(module)
+    header, prefix, (contents, weights) = _header_path(path), symbol_prefix(path), contents_of(module)
     compiler = _compiler_for(target, cc)
     conventions = convention_flags(target)
     if target.kind.device_kind == "cpu":
@@ -76,12 +77,12 @@ def _export(module: Module, path: Path, cc: PathLike | None, options: list[str],
     else:
         contents, flags = replace(contents, processor=Processor(compiler.machine, ())), []
     contents = replace(_with_device_code(contents, prefix), is_linked=is_linked)
-    launcher = make_launcher(contents, prefix)
-
     variants = [each for function in contents.functions for each in function.variants if each.entry_prefix]
-    units = [(launcher.source, [*_LAUNCHER_FLAGS, *conventions])]
-    units += [(with_entry_points(each.variant, each.entry_prefix), flags) for each in variants]
     with work_folder() as folder:
+        (folder / "weights").write_bytes(weights)
+        launcher = make_launcher(contents, prefix, folder / "weights")
+        units = [(launcher.source, [*_LAUNCHER_FLAGS, *conventions])]
+        units += [(with_entry_points(each.variant, each.entry_prefix), flags) for each in variants]
 
         def compile_unit(number: int) -> str:
             (source, unit_flags), file = units[number], folder / f"unit{number}.c"
@@ -153,6 +154,8 @@ def _joined(saved: dict[Path, Contents]) -> Contents:
     for path, part in saved.items():
         if part.processor is None or part.is_linked:
             raise ArgumentError(f'{path} is not an object. Make one with module.save("name.o").')
+        if part.model and len(parts) > 1:
+            raise ArgumentError(f"{path} holds a model, which needs a library of its own.")
         if part.target != first.target:
             raise ArgumentError(f"{path} was built for {part.target}, but an earlier object for {first.target}.")
         features |= dict.fromkeys(part.processor.features)
@@ -161,7 +164,9 @@ def _joined(saved: dict[Path, Contents]) -> Contents:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ArgumentError(f"Two of the objects have a function named {repeated[0]!r}. Build them with name=.")
     assert first.processor is not None
-    return Contents(first.target, functions, first.processor._replace(features=tuple(features)), is_linked=True)
+    return replace(
+        first, functions=functions, processor=first.processor._replace(features=tuple(features)), is_linked=True
+    )
 
 
 def _header_path(path: Path) -> Path:

@@ -9,9 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from kernelgen._ir.artifact import Artifact, Variant
+from kernelgen._ir.model import Model
 from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.executor import Precompiled
 from kernelgen._runtime.function import Function
+from kernelgen._runtime.ndarray import NDArray
 from kernelgen._runtime.timing import Timing, evaluator
 from kernelgen._target.target import Target
 from kernelgen.errors import ArgumentError
@@ -30,6 +32,10 @@ class Module:
 
     Source is compiled for a device at the first call on that device. Threads may share a module.
     """
+
+    # Those of a whole model, which calls the functions in turn.
+    _model: Model | None = None
+    _weights: Sequence[NDArray] = ()
 
     def __init__(
         self, artifacts: Sequence[Artifact], target: Target, precompiled: Mapping[Variant, Precompiled] | None = None

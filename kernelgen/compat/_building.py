@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import kernelgen as kg
-from kernelgen import te, tir
+from kernelgen import graph, te, tir
 from kernelgen._build import Lowered
 from kernelgen.compat._adapt import instance_of, old_class, with_old_keywords
 from kernelgen.compat._hardware import todays
@@ -66,9 +66,27 @@ def with_attr(function: Lowered, key: str | Mapping[str, Any], value: Any = None
     return Lowered(*(replace(program, name=str(name or program.name)) for program in function._programs))
 
 
-def _module_of(functions: Mapping[str, Lowered] | None = None) -> Lowered:
+class _Undecided(graph.IRModule):
+    """An empty module. It holds graphs, unless the first thing that it is given is lowered."""
+
+    def update(self, other: Any) -> None:
+        if isinstance(other, Lowered) and not self.functions:
+            vars(self).clear()
+            vars(self).update(vars(other))
+            self.__class__ = Lowered  # type: ignore[assignment]
+        else:
+            super().update(other)
+
+
+def _module_from(expr: Any, functions: Mapping[str, Any] | None = None) -> Any:
+    return Lowered(*expr._programs) if isinstance(expr, Lowered) else graph.IRModule.from_expr(expr, functions)
+
+
+def _module_of(functions: Mapping[str, Any] | None = None) -> Any:
+    if not functions or not any(isinstance(function, Lowered) for function in functions.values()):
+        return _Undecided(functions)
     module = Lowered()
-    for name, function in (functions or {}).items():
+    for name, function in functions.items():
         module.update(with_attr(function, "global_symbol", name))
     return module
 
@@ -87,22 +105,24 @@ def create_prim_func(ops: Sequence[Any]) -> Lowered:
     return kg.lower(te.create_schedule(computed), ops)
 
 
-IRModule = old_class("IRModule", _module_of, instance_of(Lowered), from_expr=lambda expr: Lowered(*expr._programs))
+IRModule = old_class("IRModule", _module_of, instance_of(Lowered, graph.IRModule), from_expr=_module_from)
 PrimFunc = old_class("PrimFunc", _function_of, instance_of(Lowered))
 
 
-class PassContext(contextlib.ContextDecorator):
-    """Options for the classic passes. None of them changes a value, so they are only kept."""
+class PassContext(graph.PassContext, contextlib.ContextDecorator):
+    """The options for the classic passes over loops change no value, so they are only kept."""
 
-    def __init__(self, opt_level: int = 2, *, config: Mapping[str, Any] | None = None, **options: Any) -> None:
-        self.opt_level, self.config = opt_level, dict(config or {})
+    def __init__(
+        self,
+        opt_level: int = 2,
+        required_pass: Any = None,
+        disabled_pass: Any = None,
+        *,
+        config: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(opt_level, required_pass, disabled_pass, config)
         # A pass of the user's own might change values, and so cannot be ignored.
         if self.config.get("tir.add_lower_pass") or options.get("add_lower_pass"):
             raise CompileError(explain("add_lower_pass"))
         vars(self).update(options)
-
-    def __enter__(self) -> PassContext:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass

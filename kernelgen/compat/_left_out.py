@@ -34,7 +34,9 @@ _REASONS = {
     r"auto_scheduler|meta_schedule": "kernelgen.tune.tune searches the schedules of a function or a model.",
     r"RPCRunner": "RPC is left out. Give kernelgen.tune.tune an executor= to measure on other machines.",
     r"graph_tuner|apply_graph_best": "The graph compiler chooses layouts by itself. Use apply_history_best.",
-    r"relay|relax|graph_executor|graph_runtime|debugger|vm": f"The graph compiler is not available. {_BY_HAND}",
+    r"relax|vm|qnn|quantize|dataflow_pattern|relay\.(If|Let|GlobalVar|Match|Prelude|ExprMutator|ExprVisitor)": (
+        "A model is a graph of operators, with no control flow, built by relay.build. See docs/models.md."
+    ),
     r"gradient": "Differentiation is left out. Write the derivative with te.compute.",
     r"cublas\w*|cudnn|cutlass|miopen|rocblas|mkl\w*|dnnl|nnpack|thrust|contrib\.(random|sort)": (
         "Vendor libraries are left out. Call any Python function with te.extern, tir.call_packed and register_func."

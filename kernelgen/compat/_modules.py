@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelgen.compat._left_out import MissingModuleError, MissingNameError, explain
 
-_HABITUAL = re.compile(r"tvm\.(auto_scheduler|relay|contrib\.graph_(executor|runtime))\b")
+_HABITUAL = re.compile(r"tvm\.(auto_scheduler|relay\.testing)\b")
 
 
 class Alias(ModuleType):

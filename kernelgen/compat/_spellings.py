@@ -10,7 +10,18 @@ import kernelgen as kg
 from kernelgen import errors, te, testing, tir
 from kernelgen._tensor.extern import TensorIntrin
 from kernelgen._tensor.tensor import Operation, TensorSlice
-from kernelgen.compat import _autotvm, _building, _contrib, _hardware, _hybrid, _intrinsics, _nodes, _testing, _topi
+from kernelgen.compat import (
+    _autotvm,
+    _building,
+    _contrib,
+    _hardware,
+    _hybrid,
+    _intrinsics,
+    _nodes,
+    _relay,
+    _testing,
+    _topi,
+)
 from kernelgen.compat._adapt import with_old_keywords
 
 Names = dict[str, Any]
@@ -19,6 +30,7 @@ Names = dict[str, Any]
 def namespaces() -> dict[str, Names]:
     """The names in each old module."""
     modules = _language() | _compiler() | _runtime() | _helpers() | _topi.namespaces() | _autotvm.namespaces()
+    modules |= _relay.namespaces()
     # Before 0.7, the whole language was at the top.
     oldest = (
         modules["tvm.tir"] | modules["tvm.te"] | {"select": te.if_then_else, "int32": "int32", "float32": "float32"}
@@ -81,12 +93,15 @@ def _compiler() -> dict[str, Names]:
         "vta": _hardware.vta,
     }
     return {
-        "tvm.ir": containers | ops | {"IRModule": _building.IRModule, "PrimExpr": tir.PrimExpr},
+        "tvm.ir": containers | ops | _relay.TYPES | {"IRModule": _building.IRModule, "PrimExpr": tir.PrimExpr},
         "tvm.ir.expr": {"PrimExpr": tir.PrimExpr, "Range": _nodes.Range},
         "tvm.ir.module": {"IRModule": _building.IRModule},
         "tvm.ir.op": ops,
         **_spelled("tvm.ir.container tvm.runtime.container tvm.container", containers),
-        **_spelled("tvm.ir.transform tvm.transform", {"PassContext": _building.PassContext}),
+        **_spelled(
+            "tvm.ir.transform tvm.transform",
+            {"PassContext": _building.PassContext, "Sequential": kg.graph.transform.Sequential},
+        ),
         **_spelled("tvm.driver tvm.driver.build_module tvm.build_module", driver),
         **_spelled("tvm.target tvm.target.target", target),
     }

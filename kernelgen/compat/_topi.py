@@ -12,6 +12,7 @@ from kernelgen import ops, te
 from kernelgen._tensor.whole import Whole
 from kernelgen.compat import _topi_nn
 from kernelgen.compat._adapt import with_old_keywords
+from kernelgen.graph._operators import sliced
 from kernelgen.ops._call import listed
 from kernelgen.ops._elementwise import elementwise
 from kernelgen.ops._sizes import tidy, unflatten
@@ -59,19 +60,6 @@ def expand_dims(a: Any, axis: int, num_newaxis: int = 1) -> Any:
     return ops.expand_dims(a, range(axis, axis + num_newaxis) if axis >= 0 else range(axis, axis - num_newaxis, -1))
 
 
-def strided_slice(a: Any, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: str = "end") -> Any:
-    def item(values: Any, k: int) -> Any:
-        return values[k] if values is not None and k < len(values) else None
-
-    key = [slice(None)] * a.ndim
-    for k, axis in enumerate(range(a.ndim) if axes is None else axes):
-        start, stop, step = item(begin, k), item(end, k), item(strides, k)
-        if slice_mode == "size":
-            stop, step = None if stop is None or stop < 0 else (start or 0) + stop, None
-        key[axis] = slice(start, stop, step)
-    return a[tuple(key)]
-
-
 def take(a: Any, indices: Any, axis: Any = None, batch_dims: int = 0, mode: str = "clip") -> Any:
     if batch_dims:
         raise kg.DefinitionError("topi.take with batch_dims is not available. Use kg.ops.take_along_axis.")
@@ -106,7 +94,7 @@ def layout_transform(array: Any, src_layout: str, dst_layout: str) -> Any:
     return ops.einsum(f"{src_layout}->{dst_layout}", array)
 
 
-def _operators() -> Names:
+def operators() -> Names:
     return {
         **{name: getattr(ops, name) for name in _UNCHANGED.split()},
         **{name: _reduction(getattr(ops, name)) for name in ("max", "min", "any", "all", "logsumexp")},
@@ -114,7 +102,7 @@ def _operators() -> Names:
         **{name: _position(getattr(ops, name)) for name in ("argmax", "argmin")},
         **{name: _running(getattr(ops, name)) for name in ("cumsum", "cumprod")},
         **{f"fast_{name}": getattr(ops, name) for name in ("erf", "exp", "tanh")},
-        **{f.__name__: f for f in (argsort, expand_dims, gather, layout_transform, matmul, strided_slice, take, topk)},
+        **{f.__name__: f for f in (argsort, expand_dims, gather, layout_transform, matmul, take, topk)},
         "adv_index": lambda data, indices: data[tuple(indices)],
         "arange": lambda start, stop=None, step=1, dtype="float32": ops.arange(start, stop, step, dtype),
         "cast": ops.astype,
@@ -141,6 +129,7 @@ def _operators() -> Names:
             data, ops.unstack(indices), updates, 0, _reducing_by(mode)
         ),
         "sort": lambda data, axis=-1, is_ascend=1: ops.sort(data, axis, descending=not is_ascend),
+        "strided_slice": sliced,
         "trilu": lambda data, k, upper: (ops.triu if upper else ops.tril)(data, k),
         "trunc_mod": ops.fmod,
     }
@@ -193,16 +182,16 @@ def _schedules(default: str) -> Callable[[str], Any]:
 
 
 def namespaces() -> dict[str, Names]:
-    operators, nn = _operators(), _topi_nn.operators()
+    tensors, nn = operators(), _topi_nn.operators()
     modules = {
-        "": operators,
+        "": tensors,
         ".nn": nn,
         ".image": _topi_nn.IMAGE,
         ".testing": _topi_nn.references(),
-        **dict.fromkeys((".broadcast", ".math", ".reduction", ".tensor", ".transform"), operators),
+        **dict.fromkeys((".broadcast", ".math", ".reduction", ".tensor", ".transform"), tensors),
         **dict.fromkeys((".util", ".utils"), _UTILS),
         **dict.fromkeys((".nn.util", ".nn.utils"), nn),
-        **{f".{name}": operators | nn | {"_fallback": _schedules(kind)} for name, kind in _TARGETS.items()},
+        **{f".{name}": tensors | nn | {"_fallback": _schedules(kind)} for name, kind in _TARGETS.items()},
     }
     # Before 0.7 it was a package of its own.
     return {root + name: names for root in ("tvm.topi", "topi") for name, names in modules.items()}

@@ -1,12 +1,22 @@
-"""Whole models: typed graphs of the operators in `kg.ops`, built into one module."""
+"""Whole models: typed graphs of the operators in `kg.ops`, built into one module.
 
-from kernelgen.graph import transform
+Each of those operators is here under its own name, apart from `var`, which is `variance`.
+"""
+
+import typing
+
+from kernelgen.graph import nn, offload, transform
 from kernelgen.graph._build import build
-from kernelgen.graph._executor import GraphModule
+from kernelgen.graph._context import PassContext
+from kernelgen.graph._executor import GraphModule, create
 from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
 from kernelgen.graph._function import Function, IRModule, bind_params_by_name, free_vars
+from kernelgen.graph._library import Library
 from kernelgen.graph._onnx import from_onnx
+from kernelgen.graph._operators import tensor_operators
+from kernelgen.graph._parameters import load_param_dict, save_param_dict
 from kernelgen.graph._types import Any, FuncType, TensorType, TupleType
+from kernelgen.graph.offload import partition_for
 
 __all__ = [
     "Any",
@@ -17,6 +27,8 @@ __all__ = [
     "Function",
     "GraphModule",
     "IRModule",
+    "Library",
+    "PassContext",
     "TensorType",
     "Tuple",
     "TupleGetItem",
@@ -26,8 +38,22 @@ __all__ = [
     "build",
     "call",
     "const",
+    "create",
     "free_vars",
     "from_onnx",
+    "load_param_dict",
+    "nn",
+    "offload",
+    "partition_for",
+    "save_param_dict",
     "transform",
     "var",
 ]
+
+_OPERATORS = tensor_operators()
+__all__ += _OPERATORS
+globals().update(_OPERATORS)
+
+if typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> typing.Any: ...

@@ -23,15 +23,16 @@ from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.module import Module
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen._target.target import Target, TargetLike
-from kernelgen._tensor.tensor import PlaceholderOp, tensor_of
 from kernelgen._tuning.log import Log
 from kernelgen._tuning.lookup import log_in_force
 from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
 from kernelgen.graph._compiling import Compiled, compile_tasks
+from kernelgen.graph._expr import host_array
 from kernelgen.graph._function import arrays_for, as_function, with_constants
 from kernelgen.graph._library import Library
+from kernelgen.graph._lowering import values_of
 from kernelgen.graph._memory import share_memory
 from kernelgen.graph._parameters import checksum
 from kernelgen.graph._plugins import find_plugin
@@ -60,7 +61,7 @@ def build(
     function, resolved = as_function(mod), resolve_target(target, target_host)
     with Progress(progress) as shown:
         arrays = arrays_for(function, params)
-        bound = tuple((param.name_hint, str(array.dtype), checksum(array)) for param, array in arrays.items())
+        bound = _checksums({param.name_hint: array for param, array in arrays.items()}, params or {})
         shown.say("simplifying the graph")
         parts = cut(_optimized(with_constants(function, arrays, copies=False)), resolved, sizes)
         _check_libraries(parts.pieces, resolved)
@@ -70,6 +71,13 @@ def build(
         for piece in shown.over(parts.pieces, "preparing weights"):
             linker.add(piece)
     return Library(linker.artifacts(), resolved, linker.model(bound), list(linker.weights.values()), name=mod_name)
+
+
+def _checksums(arrays: Mapping[str, Any], params: Mapping[Any, Any]) -> tuple[tuple[str, str, int], ...]:
+    """Names that the function lacks count too, since they may have been bound before."""
+    others = {name: value for name, value in params.items() if isinstance(name, str) and name not in arrays}
+    named = {**{name: host_array(value, f"The parameter {name!r}") for name, value in others.items()}, **arrays}
+    return tuple((name, str(array.dtype), checksum(array)) for name, array in named.items())
 
 
 def _check_libraries(pieces: Sequence[Piece], target: Target) -> None:
@@ -111,12 +119,12 @@ class _Linker:
         self._calls.append(Invoke(self._positions[piece.identity], given, workspaces, piece.label))
 
     def _kept(self, buffer: Buffer) -> Buffer:
-        if buffer not in self.weights and (values := _values(buffer)) is not None:
+        if buffer not in self.weights and (values := values_of(buffer)) is not None:
             self.weights[buffer] = nd.array(values)
         return buffer
 
     def _pack(self, piece: Piece, once: Module) -> list[Buffer]:
-        constants = [arg for arg in piece.args if isinstance(arg, Buffer) and _values(arg) is not None]
+        constants = [arg for arg in piece.args if isinstance(arg, Buffer) and values_of(arg) is not None]
         program, where = _program(once), device(once._target)
         read = {binding.source for kernel in program.kernels for binding in kernel.bindings}
         key = piece.identity, *(arg for arg, own in zip(constants, program.params, strict=False) if own in read)
@@ -125,7 +133,7 @@ class _Linker:
             made = [nd.empty([_known(n) for n in b.shape], str(b.dtype), where) for b in program.outputs]
             for array in made:
                 array.copyfrom(np.zeros(array.shape, array._layout.dtype.numpy()))
-            given = [_values(arg) if where.kind == "cpu" else nd.array(_values(arg), where) for arg in constants]
+            given = [values_of(arg) if where.kind == "cpu" else nd.array(values_of(arg), where) for arg in constants]
             once(*given, *made)
             where.sync()
             self._packed[key] = [Buffer(buffer.name, buffer.dtype, buffer.shape) for buffer in program.outputs]
@@ -178,12 +186,6 @@ def _program(module: Module) -> Program:
 
 def _known(extent: Expr) -> int:
     return int(evaluate(extent, {}))
-
-
-def _values(buffer: Buffer) -> Any:
-    """The array of a constant, and None for any other tensor."""
-    op = tensor_of(buffer).op
-    return op._values if isinstance(op, PlaceholderOp) else None
 
 
 def _memory_of(call: Invoke | Offloaded) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from kernelgen._autoschedule import dispatch
 from kernelgen._cached_build import CachedBuild
 from kernelgen._export.contents import target_fields
 from kernelgen._ir.program import Program
@@ -21,7 +22,9 @@ from kernelgen._runtime.device import device
 from kernelgen._runtime.module import Module
 from kernelgen._schedule.replay import replay, trace_to_json
 from kernelgen._schedule.schedule import Schedule
+from kernelgen._target.dispatch import GenericFunction
 from kernelgen._target.target import Target
+from kernelgen._tensor.expression import PrimExpr
 from kernelgen._tensor.stored import definition_from_json, definition_to_json
 from kernelgen._tuning.log import Log
 from kernelgen._tuning.lookup import tuned_schedule
@@ -31,7 +34,7 @@ from kernelgen.graph._folding import host_target
 from kernelgen.graph._progress import Progress
 
 # Starting a process takes about as long as generating two small kernels.
-_LEAST_TASKS_FOR_HELPERS = 8
+_LEAST_TASKS_FOR_HELPERS = 6
 _MOST_HELPERS = 16
 _EACH_CALL = "each call"
 
@@ -43,9 +46,10 @@ class Compiled(NamedTuple):
 
 
 class _Job:
-    def __init__(self, task: Task, identity: str, schedule: Schedule) -> None:
+    def __init__(self, task: Task, identity: str, schedule: Schedule | None) -> None:
         self.task, self._identity, self._schedule = task, identity, schedule
-        self.build = CachedBuild(schedule, task.args, task.target, task.name, identity)
+        key = f"{identity} {_typical(task)}"
+        self.build = CachedBuild(schedule or task.schedule, task.args, task.target, task.name, key)
 
     def generate(self, host: Target) -> Compiled:
         task, constants = self.task, {tensor._buffer for tensor in self.task.constants}
@@ -61,26 +65,45 @@ class _Job:
     def to_json(self, host: Target) -> str:
         task = self.task
         targets = [target_fields(task.target), target_fields(host)]
-        stored = [definition_to_json(task.outputs, task.args), trace_to_json(self._schedule, task.args)]
-        return json.dumps([task.name, self._identity, task.constant_positions, *targets, *stored])
+        trace = self._schedule and trace_to_json(self._schedule, task.args)
+        stored = [definition_to_json(task.outputs, task.args), trace]
+        return json.dumps([task.name, self._identity, task.constant_positions, _typical(task), *targets, *stored])
 
     @classmethod
     def from_json(cls, line: str) -> tuple[_Job, Target]:
-        name, identity, constants, target, host, definition, trace = json.loads(line)
+        name, identity, constants, sizes, target, host, definition, trace = json.loads(line)
         outputs, args = definition_from_json(definition)
         weights: list[Any] = [args[position] for position in constants]
-        task = Task(name, outputs, args, Target(target), weights)
+        typical = dict(zip(_scalars(args), sizes, strict=True))
+        task = Task(name, outputs, args, Target(target), weights, typical=typical)
         with task.target, automatic_calls():
-            return cls(task, identity, replay(trace, outputs, args)), Target(host)
+            return cls(task, identity, trace and replay(trace, outputs, args)), Target(host)
+
+
+def _scalars(args: Sequence[Any]) -> list[Any]:
+    return [arg._node for arg in args if isinstance(arg, PrimExpr)]
+
+
+def _typical(task: Task) -> list[int]:
+    return [task.typical[size] for size in _scalars(task.args)]
+
+
+def _chosen_schedule(task: Task, log: Log | None) -> Schedule | None:
+    """None where kernelgen's own rules decide, so that the schedule follows from the task."""
+    if log and (tuned := tuned_schedule(log, task)):
+        return tuned
+    with task.target:
+        rules = [each.get_packed_func() for each in vars(dispatch).values() if isinstance(each, GenericFunction)]
+    return None if all(str(rule.__module__).startswith("kernelgen.") for rule in rules) else task.schedule()
 
 
 def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress) -> dict[str, Compiled]:
     """By identity. Helpers only fill the cache, so a build is the same without them, and gives the same errors."""
     host, jobs = host_target(), dict[str, _Job]()
     for identity, task in progress.over(list(tasks.items()), "scheduling kernels"):
-        jobs[identity] = _Job(task, identity, (log and tuned_schedule(log, task)) or task.schedule())
+        jobs[identity] = _Job(task, identity, _chosen_schedule(task, log))
     missing = [job for job in jobs.values() if not job.build.has(_EACH_CALL)]
-    cores = min(device("cpu").multi_processor_count, _MOST_HELPERS)
+    cores = _cores()
     if len(missing) >= _LEAST_TASKS_FOR_HELPERS and cores > 1 and sys.executable and not hasattr(sys, "frozen"):
         missing.sort(key=lambda job: -job.task.cost)
         _with_helpers([job.to_json(host) for job in missing], min(cores, len(missing) // 2), progress)
@@ -92,6 +115,10 @@ def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress
         for future in progress.over(loading, "loading kernels"):
             future.result()
     return compiled
+
+
+def _cores() -> int:
+    return min(device("cpu").multi_processor_count, _MOST_HELPERS)
 
 
 def _load(compiled: Compiled) -> None:

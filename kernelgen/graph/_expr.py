@@ -167,6 +167,8 @@ class Constant(Expr):
 
 def host_array(data: Any, what: str) -> HostArray:
     """The values of a NumPy array, an NDArray, a PyTorch tensor or a list, shared where they can be."""
+    if isinstance(data, Constant):
+        return data._values
     is_on_host = isinstance(data, NDArray) and data.device.kind == "cpu"
     try:
         values = data._host_view() if is_on_host else np.asarray(data.detach() if hasattr(data, "detach") else data)
@@ -236,7 +238,7 @@ class Call(Expr):
         return Call._of(self.op, {**self.attrs, **values}, self._origin)
 
 
-def call(define: Callable[..., Any], /, *args: Any, **options: Any) -> Call:
+def call(define: Callable[..., Any] | Operator, /, *args: Any, **options: Any) -> Call:
     """The expression for a function of `te` tensors, such as any of `kg.ops`.
 
     The function is given a tensor in place of each expression among its arguments, in lists too, and must

@@ -167,8 +167,7 @@ def arrays_for(function: Function, params: Mapping[str, Any] | None) -> dict[Var
         name, wanted = param.name_hint, param._type
         if counts[name] > 1:
             raise ArgumentError(origin.explain(f"The function has {counts[name]} parameters named {name!r}."))
-        value = given[name]
-        array = value._values if isinstance(value, Constant) else host_array(value, f"The parameter {name!r}")
+        array = host_array(given[name], f"The parameter {name!r}")
         if (dtype := wanted.dtype if isinstance(wanted, TensorType) else param._dtype) is not None:
             array = converted(array, dtype, f"{origin}: {name}")
         if not _suits(found := TensorType(array.shape, array.dtype), wanted):

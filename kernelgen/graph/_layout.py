@@ -19,8 +19,8 @@ from kernelgen._ir.walk import loads, rewrite, variables
 from kernelgen._tensor.axis import data_axis
 from kernelgen._tensor.definition import Definition
 from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, producers_first, tensor_of
-from kernelgen.graph._lowering import weight
+from kernelgen._tensor.tensor import ComputeOp, Tensor, new_buffer, producers_first
+from kernelgen.graph._lowering import values_of, weight
 
 # With fewer channels than this, a row of pixels fills a vector better.
 _LEAST_CHANNELS = 8
@@ -39,6 +39,10 @@ def move_channels_last(outputs: Sequence[Tensor], sizes: Sizes) -> None:
 
 def _last(items: Sequence[Expr], position: int) -> list[Expr]:
     return [*items[:position], *items[position + 1 :], items[position]]
+
+
+def _is_weight(buffer: Buffer) -> bool:
+    return values_of(buffer) is not None
 
 
 class _Mover:
@@ -80,7 +84,10 @@ class _Mover:
         if not definition.reduction or len(operands) != 2 or len(definition.axes) < 3:
             return None
         positions = {axis.var: k for k, axis in enumerate(definition.axes) if self._sizes(axis.extent) > 1}
+        operands = sorted(operands, key=lambda load: not _is_weight(load.buffer))
         filters, image = sorted(([positions[v] for v in variables(x) if v in positions] for x in operands), key=len)
+        if len(image) == 1 and not _is_weight(operands[0].buffer):
+            return None
         if len(filters) != 1 or not set(image) - set(filters) or len(image) < min(len(positions) - 1, 2):
             return None
         return filters[0] if self._sizes(definition.axes[filters[0]].extent) >= _LEAST_CHANNELS else None
@@ -104,11 +111,10 @@ class _Mover:
         if sum(channel in variables(load) for load in reads) < 2:
             return {}
         for load in reads:
-            op = tensor_of(load.buffer).op
-            if isinstance(op, PlaceholderOp) and op._values is not None and channel in load.args[:-1]:
+            if _is_weight(load.buffer) and channel in load.args[:-1]:
                 key = load.buffer, load.args.index(channel)
                 if key not in self._weights:
-                    self._weights[key] = weight(np.moveaxis(op._values, key[1], -1))._buffer
+                    self._weights[key] = weight(np.moveaxis(values_of(load.buffer), key[1], -1))._buffer
                 found[load.buffer] = self._weights[key], key[1]
         return found
 

@@ -27,6 +27,7 @@ class Library(Module):
     """`lib["default"](device)` puts the model on a device, for `GraphModule`. It unpacks as `graph, lib, params`."""
 
     _model: Model
+    _weights: list[NDArray]
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from kernelgen import ops, te
-from kernelgen._tensor.tensor import PlaceholderOp, Tensor
+from kernelgen._ir.expr import Buffer
+from kernelgen._tensor.tensor import PlaceholderOp, Tensor, tensor_of
 from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem
 from kernelgen.graph._walk import postorder
 
@@ -62,3 +63,9 @@ def new_outputs(tensors: Iterable[Tensor]) -> list[Tensor]:
         chosen = tensor if is_new else ops.copy(tensor)
         outputs[chosen._buffer] = chosen
     return list(outputs.values())
+
+
+def values_of(buffer: Buffer) -> Any:
+    """The array of a weight, and None for any other tensor."""
+    op = tensor_of(buffer).op
+    return op._values if isinstance(op, PlaceholderOp) else None

@@ -57,7 +57,7 @@ def load_param_dict(source: bytes | bytearray | memoryview | container.PathLike)
     body, manifest = container.unseal(stored, path, "save_param_dict")
     try:
         rows = manifest["parameters"]
-        arrays = split_arrays(memoryview(body), [(parse_dtype(dtype), tuple(shape)) for _, dtype, shape in rows])
+        arrays = split_arrays(body, [(parse_dtype(dtype), tuple(shape)) for _, dtype, shape in rows])
         return {name: array(values) for (name, _, _), values in zip(rows, arrays, strict=True)}
     except (DefinitionError, *MALFORMED):
         raise FormatError(f"{path} is not from save_param_dict.") from None

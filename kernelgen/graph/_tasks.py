@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelgen import te, tir
@@ -29,11 +29,13 @@ from kernelgen._tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
 from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, DefinitionError
+from kernelgen.graph import _winograd
 from kernelgen.graph._context import PassContext
+from kernelgen.graph._epilogues import finished_products
 from kernelgen.graph._expr import Call, Expr
 from kernelgen.graph._function import Function, as_function, bind_arrays
 from kernelgen.graph._layout import move_channels_last
-from kernelgen.graph._lowering import leaves, lower_node, new_outputs, to_tensors
+from kernelgen.graph._lowering import leaves, lower_node, new_outputs, to_tensors, values_of
 from kernelgen.graph._operator import placeholders
 from kernelgen.graph._regions import Region
 from kernelgen.graph._types import TensorType
@@ -96,17 +98,22 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     if context.enables("AlterOpLayout") and not target._capabilities.is_gpu:
         move_channels_last(outputs, Sizes(typical))
     stages = producers_first([tensor.op for tensor in outputs])
+    has_winograd = context.enables("Winograd") and not target._capabilities.is_gpu
+    tiles, stored = _winograd.choose_tiles(stages if has_winograd else ())
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]
     live = {op for op in stages if isinstance(op, ComputeOp)}
-    s = te.create_schedule(list(dict.fromkeys([*(t.op for t in unfused if t.op in live), *(t.op for t in outputs)])))
+    stored += [*(tensor.op for tensor in unfused), *finished_products(stages, Sizes(typical))]
+    s = te.create_schedule(
+        list(dict.fromkeys([*(op for op in stored if op in live), *(tensor.op for tensor in outputs)]))
+    )
     interface = _interface(function, inputs, outputs, s, stages)
 
     ends = {tensor_of(buffer).op for buffer in stored_by_kernels(s, target, typical)}
     ends |= {op for op in stages if not isinstance(op, ComputeOp)}
     for scan in (op for op in stages if isinstance(op, ScanOp)):
         ends -= {tensor.op for tensor in (*scan.init, *scan.update, *scan.state_placeholder)}
-    cutter = _Cutter(ends, regions, target, typical)
-    pieces = [cutter.piece(op) for op in stages if op in ends and not isinstance(op, PlaceholderOp)]
+    cutter = _Cutter(ends, regions, target, typical, tiles)
+    pieces = [piece for op in stages if op in ends and not isinstance(op, PlaceholderOp) for piece in cutter.pieces(op)]
     return Cut(interface, pieces, typical)
 
 
@@ -183,8 +190,44 @@ class _Cutter:
     regions: Mapping[Operation, Region]
     target: Target
     typical: Mapping[Scalar, int]
+    # Of the convolutions that use Winograd's method.
+    tiles: Mapping[Operation, int]
+    # For each distinct piece that has such: its tensors and transformed filters, and the pieces that replace it.
+    _expansions: dict[object, tuple[list[Buffer], list[Piece]]] = field(default_factory=dict)
 
-    def piece(self, root: Operation) -> Piece:
+    def pieces(self, root: Operation) -> list[Piece]:
+        whole, stages = self._piece(root), _stages_of(root, self.ends)
+        tiles = {position: self.tiles[op] for position, op in enumerate(stages) if op in self.tiles}
+        if not tiles:
+            return [whole]
+        filters = [_winograd.transformed_filters(stages[position], tile) for position, tile in tiles.items()]
+        given = [*(arg for arg in whole.args if isinstance(arg, Buffer)), *(each._buffer for each in filters)]
+        if (key := (whole.identity, *tiles.items())) not in self._expansions:
+            self._expansions[key] = self._expand(whole, tiles, filters)
+        own, pieces = self._expansions[key]
+        homes: dict[Any, Any] = dict(zip(own, given, strict=True))
+        for arg in (arg for piece in pieces for arg in piece.args if arg not in homes):
+            homes[arg] = te.placeholder(tensor_of(arg).shape, arg.dtype)._buffer if isinstance(arg, Buffer) else arg
+        return [replace(piece, args=[homes[arg] for arg in piece.args]) for piece in pieces]
+
+    def _expand(
+        self, whole: Piece, tiles: Mapping[int, int], filters: Sequence[Tensor]
+    ) -> tuple[list[Buffer], list[Piece]]:
+        """The transforms are long formulas, so they are written once, on the task's own copy of the stages."""
+        assert isinstance(whole.work, Task)
+        tensors = [arg for arg in whole.work.args if isinstance(arg, Tensor)]
+        for tensor, arg in zip(tensors, (arg for arg in whole.args if isinstance(arg, Buffer)), strict=True):
+            if isinstance(tensor.op, PlaceholderOp):
+                tensor.op._values = values_of(arg)
+        root, ends = tensors[-1].op, {tensor.op for tensor in (*tensors, *filters)}
+        stages = _stages_of(root, ends)
+        for (position, tile), transformed in zip(tiles.items(), filters, strict=True):
+            ends.update(_winograd.redefine(stages[position], tile, transformed))
+        computed = [op for op in producers_first([root]) if op in ends and not isinstance(op, PlaceholderOp)]
+        pieces = list(map(replace(self, ends=ends)._piece, computed))
+        return [tensor._buffer for tensor in (*tensors, *filters)], pieces
+
+    def _piece(self, root: Operation) -> Piece:
         if region := self.regions.get(root):
             return Piece(region, "", [*(t._buffer for t in root.input_tensors), *root._outputs], region.name)
         stages = _stages_of(root, self.ends)
@@ -197,7 +240,7 @@ class _Cutter:
 
         inputs, constants = [], []
         for position, tensor in enumerate(map(tensor_of, read)):
-            is_weight = isinstance(tensor.op, PlaceholderOp) and tensor.op._values is not None
+            is_weight = values_of(tensor._buffer) is not None
             name = tensor.name if is_named else f"{'weight' if is_weight else 'input'}{position}"
             with attributed_to(root._origin):
                 inputs.append(te.placeholder(tensor.shape, tensor.dtype, name))

@@ -80,6 +80,11 @@ def test_autotvm(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_graphs():
+    done = run_compat(CLASSIC / "models.py", "llvm")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_oldest_programs_need_integer_division(target):
     done = run_compat("--integer-division", CLASSIC / "oldest.py", target)
     assert (done.stderr, done.stdout) == ("", "-1 0 0 1 2 1 3 1 3 1 3 2\n")
@@ -167,11 +172,10 @@ def test_what_is_left_out_is_named_with_an_alternative():
 
 def test_a_package_that_is_imported_out_of_habit_fails_only_when_used():
     run_python(f"""{INSTALLED}
-        import tvm.relay.testing
-        from tvm import relay
-        from tvm.relay.op import add
-        for use in (lambda: tvm.relay.testing.mlp, lambda: relay.var, lambda: add(1, 2)):
-            with pytest.raises(tvm.TVMError, match="has no tvm.relay.*te.compute"):
+        import tvm.auto_scheduler.measure
+        from tvm.relay.testing import mlp
+        for use in (lambda: tvm.auto_scheduler.measure.LocalRunner, lambda: mlp.get_workload, lambda: mlp(1)):
+            with pytest.raises(tvm.TVMError, match="has no tvm.(relay|auto_scheduler)"):
                 use()
     """)
 

@@ -93,7 +93,7 @@ def test_a_path_that_is_exported_again_gives_the_new_code(target, device, tmp_pa
 def test_a_file_does_not_name_the_folders_of_its_machine(exported):
     body, manifest = container.unseal(exported, Path("f.so"))
     assert "programs.py" in json.dumps(manifest)
-    assert os.fsencode(Path(__file__).parents[1]) not in body + json.dumps(manifest).encode()
+    assert os.fsencode(Path(__file__).parents[1]) not in bytes(body) + json.dumps(manifest).encode()
 
 
 @pytest.mark.parametrize("kept", [0, 3, 0.5, -100, -12, -1])

@@ -25,6 +25,7 @@ from kernelgen._autoschedule.cpu.part import (
 from kernelgen._autoschedule.cpu.reductions import schedule_reduction
 from kernelgen._autoschedule.cpu.register_tiles import RegisterTile, best_tiles, chosen_tile
 from kernelgen._autoschedule.operands import Operand, as_stored, operands_of
+from kernelgen._ir.walk import loads
 from kernelgen._schedule.stage import Stage
 from kernelgen._tensor.axis import IterVar
 from kernelgen._tensor.tensor import Tensor
@@ -182,7 +183,9 @@ class _Contraction:
                 is_constant = all(map(part.kernel._is_constant, operand.buffers))
                 is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
                 fixed = sum(any(axis is each for each in axes[:leading]) for axis in loops)
-                packed = first_tensor(s.pack(operand.tensor, "global", product, loops))
+                # Weights of 16 bits stay that small, and are widened as they are loaded.
+                is_narrow = is_constant and operand.load.dtype.is_small_float and len(loads(operand.value)) == 1
+                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, alone=is_narrow))
                 self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
         for operand in operands_of(part.kernel._analysis, product, without=column) if self._tile.packs_rows else ():
             if operand.uses(row) and not self._is_in_tile(operand):

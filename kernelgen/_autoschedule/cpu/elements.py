@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from kernelgen._autoschedule.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
 from kernelgen._autoschedule.units import Read
+from kernelgen._ir.expr import is_op
+from kernelgen._ir.walk import postorder, variables
 from kernelgen._tensor.axis import Axis
 
 # Up to this step, whole vectors are loaded and their lanes picked.
 _SHORT_STRIDE = 4
 # A row of fewer bytes is too short for a prefetcher to follow.
 _LONG_ROW_BYTES = 1024
+_MAX_CHOICES = 36
 
 
 def schedule_elements(part: Part) -> None:
     if not (runs := part.runs()):
         return
     lanes = part.machine.lanes(part.unit.values)
+    if (choosers := _choosers(part)) and part.size(runs[-1]) >= lanes:
+        _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
+        return
     heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
     across = _contiguous_run(heavy, runs) if heavy and 4 * heavy.elements >= part.unit.elements else None
     if across is not None and part.size(runs[-1]) >= lanes // 2:
@@ -34,6 +40,25 @@ def schedule_elements(part: Part) -> None:
         pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
         outer += pieces
     part.spread(outer, [row])
+    part.stage.vectorize(row.var)
+
+
+def _choosers(part: Part) -> list[Axis]:
+    """The short axes, apart from the last, each of whose positions has a formula of its own."""
+    tests = [node.args[0] for node in postorder(part.unit.values) if is_op(node, "select")]
+    tested = [variables(test) for test in tests if is_op(test, "eq") and test.is_pure]
+    whole = [axis for axis in part.axes[:-1] if axis not in part.cut and part.loops[axis].is_fixed]
+    found = [axis for axis in whole if part.size([axis]) - 1 <= sum(list(used) == [axis.var] for used in tested)]
+    return found if part.size(found) <= _MAX_CHOICES else []
+
+
+def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], lanes: int) -> None:
+    """No choice is then left to make, and what the formulas share is computed once."""
+    *outer, row = part.fused(runs)
+    vectors, row = split(part.stage, row, lanes)
+    part.spread(outer or [vectors], [*([vectors] if outer else []), *(part.loops[axis] for axis in choosers), row])
+    for axis in choosers:
+        part.stage.unroll(part.loops[axis].var)
     part.stage.vectorize(row.var)
 
 

@@ -1,0 +1,15 @@
+"""The layers of `kg.ops.nn` as functions of expressions, which also take the classic arguments."""
+
+from typing import TYPE_CHECKING, Any
+
+from kernelgen import ops
+from kernelgen.graph._classic_layers import layers
+from kernelgen.graph._operators import operators_of
+
+_LAYERS = operators_of(ops.nn, layers())
+globals().update(_LAYERS)
+__all__ = sorted(_LAYERS)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...
