@@ -113,6 +113,6 @@ def _generate(program: Program, target: Target, check_indices: bool) -> Artifact
     def variant(index_type: DType) -> Variant:
         return emit(pipeline.finish(optimized, capabilities, index_type), dialect, capabilities)
 
-    constant = int_value(largest_index)
+    constant = MAX_NARROW_INDEX + 1 if pipeline.prefers_wide_indices(fitted, capabilities) else int_value(largest_index)
     default = variant(INT64 if constant is not None and constant > MAX_NARROW_INDEX else INT32)
     return Artifact(default, largest_index if constant is None else None, lambda: variant(INT64))

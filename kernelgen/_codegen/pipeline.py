@@ -14,6 +14,7 @@ from kernelgen._arith.simplify import Simplifier
 from kernelgen._codegen import arrays, host, index_width, library, limits, overlap, parameters, storage
 from kernelgen._codegen.arithmetic import Arithmetic, mark_exact_operations
 from kernelgen._codegen.atomics import expand_atomics
+from kernelgen._codegen.edges import has_register_tile
 from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
 from kernelgen._codegen.launch import fill_first_thread_axis, spread_parallel_loops, warn_if_serial
@@ -104,6 +105,12 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
     program = bind_parameters(replace(program, kernels=tuple(kernels), faults=faults if faults.messages else None))
     kernels = [parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels]
     return replace(program, kernels=tuple(kernels if capabilities.has_pointers else map(arrays.pass_lengths, kernels)))
+
+
+def prefers_wide_indices(program: Program, capabilities: Capabilities) -> bool:
+    """The compilers of CPU drivers widen each 32-bit address anew in a register tile's loop, which costs a fifth."""
+    is_driver = capabilities.has_blocks and capabilities.has_int64 and not capabilities.is_gpu
+    return is_driver and any(has_register_tile(k.body, capabilities.max_vector_lanes) for k in program.kernels)
 
 
 def _facts(program: Program) -> Facts:

@@ -38,10 +38,14 @@ from kernelgen._ir.walk import (
     mentions,
     postorder,
     statements,
+    synchronizes,
     variables,
     written_buffers,
 )
 from kernelgen._target.capabilities import Capabilities
+
+# A kernel with fewer vector accesses than this is compiled in no time.
+_OUTLINED_ACCESSES = 6
 
 
 def emit(program: Program, dialect: str, capabilities: Capabilities) -> Variant:
@@ -97,18 +101,23 @@ class _Printer:
         self._alignments |= {a.buffer: 16 for a in addresses if isinstance(a, Address) and a.buffer.scope == "shared"}
         stored = {store.buffer for store in stores if kernel.streams_stores and store.buffer.scope == "global"}
         self._streamed = stored - {load.buffer for load in loads(*used)}
+        is_outlined = len(vectors) >= _OUTLINED_ACCESSES and self._is_one_task(kernel)
+        task = self._names.declare((kernel, "task"), f"{name}_task") if is_outlined else None
         with self._names.scope():
             params = self._parameters(kernel)
             # Some dialects declare shared memory only at the top of a kernel.
             shared = [a.buffer for a in allocations(kernel.body) if a.buffer.scope == "shared" and not a.offset]
             arrays = [self._array(buffer) for buffer in shared if not buffer.is_dynamic]
             resizable = [(b.dtype, self._names.declare(b, b.name)) for b in shared if b.is_dynamic]
-            needed, body = set(variables(*used)), []
+            needed, positions = set(variables(*used)), {}
             for axis in kernel.axes:
                 if axis.var in needed:
                     tags = GRID_TAGS if axis.tag in GRID_TAGS else BLOCK_TAGS
-                    body.append(self._let(axis.var, dialect.launch_index(tags is GRID_TAGS, tags.index(axis.tag))))
-            body += self._statements(kernel.body)
+                    positions[axis.var] = dialect.launch_index(tags is GRID_TAGS, tags.index(axis.tag))
+            if task:
+                body = self._outlined(task, kernel, params, positions)
+            else:
+                body = [*(self._let(var, value) for var, value in positions.items()), *self._statements(kernel.body)]
         block = [int_value(extent) for extent in kernel.block]
         is_dynamic = kernel.dynamic_shared_bytes is not make.ZERO
         is_pipelined = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
@@ -120,6 +129,19 @@ class _Printer:
             declared = params[: len(buffers)], params[len(buffers) :][: len(scalars)], parameter_bytes(scalars)
             self._definitions.append(dialect.shader(name, *declared, known, arrays, resizable, body))
         return replace(kernel, name=name)
+
+    def _is_one_task(self, kernel: Kernel) -> bool:
+        """Whether a CPU's driver runs each block as a plain function."""
+        is_alone = all(extent is make.ONE for extent in kernel.block) and not synchronizes(kernel.body)
+        is_private = all(allocation.buffer.scope == "local" for allocation in allocations(kernel.body))
+        return self._capabilities.has_blocks and not self._capabilities.is_gpu and is_alone and is_private
+
+    def _outlined(self, name: str, kernel: Kernel, params: list[str], positions: dict[Var, str]) -> list[str]:
+        """Defines the body as a function, and gives the call. PoCL compiles what is in a kernel itself three times."""
+        params = [*params, *map(self._scalar_parameter, positions)]
+        self._definitions.append(self._dialect.task(name, params, self._statements(kernel.body)))
+        args = [*(self._names[binding.param] for binding in kernel.bindings), *positions.values()]
+        return [f"{self._dialect.call(name, args)};"]
 
     def _parameters(self, kernel: Kernel) -> list[str]:
         # An external function may take a pointer that is not const even to read through it.
