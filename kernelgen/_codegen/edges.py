@@ -22,6 +22,7 @@ from kernelgen._ir.walk import (
     mentions,
     relocate,
     statements,
+    written_buffers,
 )
 from kernelgen._lower.unroll import trip_count
 
@@ -69,7 +70,7 @@ def rolled(body: Body, lanes: int) -> Body:
 def from_memory(loop: For) -> Body | None:
     """Copies of the arrays in registers that a loop reads, then the loop, reading those. None if it writes to one."""
     body = (loop,)
-    if allocations(body) or any(isinstance(stmt, Store) and _is_small(stmt.buffer) for stmt in statements(body)):
+    if allocations(body) or any(map(_is_small, written_buffers(body))):
         return None
     tiles = dict.fromkeys(load.buffer for load in loads(*expressions(body)) if load.args and _is_small(load.buffer))
     copies = {tile: replace(tile, name=f"{tile.name}.stored") for tile in tiles}
