@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kernelgen._codegen import pipeline
 from kernelgen._codegen.limits import check_barriers
@@ -27,15 +28,37 @@ from kernelgen.errors import DefinitionError
 _DEFAULT_NAME = "default_function"
 
 
+class Scheduled(NamedTuple):
+    """What a program was lowered from."""
+
+    schedule: Callable[[], Schedule]
+    args: Sequence[object]
+    name: str
+    origin: Origin
+    binds: object = None
+    # How many steps the schedule had then, if its owner may add more.
+    steps: int | None = None
+
+
+class Recipe(NamedTuple):
+    """How to generate a function again."""
+
+    program: Callable[[], Program]
+    scheduled: Scheduled | None
+    check_indices: bool = True
+
+
 class Lowered:
     """Loop programs for no target in particular. Print it, or hand it to `build`."""
 
     def __init__(self, *programs: Program) -> None:
         self._programs = programs
+        self._scheduled: dict[Program, Scheduled] = {}
 
     def update(self, other: Lowered) -> None:
         """Adds the functions of another, so that one module will hold them all."""
         self._programs += other._programs
+        self._scheduled |= other._scheduled
 
     def __repr__(self) -> str:
         return "\n".join(map(format_program, self._programs))
@@ -53,7 +76,7 @@ def lower(
 
     `simple_mode` is accepted from classic programs; there is only the one, readable, form.
     """
-    return Lowered(_lower(schedule, args, name, binds, user_origin("lower")))
+    return _lowered(schedule, args, name, binds, user_origin("lower"))
 
 
 def build(
@@ -79,18 +102,34 @@ def build(
     if given and all(isinstance(each, Lowered) for each in given):
         if target is None and isinstance(args, str | dict | Target | Device):
             target = args
-        programs = [program for each in given if isinstance(each, Lowered) for program in each._programs]
-        if len(programs) == 1 and name != _DEFAULT_NAME and programs[0].name == "main":
-            programs = [replace(programs[0], name=str(name))]
+        parts = [each for each in given if isinstance(each, Lowered)]
     else:
-        programs = [_lower(schedule, args, name, binds, origin)]
+        parts = [_lowered(schedule, args, name, binds, origin)]
+    programs = [program for part in parts for program in part._programs]
+    schedules = [part._scheduled.get(program) for part in parts for program in part._programs]
+    if len(programs) == 1 and name != _DEFAULT_NAME and programs[0].name == "main":
+        programs = [replace(programs[0], name=str(name))]
     names = [program.name for program in programs]
     if repeated := next((each for each in names if names.count(each) > 1), None):
         raise DefinitionError(
             origin.explain(f"Two functions are named {repeated!r}.", "Give each its own name= in lower.")
         )
     resolved = resolve_target(target, target_host)
-    return Module([_generate(program, resolved, check_indices) for program in programs], resolved)
+
+    def artifact(program: Program, scheduled: Scheduled | None) -> Artifact:
+        recipe = Recipe(lambda: program, scheduled, check_indices)
+        return replace(_generate(program, resolved, check_indices), recipe=recipe)
+
+    return Module(list(map(artifact, programs, schedules)), resolved)
+
+
+def _lowered(schedule: Any, args: Any, name: object, binds: Any, origin: Origin) -> Lowered:
+    args = list(args) if isinstance(args, Iterable) and not isinstance(args, Tensor | str) else args
+    lowered = Lowered(program := _lower(schedule, args, name, binds, origin))
+    lowered._scheduled[program] = Scheduled(
+        lambda: schedule, args, program.name, origin, binds and dict(binds), len(schedule._trace.steps)
+    )
+    return lowered
 
 
 def _lower(schedule: object, args: object, name: object, binds: object, origin: Origin) -> Program:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen import backends, templates
-from kernelgen._build import _generate, _lower
+from kernelgen._build import Recipe, Scheduled, _generate, _lower
 from kernelgen._export.contents import storable
 from kernelgen._ir.artifact import Artifact, Variant
 from kernelgen._ir.program import Program
@@ -54,8 +54,10 @@ class CachedBuild:
 
     @functools.cached_property
     def program(self) -> Program:
-        schedule = self._schedule if isinstance(self._schedule, Schedule) else self._schedule()
-        return _lower(schedule, self._args, self._name, None, self._origin)
+        return _lower(self._made_schedule(), self._args, self._name, None, self._origin)
+
+    def _made_schedule(self) -> Schedule:
+        return self._schedule if isinstance(self._schedule, Schedule) else self._schedule()
 
     def has(self, variation: str) -> bool:
         """Whether `module` would find its source."""
@@ -89,7 +91,9 @@ class CachedBuild:
             # A call binds the default variant's parameters and sizes, so this one must have the very same.
             return Variant(*self.remember(f"wide {variation}", make, _interface(program)))
 
-        return Module([Artifact(Variant(program, source), largest_index, wide)], target)
+        scheduled = Scheduled(self._made_schedule, self._args, self._name, self._origin)
+        recipe = Recipe(lambda: change(self.program), scheduled)
+        return Module([Artifact(Variant(program, source), largest_index, wide, recipe)], target)
 
     def remember(self, question: str, answer: Callable[[], tuple[Any, ...]], shared: Sequence[object] = ()) -> Any:
         """What `answer` gave for this build in any process: IR nodes, plain values and tuples of them.

@@ -10,7 +10,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import time
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -41,6 +43,13 @@ _SHARED_ELEMENT_BYTES = 40
 # A while loop is checked for progress once in this many iterations.
 _PATIENCE = 256
 
+# When a launch gives up, by `time.thread_time`.
+deadline: ContextVar[float | None] = ContextVar("kernelgen_deadline", default=None)
+
+
+class OutOfTimeError(Exception):
+    pass
+
 
 class Machine:
     def __init__(
@@ -60,6 +69,7 @@ class Machine:
         # A stream may be cut in the middle of a warp, which would spoil the counts.
         self._streams = () if traffic else script.streams
         self._iterations_numbered = 1
+        self._deadline = deadline.get()
 
     def run(self) -> None:
         script, launch = self._script, self._launch
@@ -81,6 +91,8 @@ class Machine:
         return max(min(MAX_POINTS, MAX_BYTES // self._script.footprints[owner]), 1)
 
     def _body(self, body: Body, points: Points) -> None:
+        if self._deadline is not None and time.thread_time() > self._deadline:
+            raise OutOfTimeError
         for stmt in body:
             if isinstance(stmt, While):
                 self._while(stmt, points)

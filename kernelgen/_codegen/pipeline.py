@@ -31,6 +31,7 @@ from kernelgen._ir.expr import Buffer, Expr, Fault, is_op
 from kernelgen._ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
 from kernelgen._ir.signature import bind_parameters
 from kernelgen._ir.walk import expressions, map_expressions, postorder, rewrite
+from kernelgen._ir.watch import after
 from kernelgen._target.capabilities import Capabilities
 
 
@@ -39,30 +40,31 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
     kernels, checks, workspaces = [], list(program.checks), list(program.workspaces)
     for kernel in program.kernels:
         simplified = expressions(kernel.body)
-        kernel = kernel if check_indices else _without_faults(kernel)
+        kernel = kernel if check_indices else after("drop index checks", _without_faults(kernel))
         limits.check_types(kernel, capabilities)
-        kernel = expand_thread_reductions(kernel, capabilities)
-        kernel = spread_lanes(kernel)
+        kernel = after("reduce across threads", expand_thread_reductions(kernel, capabilities))
+        kernel = after("spread lanes", spread_lanes(kernel))
         if capabilities.has_blocks:
             if not (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
                 kernel, _ = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
-            kernel = spread_parallel_loops(kernel, facts, capabilities)
-            kernel = storage.lay_out_dynamic_shared(kernel, facts)
+            kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
+            kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
             warn_if_serial(kernel, capabilities)
             owners = storage.launch_owners(kernel, storage.choose_spills(kernel, capabilities))
         else:
-            kernel = host.run_as_loops(kernel)
+            kernel = after("run threads as loops", host.run_as_loops(kernel))
             kernel, owners = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
-        kernel = settle_hints(kernel, owners, capabilities)
+        kernel = after("settle hints", settle_hints(kernel, owners, capabilities))
         kernel, added = storage.spill(kernel, owners)
-        kernel = use_tensor_cores(kernel, facts, capabilities)
-        kernel = overlap.overlap_fills(kernel, capabilities)
+        after("spill", kernel)
+        kernel = after("use tensor cores", use_tensor_cores(kernel, facts, capabilities))
+        kernel = after("overlap fills", overlap.overlap_fills(kernel, capabilities))
         checks += limits.check_launch(kernel, facts, capabilities)
         limits.check_memory(kernel, capabilities)
-        kernel = fill_first_thread_axis(kernel, capabilities)
+        kernel = after("order thread axes", fill_first_thread_axis(kernel, capabilities))
         workspaces += added
         if expressions(kernel.body) != simplified:
-            kernel = replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts)))
+            kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts))))
         kernels.append(kernel)
     return bind_parameters(replace(program, kernels=tuple(kernels), checks=tuple(checks), workspaces=tuple(workspaces)))
 
@@ -74,16 +76,16 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
     kernels, bounds = [], []
     for kernel in program.kernels:
         known = kernel_facts(kernel, facts)
-        kernel = expand_atomics(kernel, capabilities)
-        kernel = represent(kernel)
-        kernel = replace(kernel, body=simplify.body(kernel.body, known))
-        kernel = partition(kernel, known, simplify, capabilities)
-        kernel = vectorize(kernel, known, simplify, capabilities)
+        kernel = after("expand atomics", expand_atomics(kernel, capabilities))
+        kernel = after("flatten", represent(kernel))
+        kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
+        kernel = after("partition", partition(kernel, known, simplify, capabilities))
+        kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
         bounds += index_width.index_bounds(kernel, known, repeats)
-        kernel = overlap.copy_asynchronously(kernel, capabilities)
-        kernel = mark_exact_operations(kernel, known)
-        kernel = keep_rolled(kernel, capabilities)
-        kernels.append(kernel if capabilities.has_blocks else host.form_team(kernel))
+        kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel, capabilities))
+        kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))
+        kernel = after("keep loops rolled", keep_rolled(kernel, capabilities))
+        kernels.append(kernel if capabilities.has_blocks else after("form a team", host.form_team(kernel)))
     program = storage.share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))
     return program, index_width.largest(bounds, facts)
 
@@ -95,12 +97,14 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
     arithmetic = Arithmetic(index_type, capabilities)
     masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages, capabilities.needs_precise), []
     for kernel in program.kernels:
-        kernel = parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type)
-        kernel = kernel if capabilities.has_c_library else library.answer_calls(kernel, program.imports)
-        kernel = kernel if capabilities.has_pointers else arrays.without_pointers(kernel, capabilities, index_type)
-        kernel = arithmetic.kernel(kernel)
-        kernel = replace(kernel, body=map_expressions(kernel.body, masks))
-        kernel = sequencer.kernel(kernel)
+        kernel = after("pass sizes", parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type))
+        if not capabilities.has_c_library:
+            kernel = after("supply math functions", library.answer_calls(kernel, program.imports))
+        if not capabilities.has_pointers:
+            kernel = after("remove pointers", arrays.without_pointers(kernel, capabilities, index_type))
+        kernel = after("spell arithmetic", arithmetic.kernel(kernel))
+        kernel = after("make masks", replace(kernel, body=map_expressions(kernel.body, masks)))
+        kernel = after("sequence", sequencer.kernel(kernel))
         kernels.append(replace(kernel, bindings=(*kernel.bindings, Binding(flags, faults))))
     program = bind_parameters(replace(program, kernels=tuple(kernels), faults=faults if faults.messages else None))
     kernels = [parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels]

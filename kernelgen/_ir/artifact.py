@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from kernelgen._ir.expr import Expr
 from kernelgen._ir.program import Program
@@ -32,3 +33,5 @@ class Artifact:
     largest_index: Expr | None
     # Generates the variant with 64-bit indices.
     make_wide: Callable[[], Variant]
+    # The `_build.Recipe` that `explain` follows. A loaded library has none.
+    recipe: Any = None

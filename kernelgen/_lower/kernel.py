@@ -15,6 +15,7 @@ from kernelgen._ir.expr import Expr
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Allocate, Body, For, Stmt
 from kernelgen._ir.walk import map_statements, nesting, substitute_in, used_buffers
+from kernelgen._ir.watch import after
 from kernelgen._lower.barriers import place_barriers
 from kernelgen._lower.bounds import KernelBounds, StageBounds
 from kernelgen._lower.imperative import check_is_self_contained
@@ -32,7 +33,7 @@ def lower_kernel(root: Site, facts: Facts) -> Kernel:
     bounds = KernelBounds(root, facts)
     origin = root.definition.origin
     pragmas = {pragma.what[0] for site in root.members for pragma in site.plan.pragmas}
-    kernel = Kernel("", (), bounds.axes, _nests(bounds), origin, bounds.condition)
+    kernel = after("make loops", Kernel("", (), bounds.axes, _nests(bounds), origin, bounds.condition))
     kernel = replace(kernel, has_team="parallel_launch_point" in pragmas, streams_stores="streaming_stores" in pragmas)
     if nesting(kernel.body) > MAX_LOOP_NESTING:
         raise refuse(
@@ -46,8 +47,9 @@ def lower_kernel(root: Site, facts: Facts) -> Kernel:
         if stage.filled_ahead_in
         for buffer in stage.storage.values()
     }
-    kernel = place_barriers(kernel, facts, filled_ahead)
-    return replace(kernel, body=bounds.simplify.body(expand_loops(kernel.body), facts), labels=_labels(bounds))
+    kernel = after("place barriers", place_barriers(kernel, facts, filled_ahead))
+    body = bounds.simplify.body(expand_loops(kernel.body), facts)
+    return after("unroll and simplify", replace(kernel, body=body, labels=_labels(bounds)))
 
 
 def _nests(bounds: KernelBounds) -> Body:
