@@ -47,9 +47,18 @@ def operator(node: Op, args: Sequence[Expr]) -> Expr | None:
     if node.name == EXACT + "truncmod" and node.dtype.kind == "int":
         a, b = (make.cast(arg, DType("int", max(node.dtype.bits, 32))) for arg in args)
         return make.cast(Op("sub", a.dtype, a, Op("mul", a.dtype, Op("truncdiv", a.dtype, a, b), b)), node.dtype)
-    if node.name in (EXACT + "min", EXACT + "max") and node.dtype.is_float:
-        return make.select(make.op("lt" if node.name == EXACT + "min" else "gt", *args), *args)
+    # Mesa 22.3's OpenGL also crashes on the maximum of a minimum of 64-bit integers.
+    is_long = node.name in ("min", "max") and args[0].dtype.is_integer and args[0].dtype.bits == 64
+    if is_long or (node.name in (EXACT + "min", EXACT + "max") and node.dtype.is_float):
+        return make.select(make.op("lt" if node.name.endswith("min") else "gt", *args), *args)
     return None
+
+
+def _rounded(name: str, x: Value) -> Value:
+    """Mesa's OpenGL rounds a double in several steps, which lose the sign of a zero, and spoil a large odd number."""
+    unit = x.like(2.0**52).where(x < 0, -(2.0**52))
+    whole = (x + unit - unit).where(x.apply("abs") > 2.0**52 - 0.5, x) if name == "rint" else x.apply(EXACT + name)
+    return whole.where(whole.equals(0), x * 0)
 
 
 def _exp10(x: Value) -> Value:
@@ -239,6 +248,8 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Value]]] = {
 def helper(name: str, dtype: DType) -> Helper | None:
     if name == "fmod":
         return "remainder", _fmod
+    if name in ("ceil", "trunc", "rint") and dtype.bits == 64:
+        return elementary.on_values(name, functools.partial(_rounded, name))
     if name in _FUNCTIONS:
         return elementary.on_values(*_FUNCTIONS[name])
     return None if name == "abs" else elementary.helper(name, dtype, has_float64=False)
