@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint bench cuda-test oclgrind-test tune-test gpu-check
+.PHONY: demo test fuzz lint bench cuda-test oclgrind-test vulkan-test opengl-test tune-test gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -45,6 +45,18 @@ oclgrind-test: $(call extras,test)
 
 tune-test: $(call extras,test dask)
 	$(PYTEST) --with dask --with long-tuning -m needs tests/tune
+
+# Most of these tests' time is llvmpipe's LLVM, which this spares its optimiser.
+SHADER_PYTEST = GALLIVM_PERF=nopt $(PYTEST) $(WORKERS) -m "on_target or needs"
+SHADER_TESTS ?= tests/shaders tests/conformance
+
+# Needs a Vulkan driver, glslang and the validation layers.
+vulkan-test: $(call extras,test vulkan)
+	$(SHADER_PYTEST) --target vulkan --with vulkan-layers $(SHADER_TESTS)
+
+# Needs an OpenGL driver with EGL.
+opengl-test: $(call extras,test opengl)
+	$(SHADER_PYTEST) --target opengl $(SHADER_TESTS)
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
 gpu-check: $(call extras,torch test nvrtc sass cuda)

@@ -12,8 +12,11 @@ from tests.properties.legal import LegalSchedule
 from tests.properties.script import Script, listed
 
 RIGHT, REFUSED, TOO_LONG = "right", "refused", "too long to run"
+LACKING = "beyond the device"
 WRONG, CRASHED, REFUSED_THOUGH_LEGAL = FAILURES = "wrong", "crashed", "refused though legal"
 
+# What a device with shaders may lack, whatever the schedule.
+_LACKS = ("which the target does not have", "but the target can pass only", "cut this kernel's loops short")
 _MOST_STEPS, _MOST_SIMULATED_STEPS = 1_000_000, 15_000
 
 
@@ -60,6 +63,8 @@ def _write(script, choices, is_legal):
 
 
 def _verdict(error, is_legal):
+    if isinstance(error, kg.CompileError | kg.DeviceError) and any(words in str(error) for words in _LACKS):
+        return LACKING
     # A limit on a symbolic extent can be checked only at the call.
     exceeds_limit = isinstance(error, kg.ArgumentError) and "the target's limit" in str(error)
     if exceeds_limit or isinstance(error, kg.ScheduleError):

@@ -15,7 +15,7 @@ from unittest import mock
 
 from tests.cuda_double.attach import LIBRARY_VARIABLE
 from tests.cuda_double.build import HERE, build_driver
-from tests.properties.cases import CRASHED, FAILURES, REFUSED, RIGHT, TOO_LONG, Result, run_case
+from tests.properties.cases import CRASHED, FAILURES, LACKING, REFUSED, RIGHT, TOO_LONG, Result, run_case
 from tests.properties.choices import Choices, shrink
 
 
@@ -96,6 +96,8 @@ def run_target(target, count, options):
             if result.verdict != TOO_LONG:
                 break
             replaced.append(number)
+        if result.verdict == LACKING:
+            print(f"{target}, case {number}: {' '.join(result.symptom.split())}", flush=True)
         if result.verdict in FAILURES:
             # Shrinking is slow, so only the first failure of each kind gets it.
             if kind_of_failure(result) not in seen and not result.symptom.startswith("No answer"):
@@ -124,6 +126,8 @@ def run_target(target, count, options):
 
 def summary(target, tally):
     counts = [f"{tally[True, verdict] + tally[False, verdict]:,} {verdict}" for verdict in (RIGHT, *FAILURES)]
+    if lacking := tally[True, LACKING] + tally[False, LACKING]:
+        counts.append(f"{lacking:,} {LACKING}")
     refused, arbitrary = tally[False, REFUSED], sum(count for (is_legal, _), count in tally.items() if not is_legal)
     return (
         f"{target}: {tally.total():,} schedules: {', '.join(counts)}; {refused:,} refused, which is "
