@@ -78,7 +78,12 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
     analysis, groups = _groups(s, sizes)
     context = Context(analysis, decisions, constants)
     for position, group in enumerate(groups):
-        dispatch.schedule_kernel(s, Kernel(group, context, f"kernel{position}"))
+        name = f"kernel{position}"
+        if group.members and not decisions.choose(f"{name}.fused", 1, [0, 1]):
+            for number, unit in enumerate(reversed(group.units)):
+                dispatch.schedule_kernel(s, Kernel(Group.of(unit), context, f"{name}.alone{number}"))
+        else:
+            dispatch.schedule_kernel(s, Kernel(group, context, name))
 
 
 def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:

@@ -39,7 +39,14 @@ def schedule_elements(part: Part) -> None:
     elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
         pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
         outer += pieces
-    part.spread(outer, [row])
+    is_long = part.tile is None and not part.kernel._is_helper and row.extent >= 4 * lanes
+    if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", 1, [1, 2, 4])) > 1:
+        # Rows that advance together keep more reads in flight, and share those of a stencil.
+        (outer[-1], rows), (vectors, row) = split(part.stage, outer[-1], count), split(part.stage, row, 2 * lanes)
+        part.spread(outer, [vectors, rows, row])
+        part.stage.unroll(rows.var)
+    else:
+        part.spread(outer, [row])
     part.stage.vectorize(row.var)
 
 
