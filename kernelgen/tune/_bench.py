@@ -28,6 +28,8 @@ from kernelgen.tune._recipe import Json, Recipe
 
 # A call that takes longer than the first of these is a sample by itself. Shorter ones are repeated for the second.
 _LONG_CALL_SECONDS, _SAMPLE_SECONDS = 0.03, 0.004
+# A model's kernels take turns, and each has a default and four finalists.
+_KEPT_RIGS, _KEPT_RUNNERS = 12, 5
 
 # What runs in each call, and what runs once before.
 Built = tuple[Module, Module | None]
@@ -39,6 +41,8 @@ class Rig:
     def __init__(self, oracle: Oracle, where: Device) -> None:
         self.oracle, self.device, self.has_witness = oracle, where, False
         self._arrays = {buffer: nd.empty(shape, str(buffer.dtype), where) for buffer, shape in oracle.shapes.items()}
+        # Those that have passed the check.
+        self.runners: MemoryCache[Runner] = MemoryCache(_KEPT_RUNNERS)
         recipe = oracle.recipe
         self.args = [self._arrays[a._buffer] if isinstance(a, Tensor) else recipe.values[a._node] for a in recipe.args]
 
@@ -103,9 +107,7 @@ class Bench:
 
     def __init__(self) -> None:
         self._modules: MemoryCache[Built] = MemoryCache(8)
-        self._rigs: MemoryCache[Rig] = MemoryCache(4)
-        # Those that have passed the check.
-        self._runners: MemoryCache[Runner] = MemoryCache(6)
+        self._rigs: MemoryCache[Rig] = MemoryCache(_KEPT_RIGS)
         self._entered: list[Runner] = []
 
     def describe(self, target: Json, device_id: int) -> Json:
@@ -139,16 +141,16 @@ class Bench:
 
     def enter(self, position: int, standard: str, recipe: Json, target: Json, afresh: bool) -> bool:
         """Compiles and checks a candidate for the next rounds. Tells whether NumPy could evaluate its definition."""
-        key, rig = (standard, short_digest([recipe, target])), self._rig(standard)
-        runner = self._runners.get(key)
-        if runner is None or runner.rig is not rig or afresh:
+        key, rig = short_digest([recipe, target]), self._rig(standard)
+        runner = rig.runners.get(key)
+        if runner is None or afresh:
             runner = Runner(self._module(recipe, target), rig)
             try:
                 rig.check(runner)
             except BaseException:
-                self._runners = MemoryCache(6)  # so the next check loads the inputs again
+                rig.runners = MemoryCache(_KEPT_RUNNERS)  # so the next check loads the inputs again
                 raise
-        self._entered[position:] = [self._runners.put(key, runner)]
+        self._entered[position:] = [rig.runners.put(key, runner)]
         return rig.oracle.has_reference
 
     def time(self, first: int) -> list[float]:

@@ -138,9 +138,17 @@ def test_a_file_that_is_no_log_is_left_alone(log):
 
 
 def test_a_later_run_overturns_a_choice(log):
-    log.write_text(TEXT)
-    result = tune(square, X, trials=1, log=log, executor=Scripted(lambda recipe: 1e-3))
+    first = Scripted(lambda recipe: 1 + (recipe == first.measured[0]["entries"][0]["recipe"]))
+    assert tune(square, X, trials=2, log=log, executor=first).speedup == 2 and calls_of(log) != calls_of(None)
+    result = tune(square, X, trials=1, log=log, executor=Scripted(lambda recipe: 1))
     assert result.speedup == 1 and calls_of(log) == calls_of(None)
+
+
+def test_trials_beside_an_older_default_are_not_resumed(log):
+    log.write_text(changed(baseline="0"))
+    with pytest.warns(KernelgenWarning, match="3 trials of square were timed beside another default"):
+        result = tune(square, X, trials=1, log=log, executor=Scripted(lambda recipe: 1))
+    assert [trial.is_resumed for trial in result.trials] == [False]
 
 
 def test_a_rules_own_code_stays_out_of_the_log(log):
