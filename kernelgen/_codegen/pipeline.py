@@ -19,6 +19,7 @@ from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
 from kernelgen._codegen.launch import fill_first_thread_axis, spread_parallel_loops, warn_if_serial
 from kernelgen._codegen.masks import Masks
+from kernelgen._codegen.panels import prefetch_panels
 from kernelgen._codegen.partition import partition
 from kernelgen._codegen.representation import represent
 from kernelgen._codegen.sequence import Sequencer
@@ -81,6 +82,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
+        kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         bounds += index_width.index_bounds(kernel, known, repeats)
         kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel, capabilities))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))

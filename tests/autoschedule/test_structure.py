@@ -80,6 +80,11 @@ def test_a_register_tile_nearly_fills_the_vector_unit(target, lanes, registers):
     assert registers * 0.7 <= vectors < registers
 
 
+def test_only_the_widest_tiles_prefetch_their_panels():
+    sources = [built(target, lambda x, y: x @ y, (96, 200), (200, 192)).get_source() for target in (AVX2, AVX512)]
+    assert ["prefetch" in source for source in sources] == [False, True]
+
+
 def calls_to_build(step, depth):
     profile = cProfile.Profile()
     profile.runcall(lambda: built(AVX2, repeated(step, depth), (256, 256)))
