@@ -139,8 +139,13 @@ class Bench:
                 with contextlib.suppress(CompileError, ScheduleError, WrongError):
                     rig.adopt_witness(Runner(self._module(recipe, target), rig))
 
-    def enter(self, position: int, standard: str, recipe: Json, target: Json, afresh: bool) -> bool:
-        """Compiles and checks a candidate for the next rounds. Tells whether NumPy could evaluate its definition."""
+    def vouch(self, standard: str) -> Json:
+        """Whether NumPy could evaluate a definition, and whether some schedule of it has passed."""
+        rig = self._rig(standard)
+        return {"has_reference": rig.oracle.has_reference, "has_witness": rig.has_witness}
+
+    def enter(self, position: int, standard: str, recipe: Json, target: Json, afresh: bool) -> None:
+        """Compiles and checks a candidate for the next rounds."""
         key, rig = short_digest([recipe, target]), self._rig(standard)
         runner = rig.runners.get(key)
         if runner is None or afresh:
@@ -151,7 +156,6 @@ class Bench:
                 rig.runners = MemoryCache(_KEPT_RUNNERS)  # so the next check loads the inputs again
                 raise
         self._entered[position:] = [rig.runners.put(key, runner)]
-        return rig.oracle.has_reference
 
     def time(self, first: int) -> list[float]:
         """One sample of each candidate that has been entered, starting with one of them."""

@@ -89,8 +89,10 @@ class Machine:
             raise Failure("elsewhere")
         else:
             for position, entry in enumerate(job["entries"]):
-                answer["position"] = position
-                answer["has_reference"] = self._enter(worker, job, position, entry)
+                answer.update(position=position, has_witness=False)
+                answer.update(self._study(worker, job, entry["standard"]))
+                entered = {"position": position, "standard": entry["standard"]["id"], "recipe": entry["recipe"]}
+                worker.ask(job["timeout"], "enter", **entered, **_pick(job, "target", "afresh"))
 
     def _time(self, worker: Worker, job: Json) -> list[list[float]]:
         rounds, samples, start = Rounds(*job["rounds"]), list[list[float]](), time.perf_counter()
@@ -98,8 +100,8 @@ class Machine:
             samples.append(worker.ask(job["timeout"] * len(job["entries"]), "time", first=len(samples)))
         return samples
 
-    def _enter(self, worker: Worker, job: Json, position: int, entry: Json) -> Any:
-        standard, seconds = entry["standard"], job["timeout"]
+    def _study(self, worker: Worker, job: Json, standard: Json) -> Any:
+        seconds = job["timeout"]
         common = {"standard": standard["id"], "target": job["target"]}
         if not worker.ask(seconds, "holds", standard=standard["id"]):
             if standard["has_examples"] and "examples" not in job:
@@ -109,7 +111,7 @@ class Machine:
                 _PATIENT_SECONDS, "study", examples, recipe=standard["recipe"], device_id=job["device_id"], **common
             )
             worker.ask(2 * seconds, "witness", recipes=standard["witnesses"], **common)
-        return worker.ask(seconds, "enter", position=position, recipe=entry["recipe"], afresh=job["afresh"], **common)
+        return worker.ask(seconds, "vouch", standard=standard["id"])
 
     @contextlib.contextmanager
     def _worker(self) -> Iterator[Worker]:

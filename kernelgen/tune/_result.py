@@ -120,7 +120,8 @@ class Result:
         resumed = sum(trial.is_resumed for trial in counted)
         earlier = f", {resumed} of them from the log," * bool(resumed)
         lines = [f"{len(counted)} trials{earlier} in {self.elapsed:.0f} s on {self.device}."]
-        lines += map(_describe_kernel, self.kernels)
+        defaults = {trial.kernel: trial for trial in reversed(self.trials)}
+        lines += [_describe_kernel(kernel, defaults[kernel.name].outcome == "ok") for kernel in self.kernels]
         if len(self.kernels) > 1 or self.untimed:
             lines.append(f"Together: {self.speedup:.2f}x. {self.untimed} other kernels were not timed.")
         return "\n".join([*lines, *describe_failures(self.trials)])
@@ -135,13 +136,14 @@ def describe_failures(trials: Sequence[Trial]) -> list[str]:
     return ["Not timed:", *lines] if lines else []
 
 
-def _describe_kernel(kernel: KernelResult) -> str:
+def _describe_kernel(kernel: KernelResult, has_default: bool) -> str:
     def shown(seconds: float) -> str:
         return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.4g} us"
 
     name = kernel.name + f" ({kernel.count} times)" * (kernel.count > 1)
     caveat = " NumPy cannot evaluate it, so candidates were checked against the default."
     caveat *= not kernel.is_checked_by_definition
+    caveat += " The first candidate that worked stands in for the default, which failed." * (not has_default)
     if kernel.speedup == 1:
         return f"{name}: the default stays, at {shown(kernel.seconds)}.{caveat}"
     before = shown(kernel.seconds * kernel.speedup)

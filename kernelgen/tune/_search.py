@@ -138,6 +138,8 @@ class Search:
             if answer.get("position", len(beside)) < len(beside):
                 self._yardstick = (self.baseline or beside[0], 1.0)
                 answer = {"outcome": "lost", "detail": f"What it was to be timed beside failed. {answer['detail']}"}
+            elif answer.get("has_witness") and answer["has_reference"]:  # only its schedule is at fault
+                self._standards.setdefault(candidate.signature, entries[-1]["standard"])
             return self._report(self._record(candidate.knobs, answer["outcome"], **known), answer["detail"])
         samples = answer["samples"]
         seconds, speedup = _statistics.seconds(samples, -1), _statistics.speedup(samples, -1) * scale
@@ -210,7 +212,7 @@ class Search:
         self.baseline, self._yardstick, self.default_seconds = baseline, (baseline, 1.0), seconds
 
     def _entry(self, candidate: Candidate) -> Json:
-        """It is held to the definition of the first candidate that took the same arguments and worked."""
+        """It is held to the definition of the first candidate that took the same arguments."""
         standard = self._standards.get(candidate.signature) or {
             "id": short_digest([candidate.recipe, self.space.examples_id]),
             "recipe": candidate.recipe,

@@ -38,8 +38,9 @@ def test_planted_candidates_neither_win_nor_stop_the_run(pool, log):
 
 
 def test_a_wrong_default_of_a_template_is_replaced(pool):
-    result = tune(planted(["wrong", "fast"]), trials=5, executor=pool)
-    assert (result.best.knobs, result.failures) == ({"kind": "fast"}, {"wrong": 1})
+    result = tune(planted(["wrong", "other", "fast"]), trials=5, search="grid", executor=pool)
+    assert (result.best.knobs, result.failures) == ({"kind": "fast"}, {"wrong": 2})
+    assert "stands in for the default" in str(result)
     with pytest.raises(kg.ScheduleError, match=r"no candidate works(.|\n)*2 wrong"):
         tune(planted(["wrong", "lazy"]), trials=5, executor=pool)
 
