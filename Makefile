@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint bench cuda-test oclgrind-test vulkan-test opengl-test tune-test gpu-check
+.PHONY: demo test fuzz lint bench cuda-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -57,6 +57,14 @@ vulkan-test: $(call extras,test vulkan)
 # Needs an OpenGL driver with EGL.
 opengl-test: $(call extras,test opengl)
 	$(SHADER_PYTEST) --target opengl $(SHADER_TESTS)
+
+# Downloads two models from Hugging Face.
+onnx-test: $(call extras,$(OPENCL_EXTRA) test models)
+	OMP_WAIT_POLICY=passive $(PYTEST) $(WORKERS) --with models -m needs tests/onnx
+	$(BIN)/python -m tests.onnx.conformance --every 7
+
+onnx-conformance: $(call extras,test)
+	$(BIN)/python -m tests.onnx.conformance
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
 gpu-check: $(call extras,torch test nvrtc sass cuda)

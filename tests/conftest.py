@@ -15,6 +15,7 @@ TOOLS = (
     "cuda-double",
     "dask",
     "long-tuning",
+    "models",
     "nvcc",
     "nvrtc",
     "oclgrind",

@@ -14,6 +14,7 @@ from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.simplify import simplify
 from kernelgen._ir import make
 from kernelgen._ir.program import Check
+from kernelgen._ir.walk import postorder
 from kernelgen._origin import user_origin
 from kernelgen._tensor import promote
 from kernelgen._tensor.constants import constant
@@ -90,7 +91,8 @@ class Call:
         """The one size that both must be."""
         if not same(a, b):
             self.require(a, "eq", b, f"{what} must be equal, but are {{0}} and {{1}}.")
-        return b if is_known(b) else a
+        # The simpler one, since what follows is proved and compiled with it.
+        return b if is_known(b) else min(a, b, key=lambda size: len(list(postorder([index(size)]))))
 
     def broadcast(self, *shapes: Sequence[Size]) -> Shape:
         """NumPy's broadcasting. A symbolic size never counts as 1."""

@@ -97,7 +97,7 @@ def _cbrt(x: Any) -> Any:
     return te.copysign(te.if_then_else(te.all(size > 0, te.isfinite(size)), refined, size), x)
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
+def logaddexp_of(a: Any, b: Any) -> Any:
     return te.if_then_else(a == b, (0.5 * a + 0.5 * b) + math.log(2), te.max(a, b) + te.log1p(te.exp(-te.abs(a - b))))
 
 
@@ -203,7 +203,7 @@ deg2rad = _library("deg2rad", lambda x: x * (math.pi / 180))
 rad2deg = _library("rad2deg", lambda x: x * (180 / math.pi))
 atan2, hypot = _binary("atan2", te.atan2, in_floats), _binary("hypot", te.hypot, in_floats)
 copysign, nextafter = _binary("copysign", te.copysign, in_floats), _binary("nextafter", te.nextafter)
-logaddexp = _binary("logaddexp", _logaddexp, in_floats)
+logaddexp = _binary("logaddexp", logaddexp_of, in_floats)
 
 # NumPy's other spellings.
 absolute, true_divide, mod, pow, bitwise_not = abs, divide, remainder, power, invert

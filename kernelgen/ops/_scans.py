@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,15 @@ from kernelgen.ops._elementwise import converted, where
 from kernelgen.ops._indexing import take_along_axis
 from kernelgen.ops._joining import padded
 from kernelgen.ops._launch import around, is_for_cpu, work_items
+from kernelgen.ops._math import logaddexp_of
 from kernelgen.ops._reductions import identity_of, product_of
 from kernelgen.ops._shapes import flip, ravel
 from kernelgen.ops._sizes import ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy
 
 # How often an axis of symbolic size is cut up. One work-item scans what is then left.
 _SYMBOLIC_LEVELS = 2
+
+_log_sum = te.comm_reducer(logaddexp_of, lambda dtype: te.const(-math.inf, dtype), "log_sum")
 
 
 def _scan(call: Call, reducer: Callable[..., Any], x: Tensor, axis: int, result: DType, level: int = 0) -> Tensor:
@@ -112,6 +116,12 @@ def cumprod(
 ) -> Tensor:
     """The running product, with the arguments of `cumsum`."""
     return _running("cumprod", product_of, x, axis, dtype, exclusive, reverse)
+
+
+def logcumsumexp(x: Tensor, axis: int) -> Tensor:
+    """`log(cumsum(exp(x)))`, without overflow, for imported models. It has no gradient."""
+    call = Call("logcumsumexp")
+    return _scan(call, _log_sum, call.tensor(x), call.axis(axis, x.ndim), types.floating(types.type_of(x)))
 
 
 def cummax(x: object, axis: int | None = None) -> Tensor:

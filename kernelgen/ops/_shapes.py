@@ -11,6 +11,7 @@ from kernelgen.ops._sizes import (
     Shape,
     Size,
     broadcast_read,
+    exact_quotient,
     flatten,
     greatest,
     inserted,
@@ -78,7 +79,8 @@ def _quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
             below.append(divisor)
         else:
             del above[match]
-    return tidy(product(above) // product(below), factors)
+    whole = exact_quotient(product(above), product(below))
+    return tidy(product(above) // product(below) if whole is None else whole, factors)
 
 
 def ravel(x: object) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._arith.facts import Facts
+from kernelgen._arith.poly import Poly
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INT64
 from kernelgen._ir import make
@@ -63,6 +64,14 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def product(sizes: Iterable[Size]) -> Size:
     return tidy(math.prod(sizes))
+
+
+def exact_quotient(above: Size, below: Size) -> Size | None:
+    """If `below` is a factor. Unlike `above // below`, it has the other factor's value where `below` is zero."""
+    if not (divisor := Poly.of(index(below))).terms:
+        return None
+    quotient, rest = Poly.of(index(above)).divide(divisor)
+    return None if rest.terms else _size(quotient.expr())
 
 
 def least(a: Size, b: Size) -> Size:

@@ -91,7 +91,7 @@ class BackendRep(base.BackendRep):
     def _import(self, arrays: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
         shapes = {name: array.shape for name, array in arrays.items()}
         try:
-            types = InputTypes(self._source.model.graph.input, list(arrays), shapes, None, shares_names=False)
+            types = InputTypes(self._source.model.graph.input, list(arrays), shapes, None)
         except DefinitionError as error:
             raise ArgumentError(str(error)) from None
         while True:
@@ -108,6 +108,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether this machine has the device."""
         try:
             return device_of(*_parse_device(device)).exist
         except KernelgenError:
@@ -120,6 +121,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", target: Any = None, **kwargs: Any) -> BackendRep:
+        """Reads a model, given as for `from_onnx`, and refuses the operators that are unsupported."""
         source, (usual, device_id) = read(model), _parse_device(device)
         if refusals := _survey(source):
             raise refusals.error()

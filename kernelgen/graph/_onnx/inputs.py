@@ -44,20 +44,15 @@ def declared_dtype(info: onnx.ValueInfoProto) -> str:
 
 
 class InputTypes:
-    """`shape` and `dtype` are as for `from_onnx`. With `shares_names`, dimensions of one name have one size."""
+    """`shape` and `dtype` are as for `from_onnx`."""
 
-    def __init__(
-        self,
-        inputs: Sequence[onnx.ValueInfoProto],
-        required: Sequence[str],
-        shape: Any,
-        dtype: Any,
-        shares_names: bool = True,
-    ) -> None:
+    def __init__(self, inputs: Sequence[onnx.ValueInfoProto], required: Sequence[str], shape: Any, dtype: Any) -> None:
         self._declared = {info.name: declared_shape(info) for info in inputs}
         self._dtype = dtype
         self._sizes: dict[str, Size] = {}
         self._given: dict[str, list[Size | None]] = {}
+        # For each named dimension, the sizes that it has in the shapes that are given.
+        self._implied: dict[str, list[Size]] = {}
         if shape is not None and not isinstance(shape, Mapping):
             if len(required) != 1:
                 raise DefinitionError(f"shape= must be a dict, since the model's inputs are {_listed(required)}.")
@@ -65,12 +60,17 @@ class InputTypes:
         names = list(dict.fromkeys(d for dims in self._declared.values() for d in dims or () if isinstance(d, str)))
         for name, given in (shape or {}).items():
             if name in self._declared and (name not in names or hasattr(given, "__iter__")):
-                self._bind_input(name, given, shares_names)
+                self._bind_input(name, given)
             elif name in names:
                 self._bind_dimension(name, self._size(given, name))
             else:
                 dimensions = f", and their dimensions are named {_listed(names)}" if names else ""
                 raise DefinitionError(f"shape= names {name!r}, but the inputs are {_listed(required)}{dimensions}.")
+        # Exporters give one name to sizes that may differ, so inputs whose shapes are given need not agree.
+        for name, (first, *others) in self._implied.items():
+            if name in self._sizes or all(same(first, other) for other in others):
+                for size in (first, *others):
+                    self._bind_dimension(name, size)
         for name in dtype if isinstance(dtype, Mapping) else ():
             if name not in self._declared:
                 raise DefinitionError(f"dtype= names {name!r}, but the inputs are {_listed(required)}.")
@@ -91,7 +91,7 @@ class InputTypes:
             raise DefinitionError(f"shape= gives {what!r} the size {given!r}. Use an integer, a name or None.")
         return None if size == -1 else size
 
-    def _bind_input(self, name: str, given: Any, shares_names: bool) -> None:
+    def _bind_input(self, name: str, given: Any) -> None:
         if isinstance(given, str) or not hasattr(given, "__iter__"):
             raise DefinitionError(f"The shape of the input {name!r} must be a tuple, not {given!r}.")
         sizes = self._given[name] = [self._size(size, name) for size in given]
@@ -103,8 +103,8 @@ class InputTypes:
         ):
             raise DefinitionError(f"The input {name!r} is given the shape {tuple(given)}, but has {tuple(declared)}.")
         for own, size in zip(declared, sizes, strict=True):
-            if isinstance(own, str) and shares_names:
-                self._bind_dimension(own, size)
+            if isinstance(own, str) and size is not None:
+                self._implied.setdefault(own, []).append(size)
 
     def _bind_dimension(self, name: str, size: Size | None) -> None:
         if size is not None and not same(self._sizes.setdefault(name, size), size):

@@ -10,6 +10,7 @@ from kernelgen import graph
 from kernelgen._dtype import parse_dtype
 from kernelgen.graph._onnx.definitions import opsets_of
 from kernelgen.graph._onnx.folding import MOST_ELEMENTS
+from kernelgen.graph._onnx.idioms import restore_operators
 from kernelgen.graph._onnx.inputs import InputTypes
 from kernelgen.graph._onnx.ordering import initializer_names
 from kernelgen.graph._onnx.reading import Array, Source
@@ -38,7 +39,8 @@ def convert(
 ) -> tuple[Any, dict[str, Array]]:
     """The module, and the values of its parameters. The inputs that are `fixed` become constants."""
     main, walk = source.model.graph, Walk(source)
-    values, declared = walk.initializers(main), {info.name for info in main.input}
+    # Before IR version 4, every initializer had to be listed as an input.
+    values, declared = walk.initializers(main), {info.name for info in main.input if source.model.ir_version >= 4}
     inputs, weights = [], {}
     for info in main.input:
         if fixed and info.name in fixed:
@@ -63,7 +65,7 @@ def convert(
     opsets = opsets_of(source.model) | ({} if opset is None else {"": opset})
     names = [info.name for info in main.output]
     results = walk.run(main.node, names, Scope(ChainMap(values), opsets, {}))
-    body = _body(walk, names, results)
+    body = restore_operators(_body(walk, names, results))
     used = {variable.name_hint for variable in graph.free_vars(body)}
     weights = {name: value for name, value in weights.items() if name in used}
     function = graph.Function([*inputs, *(value.expression for value in weights.values())], body)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from kernelgen import graph
+from kernelgen import graph, ops
 from kernelgen._origin import user_origin
 from kernelgen.errors import DefinitionError
+from kernelgen.graph._folding import fold_constants
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.symbolic import Ratio
 from kernelgen.graph._onnx.values import Known, Value
@@ -81,11 +82,13 @@ class Node:
 
 
 def known_items(value: Value, what: str) -> list[Any]:
-    if not isinstance(value, Known):
-        inputs = [variable.name_hint for variable in graph.free_vars(value)]
+    if isinstance(value, Known):
+        return list(value.array.ravel().tolist())
+    if inputs := [variable.name_hint for variable in graph.free_vars(value)]:
         raise Unsupported(f"{what} is computed at run time, but must be known at import", inputs)
-    items: list[Any] = value.array.ravel().tolist()
-    return items
+    if not isinstance(folded := fold_constants(graph.call(ops.copy, value)), graph.Constant):
+        raise Unsupported(f"{what} is computed from symbolic sizes, which shape= can bind")
+    return list(folded._values.ravel().tolist())
 
 
 def number(item: Any, what: str) -> Any:

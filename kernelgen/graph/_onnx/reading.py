@@ -107,7 +107,8 @@ def _parsed(content: bytes, path: Path | None) -> Source:
         raise FormatError(f"{what} is a Git LFS pointer, and not the model itself. Fetch it with `git lfs pull`.")
     form = path and onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
     try:
-        model = onnx.load_model_from_string(content, form or "protobuf")
+        text = content if form in (None, "protobuf") else content.decode("utf-8-sig")
+        model = onnx.load_model_from_string(text, form or "protobuf")
     except Exception as error:  # each form's parser has errors of its own
         raise FormatError(f"{what} is not an ONNX model, or is damaged or cut short: {error}") from None
     return _checked(Source(model, path), what)

@@ -12,7 +12,7 @@ from kernelgen._arith.simplify import simplify
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, int_value
 from kernelgen._tensor.expression import value_of
-from kernelgen.ops._sizes import Size, index
+from kernelgen.ops._sizes import Size, exact_quotient, index
 
 # With a finer factor, such as 0.7, the model's own rounding to float32 could move a result across a whole number.
 _FINEST_FACTOR = 1024
@@ -70,7 +70,15 @@ def _negative(a: Ratio) -> Ratio:
     return Ratio(a.times(-1), a.below)
 
 
+def _cancelled(a: Ratio, b: Ratio) -> tuple[Ratio, Ratio]:
+    """The same quotient, without a symbolic divisor if that is a factor. A model that divides by zero means nothing."""
+    if int_value(b.above) is None and (whole := exact_quotient(a.size, b.size)) is not None:
+        return Ratio(index(whole), a.below), Ratio(make.index(1), b.below)
+    return a, b
+
+
 def _divide(a: Ratio, b: Ratio) -> Ratio:
+    a, b = _cancelled(a, b)
     if not (divisor := int_value(b.above)):
         raise Inexact
     return Ratio(a.times(b.below if divisor > 0 else -b.below), a.below * abs(divisor))
@@ -93,6 +101,7 @@ def _truncated(above: Expr, below: Expr) -> Expr:
 
 
 def _trunc_divide(a: Ratio, b: Ratio) -> Ratio:
+    a, b = _cancelled(a, b)
     return Ratio(_truncated(a.times(b.below), b.times(a.below)))
 
 

@@ -68,8 +68,10 @@ def _softmax(r: Reducing, dtype: object = None, allows_empty_rows: bool = False)
         return r.x(*i).astype(inner) - (te.max(shift, te.min_value(inner)) if allows_empty_rows else shift)
 
     if name == "log_softmax":
-        total = r.reduce(te.sum, lambda *i: te.exp(shifted(*i)), f"{name}_sum")
-        log = r.finish(lambda *i: te.log(total(*i)), f"{name}_log")
+        # The greatest powers, which are 1, are counted apart, so that the others are not lost beside them.
+        ones = r.reduce(te.sum, lambda *i: (shifted(*i) == 0).astype(inner), f"{name}_ones")
+        rest = r.reduce(te.sum, lambda *i: te.exp(shifted(*i)) - (shifted(*i) == 0).astype(inner), f"{name}_sum")
+        log = r.finish(lambda *i: te.log1p(ones(*i) - 1 + rest(*i)), f"{name}_log")
         return r.call.compute(r.shape, lambda *i: (shifted(*i) - r.at(log, i)).astype(result))
     powers = r.call.compute(r.shape, lambda *i: te.exp(shifted(*i)), f"{name}_exp")
     total = r.reduce(te.sum, powers, f"{name}_sum")

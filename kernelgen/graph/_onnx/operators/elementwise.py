@@ -72,7 +72,9 @@ def _power(node: Node, base: Value, exponent: Value) -> Value:
     is_literal = is_constant(exponent) and exponent.array.size == 1 and exponent.ndim <= rank_of(base)
     if is_literal and is_float(base):
         power = float(exponent.array.item())
-        return F.multiply(base, base) if power == 2 else F.sqrt(base) if power == 0.5 else F.power(base, power)
+        if power == 2 or (power == 3 and base.dtype == "float32"):
+            return functools.reduce(F.multiply, [base] * int(power))
+        return F.sqrt(base) if power == 0.5 else F.power(base, power)
     if base.dtype != exponent.dtype:
         common = "float64" if "64" in base.dtype + exponent.dtype or not is_float(base) else "float32"
         common = common if is_float(base) or is_float(exponent) else base.dtype

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from kernelgen.graph._onnx.folding import F, along, cast, scalar
 from kernelgen.graph._onnx.node import Node, converts
+from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Known, Value, is_constant, is_float, rank_of, shape_of
-from kernelgen.ops._sizes import Size, product, replaced, same
+from kernelgen.ops._sizes import Size, product, replaced, same, tidy
 
 
 def positions(shape: Sequence[Size], axis: int) -> Value:
@@ -98,7 +101,31 @@ def _unpool(node: Node, x: Value, indices: Value, output_shape: Value) -> Value:
     (batch, channels, *sizes), taps = shape_of(x), node["kernel_shape"]
     strides, pads = node["strides"] or [1] * len(taps), node["pads"] or [0] * 2 * len(taps)
     spatial = [(n - 1) * strides[d] + taps[d] - pads[d] - pads[d + len(taps)] for d, n in enumerate(sizes)]
-    shape = [batch, channels, *spatial]
-    result = F.reshape(F.scatter(F.zeros([product(shape)], x.dtype), F.ravel(indices), F.ravel(x)), shape)
-    wanted = node.sizes("output_shape") or shape
-    return F.pad(result, [(0, new - old) for old, new in zip(shape, wanted, strict=True)])
+    shape = node.sizes("output_shape") or [batch, channels, *spatial]
+    return F.reshape(F.scatter(F.zeros([product(shape)], x.dtype), F.ravel(indices), F.ravel(x)), shape)
+
+
+@converts("Col2Im")
+def _fold_columns(node: Node, x: Value, image: Value, block: Value) -> Value:
+    sizes, taps = node.sizes("image_shape"), node.numbers("block_shape")
+    rank, batch = len(sizes), shape_of(x)[0]
+    strides, gaps = (node[name] or [1] * rank for name in ("strides", "dilations"))
+    pads = node["pads"] or [0] * 2 * rank
+    padded = [tidy(size + pads[d] + pads[rank + d]) for d, size in enumerate(sizes)]
+    windows = [*taps, *(tidy((size - (taps[d] - 1) * gaps[d] - 1) // strides[d] + 1) for d, size in enumerate(padded))]
+    columns = F.reshape(x, (batch, -1, *windows))
+    shape = shape_of(columns)
+    places = [
+        F.add(F.multiply(positions(shape, 2 + d), gaps[d]), F.multiply(positions(shape, 2 + rank + d), strides[d]))
+        for d in range(rank)
+    ]
+    where = positions(shape, 0), positions(shape, 1), *places
+    whole = F.scatter(F.zeros((*shape[:2], *padded), x.dtype), where, columns, 0, "add")
+    return F.index(whole, (slice(None), slice(None), *(slice(pads[d], pads[d] + n) for d, n in enumerate(sizes))))
+
+
+@converts("NonZero")
+def _nonzero(node: Node, x: Value) -> Value:
+    if not is_constant(x) or not x.ndim:
+        raise Unsupported("the shape of its result depends on data")
+    return Known(np.stack(np.nonzero(x.array)), "int64")

@@ -7,7 +7,9 @@ from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.reading import dtype_of
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Value, is_float, rank_of, shape_of
-from kernelgen.ops._sizes import product, tidy
+from kernelgen.ops._sizes import is_known, product, tidy
+
+_LARGEST_HALF = 65504
 
 
 def widened(x: Value) -> Value:
@@ -49,6 +51,11 @@ def _trailing_axes(node: Node, x: Value) -> tuple[int, ...]:
 def _softmax(node: Node, x: Value) -> Value:
     # Before opset 13, the axes from `axis` on count as one.
     axes = (node.axis(rank_of(x)),) if node.version >= 13 else _trailing_axes(node, x)
+    count = product(shape_of(x)[axis] for axis in axes)
+    if node.operator == "Softmax" and x.dtype == "float16" and is_known(count) and count <= _LARGEST_HALF:
+        # Each step is rounded, as in the specification's body. The sum cannot overflow.
+        powers = F.exp(F.subtract(x, F.max(x, axes, keepdims=True)))
+        return F.divide(powers, F.sum(powers, axes, keepdims=True))
     if node.operator != "Hardmax":
         return (F.nn.softmax if node.operator == "Softmax" else F.nn.log_softmax)(x, axes if axes[1:] else axes[0])
     sizes = [size if d in axes else 1 for d, size in enumerate(shape_of(x))]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kernelgen import graph
 from kernelgen.graph._onnx.folding import F, cast
 from kernelgen.graph._onnx.node import Node, converts
-from kernelgen.graph._onnx.values import Value, is_float, rank_of
+from kernelgen.graph._onnx.values import Value, expression_of, is_float, rank_of
+from kernelgen.ops._scans import logcumsumexp
 
 
 def _in_floats(x: Value) -> Value:
@@ -45,6 +47,11 @@ def _position(node: Node, x: Value) -> Value:
 def _running(node: Node, x: Value, axis: Value) -> Value:
     scan, (along,) = F.cumsum if node.operator == "CumSum" else F.cumprod, node.numbers("axis")
     return scan(x, along, x.dtype, exclusive=bool(node["exclusive"]), reverse=bool(node["reverse"]))
+
+
+@converts("LogCumSumExp")
+def _running_log_sum(node: Node, x: Value) -> Value:
+    return graph.call(logcumsumexp, expression_of(x), node["axis"])
 
 
 @converts("TopK")

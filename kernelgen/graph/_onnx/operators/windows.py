@@ -82,6 +82,10 @@ def _max_pool(node: Node, x: Value) -> Value:
 
 @converts("AveragePool")
 def _average_pool(node: Node, x: Value) -> Value:
+    # ONNX's reference counts what a window overhangs as padding. PyTorch and ONNX Runtime do not, and are followed
+    # where the node may be PyTorch's, whose windows have no gaps.
+    if node["ceil_mode"] and node["count_include_pad"] and set(node["dilations"] or [1]) != {1}:
+        raise Unsupported("ceil_mode with count_include_pad and dilations, on which implementations disagree")
     return _pool(node, "avg_pool{}d", x, count_include_pad=bool(node["count_include_pad"]))
 
 
