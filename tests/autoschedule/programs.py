@@ -152,6 +152,7 @@ PROGRAMS = {
     "group-norm": (group_norm, (2, 24, 9, 11)),
     "attention-weights": (lambda q, k: nn.softmax(q @ k.T * 0.125, axis=-1), (101, 16), (75, 16)),
     "attention": (nn.attention, (3, 70, 16), (3, 50, 16), (3, 50, 24)),
+    "stencil": (blur, (523, 531)),
     "stencils": (repeated(blur, 3), (150, 301)),
     "stencils-clamped": (repeated(clamped_blur, 3), (150, 201)),
     "image": (edges, (70, 501, 3, "uint8")),

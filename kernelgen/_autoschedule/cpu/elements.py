@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from kernelgen._arith.poly import Poly
 from kernelgen._autoschedule.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
+from kernelgen._autoschedule.sizes import operations_in
 from kernelgen._autoschedule.units import Read
-from kernelgen._ir.expr import is_op
+from kernelgen._ir.expr import Var, is_op
 from kernelgen._ir.walk import postorder, variables
 from kernelgen._tensor.axis import Axis
 
@@ -13,6 +15,7 @@ _SHORT_STRIDE = 4
 # A row of fewer bytes is too short for a prefetcher to follow.
 _LONG_ROW_BYTES = 1024
 _MAX_CHOICES = 36
+_MAX_STENCIL_OPERATIONS = 32
 
 
 def schedule_elements(part: Part) -> None:
@@ -40,7 +43,8 @@ def schedule_elements(part: Part) -> None:
         pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
         outer += pieces
     is_long = part.tile is None and not part.kernel._is_helper and row.extent >= 4 * lanes
-    if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", 1, [1, 2, 4])) > 1:
+    count = 4 if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
+    if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", count, [1, 2, 4])) > 1:
         # Rows that advance together keep more reads in flight, and share those of a stencil.
         (outer[-1], rows), (vectors, row) = split(part.stage, outer[-1], count), split(part.stage, row, 2 * lanes)
         part.spread(outer, [vectors, rows, row])
@@ -48,6 +52,17 @@ def schedule_elements(part: Part) -> None:
     else:
         part.spread(outer, [row])
     part.stage.vectorize(row.var)
+
+
+def _is_plain_stencil(part: Part, rows: Loop) -> bool:
+    """Whether a large stage reads several rows of one tensor, with no test or clamp to copy for each."""
+    unit = part.unit
+    is_short = operations_in(unit.values) <= _MAX_STENCIL_OPERATIONS and not any(v.has_branch for v in unit.values)
+    is_large = rows.is_fixed and unit.elements * unit.itemsize > part.machine.second_cache
+    along = [read.load for read in unit.reads if read.strides.get(unit.axes[-1]) == 1]
+    is_affine = all(isinstance(atom, Var) for load in along for index in load.args for atom in Poly.of(index).atoms)
+    offsets = {(load.buffer, load.args[:-1]) for load in along}
+    return is_short and is_large and is_affine and len(offsets) >= len({load.buffer for load in along}) + 2
 
 
 def _choosers(part: Part) -> list[Axis]:
