@@ -17,8 +17,8 @@ class HostBackend(Backend):
     def devices(self) -> Sequence[BackendDevice]:
         return [HostDevice()]
 
-    def check_compiler(self, target: Target) -> None:
-        find_compiler()
+    def check_compiler(self, target: Target) -> str:
+        return find_compiler().version.partition("\n")[0]
 
 
 BACKEND = HostBackend()

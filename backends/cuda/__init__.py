@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernelgen._extras import install_command
 from kernelgen._runtime.backend import Backend, BackendDevice
 from kernelgen._target.target import Target
 from kernelgen.errors import DeviceError
@@ -19,9 +20,14 @@ class CudaBackend(Backend):
         except ImportError as error:
             raise DeviceError(
                 f"CUDA needs NVIDIA's driver and pycuda, which did not load ({error}). "
-                'Install the driver and the CUDA toolkit, then pip install "kernelgen[cuda]".'
+                f"Install the driver and the CUDA toolkit, then {install_command('cuda')}"
             ) from None
         return list_devices()
+
+    def check_compiler(self, target: Target) -> str:
+        from kernelgen.backends.cuda.compiler import _find_compiler
+
+        return _find_compiler().identity.partition("\n")[0]
 
     def compile(self, source: str, target: Target) -> bytes:
         """A cubin for the target's `arch`."""

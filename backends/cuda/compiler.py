@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from kernelgen._extras import install_command
 from kernelgen._runtime.cache import DiskEntry
 from kernelgen.errors import CompileError
 
@@ -98,7 +99,7 @@ def _find_compiler() -> Nvrtc | Nvcc:
     if path := shutil.which("nvcc", path=os.pathsep.join(folders)):
         return _nvcc(path)
     raise CompileError(
-        'No CUDA compiler was found. Run pip install "kernelgen[nvrtc]", or put the CUDA toolkit\'s nvcc on PATH.'
+        f"No CUDA compiler was found. Put the CUDA toolkit's nvcc on PATH, or run {install_command('nvrtc')}"
     )
 
 

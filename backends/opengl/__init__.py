@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernelgen._extras import install_command
 from kernelgen._runtime.backend import Backend, BackendDevice
 from kernelgen.errors import DeviceError
 
@@ -16,7 +17,7 @@ class OpenGLBackend(Backend):
             from kernelgen.backends.opengl.device import list_devices
         except ImportError as error:
             raise DeviceError(
-                f'OpenGL needs moderngl, which did not load ({error}): pip install "kernelgen[opengl]"'
+                f"OpenGL needs moderngl, which did not load ({error}): {install_command('opengl')}"
             ) from None
         return list_devices()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernelgen._extras import install_command
 from kernelgen._runtime.backend import Backend, BackendDevice
 from kernelgen._target.target import Target
 from kernelgen.errors import DeviceError
@@ -19,14 +20,14 @@ class VulkanBackend(Backend):
         except (ImportError, OSError) as error:  # the package opens the loader as it is imported
             raise DeviceError(
                 f"Vulkan needs its loader and the vulkan package, which did not load ({error}). "
-                'Install a Vulkan driver, then pip install "kernelgen[vulkan]".'
+                f"Install a Vulkan driver (apt install mesa-vulkan-drivers), then {install_command('vulkan')}"
             ) from None
         return list_devices()
 
-    def check_compiler(self, target: Target) -> None:
+    def check_compiler(self, target: Target) -> str:
         from kernelgen.backends.vulkan.compiler import find_glslang
 
-        find_glslang()
+        return find_glslang()
 
     def compile(self, source: str, target: Target) -> bytes:
         """A SPIR-V module for each kernel."""

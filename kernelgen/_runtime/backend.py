@@ -113,8 +113,9 @@ class Backend(ABC):
         """Without a dialect: the program as `fit` left it, with whatever else its kernels need to be passed."""
         return program
 
-    def check_compiler(self, target: Target) -> None:  # noqa: B027
-        """Raises `CompileError` if a compiler is needed besides the device's driver, and is missing."""
+    def check_compiler(self, target: Target) -> str | None:
+        """Names the compiler that is needed besides the device's driver, if any. `CompileError` if it is missing."""
+        return None
 
     def compile(self, source: str, target: Target) -> bytes:
         """Machine code for `target`, made without a device."""

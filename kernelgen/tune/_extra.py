@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from kernelgen._extras import install_command
 from kernelgen.errors import KernelgenError
 
 
@@ -16,5 +17,5 @@ def need(module: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingExtraError(
-            f'kg.tune needs {package}, which did not load ({error}). Install the extra: pip install "kernelgen[tune]"'
+            f"kg.tune needs {package}, which did not load ({error}). Install the extra: {install_command('tune')}"
         ) from None

@@ -122,5 +122,5 @@ def test_without_a_cuda_compiler_the_error_says_what_to_install(monkeypatch):
     monkeypatch.delenv("KERNELGEN_NVCC", raising=False)
     monkeypatch.setattr(compiler, "_nvrtc", lambda: None)
     monkeypatch.setattr(shutil, "which", lambda *args, **options: None)
-    with pytest.raises(kg.CompileError, match=r"kernelgen\[nvrtc\]"):
+    with pytest.raises(kg.CompileError, match=r"pip install .*nvidia-cuda-nvrtc"):
         compiler.compile_cubin(CUDA_SOURCE, "sm_75")

@@ -70,7 +70,7 @@ def test_without_drivers_building_works_and_allocating_says_what_to_install():
     """
     opencl, cuda = run_python(script).splitlines()
     assert "pip install pyopencl" in opencl
-    assert 'pip install "kernelgen[cuda]"' in cuda
+    assert 'pip install "pycuda>=' in cuda
 
 
 def test_without_an_opencl_platform_the_error_recommends_pocl():

@@ -161,5 +161,5 @@ def test_misuse_is_explained(subject, options, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(ImportError, match=r"kernelgen\[tune\]"):
+    with pytest.raises(ImportError, match=r"pip install .*optuna"):
         tune(tiled, executor=Scripted(best_at_4_by_2))

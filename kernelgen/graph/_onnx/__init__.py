@@ -6,6 +6,7 @@ import importlib.util
 from typing import Any
 
 from kernelgen import nd
+from kernelgen._extras import install_command
 from kernelgen.errors import KernelgenError
 from kernelgen.graph._function import IRModule
 
@@ -16,7 +17,7 @@ class _MissingExtra(KernelgenError, ImportError):
 
 def require_onnx() -> None:
     if importlib.util.find_spec("onnx") is None:
-        raise _MissingExtra('Reading ONNX models needs the onnx package: pip install "kernelgen[onnx]"')
+        raise _MissingExtra(f"Reading ONNX models needs the onnx package: {install_command('onnx')}")
 
 
 def from_onnx(
