@@ -21,6 +21,7 @@ from kernelgen.errors import (
 
 if TYPE_CHECKING:
     from kernelgen._autoschedule.driver import auto_schedule
+    from kernelgen._explain.page import explain
     from kernelgen._jit.function import jit
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "cuda",
     "device",
     "devices",
+    "explain",
     "get_global_func",
     "jit",
     "lower",
@@ -57,7 +59,7 @@ __all__ = [
 
 # Imported at their first use, so that `import kernelgen` stays quick.
 _LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "tune")
-_LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "jit": "_jit.function"}
+_LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "explain": "_explain.page", "jit": "_jit.function"}
 
 
 def __getattr__(name: str) -> Any:

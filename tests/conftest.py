@@ -10,6 +10,7 @@ import kernelgen as kg
 # What a test may ask for with `needs`. "cuda", "opengl" and "vulkan" mean a driver, and come with `--target`.
 TOOLS = (
     "aarch64",
+    "chromium",
     "clblast",
     "cuda",
     "cuda-double",

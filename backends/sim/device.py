@@ -11,7 +11,7 @@ from kernelgen._ir.program import FaultFlags, Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, Code, DeviceInfo, Extents, HostBytes
 from kernelgen._target.target import Target
 from kernelgen.backends.sim.launch import Launch
-from kernelgen.backends.sim.machine import Machine
+from kernelgen.backends.sim.machine import Machine, OutOfTimeError
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE, SimMemory
 from kernelgen.backends.sim.races import Dependence
 from kernelgen.backends.sim.script import Script
@@ -53,6 +53,10 @@ class SimKernel(BackendKernel):
             try:
                 machine.run()
                 break
+            except OutOfTimeError:
+                if traffic and launches is not None:
+                    launches.append(traffic)
+                raise
             except Dependence as dependence:
                 script.keep_order(dependence.loop)
                 for memory, before in saved.items():

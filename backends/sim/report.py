@@ -42,6 +42,12 @@ class AccessProfile:
         """The passes through shared memory beyond the ideal."""
         return self.transactions - self.ideal_transactions if self.scope == "shared" else 0
 
+    @property
+    def trouble(self) -> str:
+        """Such as "8x uncoalesced", or empty."""
+        kind = "uncoalesced" if self.excess_sectors else "bank conflicts" if self.bank_conflicts else ""
+        return kind and f"{self.transactions / self.ideal_transactions:.3g}x {kind}"
+
 
 @dataclass(frozen=True, repr=False)
 class Profile:
@@ -81,6 +87,4 @@ _ALIGNMENTS = "<<<>>>>><<"
 
 def _cells(access: AccessProfile) -> tuple[str, ...]:
     counts = (access.width, access.bytes, access.requests, access.transactions, access.ideal_transactions)
-    trouble = "uncoalesced" if access.excess_sectors else "bank conflicts" if access.bank_conflicts else ""
-    trouble = trouble and f"{access.transactions / access.ideal_transactions:.3g}x {trouble}"
-    return (access.line, access.scope, access.kind, *(f"{count:,}" for count in counts), trouble, access.text)
+    return (access.line, access.scope, access.kind, *(f"{count:,}" for count in counts), access.trouble, access.text)

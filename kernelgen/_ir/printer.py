@@ -82,11 +82,15 @@ def format_access(buffer: Buffer, indices: Sequence[Expr]) -> str:
 
 
 def format_program(program: Program) -> str:
-    return "\n".join(_ProgramPrinter().program(program)) + "\n"
+    return "\n".join(ProgramPrinter().program(program)) + "\n"
+
+
+def format_kernel(kernel: Kernel) -> str:
+    return "\n".join(ProgramPrinter()._kernel(kernel, 0))
 
 
 def format_body(body: Body) -> str:
-    return "\n".join(_ProgramPrinter().body(body, 0))
+    return "\n".join(ProgramPrinter().body(body, 0))
 
 
 def _cut(node: Expr, text: str) -> str:
@@ -153,7 +157,7 @@ class _ExprPrinter:
         return f"{left}{space}{symbol}{space}{self._operand(node.args[1], level + 1)}", level
 
 
-class _ProgramPrinter:
+class ProgramPrinter:
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
         self._taken: collections.Counter[str] = collections.Counter()
@@ -214,7 +218,7 @@ class _ProgramPrinter:
         if not body:
             yield f"{indent}pass"
         for stmt in body:
-            self._expr = _ExprPrinter(self._name, self._own_line)
+            self._start_statement()
             is_new_loop = isinstance(stmt, For) and stmt.var not in self._names
             line = self._line(stmt)
             yield from (indent + text for text in [*self._preamble, line])
@@ -224,9 +228,16 @@ class _ProgramPrinter:
             if isinstance(stmt, If) and stmt.otherwise:
                 yield f"{indent}else:"
                 yield from self.body(stmt.otherwise, depth + 1)
-            if is_new_loop and isinstance(stmt, For):  # the next loop may have the same name
-                del self._names[stmt.var]
-                self._taken[stmt.var.name] -= 1
+            if is_new_loop and isinstance(stmt, For):
+                self._forget(stmt.var)
+
+    def _start_statement(self) -> None:
+        self._expr = _ExprPrinter(self._name, self._own_line)
+
+    def _forget(self, var: Var) -> None:
+        """The next loop may have the same name."""
+        del self._names[var]
+        self._taken[var.name] -= 1
 
     def _line(self, stmt: Stmt) -> str:
         match stmt:

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -37,6 +37,9 @@ class MemoryCache(Generic[Value]):
             return self._values[key]
         except KeyError:
             return None
+
+    def values(self) -> list[Value]:
+        return list(self._values.values())
 
     def put(self, key: Hashable, value: Value) -> Value:
         self._values[key] = value
@@ -93,13 +96,23 @@ class DiskEntry:
         return _FORMAT + hashlib.sha256(self._name.encode() + contents).digest()
 
 
-def _evict(shard: Path) -> None:
-    files = []
-    for path in shard.iterdir():
+def stored_files() -> dict[Path, os.stat_result]:
+    """Every entry, and no file that someone else has put beside them."""
+    return _own_files(cache_folder().glob("kernels/[0-9a-f]/*"))
+
+
+def _own_files(paths: Iterable[Path]) -> dict[Path, os.stat_result]:
+    files = {}
+    for path in paths:
         with contextlib.suppress(OSError):
             if _OWN_FILE.fullmatch(path.name):
-                status = path.stat()
-                files.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path))
+                files[path] = path.stat()
+    return files
+
+
+def _evict(shard: Path) -> None:
+    own = _own_files(shard.iterdir())
+    files = [(status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path) for path, status in own.items()]
     room = MAX_DISK_BYTES // _SHARDS
     for _, size, path in sorted(files, reverse=True):
         room -= size

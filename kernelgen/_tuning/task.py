@@ -99,11 +99,11 @@ def describe_device(where: Device) -> str:
     """The same for devices whose times can be compared. Empty for one that is absent."""
     if not where.exist:
         return ""
-    name = _processor() if where.kind == "cpu" else where.device_name
+    name = processor_name() if where.kind == "cpu" else where.device_name
     return f"{name}, {where.multi_processor_count} units"
 
 
-def _processor() -> str:
+def processor_name() -> str:
     found: dict[str, str] = {}
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
         for line in iter(lambda: lines.readline().strip(), ""):

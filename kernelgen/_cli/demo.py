@@ -1,0 +1,87 @@
+"""`kernelgen demo`."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelgen import nd, ops, runtime
+from kernelgen._cli import products
+from kernelgen._cli.devices import describe
+from kernelgen._cli.files import output_path
+from kernelgen._cli.outcome import Exit, Report
+from kernelgen._cli.targets import parse_target, require_device
+from kernelgen._jit.function import jit
+from kernelgen._runtime.device import device
+from kernelgen._target.target import Target
+from kernelgen.errors import ArgumentError
+
+_SIZE, _SIMULATED_SIZE = 512, 32
+_LARGEST_SIZE, _LARGEST_SIMULATED_SIZE = 8192, 256
+_TIMING_SECONDS = 0.1
+
+
+def layer(x: Any, w: Any, bias: Any) -> Any:
+    return ops.maximum(x @ w + bias, 0)
+
+
+def execute(options: Namespace) -> Report:
+    output = options.output and output_path(options.output, products.SUFFIXES)
+    target = parse_target(options.target) or _best_target()
+    require_device(target)
+    where = device(target)
+    is_simulated = where.kind == "sim"
+    size = options.size or (_SIMULATED_SIZE if is_simulated else _SIZE)
+    if size > (largest := _LARGEST_SIMULATED_SIZE if is_simulated else _LARGEST_SIZE):
+        raise ArgumentError(f"On {target.kind}, the demo's size is at most {largest}.")
+    x, w = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+    bias, function = np.linspace(-1, 1, size, dtype=np.float32), jit(layer, target)
+    arrays = [nd.array(each, where) for each in (x, w, bias)]
+
+    start = time.perf_counter()
+    result = function(*arrays)
+    values, first = result.numpy(), time.perf_counter() - start
+
+    def again() -> None:
+        function(*arrays, out=result)
+        where.sync()
+
+    times = {} if is_simulated else {"kernelgen": _best(again), "NumPy": _best(lambda: np.maximum(x @ w + bias, 0))}
+    is_right = bool(np.allclose(values, np.maximum(x @ w + bias, 0), rtol=1e-4, atol=1e-5 * size))
+    module, name = function.module(*arrays), describe(where)["name"]
+    length = module.get_source().count("\n")
+    lines = [textwrap.indent(inspect.getsource(layer).replace(": Any", "").replace(" -> Any", ""), "    ")]
+    lines.append(f"On {target.kind} ({name}), with {size} x {size} matrices:")
+    lines.append(f"  {length} lines of source were scheduled, generated, compiled and run in {first:.2f} s.")
+    lines.append(f"  The result {'matches' if is_right else 'DOES NOT MATCH'} NumPy's.")
+    lines += [f"  {who:>9}: {t * 1e3:8.3f} ms, {2 * size**3 / t / 1e9:6.1f} GFLOP/s" for who, t in times.items()]
+    if is_simulated and not options.target:
+        lines.append("Only the simulator can run here. `kernelgen doctor` says what to install.")
+    files = products.write(module, output) if output else []
+    lines.append(f"Wrote {', '.join(files)}." if files else "`kernelgen demo -o demo.html` shows how it was made.")
+    data = {"target": target.kind.name, "device": name, "size": size, "matches_numpy": is_right, "files": files}
+    data |= {"first_call_seconds": first, "seconds": times.get("kernelgen"), "numpy_seconds": times.get("NumPy")}
+    return Report(data, "\n".join(lines), Exit.OK if is_right else Exit.FAILED)
+
+
+def _best_target() -> Target:
+    # Vulkan and OpenGL are left out, since their devices may be slow imitations.
+    for kind in filter(runtime.enabled, ("cuda", "rocm", "metal", "opencl")):
+        if device(kind)._target()._capabilities.is_gpu:
+            return Target(kind)
+    return Target(next(filter(runtime.enabled, ("c", "opencl", "vulkan", "opengl", "sim"))))
+
+
+def _best(call: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _TIMING_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,1 @@
+"""`kg.explain`: one page that shows how a kernel was made, and how it will run."""
