@@ -15,6 +15,7 @@ TOOLS = (
     "cuda",
     "cuda-double",
     "dask",
+    "long-models",
     "long-tuning",
     "models",
     "nvcc",

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import kernelgen as kg
 from kernelgen import graph
@@ -12,6 +13,11 @@ from tests.ops.functional import _conv as conv
 from tests.ops.functional import _max_pool as max_pool
 from tests.ops.functional import _softmax as softmax
 from tests.ops.functional import _standardize as standardize
+
+
+def longer(*values):
+    """A case that is left to CI."""
+    return pytest.param(*values, marks=pytest.mark.needs("long-models"))
 
 
 class Network(NamedTuple):

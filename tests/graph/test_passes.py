@@ -7,7 +7,7 @@ import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import nn, transform
 from tests.graph import networks
-from tests.graph.networks import assert_close, conv, normal, operators, run, value_of
+from tests.graph.networks import assert_close, conv, longer, normal, operators, run, value_of
 
 
 def bound(network):
@@ -58,7 +58,7 @@ STATISTICS = [graph.const(np.abs(normal(4, seed=seed)) + 0.1) for seed in range(
     ("layer", "axis", "kept"),
     [
         (lambda x: nn.conv2d(x, graph.const(normal(1, 1, 2, 4)), layout="NHWC", groups=2), 3, 2),
-        (lambda x: nn.conv2d_transpose(x, graph.const(normal(4, 4, 1, 1))), 1, 2),
+        longer(lambda x: nn.conv2d_transpose(x, graph.const(normal(4, 4, 1, 1))), 1, 2),
         (lambda x: nn.dense(x, graph.const(normal(4, 4)), graph.const(normal(4))) * graph.const(normal(4)), -1, 2),
         (lambda x: x @ graph.const(normal(4, 4)) + graph.const(normal(1, 4)), 3, 2),
         (lambda x: x @ graph.const(normal(4, 4)), 1, 4),
@@ -95,7 +95,7 @@ def test_mixed_precision_narrows_only_the_operands_of_products(dtype):
         transform.ToMixedPrecision("int8")
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), longer("bfloat16", 1e-2)])
 def test_mixed_precision_sums_in_32_bits_and_halves_the_weights(dtype, tolerance):
     x, w = np.abs(normal(2, 4096)) * 8, np.abs(normal(64, 4096)) * 8  # the sums are past what a float16 holds
     mod = transform.ToMixedPrecision(dtype)(nn.dense(graph.var("x", shape=x.shape), graph.var("w", shape=w.shape)))
@@ -127,6 +127,7 @@ def test_fusion_can_be_turned_off():
     assert_close(run(lib, "sim", x=normal(4)), np.exp(normal(4)) + 1)
 
 
+@pytest.mark.needs("long-models")
 def test_channels_go_last_between_convolutions_on_a_processor():
     x, w = normal(1, 8, 5, 6), [normal(16, 8, 1, 1), normal(16, 1, 3, 3, seed=1)]
     first = nn.relu(nn.conv2d(graph.var("x", shape=x.shape), graph.const(w[0])))
@@ -135,15 +136,17 @@ def test_channels_go_last_between_convolutions_on_a_processor():
     assert_close(module.get_output(0).numpy(), conv(np.maximum(conv(x, w[0]), 0), w[1], groups=16))
 
 
-@pytest.mark.parametrize(("height", "width", "tile"), [(8, 12, 4), (5, 4, 2)])
-def test_winograd_gives_the_convolution(height, width, tile, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "height", "width", "tile"), [("c", 5, 4, 2), longer("c", 8, 12, 4), longer("opencl", 8, 7, 4)]
+)
+def test_winograd_gives_the_convolution(target, height, width, tile, monkeypatch):
     monkeypatch.setattr(graph._winograd, "_best_tile", lambda *_: tile)
     x, w, bias = normal(2, 16, height, width), normal(8, 16, 3, 3, seed=1), normal(8, 1, 1)
     y = nn.conv2d(graph.var("x", shape=(2, height, width, 16)), graph.const(w), padding=1, data_layout="NHWC")
-    lib = graph.build(nn.relu(y + bias.ravel()), "c")
+    lib = graph.build(nn.relu(y + bias.ravel()), target)
     assert any("patches" in call["function"] for call in calls_of(lib))
     assert_close(
-        run(lib, "c", x=x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2),
+        run(lib, target, x=x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2),
         np.maximum(conv(x, w, padding=1) + bias, 0),
         3e-6,
     )

@@ -11,7 +11,7 @@ import kernelgen as kg
 from kernelgen import graph
 from tests.export.c_caller import Library, Refused, describe
 from tests.export.conftest import opencl_loader  # noqa: F401
-from tests.graph.networks import assert_close, built, conv, normal, residual, run
+from tests.graph.networks import assert_close, built, conv, longer, normal, residual, run
 from tests.runtime.programs import run_python
 
 HERE = Path(__file__).parent
@@ -38,7 +38,7 @@ def test_a_model_for_a_target_with_no_launcher_is_stored_too(tmp_path):
 
 
 @pytest.mark.usefixtures("opencl_loader")
-@pytest.mark.parametrize("target", ["c", "opencl"])
+@pytest.mark.parametrize("target", ["c", longer("opencl")])
 def test_c_runs_any_size_and_reports_errors(target, tmp_path):
     tokens, table = graph.var("tokens", shape=("n",), dtype="int32"), normal(5, 4)
     rows = graph.nn.embedding(tokens, graph.const(table))
@@ -70,6 +70,7 @@ def convolve_in_a_c_program(target, dtype, folder, cc, emulator=()):
     )
 
 
+@pytest.mark.needs("long-models")
 def test_a_plain_c_program(tmp_path):
     convolve_in_a_c_program("c", np.float32, tmp_path, "cc")
 
