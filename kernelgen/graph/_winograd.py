@@ -29,8 +29,10 @@ from kernelgen.graph._lowering import values_of, weight
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _TAPS = 3
 # In multiply-adds: reading a weight from memory, and storing an element and reading it back.
-_WEIGHT_COST, _ELEMENT_COST = 15, 40
-_LEAST_GAIN, _LEAST_PRODUCTS = 1.2, 2**25
+_WEIGHT_COST, _ELEMENT_COST = 20, 60
+# A window's products cost more than a matrix's, since the rows of an image cut register tiles short.
+_WINDOW_COST = 1.15
+_LEAST_GAIN, _LEAST_PRODUCTS = 1.1, 2**25
 # How far transformed filters may outgrow those of a model.
 _MOST_EXTRA_BYTES = 96 << 20
 
@@ -143,7 +145,7 @@ def _best_tile(found: _Convolution, batch: int, room: int) -> int | None:
         return float((tile + 2) ** 2 * (products + _ELEMENT_COST * tiles * (channels + outputs) / 2))
 
     best = min((tile for tile in _POINTS if _extra_bytes(found, tile) <= room), key=cost, default=None)
-    gains = best and direct + _WEIGHT_COST * found.filters.size >= _LEAST_GAIN * cost(best)
+    gains = best and _WINDOW_COST * direct + _WEIGHT_COST * found.filters.size >= _LEAST_GAIN * cost(best)
     return best if gains and direct >= _LEAST_PRODUCTS else None
 
 

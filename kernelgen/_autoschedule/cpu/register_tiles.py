@@ -18,7 +18,7 @@ _PER_CYCLE, _LATENCY = 2, 4
 _COPIED, _TRANSPOSED, _GATHERED = 2.0, 4.0, 24.0
 # And what it takes besides, to come in short runs from beyond the second cache.
 _FAR = 16.0
-_CYCLES_PER_TILE = 30
+_CYCLES_PER_TILE, _BYTES_PER_CYCLE = 30, 25
 _PAGE_BYTES = 4096
 _MAX_ROWS, _MAX_VECTORS = 12, 4
 
@@ -108,6 +108,9 @@ def _tiles(
     do_rows_collide = not packs_rows and any(step % _PAGE_BYTES == 0 for step in steps)
     most_rows = _MAX_ROWS if are_rows_even and not do_rows_collide else _MAX_ROWS // 2
     for vectors in range(1, _MAX_VECTORS + 1):
+        # Packed weights come from the second cache in each step, which few rows cannot hide.
+        row_bytes = vectors * part.machine.vector_bytes
+        streaming = row_bytes / _BYTES_PER_CYCLE if is_ahead and depth * row_bytes > part.machine.first_cache else 0
         most = min((registers - 1 - vectors) // vectors, most_rows, height)
         for rows in range(max(most // 2, 1), most + 1):
             # A tile of the kernel may start anywhere that its size allows.
@@ -116,7 +119,8 @@ def _tiles(
             heights = [rows] * (height // rows > 0) + [height % rows] * (height % rows > 0)
             counts = [height // rows, 1]
             panel = repeats * sum(
-                count * (depth * _step_cycles(each, vectors) + each * vectors * store + _CYCLES_PER_TILE)
+                count
+                * (depth * max(_step_cycles(each, vectors), streaming) + each * vectors * store + _CYCLES_PER_TILE)
                 for each, count in zip(heights, counts, strict=False)
             )
             panel *= 1 if are_rows_even else 1.03
