@@ -240,7 +240,7 @@ def test_a_mask_that_is_wider_than_its_data(target):
 
 NAMES = ["kernel", "half", "min", "a.b", "", "twin", "twin", "int", "float4", "threadIdx", "barrier", "get_group_id"]
 NAMES += ["NAN", "M_PI", "NULL", "linux", "__global", "class", "1st", "größe", "名", "x; y */ //\n#z", "{{ x }}", "tx"]
-NAMES += ["in", "vec4", "gl_Position", "Array0", "fma", "100%d"]
+NAMES += ["in", "vec4", "gl_Position", "Array0", "fma", "length", "floatBitsToUint", "100%d"]
 
 
 @pytest.mark.parametrize("function_name", ["dot", "main", "a b; /*"])
