@@ -156,7 +156,7 @@ class ExpressionPrinter:
                 ]
             return dialect.integer(value, dtype), _PREFIX if value < 0 or dtype.bits < 32 else _ATOM
         if math.isnan(value):  # by its bits, since the NAN of a header need not be NumPy's
-            bits = DType("uint", dtype.bits)
+            self.uses.types[bits := DType("uint", dtype.bits)] = None
             pattern = int.from_bytes(struct.pack("<f" if dtype.bits == 32 else "<d", value), "little")
             return dialect.reinterpret(dtype, bits, dialect.integer(hex(pattern), bits)), _PREFIX
         digits = repr(abs(value)) if dtype.bits == 64 else str(np.float32(abs(value)))
