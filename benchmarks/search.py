@@ -46,7 +46,7 @@ def product(config: kg.tune.Config, size: int) -> tuple[Any, list[Any]]:
     s = te.create_schedule(C.op)
     total = s.cache_write(C, "local")
     rows, columns = config.choose("rows", 1, [1, 2, 4, 8]), config.choose("columns", 1, [1, 2, 4, 8, 16, 32, 64, 128])
-    *tiles, _, _ = s[C].tile(*C.op.axis, rows, columns)
+    *tiles, _, _ = s[C].tile(C.op.axis[0], C.op.axis[1], rows, columns)
     tiles = tiles[:: config.choose("order", 1, [1, -1])]
     s[C].reorder(*tiles)
     s[total].compute_at(s[C], tiles[1])

@@ -1,4 +1,4 @@
-"""kernelgen: a kernel generator."""
+"""A kernel generator. `import kernelgen as kg` also gives its modules, such as `kg.te`, `kg.ops` and `kg.graph`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from kernelgen.errors import (
 )
 
 if TYPE_CHECKING:
+    from kernelgen import compat, graph, ops, rules, testing, tune  # noqa: F401
     from kernelgen._autoschedule.driver import auto_schedule
     from kernelgen._explain.page import explain
     from kernelgen._jit.function import jit
@@ -62,9 +63,15 @@ _LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "tune")
 _LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "explain": "_explain.page", "jit": "_jit.function"}
 
 
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_FUNCTIONS:
-        return getattr(importlib.import_module(f"kernelgen.{_LAZY_FUNCTIONS[name]}"), name)
-    if name not in _LAZY_MODULES:
-        raise AttributeError(f"module 'kernelgen' has no attribute {name!r}")
-    return importlib.import_module(f"kernelgen.{name}")
+def __dir__() -> list[str]:
+    return [*__all__, *_LAZY_MODULES]
+
+
+if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid
+
+    def __getattr__(name: str) -> Any:
+        if name in _LAZY_FUNCTIONS:
+            return getattr(importlib.import_module(f"kernelgen.{_LAZY_FUNCTIONS[name]}"), name)
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module 'kernelgen' has no attribute {name!r}")
+        return importlib.import_module(f"kernelgen.{name}")

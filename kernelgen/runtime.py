@@ -60,3 +60,7 @@ def convert(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: convert(item) for key, item in value.items()}
     return value
+
+
+def __dir__() -> list[str]:
+    return __all__

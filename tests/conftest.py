@@ -17,6 +17,7 @@ TOOLS = (
     "dask",
     "long-models",
     "long-tuning",
+    "manual",
     "models",
     "nvcc",
     "nvrtc",

@@ -1,33 +1,17 @@
-"""The examples and the README's program, run as a user would run them. Each checks itself against NumPy."""
-
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The examples, run as a user would run them. Each checks itself against NumPy."""
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-
-
-def run(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+from tests.docs.pages import ROOT, run_python
 
 
 @pytest.mark.parametrize(
     "name", ["vector_add", "row_sum", "gpu_matmul", "tensor_core_matmul", "cpu_matmul", "segmented_argsort"]
 )
 def test_an_example_matches_numpy(name):
-    assert "matches NumPy" in run(ROOT / "examples" / f"{name}.py")
+    assert "matches NumPy" in run_python(ROOT / "examples" / f"{name}.py")
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/language.md", "docs/schedules.md", "docs/imperative.md", "docs/jit.md", "docs/models.md"],
-)
-def test_the_programs_of_a_page_run(page):
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert run("-c", "\n".join([*programs, "print('finished')"])).endswith("finished\n")
-    assert programs
+@pytest.mark.needs("manual")
+def test_each_step_of_the_matmul_matches_numpy_at_a_size_that_no_tile_divides():
+    assert "matches NumPy" in run_python(ROOT / "examples" / "matmul_steps.py", "101")

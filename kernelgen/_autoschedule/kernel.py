@@ -32,6 +32,7 @@ class Kernel:
 
     @property
     def target(self) -> Target:
+        """The target that it is being scheduled for."""
         return Target.current(allow_none=False)
 
     @property

@@ -41,10 +41,12 @@ class Device:
 
     @property
     def kind(self) -> str:
+        """Such as `cuda` or `cpu`."""
         return self._kind
 
     @property
     def device_id(self) -> int:
+        """Its number among the devices of its kind."""
         return self._id
 
     @property
@@ -63,6 +65,7 @@ class Device:
 
     @property
     def device_name(self) -> str:
+        """The name that its driver reports."""
         return self._driver().info.name
 
     @property
@@ -72,18 +75,22 @@ class Device:
 
     @property
     def multi_processor_count(self) -> int:
+        """How many multiprocessors, compute units or cores it has."""
         return self._driver().info.multi_processor_count
 
     @property
     def max_threads_per_block(self) -> int:
+        """The most threads that a block may have."""
         return self._target().max_num_threads
 
     @property
     def max_shared_memory_per_block(self) -> int:
+        """The most shared memory that a block may use, in bytes."""
         return self._target()._capabilities.max_shared_bytes
 
     @property
     def warp_size(self) -> int:
+        """How many threads run in step."""
         return self._target().thread_warp_size
 
     def sync(self) -> None:

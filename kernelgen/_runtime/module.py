@@ -53,6 +53,7 @@ class Module:
 
     @property
     def entry_name(self) -> str:
+        """The name of the function that calling the module runs."""
         return next(iter(self._functions))
 
     @property

@@ -75,14 +75,17 @@ class NDArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
         return self._layout.shape
 
     @property
     def dtype(self) -> str:
+        """The type of the elements, by name."""
         return str(self._layout.dtype)
 
     @property
     def device(self) -> Device:
+        """Where its memory is."""
         return self._layout.device
 
     def numpy(self) -> HostArray:

@@ -49,6 +49,7 @@ class Schedule:
 
     @property
     def outputs(self) -> list[Operation]:
+        """The operations that it was created for."""
         return list(self._outputs)
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
@@ -178,8 +179,10 @@ class Schedule:
     ) -> Any:
         """A new stage that holds what `reader` reads of `tensor`, with one dimension for each of its `loops`.
 
+        ```text
         C[i, j] = sum(A[i, k] * B[k, j])   ->   B.packed[jo, k, ji] = B[k, jo*16 + ji]
                                                 C[i, j] = sum(A[i, k] * B.packed[j // 16, k, j % 16])
+        ```
 
         Tails are padded, so a tile needs no guard. Stages that are already inlined are seen through, and
         arithmetic around the read, such as a cast, moves along if it needs no other loop, unless `alone`. A dimension

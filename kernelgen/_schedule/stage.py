@@ -84,9 +84,11 @@ class Stage:
     def split(self, parent: IterVar, factor: object = None, nparts: object = None) -> tuple[IterVar, IterVar]:
         """Makes two loops of one: an inner one of `factor` iterations, or an outer one of `nparts`.
 
+        ```text
         for i in range(100):        for i.outer in range(13):
             C[i] = ...        ->        for i.inner in range(8):
                                             if i.outer*8 + i.inner < 100: C[...] = ...
+        ```
         """
         origin = self._call("split", parent, factor=factor, nparts=nparts)
         if (factor is None) == (nparts is None):
@@ -99,9 +101,11 @@ class Stage:
     def fuse(self, *axes: IterVar) -> IterVar:
         """Makes one loop of adjacent ones.
 
+        ```text
         for i in range(4):             for i.j.fused in range(20):
             for j in range(5):   ->        C[i.j.fused // 5, i.j.fused % 5] = ...
                 C[i, j] = ...
+        ```
         """
         origin, plan = self._call("fuse", *axes), self._plan
         parents = sorted(self._distinct_leaves(axes, origin), key=plan.leaves.index)

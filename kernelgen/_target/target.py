@@ -45,6 +45,7 @@ class Target:
 
     @staticmethod
     def list_kinds() -> list[str]:
+        """The name of every kind of target."""
         return list(KINDS)
 
     @staticmethod
@@ -84,22 +85,27 @@ class Target:
 
     @property
     def arch(self) -> str:
+        """A GPU's architecture, such as `sm_90`; empty if none is given."""
         return str(self.attrs.get("arch", ""))
 
     @property
     def mcpu(self) -> str:
+        """The processor's name; empty if none is given."""
         return str(self.attrs.get("mcpu", ""))
 
     @property
     def mattr(self) -> list[str]:
+        """The processor's extensions that were named, such as `+neon`."""
         return list(self.attrs.get("mattr", ()))
 
     @property
     def max_num_threads(self) -> int:
+        """The most threads that a block may have."""
         return int(self.attrs["max_num_threads"])
 
     @property
     def thread_warp_size(self) -> int:
+        """How many threads run in step."""
         return int(self.attrs["thread_warp_size"])
 
     def get_target_device_type(self) -> int:

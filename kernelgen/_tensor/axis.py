@@ -73,6 +73,7 @@ class IterVar(PrimExpr):
 
     @property
     def var(self) -> PrimExpr:
+        """The axis as a plain value."""
         return PrimExpr(self._node)
 
     @property
@@ -88,6 +89,7 @@ class IterVar(PrimExpr):
 
     @property
     def thread_tag(self) -> str:
+        """Such as `threadIdx.x`; empty unless it is a thread axis."""
         return self._axis.tag
 
     def __repr__(self) -> str:

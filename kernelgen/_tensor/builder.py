@@ -85,6 +85,7 @@ class IRBuilder:
         self._add(*code._body)
 
     def get(self) -> Stmt:
+        """The statements so far, which leaves the builder empty."""
         if len(self._scopes) > 1:
             raise DefinitionError("get() was called inside a `with` block of the builder.")
         body, self._scopes = _closed(self._scopes[0]), [[]]
@@ -116,6 +117,7 @@ class IRBuilder:
         return self._block(lambda body: While(test, body, origin))
 
     def if_scope(self, cond: object) -> contextlib.AbstractContextManager[None]:
+        """A block that runs only where the condition holds."""
         test = _scalar_condition(cond)
         return self._block(lambda body: If(test, body))
 
@@ -175,11 +177,13 @@ class IRBuilder:
         return Pointer(self, memory, position)
 
     def buffer_ptr(self, buf: Buffer) -> Pointer:
+        """The memory of a buffer, to read and write by index."""
         if not isinstance(buf, Buffer):
             raise DefinitionError(f"buffer_ptr takes a buffer that te.extern or decl_buffer gives, not {buf!r}.")
         return Pointer(self, buf._memory, buf._position)
 
     def likely(self, expr: object) -> PrimExpr:
+        """The condition itself, as `tir.likely` gives it."""
         return PrimExpr(node_of(expr))
 
     def barrier(self) -> None:
@@ -191,21 +195,27 @@ class IRBuilder:
         return self._atomic("add", operands)
 
     def atomic_min(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the lesser value."""
         return self._atomic("min", operands)
 
     def atomic_max(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the greater value."""
         return self._atomic("max", operands)
 
     def atomic_and(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the bitwise and."""
         return self._atomic("bit_and", operands)
 
     def atomic_or(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the bitwise or."""
         return self._atomic("bit_or", operands)
 
     def atomic_xor(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the bitwise exclusive or."""
         return self._atomic("bit_xor", operands)
 
     def atomic_exchange(self, *operands: Any) -> PrimExpr:
+        """As `atomic_add`, but stores the given value."""
         return self._atomic("exchange", operands)
 
     def atomic_compare_exchange(self, *operands: Any) -> PrimExpr:

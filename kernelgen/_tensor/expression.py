@@ -107,6 +107,7 @@ class PrimExpr(ExprLike):
 
     @property
     def dtype(self) -> str:
+        """Its type, by name."""
         return str(self._node.dtype)
 
     @property

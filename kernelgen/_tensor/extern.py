@@ -42,6 +42,7 @@ class ExternOp(Operation):
 
     @property
     def body(self) -> Stmt:
+        """Its statements."""
         return self._code
 
 

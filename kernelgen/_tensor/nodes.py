@@ -29,21 +29,29 @@ class _Node(PrimExpr, metaclass=_Form):
 
 
 class Var(_Node):
+    """A variable, as `te.var` gives it."""
+
     def __init__(self, name: str, dtype: object = "int32") -> None:
         super().__init__(node_of(var(name, dtype)))
 
 
 class IntImm(_Node):
+    """A constant of an integer type."""
+
     def __init__(self, dtype: object, value: object) -> None:
         super().__init__(node_of(const(value, dtype)))
 
 
 class FloatImm(_Node):
+    """A constant of a float type."""
+
     def __init__(self, dtype: object, value: object) -> None:
         super().__init__(node_of(const(value, dtype)))
 
 
 class Cast(_Node):
+    """`value` converted to another type."""
+
     def __init__(self, dtype: object, value: object) -> None:
         given = operand(value)
         super().__init__(node_of(PrimExpr(given).astype(dtype) if isinstance(given, Expr) else const(given, dtype)))
@@ -57,6 +65,8 @@ class Select(_Node):
 
 
 class Not(_Node):
+    """The opposite of a condition."""
+
     def __init__(self, a: object) -> None:
         super().__init__(make.op("not", arithmetic.condition(operand(a))))
 

@@ -114,18 +114,22 @@ class Buffer:
 
     @property
     def dtype(self) -> str:
+        """The type of the elements, by name."""
         return str(self._memory.dtype)
 
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
+        """The size of each dimension."""
         return tuple(map(value_of, self._shape))
 
     @property
     def strides(self) -> tuple[PrimExpr, ...]:
+        """The step along each dimension, in elements."""
         return tuple(map(value_of, self._declared_strides or compact_strides(self._shape)))
 
     @property
     def elem_offset(self) -> PrimExpr:
+        """How many elements lie between `data` and the first."""
         return value_of(self._offset)
 
     @property
@@ -134,6 +138,7 @@ class Buffer:
         return self.access_ptr("rw", offset=-self.elem_offset)
 
     def scope(self) -> str:
+        """The storage scope that it was declared with."""
         return self._scope
 
     def vload(self, begin: Any, dtype: object = None) -> PrimExpr:

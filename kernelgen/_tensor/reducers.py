@@ -175,3 +175,6 @@ def _extreme(end: int) -> Callable[[str], float]:
 sum = _Sum(_pairwise("add"), lambda dtype: 0, "sum")
 min = Reducer(_pairwise("min"), _extreme(1), "min")
 max = Reducer(_pairwise("max"), _extreme(0), "max")
+sum.__doc__ = "`sum(expr, axis, where=None, init=None)`: adds `expr` over one or more axes, where `where` holds."
+min.__doc__ = "`min(expr, axis, where=None, init=None)`: the least `expr` over some axes. `min(a, b)`: the lesser."
+max.__doc__ = "`max(expr, axis, where=None, init=None)`: the greatest `expr` over some axes. `max(a, b)`: the greater."

@@ -66,6 +66,7 @@ class ScanOp(Operation):
 
     @property
     def scan_axis(self) -> IterVar:
+        """The axis that counts the steps."""
         return self._time.public
 
     @property

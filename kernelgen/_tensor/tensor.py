@@ -51,18 +51,22 @@ class Tensor(Whole):
 
     @property
     def name(self) -> str:
+        """What loops, source and messages call it."""
         return self._buffer.name
 
     @property
     def dtype(self) -> str:
+        """The type of the elements, by name."""
         return str(self._buffer.dtype)
 
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
+        """The size of each dimension, as expressions."""
         return _Shape(map(value_of, self._buffer.shape))
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._buffer.shape)
 
     def __getitem__(self, indices: Any) -> Any:
@@ -224,13 +228,16 @@ class Operation:
 
     @property
     def num_outputs(self) -> int:
+        """How many tensors it produces."""
         return len(self._outputs)
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        """The tensors that it reads."""
         return []
 
     def output(self, index: int) -> Tensor:
+        """One of the tensors that it produces."""
         return tensor_of(self._outputs[index])
 
     def __repr__(self) -> str:
@@ -245,10 +252,12 @@ class PlaceholderOp(Operation):
 
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
+        """The size of each dimension."""
         return self.output(0).shape
 
     @property
     def dtype(self) -> str:
+        """The type of the elements, by name."""
         return self.output(0).dtype
 
 
@@ -263,14 +272,17 @@ class ComputeOp(Operation):
 
     @property
     def axis(self) -> list[IterVar]:
+        """An axis for each dimension of the outputs."""
         return [axis.public for axis in self._definition.axes]
 
     @property
     def reduce_axis(self) -> list[IterVar]:
+        """The axes that it reduces over."""
         return [axis.public for axis in self._definition.reduction_axes]
 
     @property
     def body(self) -> list[PrimExpr] | list[Reduce]:
+        """The expression of each output."""
         values, reduction = self._definition.values, self._definition.reduction
         if reduction is None:
             return [PrimExpr(value) for value in values]

@@ -147,9 +147,11 @@ class Whole(ExprLike):
     squeeze, swapaxes, ravel, flatten, copy = map(_method, ["squeeze", "swapaxes", "ravel", "ravel", "copy"])
 
     def reshape(self, *shape: Any) -> Any:
+        """`kg.ops.reshape` of this tensor. The sizes may be given one by one."""
         return whole_operation("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
+        """`kg.ops.transpose` of this tensor. The axes may be given one by one."""
         return whole_operation("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property

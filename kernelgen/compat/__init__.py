@@ -31,3 +31,7 @@ def install(integer_division: bool = False) -> None:
     elif not isinstance(present, Alias):
         raise KernelgenError("Another tvm has been imported already. Call kernelgen.compat.install() before that.")
     spelling.slash_truncates |= integer_division
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -57,3 +57,7 @@ globals().update(_OPERATORS)
 if typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> typing.Any: ...
+
+
+def __dir__() -> list[str]:
+    return __all__

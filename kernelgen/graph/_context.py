@@ -38,9 +38,11 @@ class PassContext:
 
     @staticmethod
     def current() -> PassContext:
+        """The innermost context that has been entered, or the default."""
         return (_entered.get() or (PassContext(),))[-1]
 
     def enables(self, name: str) -> bool:
+        """Whether `build` runs the pass of that name."""
         return name not in self.disabled_pass and (self.opt_level > 0 or name in self.required_pass)
 
     def __enter__(self) -> Self:

@@ -96,9 +96,11 @@ class GraphModule:
         return kept if out is None else kept.copyto(out)
 
     def get_num_inputs(self) -> int:
+        """How many inputs the model has."""
         return len(self._inputs)
 
     def get_num_outputs(self) -> int:
+        """How many outputs the model has."""
         return len(self._outputs)
 
     def get_input_index(self, name: str) -> int:

@@ -74,14 +74,17 @@ class Expr:
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The size of each dimension."""
         return self._tensor_type.shape
 
     @property
     def dtype(self) -> str:
+        """The type of the elements, by name."""
         return self._tensor_type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return self._tensor_type.ndim
 
     @property
@@ -91,6 +94,7 @@ class Expr:
         return kind
 
     def astype(self, dtype: object) -> Call:
+        """The elements converted to another type."""
         return call(ops.astype, self, str(parse_dtype(dtype)))
 
     def __getitem__(self, index: Any) -> Expr:
@@ -117,6 +121,7 @@ class Expr:
         return self
 
     def astext(self, show_meta_data: bool = False) -> str:
+        """The graph behind this, as text."""
         from kernelgen.graph._printer import format_expr
 
         return format_expr(self)
@@ -130,6 +135,8 @@ def _part(x: Any, index: Any) -> Any:
 
 
 class Var(Expr):
+    """An input or a parameter. Make one with `var`."""
+
     def __init__(self, name_hint: str, type_annotation: Type | None = None) -> None:
         self._origin = user_origin(f"var({name_hint!r})")
         if not isinstance(type_annotation, TensorType | TupleType | None):
@@ -140,6 +147,7 @@ class Var(Expr):
 
     @property
     def type_annotation(self) -> Any:
+        """Its type, or None while that is unknown."""
         return self._type
 
 
@@ -162,6 +170,7 @@ class Constant(Expr):
 
     @property
     def data(self) -> NDArray:
+        """A copy of the values."""
         return array(self._values)
 
 
@@ -224,6 +233,7 @@ class Call(Expr):
 
     @property
     def args(self) -> tuple[Expr, ...]:
+        """The operands that are expressions."""
         return self._operands
 
     @property
@@ -259,6 +269,8 @@ def expression(value: object, what: str) -> Expr:
 
 
 class Tuple(Expr):
+    """Several expressions as one, such as the results of a function."""
+
     def __init__(self, fields: Iterable[Expr]) -> None:
         self._operands = tuple(expression(field, "A tuple's field") for field in fields)
         self._origin = user_origin("Tuple")
@@ -267,6 +279,7 @@ class Tuple(Expr):
 
     @property
     def fields(self) -> tuple[Expr, ...]:
+        """Its expressions, in order."""
         return self._operands
 
     def __getitem__(self, index: Any) -> Expr:
@@ -276,6 +289,7 @@ class Tuple(Expr):
         return len(self._operands)
 
     def astuple(self) -> Tuple:
+        """The tuple itself."""
         return self
 
     def _with(self, operands: Sequence[Expr]) -> Tuple:
@@ -283,6 +297,8 @@ class Tuple(Expr):
 
 
 class TupleGetItem(Expr):
+    """One field of a tuple."""
+
     def __init__(self, tuple_value: Expr, index: int, origin: Origin | None = None) -> None:
         self._operands, self._origin = (expression(tuple_value, "A tuple"),), origin or user_origin("TupleGetItem")
         self.index = operator.index(index)
@@ -294,6 +310,7 @@ class TupleGetItem(Expr):
 
     @property
     def tuple_value(self) -> Expr:
+        """The tuple that it is taken from."""
         return self._operands[0]
 
     def _with(self, operands: Sequence[Expr]) -> Expr:

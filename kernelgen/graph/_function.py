@@ -37,13 +37,16 @@ class Function:
 
     @property
     def ret_type(self) -> Any:
+        """The type of its result."""
         return self.body.checked_type
 
     @property
     def checked_type(self) -> FuncType:
+        """The types of its parameters and result."""
         return FuncType([param.checked_type for param in self.params], self.ret_type)
 
     def with_attr(self, key: str | Mapping[str, Any], value: object = None) -> Function:
+        """A copy with one more attribute, or with those of a mapping."""
         added = {key: value} if isinstance(key, str) else key
         return Function(self.params, self.body, self._declared, attrs={**self.attrs, **added})
 
@@ -77,6 +80,7 @@ class Function:
         return substitute(self.body, values)
 
     def astext(self, show_meta_data: bool = False) -> str:
+        """The function as text."""
         from kernelgen.graph._printer import format_function
 
         return format_function(self, "fn ")
@@ -118,9 +122,11 @@ class IRModule:
 
     @staticmethod
     def from_expr(expr: Expr | Function, functions: Mapping[str, Any] | None = None) -> IRModule:
+        """A module whose "main" is a function, or an expression of its free variables."""
         return IRModule({**(functions or {}), "main": expr})
 
     def update(self, other: IRModule | Mapping[str, Any]) -> None:
+        """Adds the functions of another module, in place of any with the same names."""
         for name, function in (other.functions if isinstance(other, IRModule) else other).items():
             self[name] = function
 
@@ -139,6 +145,7 @@ class IRModule:
         return iter(self.functions)
 
     def astext(self, show_meta_data: bool = False) -> str:
+        """Every function as text."""
         from kernelgen.graph._printer import format_function
 
         return "\n\n".join(format_function(function, f"def @{name}") for name, function in self.functions.items())

@@ -45,6 +45,7 @@ class Library(Module):
 
     @property
     def entry_name(self) -> str:
+        """The name of the model."""
         return self._name
 
     def __getitem__(self, name: str) -> Any:
@@ -79,6 +80,7 @@ class Library(Module):
         return {buffer.name: weight for buffer, weight in zip(self._model.weights, self._weights, strict=True)}
 
     def get_lib(self) -> Library:
+        """The library itself, which holds the code."""
         return self
 
     def get_graph_json(self) -> str:

@@ -64,6 +64,7 @@ class TensorType(Type):
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
@@ -72,6 +73,7 @@ class TensorType(Type):
 
     @property
     def concrete_shape(self) -> tuple[int, ...]:
+        """The shape as integers. It is an error if a size is symbolic."""
         if not self._is_static:
             raise DefinitionError(user_origin("concrete_shape").explain(f"{self} has sizes that only a run knows."))
         return self.shape
@@ -85,6 +87,8 @@ class TensorType(Type):
 
 
 class TupleType(Type):
+    """The types of a tuple's `fields`."""
+
     def __init__(self, fields: Iterable[Type]) -> None:
         self.fields = tuple(fields)
         self._key = self.fields
@@ -94,6 +98,8 @@ class TupleType(Type):
 
 
 class FuncType(Type):
+    """The types of a function's parameters, `arg_types`, and of its result, `ret_type`."""
+
     def __init__(self, arg_types: Iterable[Type], ret_type: Type) -> None:
         self.arg_types, self.ret_type = tuple(arg_types), ret_type
         self._key = self.arg_types, ret_type

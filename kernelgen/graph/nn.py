@@ -13,3 +13,7 @@ __all__ = sorted(_LAYERS)
 if TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any: ...
+
+
+def __dir__() -> list[str]:
+    return __all__

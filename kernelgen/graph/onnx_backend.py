@@ -14,6 +14,14 @@ __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "ru
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare
-run_model = Backend.run_model
 run_node = Backend.run_node
 supports_device = Backend.supports_device
+
+
+def run_model(model: object, inputs: object, device: str = "CPU", **kwargs: object) -> tuple[object, ...]:
+    """Prepares a model, and runs it once."""
+    return Backend.prepare(model, device, **kwargs).run(inputs)
+
+
+def __dir__() -> list[str]:
+    return __all__

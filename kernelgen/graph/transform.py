@@ -80,10 +80,12 @@ def FoldScaleAxis() -> Pass:
 
 
 def DeadCodeElimination() -> Pass:
+    """Drops what no result depends on."""
     return _on_bodies("DeadCodeElimination", drop_dead_code)
 
 
 def EliminateCommonSubexpr() -> Pass:
+    """Makes one call of those that have the same operator and operands."""
     return _on_bodies("EliminateCommonSubexpr", share_common_code)
 
 
@@ -109,3 +111,7 @@ def _optimized(function: Function) -> Function:
     for each in (DeadCodeElimination(), EliminateCommonSubexpr(), FoldConstant(), FoldScaleAxis()):
         function = each(function) if PassContext.current().enables(each.name) else function
     return function
+
+
+def __dir__() -> list[str]:
+    return __all__

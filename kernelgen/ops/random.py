@@ -169,3 +169,7 @@ def integers(seed: Any, shape: Any, low: Any, high: Any = None, dtype: object = 
 def bernoulli(seed: Any, shape: Any = (), p: Any = 0.5) -> Tensor:
     """Bools, each true with the probability `p`."""
     return _drawn(Call("random.bernoulli"), seed, shape, lambda draw, chance: draw.unit(FLOAT32) < chance, p)
+
+
+def __dir__() -> list[str]:
+    return __all__

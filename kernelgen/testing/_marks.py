@@ -42,4 +42,5 @@ def uses_gpu(test: Any = None) -> Any:
 
 
 def skip_if_32bit(reason: str = "needs 64-bit addresses") -> Any:
+    """A decorator that skips a test where addresses have 32 bits."""
     return _skip_if(sys.maxsize < 2**32, reason)

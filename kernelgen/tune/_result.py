@@ -23,6 +23,8 @@ _MOST_PLOTTED = 10
 
 @dataclass(frozen=True)
 class Trial:
+    """One candidate, and what became of it."""
+
     kernel: str
     knobs: Mapping[str, int | str]
     # "ok", "refused", "duplicate", "compile error", "wrong", "crash", "timeout", "error" or "lost".
@@ -37,6 +39,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class KernelResult:
+    """What tuning found for one kernel."""
+
     name: str
     # How often a model runs it.
     count: int
