@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly, is_invariant
-from kernelgen._arith.scoped import call_facts
 from kernelgen._arith.simplify import Simplifier
 from kernelgen._autoschedule.sizes import Sizes
 from kernelgen._autoschedule.units import Read, Unit
@@ -57,7 +56,7 @@ class Analysis:
     def simplified(self, tensor: Tensor) -> Definition:
         """The same, simplified as `pack` sees it while the stage's loops are its axes."""
         definition = self.expanded(tensor)
-        facts = call_facts([*definition.outputs, *definition.inputs])
+        facts = definition.size_facts()
         for axis, (start, extent) in definition.ranges.items():
             facts = facts.within(axis.var, start, make.op("add", start, extent))
         facts = facts.assume(definition.domain)
@@ -112,7 +111,7 @@ class Analysis:
 
     def _in_loops(self, tensor: Tensor) -> tuple[Definition, Facts]:
         plan, definition = self.schedule[tensor]._plan, self.expanded(tensor)
-        extents, facts = loop_extents(plan, definition), call_facts([*definition.outputs, *definition.inputs])
+        extents, facts = loop_extents(plan, definition), definition.size_facts()
         positions = relations.positions_from_leaves(plan.relations, extents, {axis: axis.var for axis in plan.leaves})
         for axis in plan.leaves:
             facts = facts.within(axis.var, make.ZERO, extents[axis])

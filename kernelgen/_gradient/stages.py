@@ -36,8 +36,8 @@ def kind_of(combiner: Combiner, position: int) -> str | None:
 
 
 def with_exact_tests(definition: Definition) -> Definition:
-    ranges = {axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in definition.ranges.items()}
-    return definition.map(exact_comparisons([*definition.outputs, *definition.inputs], ranges))
+    ranges = definition.bounds
+    return definition.map(exact_comparisons(definition.buffers, ranges))
 
 
 class Points:

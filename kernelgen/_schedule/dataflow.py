@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgen._arith.poly import is_invariant
-from kernelgen._arith.scoped import call_facts
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INDEX, DType
 from kernelgen._ir import make
@@ -76,7 +75,7 @@ def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
             "so it cannot be a dimension.",
             f"Split {factored.name} by a factor, and use rfactor on the inner loop.",
         )
-    count = simplify(make.op("max", extents[factored], 0), call_facts([*definition.outputs, *definition.inputs]))
+    count = simplify(make.op("max", extents[factored], 0), definition.size_facts())
     partial = data_axis(factored.name, count)
     remaining = tuple(axis for axis in plan.leaves if axis.is_reduction and axis is not factored)
 
@@ -110,7 +109,7 @@ def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
 
 
 def loop_extents(plan: Plan, definition: Definition) -> ByAxis:
-    facts = call_facts([*definition.outputs, *definition.inputs])
+    facts = definition.size_facts()
     roots = {axis: extent for axis, (_, extent) in definition.ranges.items()}
     return relations.all_extents(plan.relations, roots, lambda extent: simplify(extent, facts))
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen._arith.poly import is_invariant
-from kernelgen._arith.scoped import call_facts
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INDEX, DType
 from kernelgen._ir import make
@@ -87,7 +86,7 @@ class _Dimension:
     """Some axes, fused and padded to a multiple of a tile."""
 
     def __init__(self, name: str, axes: Sequence[Axis], tile: int, definition: Definition) -> None:
-        facts = call_facts([*definition.outputs, *definition.inputs])
+        facts = definition.size_facts()
         self._name, self._axes, self._ranges = name, axes, definition.ranges
         self._extents = [simplify(make.op("max", self._ranges[axis][1], 0), facts) for axis in axes]
         self._size = make.product(self._extents)

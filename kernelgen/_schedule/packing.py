@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelgen._arith.facts import Facts, compares_indices
 from kernelgen._arith.poly import Poly, is_invariant
-from kernelgen._arith.scoped import ScopedRewriter, call_facts
+from kernelgen._arith.scoped import ScopedRewriter
 from kernelgen._arith.simplify import Simplifier
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
@@ -50,7 +50,7 @@ class Packing:
         for axis, (start, _) in definition.ranges.items():
             self._values[axis.var] = make.op("add", substitute(start, self._values), positions[axis])
 
-        self._sizes = self._facts = call_facts([*definition.outputs, *definition.inputs])
+        self._sizes = self._facts = definition.size_facts()
         fixed = [axis for axis in reader.leaves if is_invariant(self._extents[axis])]
         for axis in fixed:
             self._facts = self._facts.within(self._counters[axis], make.ZERO, self._extents[axis])
@@ -165,8 +165,8 @@ class Packing:
         indices = [substitute(index, back) for index in self._indices]
         back.update({part: Load(buffer, indices) for part, buffer in packed.items()})
         facts = self._sizes
-        for axis, (start, extent) in definition.ranges.items():
-            facts = facts.within(axis.var, start, make.op("add", start, extent))
+        for var, (start, stop) in definition.bounds.items():
+            facts = facts.within(var, start, stop)
         inner = [self._simplify(substitute(self._in_loops(e), back), facts) for e in definition.inner_expressions]
         reduction = definition.reduction and replace(definition.reduction, where=inner.pop())
         self._reader.redefine(replace(definition, values=tuple(inner), reduction=reduction))

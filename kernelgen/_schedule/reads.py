@@ -16,7 +16,7 @@ from kernelgen._arith.exact import exact_comparisons
 from kernelgen._arith.facts import Facts, slack
 from kernelgen._arith.monotone import least
 from kernelgen._arith.poly import is_invariant
-from kernelgen._arith.scoped import ScopedRewriter, call_facts
+from kernelgen._arith.scoped import ScopedRewriter
 from kernelgen._arith.simplify import Simplifier, iterations_where
 from kernelgen._ir import make
 from kernelgen._ir.evaluate import evaluate_arrays
@@ -39,12 +39,8 @@ class CheckedReads:
         self.checks: list[tuple[Check, Buffer, int]] = []
         self.violation: str | None = None
         self._origin, self._simplify = definition.origin, Simplifier()
-        self._buffers = [*definition.outputs, *definition.inputs]
-        self._sizes = call_facts(self._buffers)
-        self._ranges: _Ranges = {
-            axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in definition.ranges.items()
-        }
-        definition = definition.map(exact_comparisons(self._buffers, self._ranges))
+        self._sizes, self._ranges = definition.size_facts(), definition.bounds
+        definition = definition.map(exact_comparisons(definition.buffers, self._ranges))
         guard = ScopedRewriter(self._guard)
         outer = self._within(self._sizes, list(self._ranges)[: len(definition.axes)])
         inner = self._within(self._sizes, self._ranges)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from kernelgen._arith.facts import Facts
+from kernelgen._arith.scoped import call_facts
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr
+from kernelgen._ir.expr import Buffer, Expr, Var
 from kernelgen._ir.stmt import Combiner
 from kernelgen._ir.walk import loads
 from kernelgen._origin import Origin
@@ -67,9 +69,21 @@ class Definition:
     def inputs(self) -> list[Buffer]:
         return list(dict.fromkeys(load.buffer for load in loads(*self.inner_expressions, *self.outer_expressions)))
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.outputs, *self.inputs]
+
+    @property
+    def bounds(self) -> dict[Var, tuple[Expr, Expr]]:
+        """The start and stop of every axis's variable."""
+        return {axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in self.ranges.items()}
+
+    def size_facts(self) -> Facts:
+        """What holds of its sizes in any call."""
+        return call_facts(self.buffers)
+
     def only_where(self, inside: Expr) -> Definition:
         """The definition, made to read nothing at the points where `inside` is false."""
-
         if inside is make.TRUE:
             return self
 

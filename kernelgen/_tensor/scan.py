@@ -9,7 +9,7 @@ from typing import Any
 from kernelgen._arith.exact import exact_comparisons
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
-from kernelgen._arith.scoped import ScopedRewriter, call_facts
+from kernelgen._arith.scoped import ScopedRewriter
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
@@ -109,10 +109,8 @@ class ScanOp(Operation):
 
     def _check_reads_the_past(self, definition: Definition, timing: Timing) -> None:
         states = {tensor._buffer for tensor in self.state_placeholder}
-        ranges = {
-            axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in definition.ranges.items()
-        }
-        facts = call_facts([*definition.outputs, *definition.inputs]).assume(self._is_running(definition, timing))
+        ranges = definition.bounds
+        facts = definition.size_facts().assume(self._is_running(definition, timing))
         for var, (start, stop) in ranges.items():
             facts = facts.within(var, start, stop)
         step = make.op("sub", definition.axes[timing.dimension].var, timing.last)
@@ -129,7 +127,7 @@ class ScanOp(Operation):
                 )
             return node
 
-        exact = definition.map(exact_comparisons([*definition.outputs, *definition.inputs], ranges))
+        exact = definition.map(exact_comparisons(definition.buffers, ranges))
         inside = facts.assume(exact.reduction.where) if exact.reduction else facts
         for expr in (*exact.inner_expressions, *exact.outer_expressions):
             ScopedRewriter(check)(expr, inside if expr in exact.values else facts)
