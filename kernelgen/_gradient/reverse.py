@@ -16,6 +16,7 @@ from kernelgen._gradient.terms import Box, Term, box_of, stage, total, widened
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Const, Expr, Load
 from kernelgen._tensor.gradients import Rule
+from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.scan import ScanOp
 from kernelgen._tensor.tensor import ComputeOp, Operation, Tensor, producers_first, tensor_of
 from kernelgen._tensor.whole import Whole
@@ -65,7 +66,7 @@ def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
 
 
 def _floats(call: Call, given: Any, role: str) -> list[Tensor]:
-    listed = list(given) if isinstance(given, list | tuple) else [given]
+    listed = as_list(given)
     for each in listed:
         if not isinstance(each, Whole):
             call.refuse(
@@ -166,7 +167,7 @@ class _Reverse:
         def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
             assert heads[0] is not None
             call, given = Call(f"the gradient of {tensor.name}"), rule.backward(heads[0])
-            results = list(given) if isinstance(given, list | tuple) else [given]
+            results = as_list(given)
             if len(results) != len(rule.inputs):
                 call.refuse(f"backward gives {len(results)} gradients for {len(rule.inputs)} inputs.")
             prefix = shape_of(heads[0])[: len(self._lead)]

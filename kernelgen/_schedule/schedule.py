@@ -19,6 +19,7 @@ from kernelgen._schedule.trace import Trace, recorded
 from kernelgen._tensor.axis import IterVar, axis_of
 from kernelgen._tensor.expression import PrimExpr, index_of
 from kernelgen._tensor.graph import host_variables
+from kernelgen._tensor.one_or_many import as_list, one_or_list
 from kernelgen._tensor.scan import ScanOp, definitions_of
 from kernelgen._tensor.tensor import Operation, Tensor, producers_first, tensor_of
 from kernelgen.errors import DefinitionError
@@ -87,7 +88,7 @@ class Schedule:
         origin = describe_call("s", "cache_read", tensor, scope, readers)
         producer, source = self._stage(tensor, origin), _buffer_of(tensor)
         assert source is not None
-        plans = [self._stage(reader, origin)._plan for reader in _listed(readers)]
+        plans = [self._stage(reader, origin)._plan for reader in as_list(readers)]
         for plan in plans or [producer._plan]:
             if source not in plan.inputs:
                 actual = [other.name for other in self._plans() if source in other.inputs]
@@ -105,7 +106,7 @@ class Schedule:
         so splits made earlier change its layout. The old stage's loops start afresh.
         """
         origin = describe_call("s", "cache_write", tensor, scope)
-        tensors = _listed(tensor)
+        tensors = as_list(tensor)
         stages = list(dict.fromkeys(self._stage(each, origin) for each in tensors))
         if len(stages) != 1:
             raise refuse(
@@ -138,7 +139,7 @@ class Schedule:
             )
         partials = dataflow.rfactor(plan, factored, int(factor_axis) % (rank + 1), origin)
         op = self._insert(self._stages.index(stage), partials).op
-        return op.output(0) if op.num_outputs == 1 else [op.output(k) for k in range(op.num_outputs)]
+        return one_or_list(op._tensors)
 
     @recorded
     def _as_matmul(
@@ -158,9 +159,9 @@ class Schedule:
         """
         origin = describe_call("s", "_as_matmul", tensor, rows, columns)
         stage = self._stage(tensor, origin)
-        groups = matmul.chosen_axes(stage._plan, _listed(rows), _listed(columns), depth and _listed(depth), origin)
-        sizes = [whole_number(size, 1, origin) for size in _listed(tile)]
-        if len(sizes) != 3 or len(_listed(transposed)) != 2:
+        groups = matmul.chosen_axes(stage._plan, as_list(rows), as_list(columns), depth and as_list(depth), origin)
+        sizes = [whole_number(size, 1, origin) for size in as_list(tile)]
+        if len(sizes) != 3 or len(as_list(transposed)) != 2:
             raise refuse(origin, "tile= takes three sizes, and transposed= two flags.")
         product, left, right = matmul.as_matmul(stage._plan, groups, sizes, transposed, origin)
         for plan in (*left, *right, product):
@@ -195,14 +196,14 @@ class Schedule:
         assert source is not None
         expand = Inliner([each for each in self._plans() if each.inlined_by and each is not producer], (), Facts())
         packing = Packing(plan, expand(plan.computed(origin)), origin)
-        for loop in _listed(loops):
+        for loop in as_list(loops):
             packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
         name = f"{producer.name.removesuffix('.global')}.{'tile' if recompute else 'packed'}"
         made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name, alone)
         packed = Plan.derived(name, made)
         packed.scope = known_scope, origin
         op = self._insert(self._stages.index(stage), packed).op
-        return op.output(0) if op.num_outputs == 1 else [op.output(k) for k in range(op.num_outputs)]
+        return one_or_list(op._tensors)
 
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""
@@ -244,7 +245,7 @@ class Schedule:
 
 def create_schedule(ops: Any) -> Schedule:
     """The default schedule of one or more operations: a loop nest and a kernel for each stage."""
-    given = [op.op if isinstance(op, Tensor) else op for op in _listed(ops)]
+    given = [op.op if isinstance(op, Tensor) else op for op in as_list(ops)]
     if not given or not all(isinstance(op, Operation) for op in given):
         raise refuse(
             describe_call("te", "create_schedule", ops),
@@ -266,10 +267,6 @@ def _sum_of_loops(value: object, origin: Origin) -> Expr:
         return index_of(value, "A dimension")
     except DefinitionError as error:
         raise refuse(origin, str(error)) from None
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, Sequence) else [values]
 
 
 def _buffer_of(key: object) -> Buffer | None:

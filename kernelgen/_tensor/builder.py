@@ -17,10 +17,10 @@ from kernelgen._ir.expr import Address, Expr, Extern, Load, Scope, Var, int_valu
 from kernelgen._ir.stmt import Allocate, Atomic, Barrier, Body, For, If, Let, LoopKind, Store, While
 from kernelgen._ir.walk import rewrite, with_expressions
 from kernelgen._origin import Origin, user_origin
-from kernelgen._tensor import arithmetic, pointers, promote
+from kernelgen._tensor import pointers, promote
 from kernelgen._tensor.axis import VIRTUAL_TAG, axis_of
 from kernelgen._tensor.declare import parse_shape
-from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of, operand
+from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of, operand, scalar_condition
 from kernelgen._tensor.pointers import Buffer, Stmt, as_statement
 from kernelgen.errors import DefinitionError
 
@@ -113,12 +113,12 @@ class IRBuilder:
 
     def while_loop(self, condition: object) -> contextlib.AbstractContextManager[None]:
         """A loop that tests its condition, reading memory afresh, before each iteration."""
-        test, origin = _scalar_condition(condition), self._origin("while_loop")
+        test, origin = scalar_condition(condition, "A statement's test"), self._origin("while_loop")
         return self._block(lambda body: While(test, body, origin))
 
     def if_scope(self, cond: object) -> contextlib.AbstractContextManager[None]:
         """A block that runs only where the condition holds."""
-        test = _scalar_condition(cond)
+        test = scalar_condition(cond, "A statement's test")
         return self._block(lambda body: If(test, body))
 
     def else_scope(self) -> contextlib.AbstractContextManager[None]:
@@ -294,13 +294,6 @@ def _closed(block: Sequence[statement.Stmt]) -> Body:
         else:
             body = (stmt, *body)
     return body
-
-
-def _scalar_condition(value: object) -> Expr:
-    condition = arithmetic.condition(operand(value))
-    if condition.dtype.lanes > 1:
-        raise DefinitionError(f"A statement's condition must be a scalar, not {condition.dtype}.")
-    return condition
 
 
 def create() -> IRBuilder:

@@ -18,6 +18,7 @@ from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.axis import data_axis
 from kernelgen._tensor.definition import Definition, Reduction
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of
+from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.reducers import Reduce
 from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
 from kernelgen._tensor.whole import defining_an_element
@@ -59,7 +60,7 @@ def compute(
     axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))
     with defining_an_element():
         body = fcompute(*(axis.public.var for axis in axes))
-    values, reduction, dtypes = _unpack(list(body) if isinstance(body, tuple | list) else [body], name)
+    values, reduction, dtypes = _unpack(as_list(body), name)
     outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]
     definition = Definition(tuple(outputs), axes, values, reduction, user_origin(name))
     if is_too_large(definition.inner_expressions):

@@ -206,6 +206,13 @@ def index_of(value: object, role: str) -> Expr:
     raise DefinitionError(f"{role} must be an integer, but {value!r} is {dtype}.")
 
 
+def scalar_condition(value: object, role: str) -> Expr:
+    condition = arithmetic.condition(operand(value))
+    if condition.dtype.lanes > 1:
+        raise DefinitionError(f"{role} must be a scalar condition, not {condition.dtype}.")
+    return condition
+
+
 def value_type(*extents: Expr) -> DType:
     """The type of an axis used as a value: int32, unless its extent needs more."""
     for node in postorder(extents):

@@ -14,6 +14,7 @@ from kernelgen._ir.walk import relocate, substitute_in
 from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.declare import current_tag, parse_shape
 from kernelgen._tensor.definition import Definition
+from kernelgen._tensor.one_or_many import as_list, one_or_list
 from kernelgen._tensor.pointers import Buffer, Stmt, as_statement, compact_strides, decl_buffer
 from kernelgen._tensor.tensor import ComputeOp, Operation, Tensor, new_buffer, output_names
 from kernelgen.errors import DefinitionError
@@ -46,10 +47,6 @@ class ExternOp(Operation):
         return self._code
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
-
-
 def _view(tensor: ir.Buffer, declared: Buffer | None = None) -> Buffer:
     if declared is None:
         return Buffer(tensor.name, tensor.dtype, tensor.shape)
@@ -75,14 +72,14 @@ def extern(
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
     """The tensors that the code from `fcompute(ins, outs)` writes; several if `shape` is a list of shapes."""
-    name, inputs, origin = str(name), _listed(inputs), user_origin(str(name))
+    name, inputs, origin = str(name), as_list(inputs), user_origin(str(name))
     if not all(isinstance(tensor, Tensor) for tensor in inputs):
         raise DefinitionError(origin.explain("The inputs of te.extern must be tensors."))
     shapes = (
         list(shape) if isinstance(shape, tuple | list) and shape and isinstance(shape[0], tuple | list) else [shape]
     )
-    declared_in = [None] * len(inputs) if in_buffers is None else _listed(in_buffers)
-    declared_out = [None] * len(shapes) if out_buffers is None else _listed(out_buffers)
+    declared_in = [None] * len(inputs) if in_buffers is None else as_list(in_buffers)
+    declared_out = [None] * len(shapes) if out_buffers is None else as_list(out_buffers)
     dtypes = _output_types(dtype, inputs, declared_out, origin)
     if (len(declared_in), len(declared_out), len(dtypes)) != (len(inputs), len(shapes), len(shapes)):
         raise DefinitionError(
@@ -112,7 +109,7 @@ def extern(
     }
     op = ExternOp(name, inputs, outputs, Stmt(body, code._imports), sources, origin)
     op.tag, op.attrs = tag or current_tag(), dict(attrs or {})
-    return op.output(0) if len(outputs) == 1 else [op.output(position) for position in range(len(outputs))]
+    return one_or_list(op._tensors)
 
 
 def _output_types(dtype: Any, inputs: Sequence[Tensor], declared: Sequence[Any], origin: Origin) -> list[Any]:
@@ -155,7 +152,7 @@ def decl_tensor_intrin(
     """
     if not isinstance(op, ComputeOp):
         raise DefinitionError(f"A tensor intrinsic is declared for the op of a te.compute, not for {op!r}.")
-    inputs, outputs = op.input_tensors, [op.output(position) for position in range(op.num_outputs)]
+    inputs, outputs = op.input_tensors, op._tensors
     options = dict(default_buffer_params or {})
     buffers = {
         t._buffer: _view(t._buffer, (binds or {}).get(t) or decl_buffer(t.shape, t.dtype, t.name, **options))

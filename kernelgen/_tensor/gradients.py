@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from kernelgen._origin import user_origin
 from kernelgen._tensor.declare import compute
+from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole
 from kernelgen.errors import DefinitionError
@@ -55,7 +56,7 @@ def custom_gradient(output: Any, inputs: Any, backward: Callable[[Tensor], Any])
 
     `backward` returns a tensor or None for each input. It is how a `te.extern` gets a gradient.
     """
-    listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    listed = as_list(inputs)
     if not all(isinstance(each, Whole) for each in (output, *listed)) or not callable(backward):
         rule = "te.custom_gradient takes a tensor, the tensors that it depends on, and a function of its gradient."
         raise DefinitionError(user_origin("custom_gradient").explain(rule))

@@ -16,7 +16,8 @@ from kernelgen._ir.walk import convert, postorder, variables
 from kernelgen._tensor import arithmetic, promote
 from kernelgen._tensor.axis import Axis, IterVar, axis_of
 from kernelgen._tensor.definition import Reduction
-from kernelgen._tensor.expression import ExprLike, PrimExpr, node_of, operand
+from kernelgen._tensor.expression import ExprLike, PrimExpr, node_of, operand, scalar_condition
+from kernelgen._tensor.one_or_many import as_list
 from kernelgen.errors import DefinitionError
 
 
@@ -70,15 +71,15 @@ class Reducer:
         if axis is None:
             raise DefinitionError(f"te.{self.__name__} needs axis=, a te.reduce_axis or a list of them.")
         is_tuple = isinstance(expr, Sequence)
-        given = [node_of(value) for value in _listed(expr)]
+        given = [node_of(value) for value in as_list(expr)]
         sources = tuple(map(self._accumulated, given))
-        axes = _reduction_axes(_listed(axis))
+        axes = _reduction_axes(as_list(axis))
         reduction = Reduction(
             self._combiner([source.dtype for source in sources], is_tuple),
             axes,
             tuple(axis.start for axis in axes),
             tuple(axis.extent for axis in axes),
-            make.TRUE if where is None else _scalar_condition(where),
+            make.TRUE if where is None else scalar_condition(where, "where="),
             () if init is None else self._converted(init, [source.dtype for source in sources], "init"),
         )
         results = tuple(
@@ -105,7 +106,7 @@ class Reducer:
         return Combiner(self.__name__, left, right, results, identities)
 
     def _converted(self, values: Any, dtypes: list[DType], role: str) -> tuple[Expr, ...]:
-        listed = _listed(values)
+        listed = as_list(values)
         if len(listed) != len(dtypes):
             raise DefinitionError(f"{self.__name__} reduces {len(dtypes)} values, but {role} gives {len(listed)}.")
         return tuple(promote.convert(operand(value), dtype) for value, dtype in zip(listed, dtypes, strict=True))
@@ -128,17 +129,6 @@ class _Sum(Reducer):
         if not widened:
             return make.cast(source, FLOAT32)
         return convert(source, lambda _, factors: make.op("mul", *factors), widened)
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, Sequence) else [values]
-
-
-def _scalar_condition(where: object) -> Expr:
-    condition = arithmetic.condition(operand(where))
-    if condition.dtype.lanes > 1:
-        raise DefinitionError(f"where= must be a scalar condition, not {condition.dtype}.")
-    return condition
 
 
 def _reduction_axes(values: list[Any]) -> tuple[Axis, ...]:

@@ -20,6 +20,7 @@ from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.axis import Axis, IterVar
 from kernelgen._tensor.declare import current_tag
 from kernelgen._tensor.definition import Definition
+from kernelgen._tensor.one_or_many import as_list, one_or_list
 from kernelgen._tensor.tensor import (
     ComputeOp,
     Operation,
@@ -158,9 +159,7 @@ def scan(
     states. `inputs` is not needed: what does not depend on the state is computed once, beforehand.
     """
     origin = user_origin(str(name))
-    inits, updates, states = (
-        list(t) if isinstance(t, tuple | list) else [t] for t in (init, update, state_placeholder)
-    )
+    inits, updates, states = map(as_list, (init, update, state_placeholder))
     if not (len(inits) == len(updates) == len(states) > 0) or not all(
         isinstance(t, Tensor) and t.ndim for t in inits + updates + states
     ):
@@ -181,7 +180,7 @@ def scan(
     op.tag, op.attrs = tag or current_tag(), dict(attrs or {})
     for definition, timing in op._cell(definitions_of(producers_first([t.op for t in updates]))).items():
         op._check_reads_the_past(definition, timing)
-    return op.output(0) if len(states) == 1 else [op.output(position) for position in range(len(states))]
+    return one_or_list(op._tensors)
 
 
 def definitions_of(ops: Sequence[Operation]) -> list[Definition]:

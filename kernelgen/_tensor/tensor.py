@@ -240,6 +240,10 @@ class Operation:
         """One of the tensors that it produces."""
         return tensor_of(self._outputs[index])
 
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return list(map(tensor_of, self._outputs))
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
