@@ -38,8 +38,8 @@ from kernelgen._ir.walk import (
 from kernelgen._lower.steps import Loop, Work
 from kernelgen._origin import Origin
 from kernelgen._tensor.axis import TAG_VARIABLES
+from kernelgen._tensor.calls import PackedCall
 from kernelgen._tensor.extern import ExternOp
-from kernelgen._tensor.pointers import PackedCall
 from kernelgen.errors import DefinitionError
 
 _TAGS = {var: tag for tag, var in TAG_VARIABLES.items()}

@@ -19,9 +19,10 @@ from kernelgen._ir.walk import rewrite, with_expressions
 from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor import pointers, promote
 from kernelgen._tensor.axis import VIRTUAL_TAG, axis_of
+from kernelgen._tensor.calls import ATOMIC_ADD, as_statement
 from kernelgen._tensor.declare import parse_shape
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of, operand, scalar_condition
-from kernelgen._tensor.pointers import Buffer, Stmt, as_statement
+from kernelgen._tensor.pointers import Buffer, Stmt
 from kernelgen.errors import DefinitionError
 
 _LOOP_KINDS: dict[str, LoopKind] = {
@@ -253,11 +254,7 @@ class IRBuilder:
 
     def _add(self, *added: statement.Stmt) -> None:
         def hoist_atomic(node: Expr) -> Expr:
-            if (
-                isinstance(node, Extern)
-                and node.name == pointers.ATOMIC_ADD
-                and isinstance(pointer := node.args[0], Address)
-            ):
+            if isinstance(node, Extern) and node.name == ATOMIC_ADD and isinstance(pointer := node.args[0], Address):
                 return node_of(self.atomic_add(PrimExpr(Load(pointer.buffer, pointer.args)), PrimExpr(node.args[1])))
             return node
 

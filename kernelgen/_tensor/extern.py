@@ -12,10 +12,11 @@ from kernelgen._ir import make
 from kernelgen._ir.expr import Expr
 from kernelgen._ir.walk import relocate, substitute_in
 from kernelgen._origin import Origin, user_origin
+from kernelgen._tensor.calls import as_statement
 from kernelgen._tensor.declare import current_tag, parse_shape
 from kernelgen._tensor.definition import Definition
 from kernelgen._tensor.one_or_many import as_list, one_or_list
-from kernelgen._tensor.pointers import Buffer, Stmt, as_statement, compact_strides, decl_buffer
+from kernelgen._tensor.pointers import Buffer, Stmt, compact_strides, decl_buffer
 from kernelgen._tensor.tensor import ComputeOp, Operation, Tensor, new_buffer, output_names
 from kernelgen.errors import DefinitionError
 

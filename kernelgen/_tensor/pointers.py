@@ -1,23 +1,22 @@
-"""Buffers as imperative code sees them: memory with strides, and calls that are handed pointers into it."""
+"""Buffers as imperative code sees them: memory with strides, and the statements that write it."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import FLOAT64, HANDLE, INDEX, INT32, DType, parse_dtype
+from kernelgen._dtype import INDEX, INT32, DType, parse_dtype
 from kernelgen._ir import expr as ir
 from kernelgen._ir import make
-from kernelgen._ir.expr import Address, Expr, Extern, Load, Var, is_op
+from kernelgen._ir.expr import Address, Expr, Load, Var, is_op
 from kernelgen._ir.printer import format_body, format_expr
-from kernelgen._ir.stmt import Allocate, Barrier, Body, Evaluate, For, Store
+from kernelgen._ir.stmt import Allocate, Body, For, Store
 from kernelgen._ir.walk import loads, substitute
 from kernelgen._origin import user_origin
-from kernelgen._tensor import functions, promote
+from kernelgen._tensor import promote
 from kernelgen._tensor.declare import parse_shape
 from kernelgen._tensor.expression import PrimExpr, index_of, node_of, operand, value_of
 from kernelgen.errors import DefinitionError
@@ -32,35 +31,6 @@ class Stmt:
 
     def __repr__(self) -> str:
         return format_body(self._body)
-
-
-class PackedCall(Expr):
-    """A call of a registered Python function. Each of `pieces` is a text, a buffer, or a position in `args`."""
-
-    __slots__ = ("name", "pieces")
-    name: str
-    pieces: tuple[str | ir.Buffer | int, ...]
-
-    def __new__(cls, name: str, pieces: Sequence[str | ir.Buffer | int], args: Sequence[Expr]) -> PackedCall:
-        node = cls._create(INT32, tuple(args), False)
-        node.name, node.pieces = name, tuple(pieces)
-        return node
-
-    def with_args(self, args: Sequence[Expr]) -> Expr:
-        return PackedCall(self.name, self.pieces, args)
-
-
-def as_statement(code: object) -> Stmt:
-    """What `emit` takes and an extern's function gives: statements, a call, or a list of them."""
-    if isinstance(code, Sequence) and not isinstance(code, str):
-        parts = list(map(as_statement, code))
-        return Stmt(tuple(s for part in parts for s in part._body), tuple(i for part in parts for i in part._imports))
-    if isinstance(code, Stmt):
-        return code
-    if not isinstance(code, PrimExpr | int):
-        raise DefinitionError(f"Expected the result of an ir_builder's get(), or a call, not {code!r}.")
-    call = node_of(code)
-    return Stmt((Evaluate(call, user_origin(format_expr(call))),) if isinstance(call, Extern | PackedCall) else ())
 
 
 def compact_strides(shape: Sequence[Expr]) -> list[Expr]:
@@ -242,48 +212,3 @@ def decl_buffer(
     buffer._scope, buffer._broadcasts = scope or "global", buffer_type == "auto_broadcast"
     buffer.offset_factor = max(int(offset_factor), 1)
     return buffer
-
-
-def _result_type(dtype: object) -> DType:
-    return HANDLE if dtype == "handle" else INT32 if dtype in (None, "", "void") else parse_dtype(dtype)
-
-
-def call_extern(dtype: object, func_name: str, *args: object) -> PrimExpr:
-    """A call of a C function that the target has, or that the pragma "import_c" supplies."""
-    if not isinstance(func_name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", func_name):
-        raise DefinitionError(f"{func_name!r} is not the name of a C function.")
-    operands = [node_of(arg.access_ptr("rw") if isinstance(arg, Buffer) else arg) for arg in args]
-    return PrimExpr(Extern(func_name, _result_type(dtype), operands))
-
-
-def call_packed(name: str, *args: object) -> PrimExpr:
-    """A call of a Python function from `kernelgen.register_func`. Buffers reach it as NDArrays."""
-    scalars: list[Expr] = []
-    pieces: list[str | ir.Buffer | int] = []
-    for arg in args:
-        pieces.append(arg if isinstance(arg, str) else arg._memory if isinstance(arg, Buffer) else len(scalars))
-        if isinstance(pieces[-1], int):
-            scalars.append(promote.literal(arg, FLOAT64) if isinstance(arg, float) else node_of(arg))
-    return PrimExpr(PackedCall(str(name), pieces, scalars))
-
-
-# Stands for an atomic addition until a builder gives it a statement of its own.
-ATOMIC_ADD = "atomic add"
-
-
-def call_intrin(dtype: object, func_name: str, *args: Any) -> Any:
-    """An intrinsic by its classic name: a math function such as "tir.exp", or one of a few others."""
-    name = str(func_name).removeprefix("tir.")
-    if name == "tvm_storage_sync":
-        return Stmt((Barrier(user_origin("barrier"), covers_global=True),))
-    if name in ("address_of", "tvm_address_of") and isinstance(element := node_of(args[0]), Load):
-        return PrimExpr(Address(element.buffer, element.args, True))
-    if name == "atomic_add" and isinstance(pointer := node_of(args[0]), Address):
-        added = promote.convert(operand(args[1]), pointer.buffer.dtype)
-        return PrimExpr(Extern(ATOMIC_ADD, added.dtype, [pointer, added]))
-    function = getattr(functions, {"pow": "power", "fabs": "abs"}.get(name, name), None)
-    if getattr(function, "__module__", None) != functions.__name__ or name.startswith("_") or function is None:
-        raise DefinitionError(
-            f"There is no intrinsic {func_name!r}. Use call_extern to call a C function of the target."
-        )
-    return (function(dtype, *args) if name == "reinterpret" else function(*args)).astype(_result_type(dtype))

@@ -15,6 +15,7 @@ from kernelgen._ir.walk import variables
 from kernelgen._origin import Origin
 from kernelgen._tensor import pointers
 from kernelgen._tensor.axis import TAG_VARIABLES, Axis
+from kernelgen._tensor.calls import PackedCall
 from kernelgen._tensor.definition import Definition, Reduction
 from kernelgen._tensor.expression import PrimExpr
 from kernelgen._tensor.extern import ExternOp, TensorIntrin
@@ -124,7 +125,7 @@ def _view(**fields: Any) -> pointers.Buffer:
 
 CODEC = Codec(
     IR.forms
-    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, pointers.PackedCall, pointers.Stmt)}
+    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall, pointers.Stmt)}
     | {
         ir.Var: Form("Var", _variable_fields, _variable),
         PrimExpr: Form("PrimExpr", lambda value: {"node": value._node}, PrimExpr),

@@ -14,8 +14,9 @@ from kernelgen._ir import expr as ir
 from kernelgen._ir import make
 from kernelgen._ir.walk import substitute
 from kernelgen._tensor import axis
+from kernelgen._tensor.calls import as_statement
 from kernelgen._tensor.expression import PrimExpr, index_of, node_of, value_of
-from kernelgen._tensor.pointers import Stmt, as_statement
+from kernelgen._tensor.pointers import Stmt
 from kernelgen._tensor.reducers import Reduce
 from kernelgen.compat._adapt import instance_of, old_class
 from kernelgen.runtime import convert

@@ -1,6 +1,8 @@
 """Scalar and vector expressions."""
 
 from kernelgen._tensor.axis import IterVar
+from kernelgen._tensor.calls import call_extern, call_intrin, call_packed
+from kernelgen._tensor.calls import call_extern as call_pure_extern
 from kernelgen._tensor.expression import PrimExpr
 from kernelgen._tensor.functions import (
     abs,
@@ -62,8 +64,7 @@ from kernelgen._tensor.functions import (
     truncmod,
 )
 from kernelgen._tensor.nodes import Broadcast, Cast, FloatImm, IntImm, Not, Ramp, Select, Var
-from kernelgen._tensor.pointers import Buffer, call_extern, call_intrin, call_packed, decl_buffer
-from kernelgen._tensor.pointers import call_extern as call_pure_extern
+from kernelgen._tensor.pointers import Buffer, decl_buffer
 from kernelgen._tensor.reducers import comm_reducer, max, min, sum
 from kernelgen.tir import ir_builder
 
