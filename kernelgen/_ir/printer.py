@@ -31,42 +31,23 @@ from kernelgen._ir.stmt import (
 )
 from kernelgen._ir.walk import own_expressions, postorder
 
+# Python's operators, from the one that binds least.
 _LEVELS = (
-    *("or", "and", "not", "lt le gt ge eq ne", "bit_or", "bit_xor", "bit_and"),
-    *("shl shr", "add sub", "mul div floordiv floormod", "neg bit_not"),
+    {"or": "or"},
+    {"and": "and"},
+    {"not": "not"},
+    {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+    {"bit_or": "|"},
+    {"bit_xor": "^"},
+    {"bit_and": "&"},
+    {"shl": "<<", "shr": ">>"},
+    {"add": "+", "sub": "-"},
+    {"mul": "*", "div": "/", "floordiv": "//", "floormod": "%"},
+    {"neg": "-", "bit_not": "~"},
 )
-_PRECEDENCE = {name: level for level, names in enumerate(_LEVELS, 1) for name in names.split()}
+SYMBOLS = {name: symbol for level in _LEVELS for name, symbol in level.items()}
+_PRECEDENCE = {name: number for number, level in enumerate(_LEVELS, 1) for name in level}
 _SELECT, _ATOM = 0, len(_LEVELS) + 1
-_SYMBOLS = dict(
-    zip(
-        _PRECEDENCE,
-        [
-            "or",
-            "and",
-            "not",
-            "<",
-            "<=",
-            ">",
-            ">=",
-            "==",
-            "!=",
-            "|",
-            "^",
-            "&",
-            "<<",
-            ">>",
-            "+",
-            "-",
-            "*",
-            "/",
-            "//",
-            "%",
-            "-",
-            "~",
-        ],
-        strict=True,
-    )
-)
 # A longer text is cut in a message, and gets a line of its own in a program.
 _LONG = 200
 
@@ -149,7 +130,7 @@ class _ExprPrinter:
         if node.name not in _PRECEDENCE:
             typed = f"[{node.dtype}]" if node.name in ("reinterpret", "broadcast", "ramp") else ""
             return f"{node.name}{typed}({listed})", _ATOM
-        level, symbol = _PRECEDENCE[node.name], _SYMBOLS[node.name]
+        level, symbol = _PRECEDENCE[node.name], SYMBOLS[node.name]
         if len(node.args) == 1:
             return f"{symbol}{' ' * symbol.isalpha()}{self._operand(node.args[0], level)}", level
         space = "" if node.name == "mul" and node.dtype.is_index else " "

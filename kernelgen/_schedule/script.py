@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelgen._dtype import INT32
 from kernelgen._ir.expr import Buffer, Const, Expr, Load, Op, Var
+from kernelgen._ir.printer import SYMBOLS
 from kernelgen._ir.walk import postorder
 from kernelgen._schedule.stage import Stage
 from kernelgen._schedule.trace import AXIS_LISTS, Step, flattened
@@ -21,11 +22,7 @@ from kernelgen._tensor.tensor import Operation, Tensor
 
 _RESERVED = ("s", "te", "tir", "outputs", "float", "_")
 _LONGEST_NAME = 40
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "floormod": "%", "pow": "**"},
-    **{"bit_and": "&", "bit_or": "|", "bit_xor": "^", "shl": "<<", "shr": ">>", "neg": "-", "bit_not": "~"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-}
+_OPERATORS = {name: symbol for name, symbol in SYMBOLS.items() if not symbol.isalpha()} | {"pow": "**"}
 _FUNCTIONS = {"select": "te.if_then_else", "and": "te.all", "or": "te.any", "not": "tir.Not", "rint": "te.nearbyint"}
 
 

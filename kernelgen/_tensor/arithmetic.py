@@ -8,11 +8,12 @@ from kernelgen._dtype import BOOL, INT32, UINT8, UINT64
 from kernelgen._ir import make
 from kernelgen._ir.expr import Const, Expr, Op
 from kernelgen._ir.operations import COMPARISONS
+from kernelgen._ir.printer import SYMBOLS
 from kernelgen._tensor.promote import Operand, convert, typed, unify
 from kernelgen.errors import DefinitionError
 
 _ON_BOOLS = {"add": "or", "mul": "and", "min": "and", "max": "or", "bit_and": "and", "bit_or": "or", "bit_xor": "ne"}
-_BITWISE = {"bit_and": "&", "bit_or": "|", "bit_xor": "^", "bit_not": "~", "shl": "<<", "shr": ">>"}
+_BITWISE = ("bit_and", "bit_or", "bit_xor", "bit_not", "shl", "shr")
 
 
 @dataclass
@@ -77,7 +78,7 @@ def choose(test: Operand, then: Operand, otherwise: Operand) -> Expr:
 
 def _require_integer(name: str, value: Expr) -> None:
     if name in _BITWISE and value.dtype.is_float:
-        raise DefinitionError(f"`{_BITWISE[name]}` needs integers, not {value.dtype}.")
+        raise DefinitionError(f"`{SYMBOLS[name]}` needs integers, not {value.dtype}.")
 
 
 def _have_no_common_integer(a: Expr, b: Expr) -> bool:
