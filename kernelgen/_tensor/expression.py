@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelgen._arith.exact import as_index
 from kernelgen._arith.poly import is_invariant
@@ -19,10 +19,19 @@ from kernelgen._tensor import arithmetic, promote
 from kernelgen._tensor.promote import Operand
 from kernelgen.errors import DefinitionError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 def whole_operation(name: str) -> Callable[..., Any]:
     """A function of `kernelgen.ops`. That package is built on this one, so it is found by name when first needed."""
     function: Callable[..., Any] = getattr(importlib.import_module("kernelgen.ops"), name)
+    return function
+
+
+def named(name: str, function: Function, doc: str | None = None) -> Function:
+    """For a public function that another one makes."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc or function.__doc__
     return function
 
 

@@ -12,7 +12,7 @@ from kernelgen._dtype import BFLOAT16, FLOAT32, INT32, DType, parse_dtype
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr
 from kernelgen._tensor import arithmetic, promote
-from kernelgen._tensor.expression import PrimExpr, node_of, operand
+from kernelgen._tensor.expression import PrimExpr, named, node_of, operand
 from kernelgen.errors import DefinitionError
 
 _BFLOAT16_MAX = float.fromhex("0x1.fep127")
@@ -66,14 +66,8 @@ def any(*conditions: object) -> PrimExpr:
     return _connect("bit_or", conditions, make.FALSE)
 
 
-def _described(name: str, doc: str, function: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
-
-
 def _binary(name: str, operation: str, doc: str) -> Callable[..., PrimExpr]:
-    return _described(name, doc, lambda a, b: PrimExpr(arithmetic.binary(operation, operand(a), operand(b))))
+    return named(name, lambda a, b: PrimExpr(arithmetic.binary(operation, operand(a), operand(b))), doc)
 
 
 floordiv = indexdiv = _binary("floordiv", "floordiv", "The quotient, rounded down: `a // b`.")
@@ -105,12 +99,12 @@ def _floating(value: Expr) -> Expr:
 
 
 def _math(name: str, what: str) -> Callable[..., PrimExpr]:
-    return _described(name, f"The {what} of `x`.", lambda x: PrimExpr(make.op(name, _floating(node_of(x)))))
+    return named(name, lambda x: PrimExpr(make.op(name, _floating(node_of(x)))), f"The {what} of `x`.")
 
 
 def _math_of_two(name: str, doc: str) -> Callable[..., PrimExpr]:
-    return _described(
-        name, doc, lambda a, b: PrimExpr(make.op(name, *map(_floating, promote.unify(operand(a), operand(b)))))
+    return named(
+        name, lambda a, b: PrimExpr(make.op(name, *map(_floating, promote.unify(operand(a), operand(b))))), doc
     )
 
 
@@ -119,7 +113,7 @@ def _rounding(name: str, operation: str, direction: str) -> Callable[..., PrimEx
         value = node_of(x)
         return PrimExpr(make.op(operation, value) if value.dtype.is_float else value)
 
-    return _described(name, f"`x` rounded {direction}, in its own type.", apply)
+    return named(name, apply, f"`x` rounded {direction}, in its own type.")
 
 
 floor, ceil = _rounding("floor", "floor", "down"), _rounding("ceil", "ceil", "up")
@@ -186,7 +180,7 @@ def _bit_count(name: str, doc: str) -> Callable[..., PrimExpr]:
             raise DefinitionError(f"{name} needs an integer, not {value.dtype}.")
         return PrimExpr(make.op(name, value))
 
-    return _described(name, doc, apply)
+    return named(name, apply, doc)
 
 
 popcount = _bit_count("popcount", "How many bits of `x` are set.")

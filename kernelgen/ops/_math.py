@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, parse_dtype
-from kernelgen._tensor.expression import PrimExpr, node_of
+from kernelgen._tensor.expression import PrimExpr, named, node_of
 from kernelgen._tensor.gradients import differentiated_as
 from kernelgen.ops import _types as types
 from kernelgen.ops._elementwise import elementwise, in_floats, unified
@@ -17,11 +17,16 @@ from kernelgen.ops._elementwise import elementwise, in_floats, unified
 Unary = Callable[[object], Any]
 Binary = Callable[[object, object], Any]
 
+_BEYOND_NUMPY = {
+    "erf": "The error function of each element.",
+    "rsqrt": "`1 / sqrt(x)` of each element.",
+    "sigmoid": "`1 / (1 + exp(-x))` of each element.",
+    "trunc_divide": "The quotient of each pair of elements, rounded towards zero.",
+}
+
 
 def _named(name: str, function: Any) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` of each element, as NumPy defines it."
-    return function
+    return named(name, function, _BEYOND_NUMPY.get(name, f"`{name}` of each element, as NumPy defines it."))
 
 
 def _expression(value: Any) -> PrimExpr:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te
+from kernelgen._tensor.expression import named
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
@@ -96,8 +97,7 @@ def _convolution(name: str, rank: int | None) -> Callable[..., Tensor]:
         """
         return _convolve(name, rank, x, w, (strides, padding, dilation), groups, (layout, kernel_layout), out_dtype)
 
-    convolution.__name__ = convolution.__qualname__ = name
-    return convolution
+    return named(name, convolution)
 
 
 class _Phases(NamedTuple):
@@ -233,8 +233,7 @@ def _transposed_convolution(name: str, rank: int | None) -> Callable[..., Tensor
         geometry = strides, padding, output_padding, dilation
         return _transposed(name, rank, x, w, geometry, groups, (layout, kernel_layout), out_dtype)
 
-    convolution.__name__ = convolution.__qualname__ = name
-    return convolution
+    return named(name, convolution)
 
 
 conv, conv_transpose = _convolution("conv", None), _transposed_convolution("conv_transpose", None)

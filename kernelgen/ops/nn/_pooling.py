@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
+from kernelgen._tensor.expression import named
 from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
@@ -96,11 +97,6 @@ def _taps_inside(w: Window, position: Any, counts_padding: bool, may_overhang: b
     return greatest(least(ceildiv(high - start, w.dilation), w.taps) - greatest(ceildiv(low - start, w.dilation), 0), 0)
 
 
-def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
 def _max_pool(name: str, rank: int | None) -> Callable[..., Any]:
     def pool(
         x: object,
@@ -133,7 +129,7 @@ def _max_pool(name: str, rank: int | None) -> Callable[..., Any]:
         values = p.from_first_maximum(p.stage(counts, maximum), counts, window)
         return (values, p.positions(counts, window)) if return_indices else values
 
-    return _named(name, pool)
+    return named(name, pool)
 
 
 def _avg_pool(name: str, rank: int | None) -> Callable[..., Tensor]:
@@ -163,7 +159,7 @@ def _avg_pool(name: str, rank: int | None) -> Callable[..., Tensor]:
 
         return p.average(counts, terms, number)
 
-    return _named(name, pool)
+    return named(name, pool)
 
 
 def _share(position: Any, size: Size, count: Size) -> tuple[Any, Any]:
@@ -203,7 +199,7 @@ def _adaptive(name: str, rank: int | None) -> Callable[..., Tensor]:
             return p.from_first_maximum(values, counts, window)
         return p.average(counts, terms, lambda positions: [n for _, n in map(_share, positions, p.sizes, counts)])
 
-    return _named(name, pool)
+    return named(name, pool)
 
 
 def _global(name: str, rank: int | None) -> Callable[..., Tensor]:
@@ -211,7 +207,7 @@ def _global(name: str, rank: int | None) -> Callable[..., Tensor]:
         """Pools over all the spatial positions. Their axes stay, with size 1."""
         return _adaptive(name, rank)(x, 1, layout)
 
-    return _named(name, pool)
+    return named(name, pool)
 
 
 def _family(make: Callable[[str, int | None], Callable[..., Any]], name: str) -> list[Callable[..., Any]]:
