@@ -59,6 +59,9 @@ class Pointer:
         position, lanes, stride = self._elements(index)
         self._builder._add(*pointers.write(self._memory, position, value, lanes, stride))
 
+    # Any index gives an element, so Python's own way to iterate would never end.
+    __iter__ = None
+
     def asobject(self) -> PrimExpr:
         """The pointer itself, for `call_extern`."""
         return PrimExpr(Address(self._memory, [make.ZERO], True))
@@ -284,13 +287,13 @@ class _Opening(For):
 
 
 def _closed(block: Sequence[statement.Stmt]) -> Body:
-    body: Body = ()
+    backwards: list[statement.Stmt] = []
     for stmt in reversed(block):
         if isinstance(stmt, _Opening):
-            body = (For(stmt.var, stmt.start, stmt.stop, body, stmt.kind, stmt.origin),)
+            backwards = [For(stmt.var, stmt.start, stmt.stop, tuple(reversed(backwards)), stmt.kind, stmt.origin)]
         else:
-            body = (stmt, *body)
-    return body
+            backwards.append(stmt)
+    return tuple(reversed(backwards))
 
 
 def create() -> IRBuilder:

@@ -122,6 +122,8 @@ class Buffer:
         return Stmt(write(self._memory, self._position(begin), value, max(lanes, 1)))
 
     __getitem__ = vload
+    # Any index gives an element, so Python's own way to iterate would never end.
+    __iter__ = None
 
     def access_ptr(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -78,12 +79,11 @@ class Call:
     def require(self, a: Size, comparison: str, b: Size, rule: str) -> None:
         """Demands that two sizes compare so. `rule` may hold `{0}` and `{1}`, for their values."""
         condition = simplify(make.op(comparison, index(a), index(b)))
+        pieces = re.split(r"\{([01])\}", rule)  # other braces may be part of a user's names
         if condition is make.FALSE:
-            self.refuse(rule.format(a, b))
+            self.refuse("".join(str((a, b)[int(piece)]) if k % 2 else piece for k, piece in enumerate(pieces)))
         if condition is not make.TRUE:
-            values = {"0": index(a), "1": index(b)}
-            pieces = rule.replace("{", "}").split("}")
-            message = [values[piece] if position % 2 else piece for position, piece in enumerate(pieces)]
+            message = [index((a, b)[int(piece)]) if k % 2 else piece for k, piece in enumerate(pieces)]
             shapes = "".join(f"\n  {line}" for line in self._shapes())
             self._open.append(Check(condition, (f"{self.origin}\n  ", *message, shapes)))
 

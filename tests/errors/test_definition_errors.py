@@ -104,3 +104,17 @@ def test_a_size_that_a_call_makes_negative(target, device):
     s[Inner].parallel(Inner.op.axis[0])
     with refused("inner has the size n - 2, which in this call is -1.", error=kg.ArgumentError):
         kg.build(s, [Input], target)(kg.nd.empty((1,), "float32", device))
+
+
+def test_braces_in_a_name_stay_text_in_an_operators_rule():
+    n, m = te.var("{rows}"), te.var("m}")
+    A = te.placeholder((n, 2), name="A")
+    assert kg.ops.reshape(A, (m, n)).shape == (m, n)
+    with pytest.raises(kg.DefinitionError, match=r"do not fit the shape \(\{rows\}\*2 \+ 1,\)"):
+        kg.ops.reshape(A, n * 2 + 1)
+
+
+def test_memory_cannot_be_iterated_over():
+    for memory in (kg.tir.decl_buffer((4,)), kg.tir.ir_builder.create().allocate("int32", 4)):
+        with pytest.raises(TypeError, match="not iterable"):
+            iter(memory)
