@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kernelgen._ir.expr import Buffer
-from kernelgen._ir.stmt import For
+from kernelgen._ir.stmt import For, is_parallel
 from kernelgen.backends.sim.launch import Launch
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
 from kernelgen.backends.sim.values import Value
@@ -118,7 +118,7 @@ class Iterations(Rivals):
         return f"iteration {self.loop.var.name}={start + self._span[(number - self._least) % len(self._span)]}"
 
     def rule(self, buffer: Buffer) -> str:
-        kind = "parallel" if self.loop.kind == "parallel" else "vectorized"
+        kind = "parallel" if is_parallel(self.loop) else "vectorized"
         return f"The iterations of a {kind} loop must be independent ({self.loop.origin})."
 
 
