@@ -37,12 +37,12 @@ _REASONS = {
     r"relax|vm|qnn|quantize|dataflow_pattern|relay\.(If|Let|GlobalVar|Match|Prelude|ExprMutator|ExprVisitor)": (
         "A model is a graph of operators, with no control flow, built by relay.build. See docs/models.md."
     ),
-    r"gradient": "Differentiation is left out. Write the derivative with te.compute.",
+    r"gradient": "Graphs are not differentiated. Use te.gradient on tensors.",
     r"cublas\w*|cudnn|cutlass|miopen|rocblas|mkl\w*|dnnl|nnpack|thrust|contrib\.(random|sort)": (
         "Vendor libraries are left out. Call any Python function with te.extern, tir.call_packed and register_func."
     ),
     r"tvm_(mma|bmma|load_matrix|store_matrix)_sync|tvm_fill_fragment|ptx_\w+": (
-        "Tensor-core intrinsics are left out. Use tensorize with tir.call_extern."
+        'Tensor-core intrinsics are left out. Use pragma(axis, "tensor_core"), or tensorize with tir.call_extern.'
     ),
     r"env_threads|create_group": "Stages are not grouped. Use bind and compute_at on each stage.",
     r"transform_layout|rolling_buffer": "Use cache_read or cache_write, or a te.compute in the layout that you want.",

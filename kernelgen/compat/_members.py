@@ -70,7 +70,6 @@ MEMBERS: dict[type, dict[str, Any]] = {
     },
     te.Schedule: {
         "__getattr__": _missing,
-        "outputs": property(lambda schedule: list(schedule._outputs)),
         "stage_map": property(lambda schedule: schedule),
     },
     te.Stage: {
