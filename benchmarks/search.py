@@ -63,7 +63,7 @@ def product(config: kg.tune.Config, size: int) -> tuple[Any, list[Any]]:
 def speedups(name: str, target: str, trials: int, seeds: int) -> dict[str, list[float]]:
     """What each run's final measured, by search."""
     found: dict[str, list[float]] = {}
-    call = [product, 256] if name == TEMPLATE else [BY_NAME[name].spelled_for(OWN)[0], *BY_NAME[name].arrays()[:-1]]
+    call = [product, 128] if name == TEMPLATE else [BY_NAME[name].spelled_for(OWN)[0], *BY_NAME[name].arrays()[:-1]]
     with Remembering() as executor:
         for seed in range(seeds):
             for search in SEARCHES:

@@ -22,8 +22,6 @@ from kernelgen.tune._statistics import Rounds
 # Each worker holds several copies of the arrays, and only one measures at a time.
 _MOST_LOCAL_WORKERS = 4
 _MOST_LOSSES, _MOST_DETOURS = 3, 200
-# Besides its time limit, a step may take as long as this many of the usual calls.
-_CALLS_ALLOWED = 10
 
 
 class Lab:
@@ -64,11 +62,11 @@ class Lab:
         return self._ask({"action": "generate", "recipe": recipe})
 
     def measure(
-        self, entries: Sequence[Json], examples: Sequence[bytes], rounds: Rounds, usual: float, afresh: bool = False
+        self, entries: Sequence[Json], examples: Sequence[bytes], rounds: Rounds, grace: float, afresh: bool = False
     ) -> Json:
         """Checks some candidates, and times them in turn. A failure has the `position` of the last that was checked."""
         job = {"action": "measure", "entries": list(entries), "rounds": list(rounds), "afresh": afresh}
-        job["timeout"] = self._common["timeout"] + _CALLS_ALLOWED * usual
+        job["timeout"] = self._common["timeout"] + grace
         answer = self._ask(job)
         return self._ask(job | {"examples": list(examples)}) if answer["outcome"] == "needs examples" else answer
 

@@ -88,11 +88,13 @@ class Machine:
         elif found["device"] != job["device"]:
             raise Failure("elsewhere")
         else:
+            start = time.perf_counter()
             for position, entry in enumerate(job["entries"]):
                 answer.update(position=position, has_witness=False)
                 answer.update(self._study(worker, job, entry["standard"]))
                 entered = {"position": position, "standard": entry["standard"]["id"], "recipe": entry["recipe"]}
                 worker.ask(job["timeout"], "enter", **entered, **_pick(job, "target", "afresh"))
+            answer["preparing"] = time.perf_counter() - start
 
     def _time(self, worker: Worker, job: Json) -> list[list[float]]:
         rounds, samples, start = Rounds(*job["rounds"]), list[list[float]](), time.perf_counter()

@@ -23,7 +23,7 @@ _TRIAL, _HEAT, _FINAL = Rounds(3, 12, 0.3), Rounds(5, 25, 0.6), Rounds(7, 60, 1.
 _FINALISTS = 4
 # A yardstick that takes longer than this is replaced by a candidate that is twice as fast.
 _SLOW_SECONDS = 0.03
-_LONGEST_DEFAULT_SECONDS = 20
+_DEFAULT_GRACE_SECONDS = 200
 _MOST_DROPPED_IN_A_ROW = 1000
 
 
@@ -38,7 +38,7 @@ class Search:
         self._lock, self._has_reference = threading.RLock(), True
         # The default or, if a template's fails, the first candidate that works. All speed-ups are relative to it.
         self.baseline: Candidate | None = None
-        self.default_seconds = 0.0
+        self.default_seconds = self._preparing_seconds = 0.0
         # What trials are timed beside, with its speed-up. It moves on only when the baseline is far too slow.
         self._yardstick: tuple[Candidate, float] | None = None
         self._standards: dict[Any, Json] = {}
@@ -61,9 +61,11 @@ class Search:
         return 0.5 + 4 * _FINALISTS * best + max(heat, _HEAT.seconds) + max(final, _FINAL.seconds)
 
     @property
-    def _usual_seconds(self) -> float:
-        """For a call. The rules' own default is waited for, since nothing can be done without it."""
-        return self.default_seconds if self.baseline or not self.space.is_default_good else _LONGEST_DEFAULT_SECONDS
+    def _grace(self) -> float:
+        """Seconds on top of the time limit. The rules' default is waited for, since nothing can be done without it."""
+        if not self.baseline:
+            return _DEFAULT_GRACE_SECONDS * self.space.is_default_good
+        return 10 * self.default_seconds + 2 * self._preparing_seconds
 
     def resume(self, log: Log) -> int:
         """Takes up the trials in a log. Gives how many of them belong to a run that did not finish."""
@@ -133,7 +135,7 @@ class Search:
             entries = [self._entry(each) for each in (*beside, candidate)]
         if answer["outcome"] == "ok":
             rounds = _TRIAL._replace(bar=self.best_speedup / scale)
-            answer = self._lab.measure(entries, self.space.examples, rounds, self._usual_seconds)
+            answer = self._lab.measure(entries, self.space.examples, rounds, self._grace)
         if answer["outcome"] != "ok":
             if answer.get("position", len(beside)) < len(beside):
                 self._yardstick = (self.baseline or beside[0], 1.0)
@@ -148,6 +150,7 @@ class Search:
             self._has_reference &= answer["has_reference"]
             if not self.baseline:
                 self._adopt(candidate, seconds)
+                self._preparing_seconds = answer["preparing"]
             if speedup > 2 * scale and min(row[0] for row in samples) > _SLOW_SECONDS:
                 self._yardstick = candidate, speedup
             return self._report(self._record(candidate.knobs, "ok", seconds=seconds, speedup=speedup, **known))
@@ -187,7 +190,7 @@ class Search:
     def _race(self, racers: Sequence[Candidate], finalists: list[Candidate], rounds: Rounds) -> Any:
         """The samples or, if a finalist fails, nothing: it is then struck off."""
         entries = list(map(self._entry, racers))
-        answer = self._lab.measure(entries, self.space.examples, rounds, self._usual_seconds, afresh=rounds is _FINAL)
+        answer = self._lab.measure(entries, self.space.examples, rounds, self._grace, afresh=rounds is _FINAL)
         if answer["outcome"] == "ok":
             self._has_reference &= answer["has_reference"]
             return answer["samples"]

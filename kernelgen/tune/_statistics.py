@@ -24,7 +24,9 @@ class Rounds(NamedTuple):
         count = len(samples)
         if count and max(speedups(samples, -1)) * (1 + 1 / count**2) < self.bar:
             return True
-        return count >= self.most or (count >= self.fewest and elapsed >= self.seconds)
+        # A lead that is only luck would draw the search after it, so a leader is timed for longer.
+        stretch = 3 if count and self.bar and speedup(samples, -1) > self.bar * LEAST_GAIN else 1
+        return count >= stretch * self.most or (count >= stretch * self.fewest and elapsed >= stretch * self.seconds)
 
 
 def speedups(samples: Samples, position: int) -> list[float]:

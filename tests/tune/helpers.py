@@ -94,7 +94,7 @@ class Scripted(Executor):
         samples = [
             [time * self.random.lognormvariate(0, self.noise) for time in times] for _ in range(job["rounds"][1])
         ]
-        return {"samples": samples, "has_reference": True}
+        return {"samples": samples, "has_reference": True, "preparing": 0}
 
 
 def tune(subject, *args, **options):

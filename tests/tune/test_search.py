@@ -12,6 +12,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import graph, te
 from kernelgen.tune._samplers import Sampler
+from kernelgen.tune._statistics import Rounds
 from kernelgen.tune._tree import Walk, following
 from tests.tune.helpers import Scripted, factors_of, lines_of, tiled, tune
 
@@ -101,6 +102,12 @@ def test_a_models_trials_go_to_its_costliest_kernel():
     assert result.kernels[0].args[0].shape[0] == 256 and result.untimed == 1
     with pytest.raises(kg.ArgumentError, match=r"\.kernels"):
         _ = result.best
+
+
+@pytest.mark.parametrize(("speedup", "count"), [(0.3, 1), (0.8, 2), (1.1, 12), (1.5, 36)])
+def test_a_laggard_gets_few_samples_and_a_leader_many(speedup, count):
+    rounds = Rounds(3, 12, seconds=1, bar=1.1)
+    assert next(n for n in range(100) if rounds.are_enough([[speedup, 1]] * n, elapsed=0)) == count
 
 
 def test_seconds_end_a_run():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kernelgen as kg
+from benchmarks import search
 from kernelgen import graph, te
 from kernelgen.tune import _machine, _statistics, _worker
 from tests.runtime.programs import start_python
@@ -120,6 +121,12 @@ def test_nothing_runs_beside_a_measurement(monkeypatch):
     assert len({span[3] for span in samples}) == 2
     for start, end, _, worker in samples:
         assert not [span for span in spans if span[3] is not worker and span[0] < end and start < span[1]]
+
+
+@pytest.mark.needs("long-tuning")
+def test_the_comparison_of_searches_runs():
+    found = search.speedups(search.TEMPLATE, "c", trials=2, seeds=1)
+    assert found.keys() == {"guided", "random"} and all(speedup >= 1 for [speedup] in found.values())
 
 
 SCRIPT = """
