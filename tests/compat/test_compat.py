@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.runtime.programs import ROOT, run_python
 
 CLASSIC = Path(__file__).parent / "classic"
@@ -75,6 +77,7 @@ def test_the_operator_library():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.needs("long-tuning")
 def test_autotvm(tmp_path):
     done = run_compat(CLASSIC / "tuning.py", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
