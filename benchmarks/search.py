@@ -9,12 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import kernelgen as kg
 from benchmarks.__main__ import positive
 from benchmarks.report import table
 from benchmarks.results import OWN
 from benchmarks.rows import BY_NAME
 from kernelgen import te
+from kernelgen.tune import Config, template, tune
 
 SEARCHES = ("guided", "random")
 TEMPLATE = "template"
@@ -38,8 +38,8 @@ class Remembering(ThreadPoolExecutor):
         return self._trials[key]
 
 
-@kg.tune.template
-def product(config: kg.tune.Config, size: int) -> tuple[Any, list[Any]]:
+@template
+def product(config: Config, size: int) -> tuple[Any, list[Any]]:
     """A space in the style of AutoTVM's, whose default is plain loops."""
     A, B, k = te.placeholder((size, size)), te.placeholder((size, size)), te.reduce_axis((0, size))
     C = te.compute((size, size), lambda i, j: te.sum(A[i, k] * B[k, j], axis=k))
@@ -68,7 +68,7 @@ def speedups(name: str, target: str, trials: int, seeds: int) -> dict[str, list[
         for seed in range(seeds):
             for search in SEARCHES:
                 options: dict[str, Any] = {"trials": trials, "search": search, "seed": seed, "progress": False}
-                result = kg.tune.tune(*call, target=target, executor=executor, **options)
+                result = tune(*call, target=target, executor=executor, **options)
                 found.setdefault(search, []).append(result.speedup)
     return found
 
