@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint docs bench cuda-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
+.PHONY: demo test fuzz lint docs bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -41,6 +41,12 @@ bench: $(call extras,$(OPENCL_EXTRA) bench $(BENCH_EXTRAS))
 # Needs g++ and nvcc, and no GPU.
 cuda-test: $(call extras,test nvrtc sass) $(VENV)/.pycuda-without-driver
 	$(PYTEST) $(WORKERS) --target cuda --with cuda-double --with nvrtc --with nvcc -m "on_target or needs"
+
+# Needs g++ and Debian's hipcc, which brings clang, and no GPU. Only shuffles differ between AMD's architectures.
+rocm-metal-test: $(call extras,test rocm)
+	$(PYTEST) $(WORKERS) --target rocm --target metal --with rocm-double --with metal-double -m "on_target or needs" \
+		tests/conformance tests/rocm_double tests/metal_double
+	$(PYTEST) --target "rocm -from_device=1" --with rocm-double tests/conformance/test_thread_reductions.py
 
 # Needs Oclgrind, which runs some of what its own optimiser emits wrongly.
 oclgrind-test: $(call extras,test)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 
-from kernelgen._runtime.backend import Backend
+from kernelgen._runtime.backend import Backend, BackendDevice, BackendKernel, DeviceInfo
 from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.drivers import find_backend
 from kernelgen._target.dispatch import generic_func
+from kernelgen._target.kinds import DEVICE_TYPES
 from kernelgen._target.target import Target, TargetLike
-from kernelgen.errors import CompileError
 
-__all__ = ["backend_for", "resolve_target"]
+__all__ = ["Backend", "BackendDevice", "BackendKernel", "DeviceInfo", "backend_for", "resolve_target"]
 
 # The kinds that a build without a target tries. The last is always present.
 _BEST_FIRST = ("cuda", "opencl", "c")
@@ -19,16 +20,11 @@ _BEST_FIRST = ("cuda", "opencl", "c")
 
 @generic_func
 def _current_backend() -> Backend:
-    kind = Target.current(allow_none=False).kind
-    raise CompileError(f"This version of kernelgen cannot generate code for {kind}. Build for opencl, cuda or c.")
+    return find_backend(Target.current(allow_none=False).kind.device_kind)
 
 
-_current_backend.register("opencl", lambda: find_backend("opencl"))
-_current_backend.register("cuda", lambda: find_backend("cuda"))
-_current_backend.register("vulkan", lambda: find_backend("vulkan"))
-_current_backend.register("opengl", lambda: find_backend("opengl"))
-_current_backend.register("cpu", lambda: find_backend("cpu"))
-_current_backend.register("sim", lambda: find_backend("sim"))
+for _kind in DEVICE_TYPES:
+    _current_backend.register(_kind, functools.partial(find_backend, _kind))
 
 
 def backend_for(target: Target) -> Backend:

@@ -13,6 +13,7 @@ from typing import Any
 
 from kernelgen import backends, templates
 from kernelgen._build import Recipe, Scheduled, _generate, _lower
+from kernelgen._emit.dialect import layered
 from kernelgen._export.contents import storable
 from kernelgen._ir.artifact import Artifact, Variant
 from kernelgen._ir.program import Program
@@ -50,6 +51,8 @@ class CachedBuild:
             identity = identity or digest(definition_to_json([op.output(0) for op in schedule.outputs], args))
             trace = digest(trace_to_json(schedule, args))
         details = [str(target), repr(target.keys), repr(dict(target.attrs))]
+        if ":" in (dialect := backends.backend_for(target).dialect or ""):
+            details.append(layered(dialect))  # another package's template may change while kernelgen does not
         self._key = [_own_digest(), identity, trace, name, *details]
 
     @functools.cached_property

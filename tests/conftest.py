@@ -18,18 +18,25 @@ TOOLS = (
     "long-models",
     "long-tuning",
     "manual",
+    "metal-double",
     "models",
     "nvcc",
     "nvrtc",
     "oclgrind",
     "opengl",
     "peers",
+    "rocm-double",
     "torch",
     "vulkan",
     "vulkan-layers",
 )
 # The tools that stand in for a device: the kind that each one runs, and the plugin that sets it up.
-STAND_INS = {"cuda-double": ("cuda", "tests.cuda_double.plugin"), "oclgrind": ("opencl", "tests.oclgrind")}
+STAND_INS = {
+    "cuda-double": ("cuda", "tests.cuda_double.plugin"),
+    "metal-double": ("metal", "tests.metal_double.plugin"),
+    "oclgrind": ("opencl", "tests.oclgrind"),
+    "rocm-double": ("rocm", "tests.rocm_double.plugin"),
+}
 
 
 def pytest_addoption(parser):

@@ -5,10 +5,11 @@ import pytest
 import kernelgen as kg
 
 SHADERS = ("vulkan", "opengl")
-# The test, the kinds that may refuse it, and words of the refusal, which the docs must list.
+# Part of the test's name, the kinds that may refuse it, and words of the refusal, which the docs must list.
 REFUSALS = [
     ("test_writes_beyond_32_bit_offsets", SHADERS, "The largest buffer that its shaders can use"),
-    ("test_atomics_lose_no_update", ("opengl",), "uses atomic operations on"),
+    ("test_atomics_lose_no_update", ("opengl", "metal"), "uses atomic operations on"),
+    ("float64", ("metal",), "uses float64"),
 ]
 
 
@@ -19,7 +20,7 @@ def pytest_pyfunc_call(pyfuncitem):
     except (kg.CompileError, kg.DeviceError, kg.ScheduleError, kg.ArgumentError) as error:
         kind = str(pyfuncitem.funcargs.get("target")).split()[0]
         for test, kinds, words in REFUSALS:
-            if test == pyfuncitem.originalname and kind in kinds and words in str(error):
+            if test in pyfuncitem.name and kind in kinds and words in str(error):
                 pyfuncitem.user_properties.append(("refused", words))
                 return True
         raise

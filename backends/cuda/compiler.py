@@ -15,52 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen._extras import install_command
-from kernelgen._runtime.cache import DiskEntry
+from kernelgen.backends._rtc import RuntimeCompiler, compile_once
 from kernelgen.errors import CompileError
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
-    compiler = _find_compiler()
-    options = [f"--gpu-architecture={arch}", "--std=c++17", "--disable-warnings"]
-    entry = DiskEntry([compiler.identity, *options, source])
-    if cubin := entry.read():
-        return cubin
-    cubin = compiler.compile(source, options)
-    entry.write(cubin)
-    return cubin
+    return compile_once(_find_compiler(), source, [f"--gpu-architecture={arch}", "--std=c++17", "--disable-warnings"])
 
 
-class Nvrtc:
+class Nvrtc(RuntimeCompiler):
     def __init__(self, api: Any, headers: str) -> None:
-        self._api, self._headers = api, headers
-        major, minor = self._call(api.nvrtcVersion)
-        self.identity = f"NVRTC {major}.{minor} {headers}"
-
-    def compile(self, source: str, options: list[str]) -> bytes:
-        api = self._api
-        [program] = self._call(api.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
-        try:
-            words = [os.fsencode(word) for word in (*options, f"--include-path={self._headers}")]
-            [status] = api.nvrtcCompileProgram(program, len(words), words)
-            if status != api.nvrtcResult.NVRTC_SUCCESS:
-                log = self._fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
-                text = log.decode(errors="replace").rstrip("\0")
-                raise CompileError(f"NVRTC failed, with {' '.join(options)}:\n{text}")
-            return self._fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
-        finally:
-            api.nvrtcDestroyProgram(program)
-
-    def _fetch(self, program: Any, get_size: Any, get_contents: Any) -> bytes:
-        [size] = self._call(get_size, program)
-        contents = bytearray(size)
-        self._call(get_contents, program, contents)
-        return bytes(contents)
-
-    def _call(self, function: Any, *args: object) -> list[Any]:
-        status, *results = function(*args)
-        if status != self._api.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC failed in {function.__name__}: {status.name}")
-        return list(results)
+        super().__init__(api, "NVRTC", "CUBIN", [f"--include-path={headers}"])
 
 
 class Nvcc:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from kernelgen._ir.operations import LIBRARY_FUNCTIONS
 from kernelgen._target.capabilities import Capabilities
+from kernelgen.errors import CompileError
 
 if TYPE_CHECKING:
     import jinja2
 
 _MACRO = re.compile(r"{% macro (\w+)\(.*?endmacro %}", re.DOTALL)
-_BASE = re.compile(r'{% set builds_on = "(\w+)" %}')
+_BASE = re.compile(r'{% set builds_on = "([\w.:]+)" %}')
 
 
 @functools.cache
@@ -30,10 +31,15 @@ def _compiled(text: str) -> jinja2.Template:
     return _environment().from_string(text)
 
 
-def _layered(name: str) -> str:
-    text = resources.files("kernelgen.templates").joinpath(f"{name}.j2").read_text("utf-8")
+def layered(name: str) -> str:
+    """The text of a template, after those that it builds on. One of another package is "package:name"."""
+    package, _, stem = name.rpartition(":")
+    try:
+        text = resources.files(package or "kernelgen.templates").joinpath(f"{stem}.j2").read_text("utf-8-sig")
+    except (ImportError, OSError) as error:
+        raise CompileError(f"The template of the dialect {name!r} cannot be read: {error}") from None
     base = _BASE.search(text)
-    return text if name == "c_family" else _layered(base[1] if base else "c_family") + text
+    return text if name == "c_family" else layered(base[1] if base else "c_family") + text
 
 
 class Dialect:
@@ -44,7 +50,7 @@ class Dialect:
     """
 
     def __init__(self, name: str, capabilities: Capabilities) -> None:
-        text = _layered(name)
+        text = layered(name)
         self._macros = {match[1]: match[0] for match in _MACRO.finditer(text)}
         variables = vars(_compiled(_MACRO.sub("", text)).make_module())
         self._context = {

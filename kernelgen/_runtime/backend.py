@@ -1,16 +1,17 @@
 """What a back end provides. The runtime does the rest: checks, sizes, workspaces, faults and caching.
 
-The back end for a kind of device is `BACKEND` in the module `kernelgen.backends.<kind>`. That module
-must import without its driver. Every method may be called from several threads at once, and reports
-a failure of the driver as a `DeviceError` or a `CompileError`.
+The back end for a kind of device is `BACKEND` in the module `kernelgen.backends.<kind>`, or what another
+package's entry point names. Its module must import without its driver. Every method may be called from several
+threads at once, and reports a failure of the driver as a `DeviceError` or a `CompileError`.
 """
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -99,7 +100,10 @@ class BackendDevice(ABC):
 
 class Backend(ABC):
     # The name of the template that spells this back end's source, or None if it runs the loop program itself.
+    # Another package's template is "package:name".
     dialect: str | None
+    # For a back end from another package: how the defaults of its targets differ from OpenCL's.
+    target_options: Mapping[str, Any] = MappingProxyType({})
     # Whether a forked child may use devices that its parent has listed.
     survives_fork = False
     # Whether an exported library holds what `compile` gives, so that it loads where there is no compiler.

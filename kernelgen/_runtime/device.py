@@ -10,7 +10,7 @@ from typing import Any, Self
 from kernelgen._runtime.backend import BackendDevice
 from kernelgen._runtime.drivers import open_device
 from kernelgen._runtime.faults import FaultMemory, raise_faults
-from kernelgen._target.kinds import DEVICE_TYPES, KINDS
+from kernelgen._target.kinds import KINDS, device_kinds, device_type, is_device_kind
 from kernelgen._target.target import Target, leave_target
 from kernelgen.errors import ArgumentError, DeviceError
 
@@ -31,8 +31,8 @@ class Device:
 
     # There is one object for each kind and id, so equality is identity.
     def __new__(cls, kind: str, id: int = 0) -> Device:
-        if not isinstance(kind, str) or kind not in DEVICE_TYPES:
-            raise ArgumentError(f"{kind!r} is not a kind of device. The kinds are {', '.join(DEVICE_TYPES)}.")
+        if not isinstance(kind, str) or not is_device_kind(kind):
+            raise ArgumentError(f"{kind!r} is not a kind of device. The kinds are {', '.join(device_kinds())}.")
         if not hasattr(id, "__index__") or operator.index(id) < 0:
             raise ArgumentError(f"A device's id is a whole number from 0, not {id!r}.")
         made = super().__new__(cls)
@@ -52,7 +52,7 @@ class Device:
     @property
     def device_type(self) -> int:
         """DLPack's code for this kind."""
-        return DEVICE_TYPES[self._kind]
+        return device_type(self._kind)
 
     @property
     def exist(self) -> bool:
@@ -107,7 +107,7 @@ class Device:
     def _best_known_target(self) -> Target:
         if self.exist:
             return self._target()
-        return Target(next(kind.name for kind in KINDS.values() if kind.device_kind == self._kind))
+        return Target(next((kind.name for kind in KINDS.values() if kind.device_kind == self._kind), self._kind))
 
     def __enter__(self) -> Self:
         self._best_known_target().__enter__()
@@ -129,7 +129,7 @@ def device(kind_or_target: Device | Target | str | int | Mapping[str, Any], id: 
     if isinstance(named, Device):
         return named
     if isinstance(named, int):
-        return Device(next((kind for kind, code in DEVICE_TYPES.items() if code == named), str(named)), id)
+        return Device(next((kind for kind in device_kinds() if device_type(kind) == named), str(named)), id)
     if isinstance(named, str) and named.isprintable() and not set(named) & set(" {"):
         kind, has_index, index = named.partition(":")
         if has_index and not index.isdecimal():
@@ -144,7 +144,7 @@ def device(kind_or_target: Device | Target | str | int | Mapping[str, Any], id: 
 def devices() -> list[Device]:
     """Every device that is present, best first."""
     present: list[Device] = []
-    for kind in DEVICE_TYPES:
+    for kind in device_kinds():
         present += itertools.takewhile(lambda found: found.exist, (Device(kind, id) for id in itertools.count()))
     return present
 

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Sequence
 
 from kernelgen._runtime.backend import Backend, BackendDevice
+from kernelgen._target.entry_points import added_backend
+from kernelgen._target.kinds import DEVICE_TYPES
 from kernelgen.errors import DeviceError
 
 # For each kind that has been asked for: its devices, or why it has none.
@@ -20,13 +22,13 @@ _lock = threading.RLock()
 
 
 def find_backend(kind: str) -> Backend:
-    name = f"kernelgen.backends.{kind}"
-    try:
-        backend: Backend = importlib.import_module(name).BACKEND
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise DeviceError(f"This version of kernelgen has no {kind} back end. Use opencl, cuda or c.") from None
+    if kind not in DEVICE_TYPES:
+        if not isinstance(added := added_backend(kind), Backend):
+            raise DeviceError(
+                f"The entry point of {kind} must name a kernelgen.backends.Backend object, not {added!r}."
+            )
+        return added
+    backend: Backend = importlib.import_module(f"kernelgen.backends.{kind}").BACKEND
     return backend
 
 

@@ -19,7 +19,7 @@ from kernelgen._target.target import Target
 from kernelgen.errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
-_LANGUAGES = {"llvm": "c", "opencl": "cl", "cuda": "cu", "vulkan": "glsl", "opengl": "glsl"}
+_LANGUAGES = {"llvm": "c", "opencl": "cl", "cuda": "cu", "rocm": "hip", "vulkan": "glsl", "opengl": "glsl"}
 
 
 def _exporter() -> ModuleType:

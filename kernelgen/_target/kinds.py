@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelgen._target import processors
+from kernelgen._target import options, processors
+from kernelgen._target.entry_points import added_backend, added_kinds
 from kernelgen.errors import ArgumentError
 
 KIB = 1024
@@ -60,7 +63,15 @@ _SIM = _WARP_GPU | {
     "supports_warp_shuffle": True,
 }
 _CUDA = _SIM | {"arch": "sm_75"}
-_ROCM = _GPU | {"mcpu": "gfx900", "max_shared_memory_per_block": 64 * KIB, "thread_warp_size": 64}
+_ROCM = _WARP_GPU | {
+    "mcpu": "gfx900",
+    "max_block_size": (1024,) * 3,
+    "max_shared_memory_per_block": 64 * KIB,
+    "max_local_memory_per_thread": 64 * KIB,
+    "thread_warp_size": 64,
+    "supports_vector_arithmetic": False,
+    "supports_warp_shuffle": True,
+}
 _SHADER = _GPU | {
     "max_grid_size": (65535,) * 3,
     "max_shared_memory_per_block": 16 * KIB,
@@ -84,6 +95,21 @@ _GLSL = _SHADER | {
 }
 _VULKAN = _GLSL | {"max_push_constants_size": 128}
 _OPENGL = _GLSL | {"max_shared_memory_per_block": 32 * KIB, "supports_float64": True}
+# An Apple GPU. One of a kernel's 31 buffers holds its scalars.
+_METAL = _GPU | {
+    "max_num_threads": 1024,
+    "max_buffers": 30,
+    "max_parameter_bytes": 4 * KIB,
+    "max_vector_lanes": 4,
+    "num-cores": 8,
+    "registers_per_block": 2**15,
+    "thread_warp_size": 32,
+    "supports_c_library": False,
+    "supports_float64": False,
+    "supports_int64_atomics": False,
+    "supports_vector_arithmetic": False,
+    "supports_warp_shuffle": True,
+}
 _HOST = _GPU | {
     "max_num_threads": 2**31 - 1,
     "max_grid_size": (2**63 - 1,) * 3,
@@ -106,16 +132,19 @@ KINDS = {
         TargetKind("vulkan", "vulkan", ("vulkan", "gpu"), _VULKAN),
         TargetKind("opengl", "opengl", ("opengl", "gpu"), _OPENGL),
         TargetKind("rocm", "rocm", ("rocm", "gpu"), _ROCM),
-        TargetKind("metal", "metal", ("metal", "gpu"), _SHADER | {"thread_warp_size": 32}),
+        TargetKind("metal", "metal", ("metal", "gpu"), _METAL),
     )
 }
 
-# What `-device=` changes. Each line is meant to hold for the smallest GPU of its family.
+# What `-device=` changes. The limits are meant to hold from Mali-T600, Mali-G52, Adreno 500 and Intel's Gen9 on.
+# Some GPUs of these families have float64, but not all.
+_SMALL_GPU = {"supports_float64": False, "registers_per_block": 2**14}
+_ADRENO = {"num-cores": 2, "max_num_threads": 1024, "thread_warp_size": 64, "supports_int64_atomics": False}
 FAMILIES: dict[str, dict[str, Any]] = {
-    "mali": {"supports_float64": False},
-    "bifrost": {"supports_float64": False, "thread_warp_size": 4},
-    "adreno": {"supports_float64": False, "thread_warp_size": 64},
-    "intel_graphics": {"supports_float64": False, "thread_warp_size": 16, "max_shared_memory_per_block": 64 * KIB},
+    "mali": _SMALL_GPU | {"num-cores": 4},
+    "bifrost": _SMALL_GPU | {"num-cores": 2, "max_num_threads": 384, "thread_warp_size": 4},
+    "adreno": _SMALL_GPU | _ADRENO,
+    "intel_graphics": _SMALL_GPU | {"num-cores": 3, "thread_warp_size": 16, "max_shared_memory_per_block": 64 * KIB},
 }
 
 # The shared memory that a block may have once its kernel opts in, by compute capability. Others have 48 KiB.
@@ -134,10 +163,38 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
         implied["supports_float16_matrices"] = capability >= 75
         implied["supports_bfloat16_matrices"] = implied["supports_async_copy"] = capability >= 80
         implied["matrix_depth"] = 16 if capability >= 80 else 8
+    if kind.name == "rocm":
+        # From gfx10, HIP runs wavefronts of 32 lanes.
+        implied["thread_warp_size"] = 32 if stated.get("mcpu", "").startswith("gfx1") else 64
     return implied
 
 
+def kind_names() -> list[str]:
+    return list(KINDS | added_kinds())
+
+
+def device_kinds() -> list[str]:
+    return [*DEVICE_TYPES, *(name for name in added_kinds() if name not in KINDS)]
+
+
+def is_device_kind(name: str) -> bool:
+    return name in DEVICE_TYPES or name in device_kinds()
+
+
+def device_type(kind: str) -> int:
+    """An added kind has a code beyond DLPack's, which is the same in every process."""
+    return DEVICE_TYPES.get(kind) or 1000 + zlib.crc32(kind.encode()) // 4
+
+
 def kind_named(name: object) -> TargetKind:
-    if not isinstance(name, str) or name not in KINDS:
-        raise ArgumentError(f"{name!r} is not a kind of target. The kinds are {', '.join(KINDS)}.")
-    return KINDS[name]
+    if isinstance(name, str) and name in KINDS:
+        return KINDS[name]
+    if not isinstance(name, str) or name in DEVICE_TYPES or name not in added_kinds():
+        raise ArgumentError(f"{name!r} is not a kind of target. The kinds are {', '.join(kind_names())}.")
+    return _added_kind(name)
+
+
+@functools.cache
+def _added_kind(name: str) -> TargetKind:
+    stated = options.check(getattr(added_backend(name), "target_options", {}))
+    return TargetKind(name, name, (name, *stated.pop("keys", ("gpu",))), _GPU | stated)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, overload
 
 from kernelgen._target import options, processors
 from kernelgen._target.capabilities import Capabilities
-from kernelgen._target.kinds import DEVICE_TYPES, KINDS, NARROW_FEATURES, TargetKind, implied_options, kind_named
+from kernelgen._target.kinds import NARROW_FEATURES, TargetKind, device_type, implied_options, kind_named, kind_names
 from kernelgen.errors import ArgumentError
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernelgen_targets", default=())
@@ -46,7 +46,7 @@ class Target:
     @staticmethod
     def list_kinds() -> list[str]:
         """The name of every kind of target."""
-        return list(KINDS)
+        return kind_names()
 
     @staticmethod
     def from_device(device: object) -> Target:
@@ -79,9 +79,13 @@ class Target:
     @cached_property
     def attrs(self) -> Mapping[str, Any]:
         """Every option, the defaults of this kind included."""
-        attrs = {**self.kind.defaults, **implied_options(self.kind, self._options), **self._options}
+        attrs = self._unstated | self._options
         attrs.pop("keys", None)
         return MappingProxyType(attrs | {"max_threads_per_block": attrs["max_num_threads"]})
+
+    @cached_property
+    def _unstated(self) -> dict[str, Any]:
+        return {**self.kind.defaults, **implied_options(self.kind, self._options)}
 
     @property
     def arch(self) -> str:
@@ -110,7 +114,7 @@ class Target:
 
     def get_target_device_type(self) -> int:
         """The `device_type` of the devices that run this target."""
-        return DEVICE_TYPES[self.kind.device_kind]
+        return device_type(self.kind.device_kind)
 
     def get_kind_attr(self, name: str) -> Any:
         """The value that every target of this kind starts with, or None if there is none."""
@@ -122,7 +126,7 @@ class Target:
         local_bytes, shared_bytes = attrs["max_local_memory_per_thread"], attrs["max_shared_memory_per_block"]
         has_blocks = self.kind.device_kind != "cpu"
         # Shuffles act on the hardware's warp, whatever size the target claims.
-        is_true_warp = self.thread_warp_size == self.kind.defaults["thread_warp_size"]
+        is_true_warp = self.thread_warp_size == self._unstated["thread_warp_size"]
         matrix_types = tuple(name for name in ("float16", "bfloat16") if attrs.get(f"supports_{name}_matrices"))
         return Capabilities(
             is_gpu=has_blocks and "gpu" in self.keys and "opencl_cpu" not in self.keys,
@@ -167,7 +171,8 @@ class Target:
     def _completed_by(self, found: Target) -> Target:
         """This target, with what it leaves unsaid taken from a device's, unless their architectures differ."""
         stated = self._options
-        if stated.get("arch", found.arch) != found.arch:
+        architectures = self.kind.defaults.keys() & {"arch", "mcpu"}
+        if any(stated.get(name, found.attrs[name]) != found.attrs[name] for name in architectures):
             return self
         keys = stated.get("keys", ()) + found._options.get("keys", ())
         return Target(found._options | self._fields() | ({"keys": keys} if keys else {}))

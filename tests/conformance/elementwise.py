@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from kernelgen import te
-from tests.conformance.harness import FLOATS, Built, batches, differences, like, most_arrays, spread
+from kernelgen._ir.walk import postorder
+from tests.conformance.harness import FLOATS, Built, batches, differences, held, like, most_arrays, spread
 
 LANES = 8
 # How many of the elements a kernel spells out as constants. All of them are also evaluated in Python.
@@ -44,6 +45,9 @@ def every_pair(left, right):
 
 def check_elementwise(target, form, cases, *operands):
     """Each case, which is given one element of every operand, must agree with NumPy in type and value."""
+    if not held(target, ["float64"]):
+        # Where every case needs it, the build is refused.
+        cases = {name: case for name, case in cases.items() if not _needs_float64(case, operands)} or cases
     # Of many operands, each case reads two at most.
     room = most_arrays(target) - len(operands) if len(operands) <= 3 else most_arrays(target) // 3
     if len(cases) > room:
@@ -68,6 +72,11 @@ def check_elementwise(target, form, cases, *operands):
     }
     s = spread(outputs[0], threads=1, lanes=LANES if form == "lanes" else 1)
     _compare(cases, operands, Built(s, [*inputs, *outputs], target).run(*inputs.values(), *expected))
+
+
+def _needs_float64(case, operands):
+    value = case.ours(*(like(operand)[0] for operand in operands))
+    return any(str(node.dtype) == "float64" for node in postorder([value._as_node()]))
 
 
 def _pick(index, values):

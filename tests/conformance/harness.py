@@ -31,6 +31,11 @@ def most_arrays(target):
     return resolve_target(target)._capabilities.max_buffers or 2**20
 
 
+def held(target, dtypes=DTYPES):
+    """Those that the target has."""
+    return [dtype for dtype in dtypes if dtype != "float64" or resolve_target(target)._capabilities.has_float64]
+
+
 def batches(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 

@@ -7,6 +7,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
+from kernelgen.backends import resolve_target
 from tests.conformance.elementwise import Case, check_elementwise, every_form
 from tests.conformance.harness import (
     FLOATS,
@@ -15,6 +16,7 @@ from tests.conformance.harness import (
     bind,
     build,
     check,
+    held,
     like,
     most_arrays,
     sample,
@@ -205,7 +207,7 @@ def test_literals_keep_their_bits(target, lanes):
     literals = [(value, dtype) for value in (math.inf, -math.inf, math.nan, -0.0, 0.1) for dtype in FLOATS]
     literals += [(value, "float64") for value in (math.pi, 1e-20, 2e50, 5e-324)]
     literals += [(-(2**31), "int32"), (-(2**63), "int64"), (2**64 - 1, "uint64")]
-    for batch in batches(literals, most_arrays(target)):
+    for batch in batches([each for each in literals if held(target, each[1:])], most_arrays(target)):
         outputs = te.compute((4,), lambda i, batch=batch: [te.const(*literal) for literal in batch])
         expected = [np.full(4, *literal) for literal in batch]
         results = Built(spread(outputs[0], lanes=lanes), outputs, target).run(*expected)
@@ -241,6 +243,7 @@ def test_a_mask_that_is_wider_than_its_data(target):
 NAMES = ["kernel", "half", "min", "a.b", "", "twin", "twin", "int", "float4", "threadIdx", "barrier", "get_group_id"]
 NAMES += ["NAN", "M_PI", "NULL", "linux", "__global", "class", "1st", "größe", "名", "x; y */ //\n#z", "{{ x }}", "tx"]
 NAMES += ["in", "vec4", "gl_Position", "Array0", "fma", "length", "floatBitsToUint", "100%d"]
+NAMES += ["device", "scalars", "hipSuccess", "warpSize"]
 
 
 @pytest.mark.parametrize("function_name", ["dot", "main", "a b; /*"])
@@ -266,7 +269,7 @@ def test_more_rows_than_a_grid_axis_may_have(target):
     B = te.compute(a.shape, lambda i: A[i] + 1, name="B")
     s = te.create_schedule(B.op)
     bind(s[B], by=B.op.axis[0])
-    if kg.target.Target(target).attrs["max_grid_size"][1] < 65536:
+    if resolve_target(target).attrs["max_grid_size"][1] < 65536:
         with pytest.raises(kg.ScheduleError, match=r"blockIdx.y is 65536, but the target's limit is 65535"):
             build(s, [A, B], target)
     else:

@@ -5,7 +5,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
-from tests.conformance.harness import Built, assert_same, build, check, like, sample, spread, spread_stage
+from tests.conformance.harness import Built, assert_same, build, check, held, like, sample, spread, spread_stage
 from tests.conformance.sizes import awkward_sizes, every_size
 
 
@@ -34,7 +34,7 @@ def test_a_workspace_is_kept_until_its_last_reader(target, size):
     A = te.placeholder((size.m,), name="A")
     B = te.compute(A.shape, lambda i: A[last - i] + 1, name="B")
     C = te.compute(A.shape, lambda i: (B[last - i] * 2).astype("int8"), name="C")
-    D = te.compute(A.shape, lambda i: C[last - i].astype("float64") + 3, name="D")
+    D = te.compute(A.shape, lambda i: C[last - i].astype(held(target, ["int64", "float64"])[-1]) + 3, name="D")
     E = te.compute(A.shape, lambda i: (D[last - i] * 5).astype("int16"), name="E")
     F = te.compute(A.shape, lambda i: E[last - i] + B[i], name="F")
     size.check(target, spread(B, C, D, E, F), [A, F], lambda a: (((a + 1) * 2 + 3) * 5 + a + 1)[::-1])

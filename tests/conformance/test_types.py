@@ -8,7 +8,7 @@ import pytest
 
 from kernelgen import te, tir
 from tests.conformance.elementwise import Case, check_elementwise, edge_values, every_form, every_pair
-from tests.conformance.harness import DTYPES, FLOATS, INTEGERS, SMALL_FLOATS, Built, check, like, spread
+from tests.conformance.harness import DTYPES, FLOATS, INTEGERS, SMALL_FLOATS, Built, check, held, like, spread
 
 
 def castable(values, dtype):
@@ -131,7 +131,7 @@ def test_an_inlined_small_float_is_rounded_as_a_stored_one_is(target, dtype):
 
 def test_the_limits_of_each_type(target):
     limits = {}
-    for dtype in [*INTEGERS, *FLOATS]:
+    for dtype in held(target, [*INTEGERS, *FLOATS]):
         info = ml_dtypes.finfo(np.dtype(dtype)) if dtype in FLOATS else np.iinfo(dtype)
         limits[dtype] = np.array([info.min, info.max], dtype)
     outputs = te.compute((2,), lambda i: [te.if_then_else(i < 1, te.min_value(t), te.max_value(t)) for t in limits])
@@ -139,16 +139,17 @@ def test_the_limits_of_each_type(target):
 
 
 def test_a_scalar_argument_of_each_type(target):
-    scalars = [te.var(dtype, dtype) for dtype in DTYPES]
+    scalars = [te.var(dtype, dtype) for dtype in held(target)]
     outputs = te.compute((1,), lambda i: scalars)
     built = Built(spread(outputs[0]), [*scalars, *outputs], target)
     for k in range(20):
-        values = [np.resize(edge_values(dtype), 20)[k : k + 1] for dtype in DTYPES]
+        values = [np.resize(edge_values(dtype), 20)[k : k + 1] for dtype in held(target)]
         built.check(*(value.item() for value in values), *values)
 
 
 def test_2044_scalar_arguments(target):
-    scalars = [te.var(f"x{k}", DTYPES[k % len(DTYPES)] if k < 40 else "float32") for k in range(2044)]
+    dtypes = held(target)
+    scalars = [te.var(f"x{k}", dtypes[k % len(dtypes)] if k < 40 else "float32") for k in range(2044)]
     weights = np.arange(2044) % 7 + 1
     total = sum(x.astype("float32") * int(weight) for x, weight in zip(scalars, weights, strict=True))
     B = te.compute((3,), lambda i: total + i, name="B")

@@ -1,23 +1,14 @@
 """The pytest plugin behind `--with cuda-double`."""
 
-import os
-import tempfile
-from pathlib import Path
-
 import pytest
 
-from tests.cuda_double.attach import LIBRARY_VARIABLE, attach
-from tests.cuda_double.build import HERE, build_driver
+from tests.cuda_double.attach import attach
+from tests.cuda_double.build import build_driver
+from tests.fibers.build import build_once
 
 
 def pytest_configure(config):
-    # The workers of pytest-xdist inherit their controller's build.
-    if LIBRARY_VARIABLE not in os.environ:
-        folder = tempfile.TemporaryDirectory(prefix="cuda-double-")
-        config.add_cleanup(folder.cleanup)
-        os.environ[LIBRARY_VARIABLE] = str(build_driver(Path(folder.name)))
-        paths = [str(HERE / "site"), str(config.rootpath), os.environ.get("PYTHONPATH")]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    build_once(config, "cuda_double", build_driver)
     attach()
 
 

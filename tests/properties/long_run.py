@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from tests.cuda_double.attach import LIBRARY_VARIABLE
-from tests.cuda_double.build import HERE, build_driver
+from tests.cuda_double.build import build_driver
+from tests.fibers.build import environment
 from tests.properties.cases import CRASHED, FAILURES, LACKING, REFUSED, RIGHT, TOO_LONG, Result, run_case
 from tests.properties.choices import Choices, shrink
 
@@ -139,8 +139,8 @@ def worker_environment(folder, uses_cuda_double):
     # No kernel is built twice, so a lasting cache would only fill the disk.
     variables = {"KERNELGEN_CACHE_DIR": folder, "POCL_CACHE_DIR": folder, "PYOPENCL_NO_CACHE": "1"}
     if uses_cuda_double:
-        variables[LIBRARY_VARIABLE] = str(build_driver(Path(folder)))
-        variables["PYTHONPATH"] = os.pathsep.join([str(HERE / "site"), str(HERE.parents[1])])
+        build_driver(Path(folder))
+        variables |= environment(folder, "cuda_double")
     return variables
 
 

@@ -37,11 +37,11 @@ def test_an_id_past_the_last_names_the_devices_that_are_present():
         kg.nd.empty((1,), device=kg.opencl(99))
 
 
-def test_a_kind_without_a_back_end_is_absent():
+def test_a_kind_without_its_driver_is_absent():
     assert not kg.metal().exist
     assert not kg.runtime.enabled("metal")
     assert not kg.runtime.enabled("no such thing")
-    with pytest.raises(kg.DeviceError, match="no metal back end"):
+    with pytest.raises(kg.DeviceError, match="Metal needs macOS"):
         kg.metal().sync()
 
 
@@ -49,28 +49,32 @@ def test_importing_loads_no_driver():
     script = (
         "import sys, kernelgen; kernelgen.target.cuda(), kernelgen.opencl(), kernelgen.testing; print(*sys.modules)"
     )
-    assert not {"pyopencl", "pycuda", "cuda", "jinja2", "pytest"} & set(run_python(script).split())
+    assert not {"pyopencl", "pycuda", "cuda", "hip", "Metal", "jinja2", "pytest"} & set(run_python(script).split())
 
 
 def test_without_drivers_building_works_and_allocating_says_what_to_install():
     script = """
         import sys
-        sys.modules["pyopencl"] = sys.modules["pycuda"] = None
+        sys.modules["pyopencl"] = sys.modules["pycuda"] = sys.modules["hip"] = sys.modules["Metal"] = None
         import kernelgen as kg
         from tests.runtime.programs import add_and_reverse
         assert repr(add_and_reverse(None)) == "<Module f for c>"
         assert "__kernel" in add_and_reverse("opencl").get_source()
         assert "__global__" in add_and_reverse("cuda").get_source()
-        for device in (kg.opencl(), kg.cuda()):
+        assert "hip_runtime.h" in add_and_reverse("rocm").get_source()
+        assert "metal_stdlib" in add_and_reverse("metal").get_source()
+        for device in (kg.opencl(), kg.cuda(), kg.rocm(), kg.metal()):
             assert not device.exist
             try:
                 kg.nd.empty((1,), device=device)
             except kg.DeviceError as error:
                 print(error)
     """
-    opencl, cuda = run_python(script).splitlines()
+    opencl, cuda, rocm, metal = run_python(script).splitlines()
     assert "pip install pyopencl" in opencl
     assert 'pip install "pycuda>=' in cuda
+    assert 'pip install "hip-python>=' in rocm
+    assert 'pip install "pyobjc-framework-Metal>=' in metal
 
 
 def test_without_an_opencl_platform_the_error_recommends_pocl():

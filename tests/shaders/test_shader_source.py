@@ -112,8 +112,11 @@ def test_what_the_target_lacks_is_refused_by_name_at_the_users_line(program, opt
 
 
 def test_the_docs_list_each_refusal_that_the_suites_accept():
-    page = (Path(__file__).parents[2] / "docs" / "vulkan-and-opengl.md").read_text()
-    assert [(test, words) for test, _, words in REFUSALS if test not in page or words not in page] == []
+    for test, kinds, words in REFUSALS:
+        for kind in kinds:
+            [page] = (Path(__file__).parents[2] / "docs").glob(f"*{kind}*.md")
+            assert test in page.read_text()
+            assert words in page.read_text()
 
 
 def test_float_controls_go_where_spirv_wants_them():

@@ -57,8 +57,7 @@ def test_a_target_for_other_hardware_is_left_alone(other):
 def test_the_back_end_follows_the_keys():
     assert backend_for(kg.target.mali()).dialect == "opencl"
     assert backend_for(Target("cuda -keys=mine")).dialect == "cuda"
-    with pytest.raises(kg.CompileError, match="cannot generate code for metal"):
-        backend_for(Target("metal"))
+    assert [backend_for(Target(kind)).dialect for kind in ("rocm", "metal")] == ["hip", "metal"]
 
 
 def test_an_opencl_processor_gets_its_own_key_and_vector_width():

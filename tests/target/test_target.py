@@ -58,6 +58,12 @@ def test_defaults_and_presets():
     assert Target("cuda").get_kind_attr("unheard_of") is None
 
 
+def test_a_wavefront_has_the_lanes_of_its_architecture():
+    targets = [Target(f"rocm -mcpu={name}") for name in ("gfx803", "gfx90a", "gfx942", "gfx1030", "gfx1201")]
+    assert [target.thread_warp_size for target in targets] == [64, 64, 64, 32, 32]
+    assert all(target._capabilities.has_warp_shuffle for target in targets)
+
+
 def test_options_override_capabilities():
     usual = Target("cuda")._capabilities
     assert (usual.has_warp_shuffle, usual.has_vector_arithmetic, usual.max_grid[1]) == (True, False, 65535)

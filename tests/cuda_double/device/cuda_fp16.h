@@ -8,5 +8,5 @@ struct __half {
 inline float __half2float(__half x) { return x.value; }
 inline __half __float2half_rn(float x) { return {_Float16(x)}; }
 inline __half __double2half(double x) { return {_Float16(x)}; }
-CUDA_DOUBLE_BITS(__half_as_ushort, __half, unsigned short)
-CUDA_DOUBLE_BITS(__ushort_as_half, unsigned short, __half)
+STAND_IN_BITS(__half_as_ushort, __half, unsigned short)
+STAND_IN_BITS(__ushort_as_half, unsigned short, __half)

@@ -1,4 +1,5 @@
 // The entry points of libcuda.so.1, for one device with an A100's limits. build.py makes the rest "not supported".
+#include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
 #include <unistd.h>
@@ -6,7 +7,6 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
-#include <filesystem>
 #include <map>
 #include <mutex>
 #include <set>
@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "driver.h"
+#include "ptx.h"
 
-using namespace cuda_double;
+using namespace fibers;
 
 struct CUctx_st {
   int retained;
@@ -54,6 +54,12 @@ thread_local int pushed_contexts = 0;
 std::set<CUfunction> loaded_functions;
 std::optional<Fault> fault;
 
+CUresult code_of(const Fault& fault) {
+  if (fault.cause == kIllegalAddress) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (fault.cause == kMisalignedAddress) return CUDA_ERROR_MISALIGNED_ADDRESS;
+  return fault.cause == kIllegalInstruction ? CUDA_ERROR_ILLEGAL_INSTRUCTION : CUDA_ERROR_LAUNCH_FAILED;
+}
+
 enum Needs { kDriver, kContext, kWorkingContext };
 
 template <class Body>
@@ -63,7 +69,7 @@ CUresult call(Needs needs, Body body) {
   std::lock_guard held(lock);
   if (needs >= kContext && (!pushed_contexts || !primary.retained)) return CUDA_ERROR_INVALID_CONTEXT;
   // As on a GPU, a kernel's fault surfaces in a later call, and then in every call.
-  if (needs == kWorkingContext && fault) return fault->code;
+  if (needs == kWorkingContext && fault) return code_of(*fault);
   if constexpr (std::is_void_v<decltype(body())>) {
     body();
     return CUDA_SUCCESS;
@@ -107,17 +113,6 @@ bool fits(uint3 size, uint3 limit) {
 
 bool is_block(uint3 size) { return fits(size, kMaxBlock) && size.x * size.y * size.z <= kMaxThreadsPerBlock; }
 
-void* open_library(const char* bytes, size_t size) {
-  std::string path = std::filesystem::temp_directory_path() / "cuda-double-XXXXXX";
-  int file = mkstemp(path.data());
-  bool written = write(file, bytes, size) == ssize_t(size);
-  close(file);
-  void* library = written ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
-  if (!library) fprintf(stderr, "CUDA double: %s\n", written ? dlerror() : strerror(errno));
-  unlink(path.c_str());
-  return library;
-}
-
 // The real compiler's figure: a cubin has a section for each kernel that has shared arrays.
 size_t static_shared_bytes(const char* cubin, const Elf64_Ehdr& header, const std::string& kernel) {
   std::vector<Elf64_Shdr> sections(header.e_shnum);
@@ -142,7 +137,7 @@ CUresult load(CUmodule* module, const char* image) {
   memcpy(&size, image + start, sizeof size);
   void* library = open_library(image + start + sizeof size, size);
   if (!library) return CUDA_ERROR_SHARED_OBJECT_INIT_FAILED;
-  auto contents = static_cast<const Contents*>(dlsym(library, "cuda_double_module"));
+  auto contents = &contents_of(library);
   *module = new CUmod_st{library, {}};
   for (const Kernel& kernel : std::span(contents->kernels, contents->kernel_count)) {
     size_t shared_bytes = static_shared_bytes(image, header, kernel.name);
@@ -168,7 +163,7 @@ CUresult cuGetErrorString(CUresult code, const char** text) {
   };
   std::lock_guard held(lock);
   thread_local std::string message;
-  message = names.at(code) + (fault && fault->code == code ? ": " + fault->message : "");
+  message = names.at(code) + (fault && code_of(*fault) == code ? ": " + fault->message : "");
   *text = message.c_str();
   return CUDA_SUCCESS;
 }
@@ -379,7 +374,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     if (!fits(grid, kMaxGrid) || !is_block(block) || block_x * block_y * block_z > kernel.max_threads ||
         shared_bytes > function->max_dynamic_shared_bytes || *static_cast<size_t*>(extra[3]) != kernel.argument_bytes)
       return CUDA_ERROR_INVALID_VALUE;
-    fault = run_grid(*function->module, kernel, grid, block, shared_bytes, static_cast<const char*>(extra[1]));
+    auto arguments = static_cast<const char*>(extra[1]);
+    fault = run_grid(*function->module, kernel, {grid, block, shared_bytes, arguments, kWarpSize, forget_copies});
     return CUDA_SUCCESS;
   });
 }

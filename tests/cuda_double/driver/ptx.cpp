@@ -6,12 +6,12 @@
 #include <map>
 #include <vector>
 
-#include "driver.h"
+#include "ptx.h"
 
 extern "C" void __asan_loadN_noabort(uintptr_t address, size_t bytes);
 extern "C" void __asan_storeN_noabort(uintptr_t address, size_t bytes);
 
-namespace cuda_double {
+namespace fibers {
 namespace {
 
 // An instruction's name, and for each of its arguments the numbers in it: those of operands, or a literal.
@@ -49,7 +49,7 @@ const Registers* show_to_warp(const Registers& own, int line) {
 }
 
 uintptr_t aligned(const void* pointer, size_t bytes, int line) {
-  if (uintptr_t(pointer) % bytes) fail(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned access on line %d", line);
+  if (uintptr_t(pointer) % bytes) fail(kMisalignedAddress, "misaligned access on line %d", line);
   return uintptr_t(pointer);
 }
 
@@ -148,7 +148,7 @@ void run_ptx(const char* text, const Operand* operands, int line) {
   else if (name == "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32") multiply(statement, operands, 16, true, line);
   else if (name == "cp.async.cg.shared.global" || name == "cp.async.ca.shared.global") start_copy(statement, operands, line);
   else if (name == "cp.async.wait_all") finish_copies();
-  else fail(CUDA_ERROR_ILLEGAL_INSTRUCTION, "the double does not know %s, on line %d", name.c_str(), line);
+  else fail(kIllegalInstruction, "the double does not know %s, on line %d", name.c_str(), line);
 }
 
-}  // namespace cuda_double
+}  // namespace fibers

@@ -1,13 +1,15 @@
-// What the host build of a CUDA module and the driver's double know of each other.
+// What the host build of a module and the machine that runs it know of each other.
 #pragma once
 
 struct uint3 {
   unsigned x, y, z;
 };
 
-namespace cuda_double {
+namespace fibers {
 
 using Size = decltype(sizeof 0);
+// A bit for each lane of a warp.
+using Lanes = Size;
 
 struct Kernel {
   const char* name;
@@ -16,7 +18,7 @@ struct Kernel {
   unsigned max_threads;
 };
 
-// Each module exports one of these, as `cuda_double_module`.
+// Each module exports one of these, as `fibers_module`.
 struct Contents {
   const Kernel* kernels;
   Size kernel_count;
@@ -25,14 +27,14 @@ struct Contents {
 
 enum class Shuffle { index, up, down, butterfly };
 
-// These describe or suspend the CUDA thread that is running.
+// These describe or suspend the thread that is running.
 [[gnu::const]] uint3 thread_index();
 [[gnu::const]] uint3 block_index();
 [[gnu::const]] uint3 block_size();
 [[gnu::const]] uint3 grid_size();
 [[gnu::const]] void* dynamic_shared_memory();
 void barrier(int line);
-void shuffle(Shuffle kind, unsigned mask, void* value, Size bytes, unsigned operand, int width, int line);
+void shuffle(Shuffle kind, Lanes mask, void* value, Size bytes, unsigned operand, int width, int line);
 
 // An operand of inline PTX: the bits of an input, or the place of an output.
 struct Operand {
@@ -43,4 +45,4 @@ void run_ptx(const char* text, const Operand* operands, int line);
 // Shared memory has addresses of 32 bits.
 unsigned shared_address(const void* pointer);
 
-}  // namespace cuda_double
+}  // namespace fibers

@@ -1,15 +1,16 @@
-// Runs a grid, one block at a time. Each CUDA thread is a fiber that runs until a barrier, a shuffle or its end.
+// Runs a grid, one block at a time. Each GPU thread is a fiber that runs until a barrier, a shuffle or its end.
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
 #include <span>
 
-#include "driver.h"
+#include "machine.h"
 
-namespace cuda_double {
+namespace fibers {
 namespace {
 
 // A GPU gives a thread at most 512 KiB of local memory.
@@ -19,7 +20,8 @@ enum class State { ready, at_barrier, at_shuffle, exited };
 
 struct Exchange {
   Shuffle kind;
-  unsigned mask, source_lane;
+  Lanes mask;
+  unsigned source_lane;
   size_t bytes;
   uint64_t offered, received;
 };
@@ -38,19 +40,18 @@ Thread pool[kMaxThreadsPerBlock];
 Thread* running;
 jmp_buf scheduler;
 
-struct {
+struct : Launch {
   const Kernel* kernel;
-  const char* arguments;
-  uint3 grid, block, block_index;
+  uint3 block_index;
   std::optional<Fault> fault;
 } launch;
 
-void record_fault(CUresult code, const Thread& thread, const std::string& what) {
+void record_fault(Cause cause, const Thread& thread, const std::string& what) {
   auto show = [](uint3 i) {
     return "(" + std::to_string(i.x) + ", " + std::to_string(i.y) + ", " + std::to_string(i.z) + ")";
   };
   std::string where = ", in thread " + show(thread.index) + " of block " + show(launch.block_index);
-  launch.fault = Fault{code, std::string(launch.kernel->name) + ": " + what + where};
+  launch.fault = Fault{cause, std::string(launch.kernel->name) + ": " + what + where};
 }
 
 void pause(State state, int line) {
@@ -85,7 +86,7 @@ void resume(Thread& thread) {
   enter_new_fiber(thread);
 }
 
-bool names(unsigned mask, unsigned lane) { return mask >> lane & 1; }
+bool names(Lanes mask, unsigned lane) { return mask >> lane & 1; }
 
 // A shuffle completes once every lane of its mask that has not exited is at the same kind of shuffle, with that mask.
 bool complete_shuffle(std::span<Thread> warp, const Exchange& wanted) {
@@ -122,7 +123,7 @@ void run_warp(std::span<Thread> warp, bool backwards) {
   }
   for (Thread& thread : warp)
     if (thread.state == State::at_shuffle)
-      return record_fault(CUDA_ERROR_LAUNCH_FAILED, thread,
+      return record_fault(kUndefinedBehaviour, thread,
                           "not every lane in the mask reaches the shuffle on line " + std::to_string(thread.line));
 }
 
@@ -134,7 +135,7 @@ bool pass_barrier(std::span<Thread> block) {
   if (!waiting) return false;
   for (Thread& thread : block) {
     if (thread.state != State::at_barrier || thread.line != waiting->line) {
-      record_fault(CUDA_ERROR_LAUNCH_FAILED, thread,
+      record_fault(kUndefinedBehaviour, thread,
                    "the barrier on line " + std::to_string(waiting->line) + " is not reached");
       return false;
     }
@@ -153,11 +154,11 @@ void run_block(std::span<Thread> block, bool backwards) {
     block[i].state = State::ready;
     block[i].has_started = false;
   }
-  size_t warps = (block.size() + kWarpSize - 1) / kWarpSize;
+  size_t warps = (block.size() + launch.warp_size - 1) / launch.warp_size;
   do {
     for (size_t i = 0; i < warps && !launch.fault; ++i) {
-      size_t first = (backwards ? warps - 1 - i : i) * kWarpSize;
-      run_warp(block.subspan(first, std::min<size_t>(kWarpSize, block.size() - first)), backwards);
+      size_t first = (backwards ? warps - 1 - i : i) * launch.warp_size;
+      run_warp(block.subspan(first, std::min<size_t>(launch.warp_size, block.size() - first)), backwards);
     }
   } while (!launch.fault && pass_barrier(block));
 }
@@ -168,20 +169,21 @@ constexpr unsigned kDynamicSharedAddress = 1 << 24;
 
 }  // namespace
 
-std::optional<Fault> run_grid(const Contents& module, const Kernel& kernel, uint3 grid, uint3 block,
-                              size_t shared_bytes, const char* arguments) {
-  launch = {&kernel, arguments, grid, block, {}, {}};
+std::optional<Fault> run_grid(const Contents& module, const Kernel& kernel, const Launch& wanted) {
+  launch = {wanted, &kernel, {}, {}};
+  const uint3 grid = wanted.grid, block = wanted.block;
+  const size_t shared_bytes = wanted.shared_bytes;
   dynamic_shared = {shared_bytes ? reinterpret_cast<char*>(allocate(shared_bytes)) : nullptr, shared_bytes};
   static_shared = {module.shared_begin, module.shared_end};
   for (uint64_t i = 0; i < uint64_t(grid.x) * grid.y * grid.z && !launch.fault; ++i) {
     launch.block_index = unflatten(i, grid);
     std::fill(module.shared_begin, module.shared_end, char(kPoison));
     std::fill_n(dynamic_shared.data(), shared_bytes, char(kPoison));
-    forget_copies();
+    wanted.before_block();
     // Odd blocks run their threads last to first, so that a result which depends on the order comes out wrong.
     run_block({pool, block.x * block.y * block.z}, i % 2);
   }
-  release(reinterpret_cast<CUdeviceptr>(dynamic_shared.data()));
+  release(reinterpret_cast<uintptr_t>(dynamic_shared.data()));
   return launch.fault;
 }
 
@@ -189,13 +191,13 @@ bool is_on_own_stack(uintptr_t address, size_t bytes) {
   return address - uintptr_t(running->stack) <= kStackBytes - bytes;
 }
 
-void fail(CUresult code, const char* format, ...) {
+void fail(Cause cause, const char* format, ...) {
   char what[200];
   va_list values;
   va_start(values, format);
   vsnprintf(what, sizeof what, format, values);
   va_end(values);
-  record_fault(code, *running, what);
+  record_fault(cause, *running, what);
   _longjmp(scheduler, 1);
 }
 
@@ -211,7 +213,7 @@ unsigned shared_address(const void* pointer) {
   auto byte = static_cast<const char*>(pointer);
   if (size_t offset = byte - static_shared.data(); offset < static_shared.size()) return offset;
   if (size_t offset = byte - dynamic_shared.data(); offset < dynamic_shared.size()) return kDynamicSharedAddress + offset;
-  fail(CUDA_ERROR_ILLEGAL_ADDRESS, "an address is not in shared memory");
+  fail(kIllegalAddress, "an address is not in shared memory");
 }
 
 char* shared_pointer(unsigned address) {
@@ -223,20 +225,20 @@ void barrier(int line) { pause(State::at_barrier, line); }
 
 void meet_warp(int line) {
   int next_lanes_line = line;
-  shuffle(Shuffle::index, ~0u, &next_lanes_line, sizeof line, thread_number() + 1, kWarpSize, line);
-  if (next_lanes_line != line) fail(CUDA_ERROR_LAUNCH_FAILED, "not all of the warp runs the instruction on line %d", line);
+  shuffle(Shuffle::index, ~Lanes(0), &next_lanes_line, sizeof line, thread_number() + 1, launch.warp_size, line);
+  if (next_lanes_line != line) fail(kUndefinedBehaviour, "not all of the warp runs the instruction on line %d", line);
 }
 
-void shuffle(Shuffle kind, unsigned mask, void* value, Size bytes, unsigned operand, int width, int line) {
-  unsigned lane = (running - pool) % kWarpSize;
+void shuffle(Shuffle kind, Lanes mask, void* value, Size bytes, unsigned operand, int width, int line) {
+  unsigned lane = (running - pool) % launch.warp_size;
   if (!names(mask, lane))
-    fail(CUDA_ERROR_LAUNCH_FAILED, "the shuffle on line %d leaves its caller out of the mask", line);
-  if (width < 1 || width > int(kWarpSize) || (width & (width - 1)))
-    fail(CUDA_ERROR_LAUNCH_FAILED, "the shuffle on line %d has a width of %d", line, width);
+    fail(kUndefinedBehaviour, "the shuffle on line %d leaves its caller out of the mask", line);
+  if (width < 1 || width > int(launch.warp_size) || (width & (width - 1)))
+    fail(kUndefinedBehaviour, "the shuffle on line %d has a width of %d", line, width);
 
   // A lane whose source lies outside its group of `width` keeps its own value.
   unsigned first = lane / width * width, end = first + width, source = lane;
-  operand %= kWarpSize;
+  operand %= launch.warp_size;
   if (kind == Shuffle::index) source = first + operand % width;
   if (kind == Shuffle::up && lane >= first + operand) source = lane - operand;
   if (kind == Shuffle::down && lane + operand < end) source = lane + operand;
@@ -248,4 +250,4 @@ void shuffle(Shuffle kind, unsigned mask, void* value, Size bytes, unsigned oper
   memcpy(value, &running->exchange.received, bytes);
 }
 
-}  // namespace cuda_double
+}  // namespace fibers

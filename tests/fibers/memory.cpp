@@ -7,9 +7,9 @@
 #include <cstring>
 #include <map>
 
-#include "driver.h"
+#include "machine.h"
 
-namespace cuda_double {
+namespace fibers {
 namespace {
 
 constexpr size_t kGuardBytes = 1 << 16;
@@ -42,7 +42,7 @@ size_t bytes_in_use = 0;
 
 void check_access(const char* kind, uintptr_t address, size_t bytes) {
   if (is_on_own_stack(address, bytes) || allocations.hold(address, bytes) || module_arrays.hold(address, bytes)) return;
-  fail(CUDA_ERROR_ILLEGAL_ADDRESS, "%s of %zu bytes at %#zx is out of bounds", kind, bytes, address);
+  fail(kIllegalAddress, "%s of %zu bytes at %#zx is out of bounds", kind, bytes, address);
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ char* map_between_guards(size_t bytes) {
   return mprotect(begin, bytes, PROT_READ | PROT_WRITE) ? nullptr : begin;
 }
 
-CUdeviceptr allocate(size_t bytes) {
+uintptr_t allocate(size_t bytes) {
   char* begin = bytes <= kMemoryBytes - bytes_in_use ? map_between_guards(bytes) : nullptr;
   if (!begin) return 0;
   memset(begin, kPoison, bytes);
@@ -63,7 +63,7 @@ CUdeviceptr allocate(size_t bytes) {
   return uintptr_t(begin);
 }
 
-bool release(CUdeviceptr pointer) {
+bool release(uintptr_t pointer) {
   size_t bytes = allocations.remove(pointer);
   bytes_in_use -= bytes;
   return bytes && munmap(reinterpret_cast<void*>(pointer - kGuardBytes), bytes + 2 * kGuardBytes) == 0;
@@ -71,7 +71,7 @@ bool release(CUdeviceptr pointer) {
 
 size_t allocated_bytes() { return bytes_in_use; }
 
-bool is_allocated(CUdeviceptr pointer, size_t bytes) { return allocations.hold(pointer, bytes); }
+bool is_allocated(uintptr_t pointer, size_t bytes) { return allocations.hold(pointer, bytes); }
 
 extern "C" {
 
@@ -107,14 +107,14 @@ struct Location {
 
 #define REPORT(handler, code, what) \
   void __ubsan_handle_##handler(const Location* at) { fail(code, what " on line %u", at->line); }
-REPORT(type_mismatch_v1, CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned access")
-REPORT(out_of_bounds, CUDA_ERROR_ILLEGAL_ADDRESS, "array index out of bounds")
-REPORT(add_overflow, CUDA_ERROR_LAUNCH_FAILED, "signed overflow")
-REPORT(sub_overflow, CUDA_ERROR_LAUNCH_FAILED, "signed overflow")
-REPORT(mul_overflow, CUDA_ERROR_LAUNCH_FAILED, "signed overflow")
-REPORT(negate_overflow, CUDA_ERROR_LAUNCH_FAILED, "signed overflow")
-REPORT(divrem_overflow, CUDA_ERROR_LAUNCH_FAILED, "undefined integer division")
-REPORT(shift_out_of_bounds, CUDA_ERROR_LAUNCH_FAILED, "shift count out of range")
+REPORT(type_mismatch_v1, kMisalignedAddress, "misaligned access")
+REPORT(out_of_bounds, kIllegalAddress, "array index out of bounds")
+REPORT(add_overflow, kUndefinedBehaviour, "signed overflow")
+REPORT(sub_overflow, kUndefinedBehaviour, "signed overflow")
+REPORT(mul_overflow, kUndefinedBehaviour, "signed overflow")
+REPORT(negate_overflow, kUndefinedBehaviour, "signed overflow")
+REPORT(divrem_overflow, kUndefinedBehaviour, "undefined integer division")
+REPORT(shift_out_of_bounds, kUndefinedBehaviour, "shift count out of range")
 
 }  // extern "C"
-}  // namespace cuda_double
+}  // namespace fibers
