@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import kernelgen as kg
 from kernelgen import te
 from kernelgen.ops import nn
+from tests.autoschedule import random_programs
 from tests.autoschedule.programs import blur, repeated, scheduled
 
 HALF, BFLOAT = "float16", "bfloat16"
@@ -177,6 +178,15 @@ def test_long_sums_are_added_in_blocks(shape):
     np.testing.assert_allclose(result.numpy(), values.sum(axis=0, dtype=np.float64), rtol=2e-6)
 
 
+SMALL_DEVICES = [
+    "sim -num-cores=1",
+    "sim -num-cores=4 -max_num_threads=256 -supports_warp_shuffle=0",
+    "sim -max_num_threads=64 -max_shared_memory_per_block=4096",
+    "sim -max_num_threads=24 -max_shared_memory_per_block=256",
+    "sim -max_block_size=64,2,1 -max_grid_size=50,500,65535",
+]
+
+
 @pytest.mark.parametrize("size", [0, 1, 3000, 70_000])
 def test_a_small_grid_takes_any_size_and_launches_few_idle_blocks(size):
     target, device = "sim -max_num_threads=32 -max_grid_size=50,4,65535", kg.device("sim")
@@ -185,3 +195,9 @@ def test_a_small_grid_takes_any_size_and_launches_few_idle_blocks(size):
     x, result = np.arange(size, dtype=np.float32), kg.nd.empty((size,), "float32", device)
     kg.build(s, args, target)(kg.nd.array(x, device), result)
     np.testing.assert_array_equal(result.numpy(), x + 1)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_programs_are_right_within_any_limits(seed):
+    target = SMALL_DEVICES[seed % len(SMALL_DEVICES)]
+    random_programs.check(seed, target, target)
