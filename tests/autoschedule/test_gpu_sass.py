@@ -44,6 +44,8 @@ ROWS = {
     "matmul": (product, [SQUARE, SQUARE], [*WIDE, r"LDS\S*\.128"], [*NARROW, r"LDS(?!\S*\.128)\S*", r"HMMA\S*"]),
     "matmul-transposed": (lambda x, y: x @ y.T, [(1024, 1024), (1024, 1024)], WIDE, NARROW),
     "matmul-primes": (product, [(1009, 997), (997, 1013)], [r"LDS\S*\.128"], []),
+    "matmul-batched": (product, [(64, 128, 128)] * 2, WIDE, NARROW),
+    "matmul-skinny": (product, [(16, 4096), SQUARE], WIDE, []),
     "matmul-symbolic": (product, [("m", "k"), ("k", "n")], [WIDE[0]], []),
     "matmul-doubles": (product, [(2048, 2048, "float64")] * 2, [*WIDE, "DFMA"], []),
     "matmul-halves": (
@@ -54,6 +56,8 @@ ROWS = {
     ),
     "matmul-halves-primes": (product, [(2003, 1999, "float16"), (1999, 2011, "float16")], TENSOR_CORES[:2], ["FFMA"]),
     "convolution": (lambda x, w: nn.conv2d(x, w, padding=1), [(32, 64, 56, 56), (64, 64, 3, 3)], WIDE, []),
+    "convolution-1x1": (nn.conv2d, [(1, 64, 56, 56), (256, 64, 1, 1)], WIDE, []),
+    "convolution-7x7": (lambda x, w: nn.conv2d(x, w, 2, 3), [(1, 3, 224, 224), (64, 3, 7, 7)], [WIDE[1]], []),
     "convolution-halves": (
         lambda x, w: nn.conv2d(x, w, padding=1, layout="NHWC"),
         [(32, 56, 56, 64, "float16"), (3, 3, 64, 64, "float16")],
