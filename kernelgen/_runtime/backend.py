@@ -32,6 +32,8 @@ Extents: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """What a device says of itself."""
+
     name: str
     compute_version: str
     multi_processor_count: int
@@ -40,6 +42,8 @@ class DeviceInfo:
 
 
 class BackendKernel(ABC):
+    """A compiled kernel on one device."""
+
     @abstractmethod
     def launch(self, grid: Extents, block: Extents, args: Sequence[Memory | np.generic]) -> None:
         """Queues a run of `grid` blocks, each of `block` threads. Both have three positive extents.
@@ -74,10 +78,12 @@ class BackendDevice(ABC):
         """Waits for the queue, and fills `destination`."""
 
     @abstractmethod
-    def copy(self, destination: Memory, source: Memory, nbytes: int) -> None: ...
+    def copy(self, destination: Memory, source: Memory, nbytes: int) -> None:
+        """Queues a copy from the start of one memory to the start of another."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits for the queue."""
 
     def complete(self, variant: Variant) -> str:
         """The source that `load` is given: the kernels, and whatever this back end calls them through."""
@@ -92,13 +98,16 @@ class BackendDevice(ABC):
         return None
 
     @abstractmethod
-    def kernel(self, code: Code, kernel: Kernel) -> BackendKernel: ...
+    def kernel(self, code: Code, kernel: Kernel) -> BackendKernel:
+        """The kernel whose name in the source is `kernel.name`."""
 
     def discard(self, memory: Memory) -> None:  # noqa: B027
         """A hint that the contents of `memory` are undefined from now on."""
 
 
 class Backend(ABC):
+    """A kind of device, and the language of its kernels."""
+
     # The name of the template that spells this back end's source, or None if it runs the loop program itself.
     # Another package's template is "package:name".
     dialect: str | None
