@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernelgen._extras import install_command
 from kernelgen._runtime.backend import Backend, BackendDevice
 from kernelgen.errors import DeviceError
 
@@ -16,7 +17,7 @@ class MetalBackend(Backend):
             from kernelgen.backends.metal.device import list_devices
         except ImportError as error:
             raise DeviceError(
-                f'Metal needs macOS and PyObjC, which did not load ({error}). On a Mac, pip install "kernelgen[metal]".'
+                f"Metal needs macOS and PyObjC, which did not load ({error}). On a Mac, {install_command('metal')}"
             ) from None
         if devices := list_devices():
             return devices

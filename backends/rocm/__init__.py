@@ -21,7 +21,7 @@ class RocmBackend(Backend):
         except DeviceError:
             raise
         except (ImportError, OSError, RuntimeError) as error:  # the binding loads the library at its first call
-            raise DeviceError(f"ROCm did not load ({error}). {compiler.INSTALL}") from None
+            raise DeviceError(f"ROCm did not load ({error}). {compiler.advice()}") from None
 
     def check_compiler(self, target: Target) -> None:
         compiler.hiprtc()

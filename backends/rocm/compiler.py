@@ -6,10 +6,13 @@ import functools
 import re
 from typing import Any
 
+from kernelgen._extras import install_command
 from kernelgen.backends._rtc import RuntimeCompiler, compile_once
 from kernelgen.errors import CompileError
 
-INSTALL = 'Install ROCm, then pip install "kernelgen[rocm]".'
+
+def advice() -> str:
+    return f"Install ROCm, then {install_command('rocm')}"
 
 
 def compile_code_object(source: str, processor: str) -> bytes:
@@ -31,7 +34,7 @@ def hiprtc() -> Hiprtc:
 
         found = Hiprtc(hip.hiprtc, "HIPRTC", "Code")
     except (ImportError, OSError, RuntimeError) as error:
-        raise CompileError(f"HIP's compiler did not load ({error}). {INSTALL}") from None
+        raise CompileError(f"HIP's compiler did not load ({error}). {advice()}") from None
     # The library's own version does not change with every release of ROCm, but the binding's does.
     found.identity += f" {hip.HIP_VERSION}"
     return found

@@ -82,8 +82,10 @@ nav:
       - runtime.md
       - gpus.md
       - vulkan-and-opengl.md
+      - rocm-and-metal.md
       - benchmarks.md
   - The project:
       - contributing.md
       - architecture.md
+      - backends.md
       - testing.md

@@ -9,7 +9,8 @@ from pathlib import Path
 import kernelgen
 
 PINNED = Path(__file__).with_name("public_names.txt")
-# Internal, though their folders at the top of the repository give them plain names.
+# Internal, though their folders at the top of the repository give them plain names. What docs/backends.md offers to
+# other packages is held by tests/target/test_added_backends.py.
 _PRIVATE = ("kernelgen.backends", "kernelgen.templates")
 # Loaded by pytest's `-p`, and not imported: that installs the old spellings.
 _ENTRY_POINTS = ("kernelgen.compat.plugin",)

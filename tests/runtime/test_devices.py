@@ -74,7 +74,7 @@ def test_without_drivers_building_works_and_allocating_says_what_to_install():
     assert "pip install pyopencl" in opencl
     assert 'pip install "pycuda>=' in cuda
     assert 'pip install "hip-python>=' in rocm
-    assert 'pip install "pyobjc-framework-Metal>=' in metal
+    assert "On a Mac, pip install" in metal
 
 
 def test_without_an_opencl_platform_the_error_recommends_pocl():
