@@ -20,7 +20,7 @@ from kernelgen.errors import (
 )
 
 if TYPE_CHECKING:
-    from kernelgen import compat, graph, ops, rules, testing, tune  # noqa: F401
+    from kernelgen import compat, graph, ops, rules, testing, torch, tune  # noqa: F401
     from kernelgen._autoschedule.driver import auto_schedule
     from kernelgen._explain.page import explain
     from kernelgen._jit.function import jit
@@ -59,7 +59,7 @@ __all__ = [
 ]
 
 # Imported at their first use, so that `import kernelgen` stays quick.
-_LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "tune")
+_LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "torch", "tune")
 _LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "explain": "_explain.page", "jit": "_jit.function"}
 
 

@@ -15,3 +15,8 @@ def test_an_example_matches_numpy(name):
 @pytest.mark.needs("manual")
 def test_each_step_of_the_matmul_matches_numpy_at_a_size_that_no_tile_divides():
     assert "matches NumPy" in run_python(ROOT / "examples" / "matmul_steps.py", "101")
+
+
+@pytest.mark.needs("torch")
+def test_a_network_with_a_custom_layer_learns():
+    assert "step 200" in run_python(ROOT / "examples" / "train_custom_layer.py")

@@ -1,26 +1,34 @@
 """A CUDA device and its kernels. Importing this file imports pycuda.
 
-All work goes to the default stream of the primary context, which PyTorch and CuPy use too.
+Work goes to the default stream of the primary context, which PyTorch and CuPy use too, unless a call is given arrays
+of another stream or context.
 """
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import os
 import string
+import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from pycuda import driver
 
 from kernelgen._ir.expr import Var
 from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.scalars import carrier
+from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
+from kernelgen.backends.cuda import raw
 from kernelgen.backends.cuda.compiler import compile_cubin
 from kernelgen.errors import DeviceError
 
@@ -35,6 +43,28 @@ def list_devices() -> list[CudaDevice]:
     if not devices:
         raise DeviceError("CUDA found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     return devices
+
+
+def device_of(address: int) -> Device:
+    """Where a call runs on this pointer, which is zero for an empty array."""
+    current = driver.Context.get_current()
+    ordinal, context = raw.owner_of(address) if address else _described(current)
+    plain = Device("cuda", ordinal)
+    own = plain._driver()
+    assert isinstance(own, CudaDevice)
+    # A primary context takes much memory, so it is not started just to compare it.
+    if context is None or (raw.has_primary_context(ordinal) and context == own._context.handle):
+        return plain
+    if current is None or current.handle != context:
+        raise DeviceError("Its context is neither the primary one nor pycuda's current one.")
+    # The hash is of pycuda's own object, so it differs for a new context that has the handle of an old one.
+    return in_context(plain, (context, hash(current)), lambda: CudaDevice(driver.Device(ordinal), current))
+
+
+def _described(context: Any) -> tuple[int, int | None]:
+    if context is None:
+        return 0, None
+    return next(n for n in range(driver.Device.count()) if driver.Device(n) == context.get_device()), context.handle
 
 
 def _describe(handle: Any) -> DeviceInfo:
@@ -62,13 +92,17 @@ def _never_destroy(value: object) -> None:
 
 
 class _Context:
-    """A device's primary context, retained at its first use."""
+    """The context that is given, or else a device's primary one, retained at its first use."""
 
-    def __init__(self, handle: Any, name: str) -> None:
+    def __init__(self, handle: Any, name: str, given: Any = None) -> None:
         self._handle, self._name = handle, name
-        self._primary: Any = None
+        self._primary, self._is_given = given, given is not None
         self._lock = threading.Lock()
         self._pid = os.getpid()
+
+    @property
+    def handle(self) -> int:
+        return int((self._primary or self._retain()).handle)
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         """Calls pycuda with this context current, and turns its errors into `DeviceError`."""
@@ -90,10 +124,15 @@ class _Context:
             raise DeviceError(f"The CUDA driver of {self._name} failed: {error}") from None
 
     def release(self, holder: list[Any]) -> None:
-        if os.getpid() == self._pid:
-            self.call(holder.clear)
-        else:  # a forked child must never call the driver, even at exit
+        if os.getpid() != self._pid:  # a forked child must never call the driver, even at exit
             _never_destroy(holder)
+            return
+        try:
+            self.call(holder.clear)
+        except DeviceError:
+            if not self._is_given:
+                raise
+            _never_destroy(holder)  # the context's owner has ended it, and all that was in it
 
     def _retain(self) -> Any:
         with self._lock:
@@ -111,65 +150,123 @@ class _Resource:
         self._holder = [context.call(make, *args)]
         weakref.finalize(self, context.release, self._holder)
 
+    @classmethod
+    def at(cls, address: int) -> _Resource:
+        """Memory that is another library's."""
+        borrowed = object.__new__(cls)
+        borrowed._holder = [address]
+        return borrowed
+
     @property
     def handle(self) -> Any:
         return self._holder[0]
 
 
-class CudaDevice(BackendDevice):
-    def __init__(self, handle: Any) -> None:
+# All of which any pointer is a part.
+ADDRESS_SPACE = _Resource.at(0)
+
+
+class _Code(_Resource):
+    def __init__(self, context: _Context, cubin: bytes) -> None:
+        super().__init__(context, driver.module_from_buffer, cubin)
+        self._context, self._cubin = context, cubin
+        self._for_streams: _Resource | None = None
+        self._lock = threading.Lock()
+
+    def function_for_streams(self, name: str, dynamic_shared_bytes: int) -> Any:
+        with self._lock:
+            self._for_streams = self._for_streams or _Resource(self._context, raw.Module, self._cubin)
+        return self._context.call(self._for_streams.handle.function, name, dynamic_shared_bytes)
+
+
+class CudaDevice(SharingDevice):
+    # That of the widest load.
+    alignment = 16
+
+    def __init__(self, handle: Any, context: Any = None) -> None:
+        super().__init__()
         self.info = _describe(handle)
-        self._context = _Context(handle, self.info.name)
+        self._context = _Context(handle, self.info.name, context)
 
     def allocate(self, nbytes: int) -> _Resource:
         return _Resource(self._context, driver.mem_alloc, nbytes)
 
     def write(self, memory: _Resource, source: HostBytes) -> None:
-        self._context.call(driver.memcpy_htod, int(memory.handle), source)
+        if (stream := self.current.queue) is None:
+            self._context.call(driver.memcpy_htod, int(memory.handle), source)
+        else:
+            self._context.call(raw.copy, "HtoD", int(memory.handle), address_of(source), source.nbytes, stream)
 
     def read(self, memory: _Resource, destination: HostBytes) -> None:
-        self._context.call(driver.memcpy_dtoh, destination, int(memory.handle))
+        if (stream := self.current.queue) is None:
+            self._context.call(driver.memcpy_dtoh, destination, int(memory.handle))
+        else:
+            self._context.call(
+                raw.copy, "DtoH", address_of(destination), int(memory.handle), destination.nbytes, stream
+            )
 
     def copy(self, destination: _Resource, source: _Resource, nbytes: int) -> None:
-        self._context.call(driver.memcpy_dtod, int(destination.handle), int(source.handle), nbytes)
+        self._context.call(raw.copy, "DtoD", int(destination.handle), int(source.handle), nbytes, self.current.queue)
 
     def synchronize(self) -> None:
         self._context.call(driver.Context.synchronize)
 
-    def load(self, source: str, target: Target) -> _Resource:
-        return _Resource(self._context, driver.module_from_buffer, compile_cubin(source, self._arch_for(target)))
+    def locate(self, memory: _Resource) -> tuple[Hashable, int]:
+        return None, int(memory.handle)
 
-    def load_binary(self, binary: bytes, target: Target) -> _Resource | None:
+    def part(self, memory: _Resource, start: int, nbytes: int) -> _Resource:
+        return _Resource.at(int(memory.handle) + start)
+
+    def order(self, first: raw.Stream, then: raw.Stream) -> None:
+        self._context.call(raw.order, first, then)
+
+    def finish(self, queue: raw.Stream) -> None:
+        self._context.call(raw.finish, queue)
+
+    def load(self, source: str, target: Target) -> _Code:
+        return _Code(self._context, compile_cubin(source, self._arch_for(target)))
+
+    def load_binary(self, binary: bytes, target: Target) -> _Code | None:
         is_suited = target.arch == self._arch_for(target)
-        return _Resource(self._context, driver.module_from_buffer, binary) if is_suited else None
+        return _Code(self._context, binary) if is_suited else None
 
     def _arch_for(self, target: Target) -> str:
         # A cubin runs on one architecture, so the device's decides. The target's may add a suffix: sm_90a.
         own = self.info.target.arch
         return target.arch if target.arch.rstrip(string.ascii_lowercase) == own else own
 
-    def kernel(self, code: _Resource, kernel: Kernel) -> BackendKernel:
-        # pycuda keeps a module loaded for as long as one of its functions lives.
-        function = _Resource(self._context, code.handle.get_function, kernel.name)
-        params = [binding.param for binding in kernel.bindings]
-        function.handle.prepare([carrier(param.dtype) if isinstance(param, Var) else "P" for param in params])
-        return CudaKernel(self._context, function, self.info.target._capabilities.max_dynamic_shared_bytes)
+    def kernel(self, code: _Code, kernel: Kernel) -> BackendKernel:
+        return CudaKernel(self, code, kernel)
 
 
 class CudaKernel(BackendKernel):
-    def __init__(self, context: _Context, function: _Resource, max_shared_bytes: int, shared_bytes: int = 0) -> None:
-        self._context, self._function, self._max_shared_bytes = context, function, max_shared_bytes
-        self._shared_bytes = shared_bytes
+    def __init__(self, device: CudaDevice, code: _Code, kernel: Kernel) -> None:
+        self._context, self._current, self._code, self._name = device._context, device.current, code, kernel.name
+        self._max_shared_bytes = device.info.target._capabilities.max_dynamic_shared_bytes
+        # The dynamic shared memory of a launch, and the most that the kernel has opted in to.
+        self._shared_bytes = self._room = 0
+        # pycuda keeps a module loaded for as long as one of its functions lives.
+        self._function = _Resource(self._context, code.handle.get_function, kernel.name)
+        params = [binding.param for binding in kernel.bindings]
+        codes = [np.dtype(carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params]
+        self._function.handle.prepare("".join(codes))
+        self._pack = struct.Struct("".join(codes)).pack
+        self._for_streams: Any = None
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
         # A kernel must opt in to more than 48 KiB. It takes all there is, since other threads may launch it too.
         function, attributes = self._function.handle, driver.function_attribute
-        static_bytes = self._context.call(function.get_attribute, attributes.SHARED_SIZE_BYTES)
-        room = self._max_shared_bytes - static_bytes
+        room = self._max_shared_bytes - self._context.call(function.get_attribute, attributes.SHARED_SIZE_BYTES)
         self._context.call(function.set_attribute, attributes.MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
-        return CudaKernel(self._context, self._function, self._max_shared_bytes, nbytes)
+        sized = copy.copy(self)
+        sized._shared_bytes, sized._room, sized._for_streams = nbytes, room, None
+        return sized
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         values = [int(arg.handle) if type(arg) is _Resource else arg.item() for arg in args]
-        launch = functools.partial(self._function.handle.prepared_async_call, shared_size=self._shared_bytes)
-        self._context.call(launch, grid, block, None, *values)
+        if (stream := self._current.queue) is None:
+            launch = functools.partial(self._function.handle.prepared_async_call, shared_size=self._shared_bytes)
+            self._context.call(launch, grid, block, None, *values)
+            return
+        self._for_streams = self._for_streams or self._code.function_for_streams(self._name, self._room)
+        self._context.call(raw.launch, self._for_streams, grid, block, self._shared_bytes, stream, self._pack(*values))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import pyopencl as cl
@@ -15,9 +16,12 @@ from pyopencl._cl import _Program
 from kernelgen._ir.expr import Var
 from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, Extents, HostBytes
+from kernelgen._runtime.backend import BackendKernel, CurrentQueue, Extents, HostBytes
 from kernelgen._runtime.cache import DiskEntry
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.scalars import carrier
+from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
 from kernelgen.backends.opencl.info import describe, pocl_version, preference
 from kernelgen.errors import CompileError, DeviceError
@@ -41,10 +45,28 @@ def _binary_of(program: _Program) -> bytes:
     return binary
 
 
-class OpenCLDevice(BackendDevice):
-    def __init__(self, handle: cl.Device) -> None:
-        self.handle, self.info = handle, describe(handle)
-        self._queue: cl.CommandQueue | None = None
+def device_of(context: cl.Context, handle: cl.Device) -> Device:
+    """Where a call runs on memory of this context. A part of a device counts as the first."""
+    Device("opencl")._driver()  # this raises in a forked child
+    present = itertools.takewhile(lambda each: each.exist, (Device("opencl", id) for id in itertools.count()))
+    plain = next((each for each in present if cast("OpenCLDevice", each._driver()).handle == handle), Device("opencl"))
+    own = cast("OpenCLDevice", plain._driver())
+    if own._queue is not None and own._context == context:
+        return plain
+    return in_context(plain, (context.int_ptr, handle.int_ptr), lambda: OpenCLDevice(handle, context))
+
+
+def whole_buffer(buffer: cl.Buffer) -> tuple[cl.Buffer, int]:
+    """The buffer that this is a part of, and where it starts there."""
+    whole = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    return (buffer, 0) if whole is None else (cast("cl.Buffer", whole), buffer.offset)
+
+
+class OpenCLDevice(SharingDevice):
+    def __init__(self, handle: cl.Device, context: cl.Context | None = None) -> None:
+        super().__init__()
+        self.handle, self.info, self.alignment = handle, describe(handle), handle.mem_base_addr_align // 8
+        self._queue = None if context is None else cl.CommandQueue(context, handle)
         self._lock, self._largest_buffer = threading.Lock(), handle.max_mem_alloc_size
 
     @property
@@ -53,6 +75,9 @@ class OpenCLDevice(BackendDevice):
             if self._queue is None:
                 self._queue = cl.CommandQueue(cl.Context([self.handle]))
             return self._queue
+
+    def _named(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
+        return self.queue if queue is None else queue
 
     @functools.cached_property
     def _context(self) -> cl.Context:
@@ -68,19 +93,56 @@ class OpenCLDevice(BackendDevice):
 
     def write(self, memory: cl.Buffer, source: HostBytes) -> None:
         with self._reporting():
-            cl.enqueue_copy(self.queue, memory, source)
+            cl.enqueue_copy(self._named(self.current.queue), memory, source)
 
     def read(self, memory: cl.Buffer, destination: HostBytes) -> None:
         with self._reporting():
-            cl.enqueue_copy(self.queue, destination, memory)
+            cl.enqueue_copy(self._named(self.current.queue), destination, memory)
 
     def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int) -> None:
         with self._reporting():
-            cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes)
+            cl.enqueue_copy(self._named(self.current.queue), destination, source, byte_count=nbytes)
 
     def synchronize(self) -> None:
         with self._reporting():
             self.queue.finish()
+
+    def locate(self, memory: cl.Buffer) -> tuple[Hashable, int]:
+        whole, start = whole_buffer(memory)
+        if whole.flags & cl.mem_flags.USE_HOST_PTR:  # several buffers may stand for one piece of memory
+            return None, address_of(whole.get_host_array((1,), "uint8")) + start
+        return whole.int_ptr, start
+
+    def part(self, memory: cl.Buffer, start: int, nbytes: int) -> cl.Buffer:
+        with self._reporting():
+            return memory.get_sub_region(start, nbytes) if start or nbytes > memory.size else memory
+
+    def is_own(self, queue: cl.CommandQueue) -> bool:
+        return self._queue is not None and queue == self._queue
+
+    def is_in_order(self, queue: cl.CommandQueue | None) -> bool:
+        return queue is None or not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+
+    def order(self, first: cl.CommandQueue | None, then: cl.CommandQueue | None) -> None:
+        with self._reporting():
+            cl.enqueue_barrier(self._named(then), wait_for=[self._mark(self._named(first))])
+
+    def wait_for(self, events: Sequence[cl.Event]) -> None:
+        with self._reporting():
+            cl.enqueue_barrier(self._named(self.current.queue), wait_for=events)
+
+    def mark(self) -> cl.Event:
+        with self._reporting():
+            return self._mark(self._named(self.current.queue))
+
+    def _mark(self, queue: cl.CommandQueue) -> cl.Event:
+        event = cl.enqueue_marker(queue)
+        queue.flush()  # or another queue that waits for the event might wait for ever
+        return event
+
+    def finish(self, queue: cl.CommandQueue | None) -> None:
+        with self._reporting():
+            self._named(queue).finish()
 
     def load(self, source: str, target: Target) -> _Program:
         # `_Program` is pyopencl's plain wrapper. `Program` adds a cache of pickles, and warns of any log.
@@ -111,7 +173,7 @@ class OpenCLDevice(BackendDevice):
             dtypes = [carrier(param.dtype) if isinstance(param, Var) else None for param in params]
             # With the types known, pyopencl packs scalars several times faster.
             handle.set_scalar_arg_dtypes(dtypes + [None] * (kernel.dynamic_shared_bytes is not ZERO))
-        return OpenCLKernel(self.queue, handle)
+        return OpenCLKernel(self.queue, self.current, handle)
 
     def _build(self, program: _Program, options: str) -> _Program:
         try:
@@ -133,8 +195,8 @@ class OpenCLDevice(BackendDevice):
 
 
 class OpenCLKernel(BackendKernel):
-    def __init__(self, queue: cl.CommandQueue, handle: cl.Kernel) -> None:
-        self._queue, self._handle = queue, handle
+    def __init__(self, queue: cl.CommandQueue, current: CurrentQueue, handle: cl.Kernel) -> None:
+        self._queue, self._current, self._handle = queue, current, handle
         # A kernel object holds its arguments, so only one thread may use it at a time.
         self._lock = threading.Lock()
         self._launches = 0
@@ -147,7 +209,7 @@ class OpenCLKernel(BackendKernel):
         items = (grid[0] * block[0], grid[1] * block[1], grid[2] * block[2])
         try:
             with self._lock:
-                event = self._handle(self._queue, items, block, *args)
+                event = self._handle(self._current.queue or self._queue, items, block, *args)
                 self._launches += 1
                 if self._launches % _BATCH == 0:
                     if self._previous_batch is not None:

@@ -62,6 +62,8 @@ nav:
   - Functions and models:
       - jit.md
       - operators.md
+      - gradients.md
+      - interop.md
       - models.md
       - onnx.md
       - offload.md

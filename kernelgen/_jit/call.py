@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -9,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._interop.borrowing import borrowed
+from kernelgen._interop.libraries import NUMPY, Library, library_of
+from kernelgen._interop.views import View
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.walk import variables
-from kernelgen._jit.arrays import NUMPY, HostKind, coincide, copy_into, host_kind, overlap
+from kernelgen._jit.arrays import coincide, copy_into, overlap
 from kernelgen._jit.signature import Signature, is_group
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assemble
 from kernelgen._runtime import ndarray
-from kernelgen._runtime.arguments import OverlapError
+from kernelgen._runtime.arguments import OverlapError, repeats_elements
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.host_memory import aligned_empty
 from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
@@ -73,10 +77,10 @@ class Call:
         return array._layout.device is self._device if isinstance(array, NDArray) else self._is_on_host
 
     def _run_into(self, args: list[Any], out: Any) -> list[Any]:
-        given = [out] if type(out) in _PLAIN else list(_flattened(out))
-        if len(given) != len(self._layouts):
-            raise ArgumentError(f"{self._name} has {len(self._layouts)} outputs, but out= gives {len(given)}.")
+        given = [out] if type(out) in _PLAIN else list(flattened(out))
         is_plain = list(map(_plain_layout, given)) == self._layouts
+        if not is_plain and any(map(_is_foreign, self._counted(given))):
+            return self._run_into_foreign(args, given)
         targets = given if is_plain else [self._checked(array, k) for k, array in enumerate(given)]
         if is_plain or all(target is not None and self._is_usable(target) for target in targets):
             # Identity finds the usual update in place, and the module's own check finds any other overlap.
@@ -92,6 +96,37 @@ class Call:
         outputs = self._run_with_care(args, targets)
         return [self._hand_over(new) if array is None else array for array, new in zip(given, outputs, strict=True)]
 
+    def _counted(self, given: list[Any]) -> list[Any]:
+        if len(given) != len(self._layouts):
+            raise ArgumentError(f"{self._name} has {len(self._layouts)} outputs, but out= gives {len(given)}.")
+        return given
+
+    def _run_into_foreign(self, args: list[Any], given: list[Any]) -> list[Any]:
+        made = [make() if array is None else array for array, make in zip(given, self._makers, strict=True)]
+        with self._lent(args, made) as (args, targets):
+            self._run_into(args, targets)
+        return [self._hand_over(new) if array is None else array for array, new in zip(given, made, strict=True)]
+
+    @contextlib.contextmanager
+    def _lent(self, arrays: list[Any], outputs: list[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Gives both as NumPy's or ours, in place of views and of the outputs that are other libraries'."""
+        libraries = [self._library(each) if _is_foreign(each) else None for each in outputs]
+        seen = arrays + [
+            library.view(each) if library else each for library, each in zip(libraries, outputs, strict=True)
+        ]
+        home = next((each.device for each in seen if isinstance(each, View)), None)
+        written = range(len(arrays), len(seen))
+        with borrowed(home, seen, written, self._name) if home else contextlib.nullcontext(seen) as lent:
+            yield lent[: len(arrays)], lent[len(arrays) :]
+        for library, each in zip(libraries, outputs, strict=True):
+            if library:
+                library.written(each)
+
+    def _library(self, output: Any) -> Library:
+        if (library := library_of(output)) is None:
+            raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(output).__name__}.")
+        return library
+
     def _launch(self, args: list[Any], outputs: list[Any], merged: Sequence[Pair]) -> None:
         if merged:
             dropped = dict(merged)
@@ -99,20 +134,19 @@ class Call:
         self._specialisation.module(tuple(merged))._run_entry(args + outputs)
 
     def _checked(self, array: Any, position: int) -> Any:
-        """One of `out=`, as NumPy's or ours."""
+        """One of `out=`, which is NumPy's or ours."""
         wanted = self._layouts[position]
         if array is None:
             return None
         if isinstance(array, NDArray):
             found = array._layout
             fits, is_writable = (found.shape, found.dtype) == (wanted.shape, wanted.dtype), found.is_writable
-        elif kind := host_kind(array.__class__):
-            array = kind.view(array)
+        else:
             dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
             fits = (array.shape, dtype) == (wanted.host_shape, _numpy_type(wanted.dtype))
             is_writable = array.flags.writeable
-        else:
-            raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(array).__name__}.")
+            if is_writable and repeats_elements(array.shape, array.strides, array.itemsize):
+                raise ArgumentError(f"{self._name}: elements of an output may share memory, as in a broadcast array.")
         if fits and is_writable:
             return array
         label = f"{self._name}: out" + f"[{position}]" * (len(self._layouts) > 1)
@@ -143,8 +177,39 @@ class Call:
         return outputs
 
 
+class BorrowingCall(Call):
+    """One that is given other libraries' arrays on a device, and gives such arrays back."""
+
+    def __init__(self, specialisation: Specialisation, signature: Signature) -> None:
+        super().__init__(specialisation, signature)
+        if self._constants:  # they were copied on the device's own queue
+            self._device.sync()
+
+    def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
+        given = [None] * len(self._layouts) if out is None else self._counted(list(flattened(out)))
+        outputs = [
+            self._new(arrays, layout) if each is None else each
+            for each, layout in zip(given, self._layouts, strict=True)
+        ]
+        with self._lent(arrays, outputs) as (inputs, targets):
+            self._run_into(self.inputs(inputs, scalars), targets)
+        return assemble(self._result, outputs)
+
+    def _new(self, arrays: list[Any], layout: Layout) -> Any:
+        """Of the kind of the first array on the device, unless one is ours or its library cannot be asked."""
+        model = next(each.owner for each in arrays if isinstance(each, View))
+        library = library_of(model)
+        if library and library.empty_like and not any(isinstance(each, NDArray) for each in arrays):
+            return library.empty_like(model, layout)
+        return ndarray.empty(layout.shape, str(layout.dtype), self._device)
+
+
 _PLAIN = (np.ndarray, NDArray)
 _numpy_type = functools.cache(lambda dtype: dtype.numpy())
+
+
+def _is_foreign(array: Any) -> bool:
+    return not (array is None or type(array) is np.ndarray or isinstance(array, NDArray))
 
 
 def _plain_layout(array: Any) -> Layout | None:
@@ -164,16 +229,16 @@ def _layout(output: Tensor, sizes: Any, device: Device) -> Layout:
     return ndarray._shared_layout(device, output._buffer.dtype, extents, True)
 
 
-def _result_kind(kinds: Sequence[HostKind | Device], device: Device) -> HostKind | Device:
+def _result_kind(kinds: Sequence[Library | Device], device: Device) -> Library | Device:
     """That of the arguments. Among several, ours come first and NumPy's last."""
     if device in kinds:
         return device
     return min(kinds, key=lambda kind: (not isinstance(kind, Device), kind is NUMPY), default=NUMPY)
 
 
-def _flattened(out: Any) -> Iterator[Any]:
+def flattened(out: Any) -> Iterator[Any]:
     if not is_group(out):
         yield out
         return
     for item in out.values() if isinstance(out, dict) else out:
-        yield from _flattened(item)
+        yield from flattened(item)

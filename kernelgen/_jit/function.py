@@ -12,8 +12,10 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from kernelgen._interop.libraries import library_of
+from kernelgen._interop.views import View
 from kernelgen._jit.binding import Parameters
-from kernelgen._jit.call import Call
+from kernelgen._jit.call import BorrowingCall, Call
 from kernelgen._jit.signature import IsTracedError, Signature, describe
 from kernelgen._jit.specialisation import Scheduler, Specialisation
 from kernelgen._jit.tracing import Traced
@@ -143,7 +145,8 @@ class Jitted:
             raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
 
     def _prepare(self, key: tuple[Any, ...]) -> Call:
-        calls, call = self._memory.calls, Call(*self._specialise(*key))
+        specialisation, signature = self._specialise(*key)
+        calls, call = self._memory.calls, (BorrowingCall if signature.borrows else Call)(specialisation, signature)
         if len(calls) >= _MAX_CALLS:
             calls.clear()
         return calls.setdefault(key, call)
@@ -210,7 +213,7 @@ class Jitted:
             return home or cpu()
         named = device(self._target)
         is_open = isinstance(self._target, Target) and "from_device" not in self._target._options
-        if home and home is not named and not (is_open and home.kind == named.kind):
+        if home and not (home.kind == named.kind and (is_open or home.device_id == named.device_id)):
             raise ArgumentError(f"{self.__name__} runs on {named}, but {places[0]}. Move it with .copyto(device).")
         return home or named
 
@@ -224,7 +227,10 @@ class Jitted:
 
 def _device_of(out: Any) -> Device | None:
     first = out[0] if isinstance(out, tuple | list) and out else out
-    return first.device if isinstance(first, NDArray) else None
+    if first is None or isinstance(first, NDArray):
+        return None if first is None else first.device
+    seen = (library := library_of(first)) and library.view(first)
+    return seen.device if isinstance(seen, View) else None
 
 
 @overload

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._dtype import INT32, INT64, DType, parse_dtype
-from kernelgen._jit.arrays import NUMPY, HostKind, host_kind
+from kernelgen._interop.libraries import NUMPY, Library, library_of
+from kernelgen._interop.views import View
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import HostArray, Layout, NDArray
 from kernelgen._tensor.expression import ExprLike
@@ -60,7 +61,7 @@ class IsTracedError(Exception):
 
 
 def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
-    """Also appends the arrays, as NumPy's or ours, and the values that are passed at run time."""
+    """Also appends the arrays, as NumPy's, ours or views, and the values that are passed at run time."""
     described: list[Any] = []
     for value in values:
         cls = type(value)
@@ -79,7 +80,7 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tu
     return tuple(described)
 
 
-def _describe_host(kind: HostKind, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
+def _describe_host(kind: Library, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
     if not array.flags.c_contiguous:
         order = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
         if (in_memory := array.transpose(order)).flags.c_contiguous:
@@ -87,6 +88,13 @@ def _describe_host(kind: HostKind, array: HostArray, arrays: list[Any]) -> tuple
             return kind, array.dtype, array.shape, order
     arrays.append(array)
     return kind, array.dtype, array.shape, None
+
+
+def _describe_view(view: View, arrays: list[Any]) -> tuple[Any, ...]:
+    order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
+    is_transposed = not view.is_dense and view.transposed(order).is_dense
+    arrays.append(view.transposed(order) if is_transposed else view)
+    return view.device, view.dtype, view.shape, order if is_transposed else None
 
 
 def _describe_other(value: Any, arrays: list[Any], scalars: list[Any]) -> Any:
@@ -98,8 +106,9 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any]) -> Any:
         return (value.dtype,)
     if isinstance(value, ExprLike):
         raise IsTracedError
-    if kind := host_kind(cls):
-        return _describe_host(kind, kind.view(value), arrays)
+    if kind := library_of(value):
+        seen = kind.view(value)
+        return _describe_view(seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
     if is_group(value):
         keys = tuple(value) if isinstance(value, dict) else None
         return Group(cls, keys, describe(value if keys is None else value.values(), arrays, scalars))
@@ -136,7 +145,9 @@ class Signature:
         self.sizes: dict[str, int] = {}
         # The first array on each device, the host's apart.
         self.devices: dict[Device, str] = {}
-        self.kinds: list[HostKind | Device] = []
+        self.kinds: list[Library | Device] = []
+        # Whether an array is another library's, on a device.
+        self.borrows = False
         self._sources: dict[str, str] = {}
         self.arguments = tuple(
             self._generalise(each, name, dynamic.get(name) or dynamic.get(parameter, {}))
@@ -158,6 +169,9 @@ class Signature:
             return Fixed(*described)
         kind, dtype, shape, order = described
         self.kinds.append(kind)
+        if isinstance(kind, Device):
+            self.devices.setdefault(kind, name)
+            self.borrows = True
         return Array(name, _dtype(dtype, name), self._shape(shape, name, axes), order)
 
     def _shape(self, shape: tuple[int, ...], name: str, axes: Mapping[int, str | None]) -> tuple[int | Size, ...]:

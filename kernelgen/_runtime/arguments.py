@@ -34,7 +34,7 @@ def count_error(program: Program, given: int) -> ArgumentError:
 
 
 def type_error(program: Program, position: int, given: object, kind: str) -> ArgumentError:
-    wanted = "an NDArray or a NumPy array" if kind == "cpu" else "an NDArray"
+    wanted = "an NDArray or a NumPy array" if kind == "cpu" else f"an NDArray or another library's array on {kind}"
     return ArgumentError(
         f"{label(program, position)} must be {wanted}, but is of type {type(given).__name__}. "
         f"Make one with kg.nd.array(values, kg.device({kind!r}))."
@@ -48,6 +48,16 @@ def overlap_error(program: Program, first: int, second: int) -> OverlapError:
         f"{label(program, output)} is written, and overlaps {mention(program, other)}. "
         "Give the output an array of its own."
     )
+
+
+def repeats_elements(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether two elements of an array may share memory. No slice or transpose of a dense array counts."""
+    reach = itemsize
+    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1):
+        if stride < reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False
 
 
 def check_arrays(

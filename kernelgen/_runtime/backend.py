@@ -8,8 +8,9 @@ threads at once, and reports a failure of the driver as a `DeviceError` or a `Co
 from __future__ import annotations
 
 import functools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -60,10 +61,18 @@ class BackendKernel(ABC):
         return self
 
 
+class CurrentQueue(threading.local):
+    """Another library's queue, while a thread makes a call with that library's arrays."""
+
+    queue: Any = None
+
+
 class BackendDevice(ABC):
     """A device with one queue. Copies and launches take effect in the order in which they were made."""
 
     info: DeviceInfo
+    # A `SharingDevice` has its own.
+    current = CurrentQueue()
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory:
@@ -100,6 +109,10 @@ class BackendDevice(ABC):
     @abstractmethod
     def kernel(self, code: Code, kernel: Kernel) -> BackendKernel:
         """The kernel whose name in the source is `kernel.name`."""
+
+    def locate(self, memory: Memory) -> tuple[Hashable, int]:
+        """A space of addresses, and where in it the memory starts. Memories in different spaces never overlap."""
+        return id(memory), 0
 
     def discard(self, memory: Memory) -> None:  # noqa: B027
         """A hint that the contents of `memory` are undefined from now on."""

@@ -24,6 +24,9 @@ from kernelgen._target.target import Target
 # In a list, because a back end's code may be None.
 _loaded_code: MemoryCache[list[Code]] = MemoryCache(capacity=128)
 
+# Calls on other libraries' queues may run side by side, so each queue has scratch memory of its own.
+_MAX_QUEUES = 8
+
 # The size and the memory of each scratch slot.
 Scratch = dict[int, tuple[int, Memory]]
 # Gives a variant's code from an exported library, or None if that holds none for the device.
@@ -41,6 +44,7 @@ class Executor:
         # A call holds one of these while it queues its launches. The queue is ordered, so the
         # next call may have it as soon as they are all queued.
         self._idle_scratch: list[Scratch] = []
+        self._idle_by_queue: MemoryCache[list[Scratch]] = MemoryCache(_MAX_QUEUES)
 
     def plan(self, values: Mapping[Var, Number]) -> Plan:
         def load(kernel: Kernel, block: Extents, shared_bytes: int) -> BackendKernel:
@@ -57,13 +61,17 @@ class Executor:
         scratch = None
         try:
             if plan.scratch_bytes:
-                scratch = self._take_scratch()
+                idle = self._idle_scratch if (queue := driver.current.queue) is None else self._idle_on(queue)
+                try:
+                    scratch = idle.pop()
+                except IndexError:
+                    scratch = {}
                 slots += self._reserve(driver, scratch, plan.scratch_bytes)
             for action in plan.actions:
                 action(slots)
         finally:
             if scratch is not None:
-                self._idle_scratch.append(scratch)
+                idle.append(scratch)
             if faults:
                 self.device._unread_faults[faults] = None
 
@@ -87,11 +95,9 @@ class Executor:
         [code] = _loaded_code.get(key) or _loaded_code.put(key, [driver.load(source, self._target)])
         return code
 
-    def _take_scratch(self) -> Scratch:
-        try:
-            return self._idle_scratch.pop()
-        except IndexError:
-            return {}
+    def _idle_on(self, queue: Any) -> list[Scratch]:
+        idle = self._idle_by_queue.get(queue)
+        return self._idle_by_queue.put(queue, []) if idle is None else idle
 
     def _reserve(self, driver: BackendDevice, scratch: Scratch, sizes: list[int]) -> list[Memory]:
         for position, nbytes in enumerate(sizes):

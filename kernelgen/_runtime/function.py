@@ -13,7 +13,7 @@ from kernelgen._dtype import Number
 from kernelgen._ir.artifact import MAX_NARROW_INDEX, Artifact, Variant
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Buffer, Var
-from kernelgen._ir.program import HostCall, nested_steps
+from kernelgen._ir.program import HostCall, Program, nested_steps
 from kernelgen._ir.walk import variables
 from kernelgen._runtime import arguments
 from kernelgen._runtime.cache import MemoryCache
@@ -21,7 +21,7 @@ from kernelgen._runtime.device import Device
 from kernelgen._runtime.executor import Executor, Precompiled
 from kernelgen._runtime.faults import raise_faults
 from kernelgen._runtime.host_memory import address_of, memory_of
-from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
+from kernelgen._runtime.ndarray import Layout, NDArray, interop, numpy_layout
 from kernelgen._runtime.plan import Plan, shaping_variables
 from kernelgen._runtime.scalars import scalar_reader
 from kernelgen._target.target import Target
@@ -32,6 +32,21 @@ MAX_PLANS = 256
 # Two arguments that must not share memory. On the host, they do if the second's address less the
 # first's lies between the two numbers that follow their positions.
 Apart = tuple[int, int, int, int]
+
+
+class _WithBorrowed:
+    """On a device, two arrays of ours overlap only if they are one. Those that are borrowed may overlap in part."""
+
+    def __init__(self, executor: Executor, program: Program, apart: list[Apart]) -> None:
+        self.device, self._executor, self._program, self._apart = executor.device, executor, program, apart
+
+    def run(self, plan: Plan, slots: list[Any]) -> None:
+        locate = self.device._driver().locate
+        for first, second, low, high in self._apart:
+            (space, start), (other_space, other_start) = locate(slots[first]), locate(slots[second])
+            if space == other_space and low < other_start - start < high:
+                raise arguments.overlap_error(self._program, first, second)
+        self._executor.run(plan, slots)
 
 
 class Function:
@@ -55,9 +70,9 @@ class Function:
         if artifact.largest_index is not None:
             shaping.update(variables(artifact.largest_index))
         self._shaping_scalars = [position for position, param in params if param in shaping]
-        self._plans: MemoryCache[tuple[Executor, Plan, list[Apart]]] = MemoryCache(MAX_PLANS)
+        self._plans: MemoryCache[tuple[Executor | _WithBorrowed, Plan, list[Apart]]] = MemoryCache(MAX_PLANS)
         # Most calls repeat the one before, and comparing is quicker than looking up.
-        self._last: tuple[list[Any], tuple[Executor, Plan, list[Apart]]] | None = None
+        self._last: tuple[list[Any], tuple[Executor | _WithBorrowed, Plan, list[Apart]]] | None = None
         self._executors: dict[tuple[Device, bool], Executor] = {}
 
     def __call__(self, *args: Any) -> None:
@@ -81,7 +96,8 @@ class Function:
                     return self._run_on_copies(args)
                 slots[position] = self._share(array)
             else:
-                raise arguments.type_error(self._program, position, array, self._target.kind.device_kind)
+                interop().run(self, args)
+                return None
             signature.append(layout)
         for position, read in self._scalars:
             slots[position] = read(args[position])
@@ -114,6 +130,11 @@ class Function:
                         f"{arguments.label(program, position)} must have dtype {wanted}, but has {array.dtype}."
                     )
         outputs = [position for position in given if program.params[position] in program.outputs]
+        for position, array in ((position, given[position]) for position in outputs):
+            if array.flags.writeable and arguments.repeats_elements(array.shape, array.strides, array.itemsize):
+                raise ArgumentError(
+                    f"{arguments.label(program, position)} is written, but its elements may share memory."
+                )
         for first, second in combinations(outputs, 2):
             if np.shares_memory(given[first], given[second]):
                 raise arguments.overlap_error(program, first, second)
@@ -122,7 +143,9 @@ class Function:
             if passed[position] is not given[position]:
                 np.copyto(given[position], passed[position])
 
-    def _plan(self, layouts: Sequence[Layout], slots: Sequence[Any]) -> tuple[Executor, Plan, list[Apart]]:
+    def _plan(
+        self, layouts: Sequence[Layout], slots: Sequence[Any]
+    ) -> tuple[Executor | _WithBorrowed, Plan, list[Apart]]:
         program = self._program
         device, shapes = arguments.check_arrays(program, self._target.kind.device_kind, layouts)
         scalars = {
@@ -130,7 +153,10 @@ class Function:
         }
         values = arguments.bind_sizes(program, shapes, scalars)
         executor = self._executor_for(device, values)
-        return executor, executor.plan(values), self._apart(layouts)
+        plan, apart = executor.plan(values), self._apart(layouts)
+        if any(layout.is_borrowed for layout in layouts[: len(self._arrays)]):
+            return _WithBorrowed(executor, program, apart), plan, []
+        return executor, plan, apart
 
     def _executor_for(self, device: Device, values: Mapping[Var, Number]) -> Executor:
         largest_index = self._artifact.largest_index

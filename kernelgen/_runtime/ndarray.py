@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 import numbers
 import operator
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +21,7 @@ from kernelgen._runtime.backend import HostBytes, Memory
 from kernelgen._runtime.device import Device, cpu
 from kernelgen._runtime.device import device as find_device
 from kernelgen._runtime.faults import raise_faults
-from kernelgen._runtime.host_memory import aligned_empty, memory_of
+from kernelgen._runtime.host_memory import aligned_empty
 from kernelgen.errors import ArgumentError, DefinitionError, DeviceError
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
@@ -33,6 +35,8 @@ class Layout:
     dtype: DType
     shape: tuple[int, ...]
     is_writable: bool
+    # Whether it is another library's memory on a device.
+    is_borrowed: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -65,8 +69,13 @@ def numpy_layout(dtype: np.dtype[Any], shape: tuple[int, ...], flags: int) -> La
         return None
 
 
+def interop() -> ModuleType:
+    # What concerns other libraries' arrays is a layer above this one, so it is found by name.
+    return importlib.import_module("kernelgen._interop.entries")
+
+
 class NDArray:
-    """A dense row-major array on a device. Made by `nd.array`, `nd.empty` or `nd.from_dlpack`."""
+    """A dense row-major array on a device. Made by `nd.array`, `nd.empty` or `nd.view`."""
 
     __slots__ = ("__weakref__", "_layout", "_memory")
 
@@ -132,10 +141,25 @@ class NDArray:
             raise ValueError(f"A {self.dtype} array cannot become {np.dtype(dtype)} without a copy.")
         return view
 
-    def __dlpack__(self, **options: Any) -> Any:
-        if self.device.kind != "cpu":
-            raise BufferError(f"Only host arrays are shared through DLPack, and this one is on {self.device}.")
-        return self._host_view().__dlpack__(**options)
+    def to_pyopencl(self) -> Any:
+        """A `pyopencl.array.Array` of the same memory, on this device's own context and queue."""
+        return interop().to_pyopencl(self)
+
+    def to_pycuda(self) -> Any:
+        """A `pycuda.gpuarray.GPUArray` of the same memory, which keeps this array alive."""
+        return interop().to_pycuda(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device.kind != "cuda":
+            raise AttributeError(f"An array on {self.device} has no __cuda_array_interface__.")
+        interface: dict[str, Any] = interop().interface_of(self)
+        return interface
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        return interop().capsule_of(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.device_type, self.device.device_id
@@ -178,21 +202,17 @@ def array(source: NDArray | ArrayLike, device: Device | str | None = None) -> ND
     return empty(values.shape, values.dtype, device).copyfrom(values)
 
 
+def view(source: Any) -> NDArray:
+    """An array that shares the memory of another library's, and keeps it alive. It must be row-major and aligned."""
+    shared: NDArray = source if isinstance(source, NDArray) else interop().view(source)
+    return shared
+
+
 def from_dlpack(source: Any) -> NDArray:
-    """An array that shares the memory of a contiguous host array, such as NumPy's or PyTorch's."""
-    if isinstance(source, NDArray):
-        return source
+    """`view`, of an array that has `__dlpack__`."""
     if not hasattr(source, "__dlpack__"):
         raise ArgumentError(f"from_dlpack takes an array with a __dlpack__ method, not {type(source).__name__}.")
-    remedy = "Use nd.array, which copies."
-    try:
-        view = np.from_dlpack(source)
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise ArgumentError(f"This {type(source).__name__} cannot be shared: {error} {remedy}") from None
-    if not (view.flags.c_contiguous and view.flags.aligned):
-        raise ArgumentError(f"Only an aligned, row-major array without gaps can be shared. {remedy}")
-    layout = _shared_layout(cpu(), _element_type(view.dtype), view.shape, view.flags.writeable)
-    return NDArray(layout, memory_of(view))
+    return view(source)
 
 
 def allocate(device: Device, nbytes: int) -> Memory:
@@ -215,6 +235,8 @@ def _bytes_of(contiguous: HostArray) -> HostBytes:
 
 
 def _host_array(source: NDArray | ArrayLike) -> HostArray:
+    if not isinstance(source, np.ndarray | NDArray | list | tuple | numbers.Number):
+        source = interop().on_host(source)
     try:
         values = np.asarray(source)
     except (TypeError, ValueError) as error:

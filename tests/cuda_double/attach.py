@@ -19,5 +19,5 @@ def attach():
     after_import("kernelgen.backends.cuda.compiler", add_host_builds)
     load_machine()
     driver = ctypes.CDLL(built("libcuda.so.1"), ctypes.RTLD_GLOBAL)
-    driver.cuda_double_take_fault.restype = ctypes.c_char_p
+    driver.cuda_double_take_fault.restype = driver.cuda_double_take_history.restype = ctypes.c_char_p
     return driver

@@ -124,6 +124,10 @@ def test_reducers_ranges_and_conditions():
                 lambda x, v: ops.multiply(*reduced([4], rows, lambda i, k: (x[i, k], x[i, k] * v[i]), pair)),
                 lambda x, v: x.sum(1) * (x * v[:, None]).min(1),
             ),
+            "guarded, and not linear": (
+                lambda x, v: reduced([4], rows, lambda i, k: v[i * i] * x[i, k], where=lambda i, k: i < 2),
+                lambda x, v: np.r_[v[:2] * x[:2].sum(1), 0, 0],
+            ),
             "the side that is not taken": (
                 lambda x, v: te.compute(6, lambda i: choose(te.all(i < 4, v[i] > 0), te.sqrt(v[i]), x[0, i % 5])),
                 lambda x, v: np.where(np.r_[v, 0, 0] > 0, np.sqrt(abs(np.r_[v, 0, 0])), x[0, np.arange(6) % 5]),
@@ -148,7 +152,8 @@ def recurrence_in_numpy(x, w):
     return np.array(rows)
 
 
-def test_scans_scatters_and_symbolic_sizes_on_each_target(target):
+@pytest.mark.parametrize("target", ["c", "sim"])
+def test_scans_scatters_and_symbolic_sizes_are_scheduled_automatically(target):
     x, w, picks = real(6, 3), real(3, 3), np.int32([4, 0, 4, -1])
     with Gradients(target, x=x, w=w, picks=picks) as batch:
         batch.tensor(x, (te.var("n"), 3))
@@ -231,10 +236,22 @@ def test_a_convolutions_gradients_take_about_its_own_work(window, strides, dilat
         assert groups == 64 or ("if" not in str(largest.body) and largest._definition.reduction.where is make.TRUE)
 
 
+def test_the_gradient_of_weights_over_large_images_is_summed_in_blocks():
+    x, head = normal(2, 3, 181, 160), normal(2, 32, 180, 160)
+
+    @kg.jit
+    def backward(x, head):
+        w = te.placeholder((32, 3, 2, 1))
+        return te.gradient(ops.nn.conv2d(x, w), w, head)[0]
+
+    expected = np.stack([np.tensordot(head, x[:, :, r : r + 180], [(0, 2, 3)] * 2) for r in range(2)], -1)
+    np.testing.assert_allclose(backward(x, head)[..., 0], expected, atol=5e-3)
+
+
 def test_nothing_loops_over_a_jacobian():
     x, picks = te.placeholder((300, 400)), te.placeholder((500,), "int32")
     outputs = [x[picks], x.reshape(480, 250), ops.roll(x, 7), ops.sort(x), ops.pad(x, 3, "reflect"), ops.cumprod(x, 1)]
-    outputs += [ops.diagonal(x), ops.broadcast_to(x[:1, 5:9], (9000, 4)), ops.nn.adaptive_max_pool2d(x[None, None], 7)]
+    outputs += [ops.diagonal(x), ops.broadcast_to(x[:1, 5:9], (9000, 4)), ops.nn.adaptive_avg_pool2d(x[None, None], 7)]
     for y in outputs:
         assert max(work(te.gradient(y, x, te.placeholder(y.shape))).values()) <= 200_000
 

@@ -14,10 +14,10 @@ from tests.ops.checking import integers, normal
 with_torch = pytest.mark.needs("torch")
 
 
-def check(expressions, target=None, symbolic=None, **arrays):
+def check(expressions, symbolic=None, **arrays):
     import torch
 
-    with Gradients(target, **arrays) as batch:
+    with Gradients(**arrays) as batch:
         for name, shape in (symbolic or {}).items():
             batch.tensor(arrays[name], shape)
         batch.all_agree(expressions, xp=torch, F=torch.nn.functional)
@@ -115,7 +115,7 @@ def test_shapes():
 
 
 @with_torch
-def test_indices_and_order(target):
+def test_indices_and_order():
     check(
         """
         xp.take(x, i, 1) -> x[:, i]; xp.take(x, i); xp.take(x, i * 3, 1, mode="wrap") -> x[:, i * 3 % 5]; x[j % 3, j]
@@ -131,7 +131,6 @@ def test_indices_and_order(target):
         xp.sort(k) -> k.sort(stable=True)[0]; xp.sort(x, 0, descending=True) -> x.sort(0, descending=True)[0]
         xp.topk(x, 2)[0]
         """,
-        target,
         x=normal(3, 5),
         u=normal(3, 4),
         k=np.float32([[1, 2, 2, -2, 3], [2, 0, 3, 1, 3], [-1, 0, 0, -2, 5]]),
@@ -199,7 +198,7 @@ def test_pooling_and_norms():
 
 
 @with_torch
-def test_symbolic_sizes_on_each_target(target):
+def test_symbolic_sizes():
     n, h = te.var("n"), te.var("h")
     check(
         """
@@ -207,7 +206,6 @@ def test_symbolic_sizes_on_each_target(target):
         nn.max_pool2d(x, 2) -> F.max_pool2d(x, 2); x.reshape(-1, 6) @ w.reshape(6, -1); xp.roll(x, 2, 2)
         nn.softmax(x, 2) -> x.softmax(2); xp.max(x, 2) -> x.amax(2); xp.concatenate([x, x[:, :, 1:]], 2)
         """,
-        target,
         {"x": (n, 2, h, 6)},
         x=normal(2, 2, 5, 6),
         w=normal(3, 2, 3, 3),

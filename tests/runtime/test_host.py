@@ -104,7 +104,7 @@ def test_a_python_function_reads_and_writes_numpy_arguments():
 
 
 def test_a_device_does_not_take_numpy_arrays():
-    with pytest.raises(kg.ArgumentError, match="must be an NDArray, but is of type ndarray"):
+    with pytest.raises(kg.ArgumentError, match="array on opencl, but is of type ndarray"):
         add_and_reverse("opencl")(*np.ones((2, 3), np.float32))
 
 

@@ -117,6 +117,6 @@ def test_a_read_only_array_stays_so():
 def test_device_memory_is_not_offered_as_host_memory():
     array = kg.nd.array(GRID, kg.opencl())
     with pytest.raises(BufferError, match=r"opencl\(0\)"):
-        array.__dlpack__()
+        array.__dlpack__(dl_device=(1, 0), copy=False)
     with pytest.raises(ValueError, match="without a copy"):
         np.asarray(array, copy=False)

@@ -38,11 +38,13 @@ _MAX_UNROLLED_STEPS, _UNROLLED_PRODUCTS = 9, 47
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A task multiplies one of `row_blocks` by `panels` panels, `depth` iterations of the outer reduction at a time."""
+    """A task multiplies one of `row_blocks` by `panels` panels, `depth` iterations of one reduction at a time."""
 
     panels: int
     row_blocks: int
     depth: int | None
+    # Which reduction that is. Those outside it take one iteration in a block.
+    level: int = 0
 
 
 def schedule_contraction(part: Part) -> None:
@@ -103,7 +105,9 @@ class _Contraction:
         place, product = Place(stage, panels.var), total
         if blocks.depth is not None:
             s[total].compute_at(*task)
-            piece, self._reduced[0] = split(s[total], self._reduced[0], blocks.depth)
+            piece, inside = split(s[total], self._reduced[blocks.level], blocks.depth)
+            piece = fuse(s[total], [*self._reduced[: blocks.level], piece])
+            self._reduced[: blocks.level + 1] = [inside]
             product = first_tensor(s.rfactor(total, piece.var))
             axes = s[total].op.axis
             s[total].reorder(*s[total].op.reduce_axis, *axes[leading:])
@@ -116,16 +120,18 @@ class _Contraction:
     def _blocks(self, batches: int, row_loops: Sequence[Loop], panels: Loop) -> _Blocks:
         part, tile, machine = self._part, self._tile, self._part.machine
         row_bytes = tile.vectors * machine.vector_bytes
-        panel_bytes, depth = size_of(self._reduced) * row_bytes, None
+        panel_bytes, depth, level = size_of(self._reduced) * row_bytes, None, 0
         depths = [n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(self._reduced)]
         steps = 1024 if panel_bytes > machine.second_cache * 3 // 4 else 0
         # With few rows, packing is much of the work, and wide, shallow blocks read memory in order.
         is_wide = tile.is_streamed and 2 * tile.packing_cycles > tile.panel_cycles
         steps = _SHALLOW_DEPTH if is_wide else steps
         if all(loop.is_fixed for loop in self._reduced) and (steps := part.choose("depth", steps, [0, *depths])):
-            steps //= size_of(self._reduced[1:])
-            depth = dividing_size(self._reduced[0].extent, max(steps, 1), 4 if steps > 16 else 1)
-            panel_bytes = depth * size_of(self._reduced[1:]) * row_bytes
+            # One iteration may itself be too deep, as one image is in the gradient of a convolution's weights.
+            level = next(k for k in range(len(self._reduced)) if size_of(self._reduced[k + 1 :]) <= max(steps, 1024))
+            steps //= size_of(self._reduced[level + 1 :])
+            depth = dividing_size(self._reduced[level].extent, max(steps, 1), 4 if steps > 16 else 1)
+            panel_bytes = depth * size_of(self._reduced[level + 1 :]) * row_bytes
         most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)
         row_tiles = size_of(row_loops)
         least = 1 if depth is None else -(-row_tiles * tile.rows * most * row_bytes // (machine.second_cache // 2))
@@ -145,7 +151,7 @@ class _Contraction:
         if is_wide:
             count, row_blocks = even_size(panels.extent, min(most, -(-panels.extent // cores))), least
         count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels.extent])
-        return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth)
+        return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
 
     def _cut_rows(self, loops: list[Loop], blocks: _Blocks) -> tuple[list[Loop], list[Loop]]:
         """The loop over blocks of rows, if there are several, and the loops inside a block."""

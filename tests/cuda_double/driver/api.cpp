@@ -26,6 +26,7 @@ struct CUfunc_st {
   const Contents* module;
   const Kernel* kernel;
   size_t static_shared_bytes, max_dynamic_shared_bytes;
+  CUcontext context;
 };
 
 struct CUmod_st {
@@ -50,7 +51,12 @@ constexpr size_t kHostBuildField = 12;
 std::mutex lock;
 pid_t initialised_in = 0;
 CUctx_st primary;
-thread_local int pushed_contexts = 0;
+thread_local CUcontext contexts[64];
+thread_local size_t depth = 0;
+// The context of each allocation, by its start.
+std::map<CUdeviceptr, CUcontext> owners;
+// What has been given to streams, a line for each call, while a test wants to know.
+std::optional<std::string> history;
 std::set<CUfunction> loaded_functions;
 std::optional<Fault> fault;
 
@@ -60,6 +66,13 @@ CUresult code_of(const Fault& fault) {
   return fault.cause == kIllegalInstruction ? CUDA_ERROR_ILLEGAL_INSTRUCTION : CUDA_ERROR_LAUNCH_FAILED;
 }
 
+CUcontext current() { return depth ? contexts[depth - 1] : nullptr; }
+
+void note(const char* what, const void* stream, const void* event = nullptr) {
+  auto number = [](const void* handle) { return " " + std::to_string(reinterpret_cast<uintptr_t>(handle)); };
+  if (history) *history += what + number(stream == CU_STREAM_LEGACY ? nullptr : stream) + number(event) + "\n";
+}
+
 enum Needs { kDriver, kContext, kWorkingContext };
 
 template <class Body>
@@ -67,7 +80,7 @@ CUresult call(Needs needs, Body body) {
   // Tested before locking: a forked child may have inherited the lock while it was held.
   if (initialised_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
   std::lock_guard held(lock);
-  if (needs >= kContext && (!pushed_contexts || !primary.retained)) return CUDA_ERROR_INVALID_CONTEXT;
+  if (needs >= kContext && (!current() || !current()->retained)) return CUDA_ERROR_INVALID_CONTEXT;
   // As on a GPU, a kernel's fault surfaces in a later call, and then in every call.
   if (needs == kWorkingContext && fault) return code_of(*fault);
   if constexpr (std::is_void_v<decltype(body())>) {
@@ -98,8 +111,10 @@ CUresult fill(CUdeviceptr to, T value, size_t count) {
   });
 }
 
-CUresult copy(void* to, const void* from, size_t bytes, std::initializer_list<CUdeviceptr> on_device) {
+CUresult copy(void* to, const void* from, size_t bytes, std::initializer_list<CUdeviceptr> on_device,
+              CUstream stream = nullptr) {
   return call(kWorkingContext, [&] {
+    note("copy", stream);
     for (CUdeviceptr pointer : on_device)
       if (bytes && !is_allocated(pointer, bytes)) return CUDA_ERROR_INVALID_VALUE;
     memmove(to, from, bytes);
@@ -141,7 +156,7 @@ CUresult load(CUmodule* module, const char* image) {
   *module = new CUmod_st{library, {}};
   for (const Kernel& kernel : std::span(contents->kernels, contents->kernel_count)) {
     size_t shared_bytes = static_shared_bytes(image, header, kernel.name);
-    (*module)->functions.push_back({contents, &kernel, shared_bytes, kMaxSharedBytes - shared_bytes});
+    (*module)->functions.push_back({contents, &kernel, shared_bytes, kMaxSharedBytes - shared_bytes, current()});
   }
   for (CUfunc_st& function : (*module)->functions) loaded_functions.insert(&function);
   return CUDA_SUCCESS;
@@ -155,6 +170,14 @@ extern "C" const char* cuda_double_take_fault() {
   static std::optional<Fault> taken;
   taken = std::exchange(fault, std::nullopt);
   return taken ? taken->message.c_str() : nullptr;
+}
+
+// Not part of CUDA: gives the lines "call stream event" since it was last called, and says whether to keep more.
+extern "C" const char* cuda_double_take_history(bool keeps_more) {
+  std::lock_guard held(lock);
+  static std::string taken;
+  taken = std::exchange(history, keeps_more ? std::optional<std::string>("") : std::nullopt).value_or("");
+  return taken.c_str();
 }
 
 CUresult cuGetErrorString(CUresult code, const char** text) {
@@ -222,7 +245,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   });
 }
 
-// Contexts. There is only the primary one, so a host thread's stack of them is a count.
+// Contexts. One that has ended is never freed, so that using it is an error and no crash.
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return call_on(device, [&] { ++primary.retained, *context = &primary; });
@@ -232,19 +255,31 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   return call_on(device, [] { return require(primary.retained && primary.retained--, CUDA_ERROR_INVALID_CONTEXT); });
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  return call_on(device, [&] { *flags = 0, *active = primary.retained > 0; });
+}
+
+CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
+  return call_on(device, [&] { *context = contexts[depth++] = new CUctx_st{1}; });
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
-  return call(kDriver, [&] { return require(context == &primary && ++pushed_contexts, CUDA_ERROR_INVALID_CONTEXT); });
+  return call(kDriver, [&] {
+    if (!context || !context->retained || depth == std::size(contexts)) return CUDA_ERROR_INVALID_CONTEXT;
+    contexts[depth++] = context;
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
-  return call(kContext, [&] { --pushed_contexts, *context = &primary; });
+  return call(kContext, [&] { *context = contexts[--depth]; });
 }
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  return call(kDriver, [&] { *context = pushed_contexts ? &primary : nullptr; });
+  return call(kDriver, [&] { *context = current(); });
 }
 // pycuda ends with this when it drops a context that was never detached.
 CUresult cuCtxDetach(CUcontext) {
-  return call(kContext, [] { --pushed_contexts, --primary.retained; });
+  return call(kContext, [] { --contexts[--depth]->retained; });
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
@@ -260,12 +295,23 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
   return call(kWorkingContext, [&] {
     if (!bytes) return CUDA_ERROR_INVALID_VALUE;
     *pointer = allocate(bytes);
+    owners[*pointer] = current();
     return require(*pointer != 0, CUDA_ERROR_OUT_OF_MEMORY);
   });
 }
 
 CUresult cuMemFree(CUdeviceptr pointer) {
-  return call(kContext, [&] { return require(release(pointer)); });
+  return call(kContext, [&] { return require(owners.erase(pointer) && release(pointer)); });
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  return call(kDriver, [&] {
+    if (!is_allocated(pointer, 1)) return CUDA_ERROR_INVALID_VALUE;
+    if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return *static_cast<int*>(value) = 0, CUDA_SUCCESS;
+    if (attribute != CU_POINTER_ATTRIBUTE_CONTEXT) return CUDA_ERROR_NOT_SUPPORTED;
+    *static_cast<CUcontext*>(value) = std::prev(owners.upper_bound(pointer))->second;
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuMemGetInfo(size_t* available, size_t* total) {
@@ -290,10 +336,21 @@ CUresult cuStreamCreate(CUstream* stream, unsigned) {
 CUresult cuStreamDestroy(CUstream stream) {
   return call(kContext, [&] { delete stream; });
 }
-CUresult cuStreamSynchronize(CUstream) { return cuCtxSynchronize(); }
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t n, CUstream) { return cuMemcpyHtoD(to, from, n); }
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t n, CUstream) { return cuMemcpyDtoH(to, from, n); }
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream) { return cuMemcpyDtoD(to, from, n); }
+CUresult cuStreamSynchronize(CUstream stream) {
+  return call(kWorkingContext, [&] { note("finish", stream); });
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  return call(kWorkingContext, [&] { note("wait", stream, event); });
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return copy(on_host(to), from, bytes, {to}, stream);
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(to, on_host(from), bytes, {from}, stream);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(on_host(to), on_host(from), bytes, {to, from}, stream);
+}
 CUresult cuEventCreate(CUevent* event, unsigned) {
   return call(kWorkingContext, [&] { *event = new CUevent_st; });
 }
@@ -302,8 +359,11 @@ CUresult cuEventDestroy(CUevent event) {
 }
 CUresult cuEventSynchronize(CUevent) { return cuCtxSynchronize(); }
 
-CUresult cuEventRecord(CUevent event, CUstream) {
-  return call(kWorkingContext, [&] { event->recorded = std::chrono::steady_clock::now(); });
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return call(kWorkingContext, [&] {
+    note("record", stream, event);
+    event->recorded = std::chrono::steady_clock::now();
+  });
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
@@ -362,10 +422,11 @@ CUresult cuFuncSetBlockShape(CUfunction, int x, int y, int z) {
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream, void** pointers,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** pointers,
                         void** extra) {
   return call(kWorkingContext, [&] {
-    if (!loaded_functions.contains(function)) return CUDA_ERROR_INVALID_HANDLE;
+    if (!loaded_functions.contains(function) || function->context != current()) return CUDA_ERROR_INVALID_HANDLE;
+    note("launch", stream);
     // pycuda always packs the arguments, and gives the buffer before its size.
     if (pointers || !extra || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE)
       return CUDA_ERROR_NOT_SUPPORTED;

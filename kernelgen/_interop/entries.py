@@ -1,0 +1,110 @@
+"""What modules and our arrays do when they meet another library's. The runtime finds these by name."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from kernelgen._interop.borrowing import borrowed, dense_copy, queued_with
+from kernelgen._interop.cuda import interface_of
+from kernelgen._interop.dlpack import capsule_of
+from kernelgen._interop.libraries import library_of
+from kernelgen._interop.views import View
+from kernelgen._runtime import arguments
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.function import Function
+from kernelgen._runtime.host_memory import memory_of
+from kernelgen._runtime.ndarray import NDArray, numpy_layout
+from kernelgen._runtime.sharing import sharing_driver
+from kernelgen.errors import ArgumentError, DeviceError
+
+__all__ = ["capsule_of", "interface_of", "on_host", "run", "to_pycuda", "to_pyopencl", "view"]
+
+
+def run(function: Function, args: Sequence[Any]) -> None:
+    program, kind = function._program, function._target.kind.device_kind
+    passed, written, libraries = list(args), [], {}
+    for position in function._arrays:
+        given = args[position]
+        if not isinstance(given, NDArray):
+            library = libraries[position] = library_of(given)
+            seen = passed[position] = library and library.view(given)
+            if seen is None or (not isinstance(seen, View) and kind != "cpu"):
+                raise arguments.type_error(program, position, given, kind)
+            if isinstance(seen, View) and seen.device.kind != kind:
+                label = arguments.label(program, position)
+                raise ArgumentError(f"{label} is on {seen.device}, but the module runs on {kind}.")
+            written += [position] if program.params[position] in program.outputs else []
+    if device := next((each.device for each in passed if isinstance(each, View)), None):
+        with borrowed(device, passed, written, program.name) as lent:
+            function.run(lent)
+    else:
+        function.run(passed)
+    for position in written:
+        libraries[position].written(args[position])  # type: ignore[union-attr]
+
+
+def view(source: Any) -> NDArray:
+    if (library := library_of(source)) is None:
+        raise ArgumentError(
+            f"A {type(source).__name__} has no memory to share. "
+            "Give an array of pyopencl or pycuda, or one with __dlpack__ or __cuda_array_interface__."
+        )
+    seen = library.view(source)
+    unusable = "Only an aligned, row-major array without gaps, of a dtype that kernels have, is usable as it lies."
+    refusal = ArgumentError(f"This {type(source).__name__} cannot be shared. {unusable} Use nd.array, which copies.")
+    if not isinstance(seen, View):
+        if (layout := numpy_layout(seen.dtype, seen.shape, seen.flags.num)) is None:
+            raise refusal
+        return NDArray(layout, memory_of(seen))
+    if not seen.is_usable:
+        raise refusal
+    driver = sharing_driver(seen.device)
+    for queue in seen.queues:
+        if queue is not None:
+            driver.order(queue, None)
+    if seen.events:
+        driver.wait_for(seen.events)
+    array = seen.as_array()
+    weakref.finalize(array, _give_back, seen.device, seen.owner).atexit = False
+    return array
+
+
+def _give_back(device: Device, owner: object) -> None:
+    """The owner is held until this returns, when no kernel still uses its memory."""
+    with contextlib.suppress(DeviceError):
+        sharing_driver(device).finish(None)
+
+
+def on_host(source: Any) -> Any:
+    """An array on a device as a NumPy copy, and one with only DLPack as a view. Anything else is left as it is."""
+    library = library_of(source)
+    is_on_device = hasattr(source, "__cuda_array_interface__") or hasattr(source, "queue")
+    if library is None or (hasattr(source, "__array__") and not is_on_device):
+        return source
+    if not isinstance(seen := library.view(source), View):
+        return seen
+    with queued_with(seen.device, [seen], False):
+        return dense_copy(seen).numpy()
+
+
+def _check_for(library: str, kind: str, array: NDArray) -> None:
+    if array.device.kind != kind:
+        raise ArgumentError(f"{library} shares only arrays on {kind}, and this one is on {array.device}.")
+    if not array._layout.is_writable:
+        raise ArgumentError(f"This array is read-only, and one of {library} cannot be.")
+
+
+def to_pyopencl(array: NDArray) -> Any:
+    _check_for("pyopencl", "opencl", array)
+    return importlib.import_module("kernelgen._interop.opencl").as_array(array)
+
+
+def to_pycuda(array: NDArray) -> Any:
+    _check_for("pycuda", "cuda", array)
+    layout, address = array._layout, array.device._driver().locate(array._memory)[1]
+    gpuarray = importlib.import_module("pycuda.gpuarray")
+    return gpuarray.GPUArray(layout.host_shape, layout.dtype.numpy(), base=array, gpudata=address)

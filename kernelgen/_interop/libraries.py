@@ -1,0 +1,135 @@
+"""Each kind of array: how to see its memory, and how to make a result of the same kind. None is imported here."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelgen._dtype import BFLOAT16
+from kernelgen._interop import cuda
+from kernelgen._interop.dlpack import view_through_dlpack
+from kernelgen._interop.views import View, element_type
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.ndarray import HostArray, Layout
+from kernelgen.errors import ArgumentError
+
+
+class Library(NamedTuple):
+    view: Callable[[Any], HostArray | View]
+    # Gives a result on the host as its own kind of array.
+    wrap: Callable[[HostArray], Any] = np.asarray
+    # Makes a result on the device of one of its arrays, with that array's allocator.
+    empty_like: Callable[[Any, Layout], Any] | None = None
+    # Is told of an array that a kernel has written.
+    written: Callable[[Any], None] = lambda array: None
+
+
+def _view_of_tensor(tensor: Any) -> HostArray | View:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            "This tensor requires a gradient, which would be lost. Pass tensor.detach(), or use kg.torch.custom_op."
+        )
+    try:
+        if tensor.is_cuda and not torch.version.hip:
+            return _view_of_cuda_tensor(torch, tensor)
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(BFLOAT16.numpy())  # type: ignore[no-any-return]
+        return tensor.numpy()  # type: ignore[no-any-return]
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"This tensor's memory cannot be used: {error}") from None
+
+
+def _view_of_cuda_tensor(torch: Any, tensor: Any) -> View:
+    if tensor.is_neg():
+        raise TypeError("It is negated lazily. Pass tensor.resolve_neg().")
+    dtype = element_type(str(tensor.dtype).removeprefix("torch."), tensor)
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    queue = cuda.queue_of(torch.cuda.current_stream(tensor.device).cuda_stream)
+    device = Device("cuda", tensor.device.index)
+    return cuda.view_at(tensor.data_ptr(), dtype, tensor.shape, strides, True, tensor, (queue,), device)
+
+
+def _as_tensor(array: HostArray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _empty_tensor(tensor: Any, layout: Layout) -> Any:
+    return tensor.new_empty(layout.host_shape, dtype=getattr(sys.modules["torch"], str(layout.dtype.scalar)))
+
+
+def _count_write(tensor: Any) -> None:
+    """So that autograd notices if it had saved the old values."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def _view_of_gpuarray(array: Any) -> View:
+    """pycuda has no current stream: it works on the default one."""
+    dtype = element_type(array.dtype, array)
+    return cuda.view_at(int(array.gpudata or 0), dtype, array.shape, array.strides, True, array, (None,))
+
+
+def _empty_gpuarray(array: Any, layout: Layout) -> Any:
+    return sys.modules["pycuda.gpuarray"].empty(layout.host_shape, layout.dtype.numpy(), array.allocator)
+
+
+def _empty_in_cupy(array: Any, layout: Layout) -> Any:
+    with array.device:
+        return sys.modules["cupy"].empty(layout.host_shape, layout.dtype.numpy())
+
+
+def _view_by_protocol(array: Any) -> HostArray | View:
+    """`__cuda_array_interface__` comes first, since it names the library's stream."""
+    has_dlpack = hasattr(array, "__dlpack__")
+    try:
+        return cuda.view_through_interface(array, array.__cuda_array_interface__)
+    except ArgumentError:
+        if not has_dlpack or "V" not in str(array.__cuda_array_interface__.get("typestr")):
+            raise
+    except (AttributeError, RuntimeError, TypeError) as error:
+        if not has_dlpack:
+            raise ArgumentError(f"This {type(array).__name__} cannot be shared: {error}") from None
+    return view_through_dlpack(array)
+
+
+def _of_pyopencl(name: str) -> Callable[..., Any]:
+    return lambda *args: getattr(importlib.import_module("kernelgen._interop.opencl"), name)(*args)
+
+
+NUMPY, _BY_PROTOCOL = Library(np.asarray), Library(_view_by_protocol)
+_LIBRARIES = {
+    ("torch", "Tensor"): Library(_view_of_tensor, _as_tensor, _empty_tensor, _count_write),
+    ("pyopencl.array", "Array"): Library(_of_pyopencl("view_of_array"), empty_like=_of_pyopencl("empty_like")),
+    ("pycuda.gpuarray", "GPUArray"): Library(_view_of_gpuarray, empty_like=_empty_gpuarray),
+    ("cupy", "ndarray"): Library(_view_by_protocol, empty_like=_empty_in_cupy),
+}
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
+
+
+def library_of(value: object) -> Library | None:
+    """None if the value is not an array. Ours count as another library's."""
+    cls: type = type(value)
+    if library := _library_of_class(cls):
+        return library
+    return _BY_PROTOCOL if any(name in getattr(value, "__dict__", ()) for name in _PROTOCOLS) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of_class(cls: type) -> Library | None:
+    if issubclass(cls, np.ndarray):
+        if hasattr(cls, "filled"):
+            raise ArgumentError("A kernel would ignore the mask of a masked array. Pass array.filled(value).")
+        return NUMPY
+    for (module, name), library in _LIBRARIES.items():
+        if issubclass(cls, getattr(sys.modules.get(module), name, ())):
+            return library
+    return _BY_PROTOCOL if any(hasattr(cls, name) for name in _PROTOCOLS) else None

@@ -1,0 +1,109 @@
+"""Another library's array on a device, in any layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelgen._dtype import DType, parse_dtype
+from kernelgen._runtime.backend import Memory
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.ndarray import HostArray, NDArray, _shared_layout, allocate
+from kernelgen._runtime.sharing import Queue, sharing_driver
+from kernelgen.errors import ArgumentError, DefinitionError
+
+
+class View(NamedTuple):
+    device: Device
+    # The first element is `offset` bytes into `memory`. Strides are in bytes too.
+    memory: Memory
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_writable: bool
+    # Keeps the memory alive.
+    owner: Any
+    # Where its library queues its work, or nothing if that is not known.
+    queues: tuple[Queue, ...] = ()
+    # pyopencl's list of the writes that may not have finished.
+    events: list[Any] | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return 0 in self.shape or is_row_major(self.shape, self.strides, self.dtype.itemsize)
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether kernels can use it as it lies."""
+        alignment = max(sharing_driver(self.device).alignment, self.dtype.itemsize)
+        return self.is_dense and (0 in self.shape or self.offset % alignment == 0)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        return self._replace(shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
+
+    def as_array(self) -> NDArray:
+        """For a view that is usable. The array does not keep the owner alive."""
+        layout = _shared_layout(self.device, self.dtype, self.shape, self.is_writable, True)
+        if not layout.nbytes:
+            return NDArray(layout, allocate(self.device, 0))
+        return NDArray(layout, sharing_driver(self.device).part(self.memory, self.offset, layout.nbytes))
+
+    def shares_memory(self, other: View) -> bool:
+        places = [view.device._driver().locate(view.memory) for view in (self, other)]
+        if places[0][0] != places[1][0] or 0 in (*self.shape, *other.shape):
+            return False
+        # NumPy looks only at addresses here, and wants them not to be zero.
+        a, b = (
+            array_at(start + view.offset + 1, np.dtype(f"V{view.dtype.itemsize}"), view.shape, view.strides)
+            for view, (_, start) in zip((self, other), places, strict=True)
+        )
+        return np.shares_memory(a, b)
+
+
+def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != itemsize:
+            return False
+        itemsize *= size
+    return True
+
+
+def array_at(
+    address: int,
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    is_writable: bool = True,
+    owner: object = None,
+) -> HostArray:
+    """A NumPy array that keeps `owner` alive. If the address is not the host's, nothing may read it."""
+    interface = {
+        "version": 3,
+        "data": (address, not is_writable),
+        "typestr": dtype.str,
+        "shape": tuple(shape),
+        "strides": strides and tuple(strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+def element_type(spec: object, array: object) -> DType:
+    """Of an array on a device, which no NumPy can convert first."""
+    try:
+        if isinstance(spec, np.dtype) and not spec.isnative:
+            raise DefinitionError
+        return parse_dtype(spec)
+    except DefinitionError:
+        raise ArgumentError(
+            f"This {type(array).__name__} has the dtype {spec}. "
+            "Kernels take booleans, integers and floats of up to 64 bits, in the machine's byte order."
+        ) from None

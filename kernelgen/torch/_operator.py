@@ -1,0 +1,277 @@
+"""A registered operator takes flat lists of tensors and floats, and the name of the pass that it is to run."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kernelgen._dtype import INT32, INT64
+from kernelgen._interop.views import element_type
+from kernelgen._ir.evaluate import evaluate
+from kernelgen._ir.expr import Const, Expr, Op
+from kernelgen._ir.walk import postorder, variables
+from kernelgen._jit.function import Jitted
+from kernelgen._jit.signature import Array, Fixed, Group, Size, is_group, regroup
+from kernelgen._jit.tracing import Traced, assemble
+from kernelgen._runtime.device import Device
+from kernelgen._tensor.stored import fingerprint
+from kernelgen.errors import ArgumentError
+from kernelgen.torch._passes import Backward, Mask, Pass, Saving, distinct
+
+_SCHEMA = "(Tensor[] tensors, float[] floats, str variant) -> Tensor[]"
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "neg": lambda a: -a,
+    "floordiv": lambda a, b: a // b,
+    "floormod": lambda a, b: a % b,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "cast": lambda a: a,
+}
+
+_names: set[str] = set()
+_lock = threading.RLock()
+
+
+def register(jitted: Jitted, name: str | None) -> Callable[..., Any]:
+    operator = _Operator(jitted, _claim(name, jitted.__name__))
+
+    groupings = operator.groupings
+
+    # Dynamo leaves this alone, and the later stages of the compiler see only the operator in it. It can return only
+    # tensors, so the size of an empty one says how the others are grouped.
+    def in_graph(*args: Any, **kwargs: Any) -> list[Any]:
+        number, tensors = operator.call(args, kwargs)
+        return [*tensors, tensors[0].new_empty((number, 0))]
+
+    torch.compiler.allow_in_graph(in_graph)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            *tensors, marker = in_graph(*args, **kwargs)
+            number = marker.shape[0]
+        else:
+            number, tensors = operator.call(args, kwargs)
+        return assemble(getattr(groupings, f"of_{number}"), tensors)
+
+    call.__name__, call.__qualname__, call.__doc__ = jitted.__name__, jitted.__qualname__, jitted.__doc__
+    call.__module__ = jitted.__module__
+    # Dynamo limits how often it compiles each code object.
+    call.__code__ = call.__code__.replace(co_name=jitted.__name__)
+    return call
+
+
+def _claim(given: str | None, own: str) -> str:
+    with _lock:
+        if given is None:
+            stem = "kernelgen::" + re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", own)
+            given = next(name for n in itertools.count(1) if (name := stem + f"_{n}" * (n > 1)) not in _names)
+        elif not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(given), re.ASCII):
+            raise ArgumentError(f'The name of an operator is "namespace::name", not {given!r}.')
+        elif given in _names:
+            raise ArgumentError(f"An operator is already named {given}.")
+        _names.add(given)
+        return given
+
+
+class _Variant:
+    """A pass, and if it is to be differentiated, with respect to what."""
+
+    def __init__(self, forward: Pass, wanted: Mask, may_save: Saving) -> None:
+        self.forward, self.wanted = forward, wanted
+        is_needed = any(wanted) and any(output._buffer.dtype.is_float for output in forward.traced.outputs)
+        self.backward = Backward(forward, wanted, may_save) if is_needed else None
+        self.running = self.backward.saving if self.backward else forward
+
+
+class _Groupings:
+    """How each kind of call groups its results. Dynamo would not see a list or a dict grow while it traces."""
+
+
+class _Operator:
+    def __init__(self, jitted: Jitted, name: str) -> None:
+        self._jitted = jitted
+        self.groupings = _Groupings()
+        # The variant and the number of each kind of call.
+        self._calls: dict[Any, tuple[str, int]] = {}
+        self._variants: dict[str, _Variant] = {}
+        self._op = torch.library.custom_op(name, self._run, mutates_args=(), schema=_SCHEMA)
+        self._op.register_fake(self._fake)
+        self._op.register_autograd(self._backward, setup_context=self._remember)
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
+        parameters, dynamic = self._jitted._memory.parameters, self._jitted._dynamic
+        values, keywords = parameters.bind(args, kwargs)
+        tensors, floats = list[Any](), list[Any]()
+        form = tuple(
+            _flatten(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats)
+            for value, (parameter, name) in zip(values, parameters.names(len(values), keywords), strict=True)
+        )
+        if not tensors:
+            raise ArgumentError(f"{self._jitted.__name__} is an operator of PyTorch, so it needs a tensor.")
+        key = form, keywords, tensors[0].device, _mask(tensors)
+        variant, number = self._calls.get(key) or self._prepare(*key)
+        return number, self._op(tensors, floats, variant)
+
+    def _prepare(self, form: tuple[Any, ...], keywords: Sequence[str], device: Any, wanted: Mask) -> tuple[str, int]:
+        jitted, count, groupings = self._jitted, len(form) - len(keywords), list[Any]()
+
+        def called(function: Callable[..., Any], tensors: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
+            arrays, scalars, leaves = iter(tensors), iter(floats), list[Any]()
+            values = [_restore(each, arrays, scalars) for each in form]
+            groupings[:] = [
+                _group(function(*values[:count], **dict(zip(keywords, values[count:], strict=True))), leaves)
+            ]
+            return leaves
+
+        leaves = list(_leaves(form))
+        inputs, floats = [each for each in leaves if isinstance(each, Array)], sum(each is float for each in leaves)
+        where = jitted._device({Device("cuda", device.index): "a tensor"} if device.type == "cuda" else {})
+        forward = Pass(
+            lambda t, f: distinct(t, called(jitted._function, t, f)), inputs, floats, jitted, where, jitted.__name__
+        )
+        # The function itself has its own schedule, if it has been given one or tuned.
+        forward.run = lambda values: called(jitted, values[: len(inputs)], values[len(inputs) :])
+        is_scheduled = jitted._scheduler or jitted._log or jitted._memory.tuned
+        with _lock:
+            variant = _Variant(forward, wanted, "outputs" if is_scheduled else "stages")
+            # PyTorch keeps compiled graphs on disk by this name, with the shapes of the results.
+            traced = variant.running.traced
+            number = len(self._variants)
+            name = f"{fingerprint(traced.outputs, traced.args)[:16]}-{number}"
+            setattr(self.groupings, f"of_{number}", groupings[0])
+            self._variants[name] = variant
+            return self._calls.setdefault((form, keywords, device, wanted), (name, number))
+
+    def _variant(self, name: str) -> _Variant:
+        """A name is that of a call, then for each order of derivative, a slash and the inputs that need a gradient."""
+        with _lock:
+            if name not in self._variants:
+                first, _, bits = name.rpartition("/")
+                if not first:
+                    raise ArgumentError(f"This process has not called {self._jitted.__name__} as the variant {name}.")
+                earlier, wanted = self._variant(first), tuple(bit == "1" for bit in bits)
+                # What has been saved has no history, so a pass that is to be differentiated again does without.
+                backward = Backward(earlier.forward, earlier.wanted, "nothing") if any(wanted) else earlier.backward
+                assert backward is not None
+                self._variants[name] = _Variant(backward.gradients, wanted, "nothing")
+            return self._variants[name]
+
+    def _run(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
+        arrays = [tensor.detach().resolve_neg() for tensor in tensors]
+        return self._variant(variant).running.run([*arrays, *floats])
+
+    def _fake(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
+        running = self._variant(variant).running
+        traced = running.traced
+        sizes = _sizes(traced, running.inputs, tensors)
+        return [
+            tensors[0].new_empty([_extent(n, sizes) for n in each._buffer.shape], dtype=getattr(torch, each.dtype))
+            for each in traced.outputs
+        ]
+
+    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Any]) -> None:
+        tensors, ctx.floats, ctx.variant = inputs
+        if (backward := self._variant(ctx.variant).backward) is not None:
+            more = output[backward.outputs :]
+            ctx.save_for_backward(*tensors, *(output[k] for k in backward.saved if k < backward.outputs), *more)
+            ctx.mark_non_differentiable(*more)
+            ctx.set_materialize_grads(False)
+            ctx.outputs = [(each.shape, each.dtype) for each in output[: backward.outputs]]
+
+    def _backward(self, ctx: Any, given: Sequence[Any]) -> tuple[Any, ...]:
+        wanted, kept = self._variant(ctx.variant).wanted, ctx.saved_tensors
+        inputs, saved = kept[: len(wanted)], kept[len(wanted) :]
+        heads = [
+            inputs[0].new_zeros(shape, dtype=dtype) if head is None else head
+            for head, (shape, dtype) in zip(given, ctx.outputs, strict=False)
+            if dtype.is_floating_point
+        ]
+        again = _mask([*inputs, *heads])
+        tensors = [*inputs, *heads, *([] if any(again) else [each.detach() for each in saved])]
+        found = iter(self._op(tensors, ctx.floats, f"{ctx.variant}/{''.join(str(int(bit)) for bit in again)}"))
+        return [next(found) if is_wanted else None for is_wanted in wanted], None if ctx.floats else [], None
+
+
+def _mask(tensors: Sequence[Any]) -> Mask:
+    return tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
+
+
+def _flatten(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any]) -> Any:
+    """What a build depends on in an argument. Its tensors and floats go to the lists."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        symbolic = {axis % value.ndim: size for axis, size in axes.items() if -value.ndim <= axis < value.ndim}
+        shape = tuple(
+            Size(symbolic[d] or f"{name}.shape[{d}]", INT64 if isinstance(n, int) and n >= 2**31 else INT32)
+            if d in symbolic
+            else int(n)
+            for d, n in enumerate(value.shape)
+        )
+        return Array(name, element_type(str(value.dtype).removeprefix("torch."), value), shape, None)
+    if isinstance(value, float | torch.SymFloat):
+        floats.append(float(value))
+        return float
+    if is_group(value):
+        keys = tuple(value) if isinstance(value, dict) else None
+        items = zip(keys or itertools.count(), value.values() if isinstance(value, dict) else value, strict=False)
+        return Group(type(value), keys, tuple(_flatten(x, f"{name}.{key}", axes, tensors, floats) for key, x in items))
+    value = int(value) if isinstance(value, torch.SymInt) else value
+    if getattr(value, "__hash__", None) is None:
+        raise ArgumentError(
+            f"An operator takes tensors, numbers and hashable values, but {name} is a {type(value).__name__}."
+        )
+    return Fixed(type(value), value)
+
+
+def _leaves(form: Sequence[Any]) -> Iterator[Any]:
+    for each in form:
+        yield from _leaves(each.items) if isinstance(each, Group) else [each]
+
+
+def _restore(form: Any, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
+    if isinstance(form, Group):
+        return regroup(form, [_restore(item, tensors, floats) for item in form.items])
+    return form.value if isinstance(form, Fixed) else next(floats if form is float else tensors)
+
+
+def _group(result: Any, leaves: list[Any]) -> Any:
+    """What `assemble` takes. The tensors go to the list."""
+    if is_group(result):
+        keys = tuple(result) if isinstance(result, dict) else None
+        return Group(
+            type(result), keys, tuple(_group(x, leaves) for x in (result if keys is None else result.values()))
+        )
+    if isinstance(result, int | float | str | None):
+        return Fixed(type(result), result)
+    leaves.append(result)
+    return len(leaves) - 1
+
+
+def _sizes(traced: Traced, inputs: Sequence[Array], tensors: Sequence[Any]) -> dict[Expr, Any]:
+    pairs = (
+        pair
+        for each, tensor in zip(inputs, tensors, strict=True)
+        for pair in zip(each.shape, tensor.shape, strict=True)
+    )
+    return {traced.sizes[size.name]._node: value for size, value in pairs if isinstance(size, Size)}
+
+
+def _extent(extent: Expr, sizes: dict[Expr, Any]) -> Any:
+    """An extent as one of PyTorch's symbolic sizes, or as a number, which ties a compiled graph to these sizes."""
+    values = dict(sizes)
+    for node in postorder([extent], sizes.__contains__):
+        if isinstance(node, Const):
+            values[node] = node.value
+        elif isinstance(node, Op) and node.name in _ON_SIZES:
+            values[node] = _ON_SIZES[node.name](*(values[arg] for arg in node.args))
+        else:
+            return evaluate(extent, {var: int(sizes[var]) for var in variables(extent)})
+    return values[extent]

@@ -1,0 +1,157 @@
+"""A jitted function for one kind of call, as functions of flat lists: forward, and backward to any order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from kernelgen import ops, te
+from kernelgen._ir.expr import Buffer, int_value
+from kernelgen._jit.function import Jitted
+from kernelgen._jit.signature import Array, Scalar, Size
+from kernelgen._jit.tracing import Traced
+from kernelgen._runtime.device import Device
+from kernelgen._tensor.expression import value_type
+from kernelgen._tensor.scan import ScanOp
+from kernelgen._tensor.tensor import ComputeOp, Operation, Tensor, producers_first
+
+# From tensors and floats to tensors.
+Body = Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]
+Mask = tuple[bool, ...]
+Saving = Literal["nothing", "outputs", "stages"]
+
+
+class Pass:
+    """`inputs` say which sizes are symbolic. `run` takes arrays and floats, and gives a list of arrays."""
+
+    def __init__(
+        self, body: Body, inputs: Sequence[Array], floats: int, like: Jitted, device: Device, name: str
+    ) -> None:
+        self.body, self.inputs, self.floats, self.name = body, inputs, floats, name
+        self._like, self._device = like, device
+        names = [f"x{position}" for position in range(len(inputs) + floats)]
+
+        def flat(**values: Any) -> list[Tensor]:
+            given = list(values.values())
+            return body(given[: len(inputs)], given[len(inputs) :])
+
+        flat.__name__ = name
+        symbolic = [{d: n.name for d, n in enumerate(each.shape) if not isinstance(n, int)} for each in inputs]
+        jitted = Jitted(flat, like._target, dict(zip(names, symbolic, strict=False)), None, like._log)
+        self.run: Callable[[Sequence[Any]], list[Any]] = lambda values: jitted(**dict(zip(names, values, strict=True)))
+        self._flat, self._names = flat, names
+
+    @functools.cached_property
+    def traced(self) -> Traced:
+        arguments = [*self.inputs, *(Scalar(name, None) for name in self._names[len(self.inputs) :])]
+        with self._like._target_on(self._device):
+            return Traced(self._flat, self.name, arguments, self._names)
+
+    def derived(self, body: Body, more_inputs: Sequence[Tensor], name: str) -> Pass:
+        """A pass that takes these inputs, and then arrays like some tensors."""
+        more = [_like(tensor, f"{name}.{k}") for k, tensor in enumerate(more_inputs, len(self.inputs))]
+        return Pass(body, [*self.inputs, *more], self.floats, self._like, self._device, name)
+
+
+def _like(tensor: Tensor, name: str) -> Array:
+    shape = tensor._buffer.shape
+    sizes = (Size(f"{name}.{d}", value_type(n)) if int_value(n) is None else int_value(n) for d, n in enumerate(shape))
+    return Array(name, tensor._buffer.dtype, tuple(sizes), None)  # type: ignore[arg-type]
+
+
+class Backward:
+    """The gradients of the `wanted` inputs, from a head for each output that is of floats.
+
+    What it needs of the forward pass is computed again if that is element by element. An output, a reduction or an
+    imperative stage is `saved` instead, by its position among the `_keepsakes`.
+    """
+
+    def __init__(self, forward: Pass, wanted: Mask, may_save: Saving) -> None:
+        self._forward, self._wanted = forward, wanted
+        traced = forward.traced
+        self.outputs = len(traced.outputs)
+        self._heads = [output for output in traced.outputs if output._buffer.dtype.is_float]
+        heads = [te.placeholder(output.shape, output.dtype) for output in self._heads]
+        with forward._like._target_on(forward._device):
+            gradients = self._gradients(traced.inputs, traced.outputs, heads)
+        keepsakes = _keepsakes(traced.inputs, traced.outputs)[: {"nothing": 0, "outputs": self.outputs}.get(may_save)]
+        reached = set(_reached(gradients, {each._buffer for each in keepsakes}))
+        self.saved = [k for k, each in enumerate(keepsakes) if each._buffer in reached]
+        self.gradients = forward.derived(
+            self._body, [*self._heads, *(keepsakes[k] for k in self.saved)], f"{forward.name}_backward"
+        )
+        # The forward pass, which also gives what is saved and is not an output.
+        self.saving = (
+            forward.derived(self._saving_body, [], forward.name) if self.saved[-1:] >= [self.outputs] else forward
+        )
+
+    def _gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], heads: Sequence[Tensor]) -> list[Tensor]:
+        floats = [output for output in outputs if output._buffer.dtype.is_float]
+        return te.gradient(
+            floats, [each for each, is_wanted in zip(inputs, self._wanted, strict=True) if is_wanted], list(heads)
+        )
+
+    def _saving_body(self, inputs: Sequence[Tensor], floats: Sequence[Any]) -> list[Tensor]:
+        outputs = self._forward.body(inputs, floats)
+        keepsakes = _keepsakes(inputs, outputs)
+        return outputs + [keepsakes[k] for k in self.saved if k >= self.outputs]
+
+    def _body(self, given: Sequence[Tensor], floats: Sequence[Any]) -> list[Tensor]:
+        count = len(self._wanted)
+        inputs, heads, saved = given[:count], given[count : count + len(self._heads)], given[count + len(self._heads) :]
+        outputs = self._forward.body(inputs, floats)
+        keepsakes, gradients = _keepsakes(inputs, outputs), self._gradients(inputs, outputs, heads)
+        for position, values in zip(self.saved, saved, strict=True):
+            _redefine(keepsakes[position], values)
+        return gradients
+
+
+def distinct(inputs: Sequence[Tensor], results: Sequence[Any]) -> list[Tensor]:
+    """A stage of this trace's own for each result."""
+    outputs: list[Tensor] = []
+    for tensor in map(ops.asarray, results):
+        is_own = tensor not in outputs and tensor not in inputs and tensor.op in _downstream(inputs, [tensor])
+        outputs.append(tensor if is_own else ops.copy(tensor))
+    return outputs
+
+
+def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Operation, None]:
+    """The stages between some inputs and outputs, producers first. Those of a scan's cell have no values as a whole."""
+    given, found, stepwise = {tensor.op for tensor in inputs}, dict[Operation, None](), set[Operation]()
+    stages = producers_first([output.op for output in outputs])
+    stepwise.update(
+        state.op for op in stages if isinstance(op, ScanOp) for state in (*op.state_placeholder, *op.update)
+    )
+    for op in stages:
+        sources = [tensor.op for tensor in op.input_tensors]
+        if not isinstance(op, ScanOp) and not stepwise.isdisjoint(sources):
+            stepwise.add(op)
+        if op not in given and any(source in given or source in found for source in sources):
+            found[op] = None
+    return {op: None for op in found if op not in stepwise}
+
+
+def _keepsakes(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, and then the tensors that would be costly to compute again, in the same order in every trace."""
+    costly = [op for op in _downstream(inputs, outputs) if not isinstance(op, ComputeOp) or op.reduce_axis]
+    return [
+        *outputs,
+        *(tensor for op in costly for tensor in map(op.output, range(op.num_outputs)) if tensor not in outputs),
+    ]
+
+
+def _reached(tensors: Sequence[Tensor], stops: Collection[Buffer]) -> Iterator[Buffer]:
+    pending, seen = list(tensors), set()
+    while pending:
+        if (tensor := pending.pop())._buffer not in seen:
+            seen.add(tensor._buffer)
+            yield tensor._buffer
+            pending += [] if tensor._buffer in stops else tensor.op.input_tensors
+
+
+def _redefine(tensor: Tensor, values: Tensor) -> None:
+    """Makes all that reads a tensor read other values. Only this trace holds the tensor."""
+    copy = te.compute(tensor.shape, lambda *i: values(*i), name=tensor.name).op
+    tensor._op = ComputeOp(tensor.name, replace(copy._definition, outputs=(tensor._buffer,)))
