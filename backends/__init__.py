@@ -1,4 +1,4 @@
-"""The back ends, one module for each kind of device, and the choice among them."""
+"""What a back end implements. The modules here, one for each kind of device, and the choice among them are private."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kernelgen._target.dispatch import generic_func
 from kernelgen._target.kinds import DEVICE_TYPES
 from kernelgen._target.target import Target, TargetLike
 
-__all__ = ["Backend", "BackendDevice", "BackendKernel", "DeviceInfo", "backend_for", "resolve_target"]
+__all__ = ["Backend", "BackendDevice", "BackendKernel", "DeviceInfo"]
 
 # The kinds that a build without a target tries. The last is always present.
 _BEST_FIRST = ("cuda", "opencl", "c")
@@ -49,3 +49,7 @@ def resolve_target(target: TargetLike | Device | None, host: TargetLike | None =
     if not stated._is_open_to_a_device or not device(stated).exist:
         return stated
     return stated._completed_by(device(stated)._target())
+
+
+def __dir__() -> list[str]:
+    return __all__

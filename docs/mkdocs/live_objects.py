@@ -29,8 +29,9 @@ def _complete(parent, name, value):
             if not member_name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
                 _complete(known, member_name, member)
     elif isinstance(value, property):
-        if known and not known.has_docstring:  # it overrides one that has
-            known.docstring = griffe.Docstring(inspect.getdoc(value) or "", parent=known)
+        if known is None:
+            parent.set_member(name, known := griffe.Attribute(name))
+        known.docstring = griffe.Docstring(inspect.getdoc(value) or "", parent=known)
     elif callable(value) and (known is None or not (known.is_function and known.has_docstring)):
         docstring = griffe.Docstring(inspect.getdoc(value) or "")
         parent.set_member(name, griffe.Function(name, parameters=_parameters(value), docstring=docstring))

@@ -9,9 +9,8 @@ from pathlib import Path
 import kernelgen
 
 PINNED = Path(__file__).with_name("public_names.txt")
-# Internal, though their folders at the top of the repository give them plain names. What docs/backends.md offers to
-# other packages is held by tests/target/test_added_backends.py.
-_PRIVATE = ("kernelgen.backends", "kernelgen.templates")
+# Internal, though their folders at the top of the repository give them plain names.
+_PRIVATE = ("kernelgen.backends.", "kernelgen.templates")
 # Loaded by pytest's `-p`, and not imported: that installs the old spellings.
 _ENTRY_POINTS = ("kernelgen.compat.plugin",)
 
@@ -19,7 +18,7 @@ _ENTRY_POINTS = ("kernelgen.compat.plugin",)
 def public_modules(package=kernelgen):
     yield package
     for _, name, _ in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{package.__name__}."):
-        if "._" not in name and name not in _PRIVATE + _ENTRY_POINTS:
+        if "._" not in name and not name.startswith(_PRIVATE) and name not in _ENTRY_POINTS:
             yield from public_modules(importlib.import_module(name))
 
 
