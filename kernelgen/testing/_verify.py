@@ -16,6 +16,7 @@ from kernelgen._build import Lowered, build
 from kernelgen._dtype import DType, Number
 from kernelgen._ir.expr import Buffer, Var
 from kernelgen._runtime.device import Device
+from kernelgen._runtime.device import device as find_device
 from kernelgen._runtime.module import Module
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import TargetLike
@@ -52,7 +53,7 @@ def verify(
     they leave out is chosen from `seed`. `twins` maps each `te.extern` to a `te.compute` that means the same.
     """
     module = build(schedule, args, target)
-    device = target if isinstance(target, Device) else Device(resolve_target(target, None).kind.device_kind)
+    device = target if isinstance(target, Device) else find_device(resolve_target(target, None))
     problem = _Problem(args, inputs or {}, sizes or {}, twins or {}, np.random.default_rng(seed))
     outcomes, obstacles = [], []
     for size_kind, data in problem.rounds:

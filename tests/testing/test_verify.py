@@ -229,3 +229,10 @@ def test_unsuitable_inputs_are_reported(target):
 def test_check_that_says_nothing_warns(target):
     with pytest.warns(kg.errors.KernelgenWarning, match="could bound no output"):
         check(elementwise(lambda a, b, i: 1 / (te.exp(a) - te.exp(a))), target)
+
+
+def test_it_runs_on_the_device_that_the_target_names():
+    A = te.placeholder((4,), name="A")
+    B = te.compute((4,), lambda i: A[i] + 1, name="B")
+    with pytest.raises(kg.DeviceError, match=r"There is no sim\(1\)"):
+        kg.testing.verify(te.create_schedule(B.op), [A, B], "sim -from_device=1")
