@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint docs bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
+.PHONY: demo test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -29,10 +29,12 @@ lint: $(call extras,test dev)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Builds the manual into build/manual, then runs the tests that read it and the slower snippets.
 docs: $(call extras,test docs)
 	$(BIN)/python -m mkdocs build --config-file docs/mkdocs/mkdocs.yml
-	$(PYTEST) --with manual -m needs tests/docs tests/test_examples.py
+
+# The tests that read the built manual, and its slower snippets.
+docs-test: docs $(call extras,dask)
+	$(PYTEST) --with manual --with dask -m needs tests/docs tests/test_examples.py
 
 # For example BENCH="matmul --target c" BENCH_EXTRAS="torch peers plot".
 bench: $(call extras,$(OPENCL_EXTRA) bench $(BENCH_EXTRAS))
@@ -55,7 +57,7 @@ oclgrind-test: $(call extras,test)
 		tests/properties/test_checks_bite.py::test_oclgrind_fails
 
 tune-test: $(call extras,test dask)
-	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py tests/docs
+	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py
 
 # Most of these tests' time is llvmpipe's LLVM, which this spares its optimiser.
 SHADER_PYTEST = GALLIVM_PERF=nopt $(PYTEST) $(WORKERS) -m "on_target or needs"
