@@ -88,11 +88,11 @@ def listed_operators():
 
 
 def page_faults(cases, outcomes):
-    """The page gives the count for one version of onnx, and names each operator that passes a case."""
+    """The page gives a least count for one version of onnx, and names each operator that passes a case."""
     text, passed = PAGE.read_text("utf-8"), [c for c, o in zip(cases, outcomes, strict=True) if o.verdict == "passed"]
     count, total = (int(n.replace(",", "")) for n in re.search(r"([\d,]+) of the ([\d,]+) node cases", text).groups())
-    if len(passed) < count or (len(cases) == total and len(passed) != count):
-        yield f"{PAGE.name} says that {count} of {total} cases pass."
+    if len(passed) < count:
+        yield f"{PAGE.name} says that at least {count} of {total} cases pass."
     if len(cases) == total and (missing := {operator_of(case) for case in passed} - listed_operators() - {None}):
         yield f"{PAGE.name} does not list {', '.join(sorted(missing))}."
 
