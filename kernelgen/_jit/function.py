@@ -12,6 +12,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from kernelgen._interop.borrowing import borrowed
 from kernelgen._interop.libraries import library_of
 from kernelgen._interop.views import View
 from kernelgen._jit.binding import Parameters
@@ -194,6 +195,9 @@ class Jitted:
         floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
         read = traced.read_scalars(scalars) if traced.read_scalars else []
         known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, read, strict=True)}
+        if home := next((each.device for each in arrays if isinstance(each, View)), None):
+            with borrowed(home, arrays, (), self.__name__) as lent:
+                arrays = [np.asarray(each) for each in lent]
         return found.task, known, arrays + [tensor.op._values for tensor in traced.constants]
 
     def _adopt(self, task: Task, choice: Record) -> None:

@@ -110,6 +110,15 @@ def test_a_laggard_gets_few_samples_and_a_leader_many(speedup, count):
     assert next(n for n in range(100) if rounds.are_enough([[speedup, 1]] * n, elapsed=0)) == count
 
 
+def test_examples_may_be_another_librarys_arrays_on_a_device():
+    import pyopencl as cl
+    import pyopencl.array
+
+    x = np.arange(6, dtype=np.float32)
+    theirs = pyopencl.array.to_device(cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1])), x)
+    np.testing.assert_array_equal(kg.jit(lambda x: x + 1)._example([theirs], {})[2], [x])
+
+
 def test_seconds_end_a_run():
     assert tune(tiled, 64, range(1, 65), seconds=0.2, search="random", executor=Scripted(best_at_4_by_2)).trials
 
