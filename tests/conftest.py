@@ -63,6 +63,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="kernelgen-test-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["KERNELGEN_CACHE_DIR"] = cache.name
+    # Tests run side by side, and a thread that spins would take the core of the one that it waits for.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     for tool in present_tools(config) & STAND_INS.keys():
         config.pluginmanager.import_plugin(STAND_INS[tool][1])
     if "vulkan-layers" in present_tools(config):

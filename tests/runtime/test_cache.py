@@ -106,7 +106,7 @@ def test_a_cubin_is_compiled_once_for_each_architecture(compile_cuda, monkeypatc
     turing, ampere = compile_cuda(CUDA_SOURCE), compile_cuda(CUDA_SOURCE, "cuda -arch=sm_80")
     assert turing.startswith(b"\x7fELF")
     assert b"halve" in turing != ampere
-    monkeypatch.delattr(type(compiler._find_compiler()), "compile")
+    monkeypatch.setattr(type(compiler._find_compiler()), "compile", None)
     assert compile_cuda(CUDA_SOURCE) == turing
 
 
