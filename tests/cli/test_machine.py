@@ -135,7 +135,7 @@ def test_doctor_names_the_packages_of_an_extra(cli, monkeypatch):
     monkeypatch.setattr(packages.metadata, "version", version)
     [tune] = cli("doctor tune --json", code=3).data["extras"]
     assert tune["missing"] == ["optuna>=4 (found 3.6)", "tqdm"]
-    assert "pip install" in tune["install"] and '"optuna>=4"' in tune["install"]
+    assert "pip install" in tune["install"] and '"optuna>=4,' in tune["install"]
 
 
 def test_demo(cli, tmp_path):

@@ -5,9 +5,9 @@ import pytest
 
 import kernelgen as kg
 from benchmarks import models
+from tests.docs.pages import ROOT, run_python
 from tests.onnx.making import loaded, outputs, relative_error
 from tests.ops.checking import normal
-from tests.test_examples import ROOT, run
 
 pytestmark = pytest.mark.needs("models")
 
@@ -46,6 +46,6 @@ def test_a_model_matches_onnx_runtime(target, file, shape, cases, precision, lim
 
 
 def test_the_example_ranks_the_sentence_on_the_same_subject_first():
-    lines = run(ROOT / "examples" / "rank_sentences.py").splitlines()
+    lines = run_python(ROOT / "examples" / "rank_sentences.py").splitlines()
     assert "Profile the code" in lines[1]
     assert len(lines) == 5
