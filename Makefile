@@ -10,14 +10,17 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
+.PHONY: demo test slow-test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
 	$(BIN)/python examples/cpu_matmul.py
 
 test: $(call extras,$(OPENCL_EXTRA) test)
-	$(PYTEST) $(WORKERS)
+	$(PYTEST) $(WORKERS) -m "not slow"
+
+slow-test: $(call extras,$(OPENCL_EXTRA) test)
+	$(PYTEST) $(WORKERS) -m slow
 
 # For example FUZZ="sim=500 opencl=100 --seed 7 --workers 4".
 fuzz: $(call extras,$(OPENCL_EXTRA) test)

@@ -14,6 +14,8 @@ import pytest
 import kernelgen as kg
 from tests.runtime.programs import add_and_reverse, check_add_and_reverse, output_of, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
         import os, sys
         import kernelgen as kg
