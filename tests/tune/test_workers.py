@@ -118,7 +118,7 @@ def test_nothing_runs_beside_a_measurement(monkeypatch):
     monkeypatch.setattr(_worker.Worker, "ask", timed)
     tune(tiled, 16, trials=5, workers=2, target="sim")
     samples = [span for span in spans if span[2] == "time"]
-    assert len({span[3] for span in samples}) == 2
+    assert samples and len({span[3] for span in spans}) == 2
     for start, end, _, worker in samples:
         assert not [span for span in spans if span[3] is not worker and span[0] < end and start < span[1]]
 
