@@ -60,7 +60,7 @@ oclgrind-test: $(call extras,test)
 		tests/properties/test_checks_bite.py::test_oclgrind_fails
 
 tune-test: $(call extras,test dask)
-	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py
+	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py tests/cli
 
 # Most of these tests' time is llvmpipe's LLVM, which this spares its optimiser.
 SHADER_PYTEST = GALLIVM_PERF=nopt $(PYTEST) $(WORKERS) -m "on_target or needs"

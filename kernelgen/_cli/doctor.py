@@ -37,7 +37,7 @@ def execute(options: Namespace) -> Report:
 
     blocks = ["kernelgen {version}, on Python {python} and {platform}".format_map(about)]
     blocks += [_block("Back ends", _backend_rows(backends))] if backends else []
-    blocks += [_block("Extras", list(map(_extra_row, listed)))] if listed else []
+    blocks += [_block("Extras, which are optional", list(map(_extra_row, listed)))] if listed else []
     trouble = " cannot be written, so nothing is kept. Name another folder in KERNELGEN_CACHE_DIR."
     blocks.append(f"Cache: {cache['folder']}" + trouble * (not cache["is_writable"]))
     if advice:

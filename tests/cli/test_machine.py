@@ -96,16 +96,19 @@ def test_doctor_with_no_driver_and_no_compiler(cli, bare):
     states = {each["kind"]: each["state"] for each in found["backends"]}
     assert states == dict.fromkeys(Target.list_kinds(), "missing") | {"sim": "ok"}
     for each in found["backends"]:
-        assert each["kind"] in ("sim", "rocm", "metal") or " install " in " ".join(each["problems"])
+        assert each["kind"] == "sim" or " install " in " ".join(each["problems"])
     assert [each["name"] for each in found["extras"]] == list(SETTINGS["options.extras_require"])
-    assert ["gcc" in found["advice"][0]["command"], "pyopencl[pocl]" in found["advice"][1]["command"]] == [True, True]
+    assert "gcc" in found["advice"][0]["command"] and "pyopencl[pocl]" in found["advice"][1]["command"]
     assert "kernelgen[" not in str(found)
 
 
-def test_doctor_outlives_a_driver_that_crashes(cli, bare):
+def test_doctor_outlives_a_driver_that_crashes_and_tries_the_compiler(cli, bare):
     (bare / "pyopencl.py").write_text("import os; print('noise', flush=True); os.kill(os.getpid(), 9)")
-    text = cli("doctor opencl sim", code=3).out
-    assert "broken   opencl  Its driver ended the process, with signal 9. noise" in text and "ok       sim" in text
+    (bare / "cc").write_text('#!/bin/sh\n[ "$1" = --version ] && echo cc 1.0 || { echo "no stdint.h"; exit 1; }\n')
+    (bare / "cc").chmod(0o755)
+    text = " ".join(cli("doctor opencl CPU sim", code=3).out.split())
+    assert "broken opencl Its driver ended the process, with signal 9. noise" in text and "ok sim" in text
+    assert "broken c " in text and "Compiler: cc 1.0 A small kernel failed" in text and "no stdint.h" in text
 
 
 def test_doctor_outlives_a_driver_that_hangs(cli, bare, monkeypatch):
@@ -114,17 +117,9 @@ def test_doctor_outlives_a_driver_that_hangs(cli, bare, monkeypatch):
     assert "no answer" in cli("doctor opencl", code=3).out
 
 
-def test_doctor_runs_a_kernel(cli, refused, tmp_path, monkeypatch):
-    assert "Compiler: " in cli("doctor CPU onnx").out
-    (compiler := tmp_path / "cc").write_text('#!/bin/sh\n[ "$1" = --version ] || { echo "no stdint.h"; exit 1; }\n')
-    compiler.chmod(0o755)
-    monkeypatch.setenv("CC", str(compiler))
-    [found] = cli("doctor c --json", code=3).data["backends"]
-    assert found["state"] == "broken" and "no stdint.h" in found["problems"][0]
+def test_doctor_names_the_packages_of_an_extra(cli, refused, monkeypatch):
+    assert cli("doctor onnx --json").data["ok"]
     refused("doctor tpu", "neither a target")
-
-
-def test_doctor_names_the_packages_of_an_extra(cli, monkeypatch):
     versions = {"matplotlib": "3.10.0rc1", "optuna": "3.6"}
 
     def version(name):

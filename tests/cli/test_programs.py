@@ -113,6 +113,17 @@ def test_compile_a_built_module_for_another_target_and_explain_it(cli):
     assert "Simulator" in Path("page.html").read_text()
 
 
+def test_a_template_and_a_graph_in_a_file(cli):
+    Path("more.py").write_text(
+        "from k import by_hand, kg\n"
+        "knobs = kg.tune.template(lambda config, n: by_hand(n, kg.target.Target.current()))\n"
+        "net = kg.graph.IRModule.from_expr(kg.graph.var('x', ('n', 3)) * kg.graph.var('w', (3,))), {'w': [1, 2, 3]}\n"
+    )
+    assert "A: float32[8]" in cli("compile more.py:knobs 8 -o out.cu").out
+    cli("run more.py:net x.npy -t sim --typical n=2 -o out.npy")
+    assert_array_equal(np.load("out.npy"), X * [1, 2, 3])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it(cli, encoding):
     Path("my kernels.PY").write_bytes(KERNELS.replace("\n", "\r\n").encode(encoding))
@@ -231,7 +242,8 @@ def test_bad_inputs_are_named_and_never_unpickled(refused):
 @pytest.mark.needs("long-tuning")
 @pytest.mark.parametrize("subject", ["k.py 64x64 64x64", "net.onnx batch=64"])
 def test_tune_writes_a_log_that_compile_uses(cli, subject):
-    report = cli(f"tune {subject} --trials 2 --workers 1 --json").data
+    report = cli(f"tune {subject} --trials 2 --workers 1 --plot trials.svg --json").data
     assert report["speedup"] >= 1 and report["kernels"] and Path(report["log"]).stat().st_size
+    assert "<svg" in Path("trials.svg").read_text()
     assert "warning" not in cli(f"compile {subject} --log tuning.jsonl").err
     assert "warning" in cli(f"compile {subject} --log tuning.jsonl -t cuda").err

@@ -39,7 +39,7 @@ def test_a_page_has_every_part():
     assert "the whole call" in parts["Simulator"]
 
 
-@pytest.mark.parametrize("kind", ["c", "cuda", "opencl", "opengl", "sim", "vulkan"])
+@pytest.mark.parametrize("kind", kg.target.Target.list_kinds())
 def test_every_kind_of_target_is_shown_and_highlighted(kind):
     A = te.placeholder((8, 32), name="A")
     k = te.reduce_axis((0, 32), "k")
