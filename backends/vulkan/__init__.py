@@ -1,4 +1,4 @@
-"""Vulkan, through the `vulkan` package. Compiling needs only glslang."""
+"""Vulkan, through the `vulkan` package. Compiling needs only shaderc or glslang."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ class VulkanBackend(Backend):
         return list_devices()
 
     def check_compiler(self, target: Target) -> str:
-        from kernelgen.backends.vulkan.compiler import find_glslang
+        from kernelgen.backends.vulkan.compiler import find_compiler
 
-        return find_glslang()
+        return find_compiler().name
 
     def compile(self, source: str, target: Target) -> bytes:
         """A SPIR-V module for each kernel."""

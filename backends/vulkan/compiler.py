@@ -1,4 +1,4 @@
-"""Compiles GLSL to SPIR-V with glslang."""
+"""Compiles GLSL to SPIR-V with glslang: inside the library shaderc where that is installed, else as a program."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from kernelgen._runtime.cache import DiskEntry
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
+from kernelgen.backends.vulkan import shaderc
 from kernelgen.errors import CompileError
 
 _OPTIONS = ("--target-env", "vulkan1.1")
@@ -40,32 +41,42 @@ def unbundle(stored: bytes) -> dict[str, Compiled]:
     return {name: Compiled(base64.b64decode(text)) for name, text in json.loads(stored).items()}
 
 
-def find_glslang() -> str:
+def find_compiler() -> Glslang | shaderc.Shaderc:
     if chosen := os.environ.get("KERNELGEN_GLSLANG"):
         if path := shutil.which(chosen):
-            return path
+            return Glslang(path)
         raise CompileError(f"KERNELGEN_GLSLANG names {chosen}, which is not a program.")
+    if library := shaderc.load():
+        return library
     sdk = [os.path.join(root, "bin")] if (root := os.environ.get("VULKAN_SDK")) else []
     for name in ("glslang", "glslangValidator"):
         if path := shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *sdk])):
-            return path
+            return Glslang(path)
     raise CompileError(
-        "Vulkan's shaders are compiled by glslang, which was not found. Install it (apt install glslang-tools, "
-        "conda install -c conda-forge glslang, or the Vulkan SDK), or name it in KERNELGEN_GLSLANG."
+        "Vulkan's shaders are compiled by shaderc or glslang, and neither was found. Install one (apt install "
+        "glslang-tools, conda install -c conda-forge shaderc, or the Vulkan SDK), or name glslang in KERNELGEN_GLSLANG."
     )
 
 
 def _compile(shader: Shader) -> Compiled:
-    glslang = find_glslang()
-    try:
-        # Asking for its version would take a process more.
-        status = os.stat(glslang)
-        entry = DiskEntry([f"{glslang} {status.st_size} {status.st_mtime_ns}", *_OPTIONS, shader.text])
-        if not (spirv := entry.read()):
-            entry.write(spirv := _run(glslang, shader.text))
-    except OSError as error:
-        raise CompileError(f"{glslang} could not be run: {error}") from None
-    return Compiled(spirv, shader.is_guarded)
+    return Compiled(find_compiler().compile(shader.text), shader.is_guarded)
+
+
+class Glslang(NamedTuple):
+    """The program, which is slow enough to start that its output is cached."""
+
+    name: str
+
+    def compile(self, text: str) -> bytes:
+        try:
+            # Asking for its version would take a process more.
+            status = os.stat(self.name)
+            entry = DiskEntry([f"{self.name} {status.st_size} {status.st_mtime_ns}", *_OPTIONS, text])
+            if not (spirv := entry.read()):
+                entry.write(spirv := _run(self.name, text))
+        except OSError as error:
+            raise CompileError(f"{self.name} could not be run: {error}") from None
+        return spirv
 
 
 def _run(glslang: str, text: str) -> bytes:

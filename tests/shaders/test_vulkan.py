@@ -7,6 +7,7 @@ import kernelgen as kg
 from kernelgen import te
 from kernelgen._runtime import drivers
 from kernelgen.backends import resolve_target
+from kernelgen.backends.vulkan import compiler, shaderc
 from tests.conformance.harness import DTYPES, build, check, like, sample, spread
 from tests.runtime.programs import add_and_reverse, check_add_and_reverse
 from tests.shaders.test_shader_devices import check_copies
@@ -69,7 +70,18 @@ def test_more_push_constants_than_the_device_has_are_refused():
         check("vulkan -max_push_constants_size=8192", spread(B), dict.fromkeys(scalars, 1) | {B: np.int32([count])})
 
 
-def test_without_glslang_arrays_work_and_a_call_says_what_to_install(monkeypatch):
+@pytest.fixture
+def without_shaderc(monkeypatch):
+    monkeypatch.setattr(shaderc, "load", lambda: None)
+
+
+def test_the_program_glslang_stands_in_for_the_library(without_shaderc):
+    check_add_and_reverse(add_and_reverse("vulkan", 4321), kg.vulkan(), 4321)
+    with pytest.raises(kg.CompileError, match="undeclared_name"):
+        compiler.find_compiler().compile("#version 450\nvoid main() { undeclared_name(); }")
+
+
+def test_without_a_compiler_arrays_work_and_a_call_says_what_to_install(without_shaderc, monkeypatch):
     monkeypatch.setenv("PATH", "")
     for name in ("KERNELGEN_GLSLANG", "VULKAN_SDK"):
         monkeypatch.delenv(name, raising=False)
