@@ -7,7 +7,7 @@ import kernelgen as kg
 SHADERS = ("vulkan", "opengl")
 # Part of the test's name, the kinds that may refuse it, and words of the refusal, which the docs must list.
 REFUSALS = [
-    ("test_writes_beyond_32_bit_offsets", SHADERS, "The largest buffer that its shaders can use"),
+    ("beyond_32_bit_offsets", SHADERS, "The largest buffer that its shaders can use"),
     ("test_atomics_lose_no_update", ("opengl", "metal"), "uses atomic operations on"),
     ("float64", ("metal",), "uses float64"),
 ]

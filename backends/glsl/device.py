@@ -11,7 +11,7 @@ from kernelgen._ir.program import GRID_TAGS, Kernel
 from kernelgen._ir.signature import shader_bindings
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes, Memory
 from kernelgen._runtime.cache import MemoryCache
-from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard, may_cut_loops
+from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard, is_mesa_software
 from kernelgen.errors import DeviceError
 
 _SCALAR_FORMATS = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q", "float32": "f", "float64": "d"}
@@ -20,7 +20,7 @@ _SCALAR_FORMATS = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q", "fl
 class ShaderDevice(BackendDevice):
     def __init__(self, info: DeviceInfo, largest_buffer: int) -> None:
         self.info, self._largest_buffer = info, largest_buffer
-        self.guard = LoopGuard(info.name, self._read, self.write) if may_cut_loops(info.name) else None
+        self.guard = LoopGuard(info.name, self._read, self.write) if is_mesa_software(info.name) else None
 
     def allocate(self, nbytes: int) -> Memory:
         if nbytes > self._largest_buffer:

@@ -21,7 +21,7 @@ FLAG_BYTES = 4
 Transfer = Callable[[Memory, HostBytes], None]
 
 
-def may_cut_loops(device_name: str) -> bool:
+def is_mesa_software(device_name: str) -> bool:
     return "llvmpipe" in device_name or "softpipe" in device_name
 
 

@@ -11,7 +11,7 @@ from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._target.target import Target
 from kernelgen.backends.glsl.device import ShaderDevice, ShaderKernel
-from kernelgen.backends.glsl.loop_guard import may_cut_loops
+from kernelgen.backends.glsl.loop_guard import is_mesa_software
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
 from kernelgen.backends.opengl.context import Context, integer_limit
 from kernelgen.errors import CompileError, DeviceError
@@ -60,7 +60,7 @@ class OpenGLDevice(ShaderDevice):
         self.context = context
         limits, extensions = context.call(lambda: (context.gl.info, context.gl.extensions))
         name = limits["GL_RENDERER"]
-        self.is_software = may_cut_loops(name)
+        self.is_software = is_mesa_software(name)
         buffers = min(limits["GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS"], limits["GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS"])
         options = {
             "kind": "opengl",
@@ -69,8 +69,9 @@ class OpenGLDevice(ShaderDevice):
             "max_block_size": limits["GL_MAX_COMPUTE_WORK_GROUP_SIZE"],
             "max_grid_size": limits["GL_MAX_COMPUTE_WORK_GROUP_COUNT"],
             "max_shared_memory_per_block": context.call(integer_limit, _GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
-            "max_buffers": min(buffers - may_cut_loops(name), limits["GL_MAX_UNIFORM_BUFFER_BINDINGS"] - 1),
+            "max_buffers": min(buffers - is_mesa_software(name), limits["GL_MAX_UNIFORM_BUFFER_BINDINGS"] - 1),
             "max_parameter_bytes": min(limits["GL_MAX_UNIFORM_BLOCK_SIZE"], 65536),
+            "supports_zero_literals": not self.is_software,
             **{f"supports_{feature}": extension in extensions for feature, extension in _EXTENSIONS.items()},
         }
         if self.is_software:

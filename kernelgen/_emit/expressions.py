@@ -122,9 +122,8 @@ class ExpressionPrinter:
             case "neg" | "not" | "bit_not":
                 return dialect.prefix(node.name, self._operand(texts[first], _ATOM)), _PREFIX
             case "cast" if dtype.lanes == 1:
-                return dialect.cast(
-                    dtype, self._operand(texts[first], 0 if dialect.casts_are_calls else _PREFIX)
-                ), _PREFIX
+                operand = self._operand(texts[first], 0 if dialect.casts_are_calls else _PREFIX)
+                return dialect.cast_from(dtype, first.dtype, operand), _PREFIX
             case "cast":
                 self.uses.conversions[dtype, first.dtype] = None
                 return dialect.convert(dtype, first.dtype, args[0]), _ATOM

@@ -113,7 +113,8 @@ class _Printer:
             for axis in kernel.axes:
                 if axis.var in needed:
                     tags = GRID_TAGS if axis.tag in GRID_TAGS else BLOCK_TAGS
-                    positions[axis.var] = dialect.launch_index(tags is GRID_TAGS, tags.index(axis.tag))
+                    text = dialect.launch_index(tags is GRID_TAGS, tags.index(axis.tag))
+                    positions[axis.var] = dialect.cast(axis.var.dtype, text) if dialect.casts_are_calls else text
             if task:
                 body = self._outlined(task, kernel, params, positions)
             else:

@@ -35,6 +35,8 @@ class Capabilities:
     has_c_library: bool
     # Whether floats follow IEEE's rules only in what is assigned to a `precise` variable.
     needs_precise: bool
+    # False where the compiler takes `x * 0.0` for 0 and `x + 0.0` for x even then. It must not see a zero.
+    has_zero_literals: bool
 
     warp_size: int
     has_warp_shuffle: bool

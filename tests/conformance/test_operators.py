@@ -111,6 +111,7 @@ def with_constant(case, value, is_left):
         ("uint64", "scalars", [0, 1, 4, 2**63, 2**64 - 1]),
         ("float16", "scalars", [0.0, -1.0, 0.1]),
         ("float32", "scalars", [0.0, -0.0, 1.0, -1.0, 3.0, np.inf, np.nan]),
+        ("float64", "scalars", [0.0, -0.0, 1.0]),
     ],
 )
 def test_a_constant_operand_invites_no_unsound_shortcut(target, dtype, form, constants):

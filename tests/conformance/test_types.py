@@ -1,6 +1,7 @@
 """Casts, mixed types, literals, and the rounding of 16-bit floats."""
 
 import itertools
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -53,6 +54,16 @@ def test_a_chain_of_casts_keeps_each_step(target, form):
     chains += [("bfloat16", "float32"), ("float32", "float64"), ("int16", "uint64")]
     cases = {f"{a}, {b}": Case(lambda x, a=a, b=b: x.astype(a).astype(b)) for a, b in chains}
     check_elementwise(target, form, cases, edge_values("int32"))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32"])
+def test_a_widened_integer_is_compared_with_constants(target, dtype):
+    cases = {
+        f"{name} {limit}": Case(lambda x, name=name, limit=limit: getattr(operator, name)(x.astype("int64"), limit))
+        for name in ("lt", "ge", "gt")
+        for limit in (2, -1, -(2**31), 2**31)
+    }
+    check_elementwise(target, "scalars", cases, edge_values(dtype))
 
 
 @every_form
