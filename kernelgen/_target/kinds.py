@@ -92,6 +92,7 @@ _GLSL = _SHADER | {
     "supports_pointers": False,
     "supports_strict_floats": False,
     "supports_vector_arithmetic": False,
+    "supports_zero_literals": True,
 }
 _VULKAN = _GLSL | {"max_push_constants_size": 128}
 _OPENGL = _GLSL | {"max_shared_memory_per_block": 32 * KIB, "supports_float64": True}
@@ -136,15 +137,17 @@ KINDS = {
     )
 }
 
-# What `-device=` changes. The limits are meant to hold from Mali-T600, Mali-G52, Adreno 500 and Intel's Gen9 on.
+# What `-device=` changes. The limits are meant to hold from Mali-T600, Mali-G71, Adreno 500 and Intel's Gen9 on.
 # Some GPUs of these families have float64, but not all.
 _SMALL_GPU = {"supports_float64": False, "registers_per_block": 2**14}
+_BIFROST = {"num-cores": 2, "max_num_threads": 384, "max_block_size": (256,) * 3, "thread_warp_size": 4}
 _ADRENO = {"num-cores": 2, "max_num_threads": 1024, "thread_warp_size": 64, "supports_int64_atomics": False}
+_INTEL = {"num-cores": 3, "thread_warp_size": 16, "max_shared_memory_per_block": 64 * KIB}
 FAMILIES: dict[str, dict[str, Any]] = {
     "mali": _SMALL_GPU | {"num-cores": 4},
-    "bifrost": _SMALL_GPU | {"num-cores": 2, "max_num_threads": 384, "thread_warp_size": 4},
+    "bifrost": _SMALL_GPU | _BIFROST,
     "adreno": _SMALL_GPU | _ADRENO,
-    "intel_graphics": _SMALL_GPU | {"num-cores": 3, "thread_warp_size": 16, "max_shared_memory_per_block": 64 * KIB},
+    "intel_graphics": _SMALL_GPU | _INTEL | {"supports_int64_atomics": False},
 }
 
 # The shared memory that a block may have once its kernel opts in, by compute capability. Others have 48 KiB.

@@ -10,6 +10,7 @@ from kernelgen._codegen import pipeline
 from kernelgen.ops import nn
 from tests.autoschedule import random_programs
 from tests.autoschedule.programs import blur, repeated, scheduled
+from tests.conformance.harness import bind
 
 LIMITS = {"mali": (256, 32), "bifrost": (384, 32), "adreno": (1024, 32), "intel_graphics": (256, 64)}
 # Each takes the largest block, or the most shared memory, that it is allowed.
@@ -30,8 +31,8 @@ def test_a_schedule_beyond_a_presets_limits_is_refused(name):
         B = te.compute((threads,), lambda i: A[i] + A[floats - 1 - i], name="B")
         s = te.create_schedule(B.op)
         block, thread = s[B].split(B.op.axis[0], nparts=1)
-        s[B].bind(block, te.thread_axis("blockIdx.x"))
-        s[B].bind(thread, te.thread_axis("threadIdx.x"))
+        row, column = s[B].split(thread, nparts=2)
+        bind(s[B], bx=block, ty=row, tx=column)
         s[s.cache_read(A, "shared", [B])].compute_at(s[B], block)
         kg.build(s, [A, B], target)
 
