@@ -71,8 +71,9 @@ def execute(options: Namespace) -> Report:
 
 
 def _best_target() -> Target:
-    # Vulkan and OpenGL are left out, since their devices may be slow imitations.
-    for kind in filter(runtime.enabled, ("cuda", "rocm", "metal", "opencl")):
+    # As in a build with no target, ROCm and Metal are used only when asked for: they have never met their drivers.
+    # The devices of Vulkan and OpenGL may be slow imitations.
+    for kind in filter(runtime.enabled, ("cuda", "opencl")):
         if device(kind)._target()._capabilities.is_gpu:
             return Target(kind)
     return Target(next(filter(runtime.enabled, ("c", "opencl", "vulkan", "opengl", "sim"))))
