@@ -64,9 +64,9 @@ tune-test: $(call extras,test dask)
 
 # Most of these tests' time is llvmpipe's LLVM, which this spares its optimiser.
 SHADER_PYTEST = GALLIVM_PERF=nopt $(PYTEST) $(WORKERS) -m "on_target or needs"
-SHADER_TESTS ?= tests/docs tests/shaders tests/conformance
+SHADER_TESTS ?= tests/docs tests/shaders tests/conformance tests/graph/test_running.py
 
-# Needs a Vulkan driver, glslang and the validation layers.
+# Needs a Vulkan driver, glslang and the validation layers. With shaderc it takes a quarter less time.
 vulkan-test: $(call extras,test vulkan)
 	$(SHADER_PYTEST) --target vulkan --with vulkan-layers $(SHADER_TESTS)
 

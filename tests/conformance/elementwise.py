@@ -12,7 +12,7 @@ from kernelgen._ir.walk import postorder
 from tests.conformance.harness import FLOATS, Built, batches, differences, held, like, most_arrays, spread
 
 LANES = 8
-# How many of the elements a kernel spells out as constants. All of them are also evaluated in Python.
+# How many of the elements a kernel spells out as constants. For `sim`, all of them are also evaluated in Python.
 SPELLED_OUT = 6
 
 every_form = pytest.mark.parametrize("form", ["folded", "scalars", "lanes"])
@@ -55,10 +55,12 @@ def check_elementwise(target, form, cases, *operands):
             check_elementwise(target, form, {name: cases[name] for name in names}, *operands)
         return
     if form == "folded":
+        chosen = np.random.default_rng(0).permutation(len(operands[0]))[:SPELLED_OUT]
+        if target != "sim":  # folding does not depend on the target
+            operands, chosen = [operand[chosen] for operand in operands], np.arange(len(chosen))
         constants = [[te.const(x.item(), str(x.dtype)) for x in row] for row in zip(*operands, strict=True)]
         folded = [[case.ours(*row) for row in constants] for case in cases.values()]
         _compare(cases, operands, [np.array([e.value for e in column], column[0].dtype) for column in folded])
-        chosen = np.random.default_rng(0).permutation(len(constants))[:SPELLED_OUT]
         operands, inputs = [operand[chosen] for operand in operands], {}
         outputs = te.compute(chosen.shape, lambda i: [_pick(i, [column[k] for k in chosen]) for column in folded])
     else:

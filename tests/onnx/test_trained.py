@@ -29,7 +29,13 @@ def sentences():
 
 @pytest.mark.parametrize(
     ("target", "precision", "limit"),
-    [("c", "float32", 1e-4), ("opencl", "float32", 1e-4), ("c", "bfloat16", 2e-2), ("opencl", "float16", 2e-2)],
+    [
+        ("c", "float32", 1e-4),
+        ("opencl", "float32", 1e-4),
+        ("c", "bfloat16", 2e-2),
+        ("opencl", "float16", 2e-2),
+        pytest.param("vulkan", "float32", 1e-4, marks=pytest.mark.needs("vulkan")),
+    ],
 )
 @pytest.mark.parametrize(
     ("file", "shape", "cases"), [(models.resnet18_file, {"batch": 1}, images), (models.minilm_file, None, sentences)]
