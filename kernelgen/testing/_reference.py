@@ -129,9 +129,13 @@ class _Known:
     def is_whole(self) -> bool:
         return len(self.positions) == self._size
 
+    def lacking(self, positions: Array) -> Array:
+        wanted = _distinct(positions)
+        return wanted[self.positions.take(np.searchsorted(self.positions, wanted), mode="clip") != wanted]
+
     def add(self, positions: Array, values: list[Bounds]) -> None:
         every = np.concatenate([self.positions, positions])
-        order = np.argsort(every)
+        order = np.argsort(every, kind="stable")  # which merges two sorted runs in one pass
         self.positions = every[order]
         self.values = [
             _bounds.joined(pair, lambda parts: np.concatenate(parts)[order])
@@ -176,9 +180,9 @@ class Reference:
         known = self._known.get(definition)
         if known is None:
             is_small = self._sized.work[definition] <= _SMALL_STAGE and buffer not in self._graph.stepwise
-            wanted = np.arange(size) if is_small else np.unique(positions)
+            wanted = np.arange(size) if is_small else _distinct(positions)
             known = self._known[definition] = _Known(wanted, (yield from self._compute(definition, wanted)), size)
-        elif not known.is_whole and len(missing := np.setdiff1d(positions, known.positions)):
+        elif not known.is_whole and len(missing := known.lacking(positions)):
             known.add(missing, (yield from self._compute(definition, missing)))
         return known.take(definition.outputs.index(buffer), positions)
 
@@ -276,6 +280,12 @@ class Reference:
     def _combine(self, combiner: Combiner, operands: list[Bounds], slack: int) -> list[Bounds]:
         variables = dict(zip((*combiner.left, *combiner.right), operands, strict=True))
         return Points(self._sized.variables | variables, {}, slack).pure(combiner.results)
+
+
+def _distinct(positions: Array) -> Array:
+    """As `np.unique`, whose hash table takes ten times as long as a sort does on these."""
+    ordered = np.sort(positions, axis=None)
+    return ordered[np.diff(ordered, prepend=-1) > 0]
 
 
 def _adds_floats(combiner: Combiner) -> bool:
