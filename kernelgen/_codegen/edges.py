@@ -6,12 +6,13 @@ transposes, copies the tile to memory and loops over the copy.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kernelgen._codegen.storage import size_in_bytes
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Load, Var, int_value
+from kernelgen._ir.expr import Buffer, Expr, Load, Var, int_value
 from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, For, Stmt, Store
 from kernelgen._ir.walk import (
     allocations,
@@ -76,6 +77,18 @@ def from_memory(loop: For) -> Body | None:
     copies = {tile: replace(tile, name=f"{tile.name}.stored") for tile in tiles}
     fills = [stmt for tile, copy in copies.items() for stmt in _fill(copy, tile, loop)]
     return (*fills, *relocate(body, copies, lambda _, indices: indices))
+
+
+def lanes_in_memory(loop: For, vectors: Mapping[Buffer, Expr]) -> Body:
+    """A loop over lanes, which works on a copy of the one vector that it touches of each array in registers."""
+    copies = {array: replace(array, name=f"{array.name}.lanes", shape=(loop.stop,)) for array in vectors}
+    whole = make.ramp(make.ZERO, make.ONE, trip_count(loop) or 0)
+    before, after = list[Stmt](), list[Stmt]()
+    for array, copy in copies.items():
+        before += [Allocate(copy, loop.origin), Store(copy, (whole,), Load(array, [vectors[array]]), loop.origin)]
+        if array in written_buffers(loop.body):
+            after.append(Store(array, (vectors[array],), Load(copy, [whole]), loop.origin))
+    return (*before, *relocate((loop,), copies, lambda *_: [loop.var]), *after)
 
 
 def in_memory(body: Body) -> set[Buffer]:

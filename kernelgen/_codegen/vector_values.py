@@ -120,11 +120,11 @@ class VectorValues:
     def _is_harmless(self, lazy: Expr) -> bool:
         """Whether the lazy operands may be evaluated in every lane."""
         for node in postorder(lazy.args[1:], lambda node: node.is_pure):
-            if isinstance(node, Fault | Extern) or (isinstance(node, Load) and not self._is_always_readable(node)):
+            if isinstance(node, Fault | Extern) or (isinstance(node, Load) and not self.is_always_readable(node)):
                 return False
         return True
 
-    def _is_always_readable(self, load: Load) -> bool:
+    def is_always_readable(self, load: Load) -> bool:
         inside = make.all_of(map(make.in_range, load.args, load.buffer.shape))
         return self._simplify(inside, self._facts) is make.TRUE
 

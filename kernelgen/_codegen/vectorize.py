@@ -13,7 +13,7 @@ from dataclasses import replace
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.scoped import inner_facts, with_scoped_bodies
-from kernelgen._arith.simplify import Simplifier, at_least_zero
+from kernelgen._arith.simplify import Simplifier, at_least_zero, guarded, iterations_where
 from kernelgen._codegen import edges, interior
 from kernelgen._codegen.transpose import Transposer
 from kernelgen._codegen.vector_values import VectorValues
@@ -246,18 +246,40 @@ class _Lanes:
         return make.all_of(dict.fromkeys(conditions))
 
     def _branches(self, stmt: Stmt, conditions: Sequence[Expr], facts: Facts) -> Body:
-        body = self._one_by_one(stmt)
+        body = self._one_by_one(stmt, facts)
         for condition in reversed(conditions):
             fast = facts.assume(condition)
             body = (If(condition, self.body(self._simplify.body((stmt,), self.within(fast)), fast, False), body),)
         return body
 
-    def _one_by_one(self, stmt: Stmt, is_unrolled: bool = False) -> Body:
+    def _one_by_one(self, stmt: Stmt, facts: Facts, is_unrolled: bool = False) -> Body:
+        # A compiler drops the lanes that constant sizes rule out. With symbolic ones it must translate them all.
+        tested = [test.margin.expr() for test in interior.tests_in((stmt,))] if not self._capabilities.is_gpu else []
+        if any(var.is_from_host for var in variables(*tested)) and (rolled := self._one_by_one_rolled(stmt, facts)):
+            return rolled
         # An array stays in registers only while its indices are constants.
         local = {access.buffer for access in _accesses((stmt,)) if access.buffer.scope == "local"}
         has_registers = not local <= self._vectorizer.in_memory
         kind: LoopKind = "unrolled" if is_unrolled or has_registers else "rolled" if local else "serial"
         return (For(self._lane, make.ZERO, make.index(self._width), (stmt,), kind, self._loop.origin),)
+
+    def _one_by_one_rolled(self, stmt: Stmt, facts: Facts) -> Body | None:
+        """None unless the statement touches only one whole vector of each array in registers."""
+        if any(not isinstance(each, If | Store) for each in statements((stmt,))):
+            return None
+        local = [access for access in dict.fromkeys(_accesses((stmt,))) if access.buffer.scope == "local"]
+        held = {a.buffer for a in local if mentions(a, {self._lane})} - self._vectorizer.in_memory
+        values, vectors = self._values(facts), dict[Buffer, Expr]()
+        for access in (access for access in local if access.buffer in held):
+            address = values.address(access.buffer, access.args[0])
+            if address is None or access.buffer in vectors or not values.is_always_readable(access):
+                return None
+            vectors[access.buffer] = address
+        loop = For(self._lane, make.ZERO, make.index(self._width), (stmt,), "rolled", self._loop.origin)
+        guards = make.conjuncts(stmt.condition) if isinstance(stmt, If) and not stmt.otherwise else ()
+        stops = [stop for guard in guards if guard.is_pure and (stop := iterations_where(guard, self._lane)[1])]
+        has_lanes = self._simplify(make.all_of(make.op("lt", 0, stop) for stop in stops), facts)
+        return guarded(has_lanes, edges.lanes_in_memory(loop, vectors))
 
     def _values(self, facts: Facts) -> VectorValues:
         return VectorValues(self._lane, self._width, self.within(facts), self._simplify, self._capabilities)
@@ -273,7 +295,7 @@ class _Lanes:
         if store is None:
             if not all(expr.is_pure for expr in own_expressions(stmt)) or isinstance(stmt, For):
                 self._vectorizer.divergent[self._loop.var] = self._loop
-            return self._one_by_one(stmt)
+            return self._one_by_one(stmt, facts)
         values = self._values(facts)
         value, address = values.vector(store.value), values.address(store.buffer, store.indices[0])
         has_vectors = address or any(isinstance(node, Load) and node.dtype.lanes > 1 for node in postorder([value]))
@@ -284,7 +306,7 @@ class _Lanes:
                 self._note(
                     "this target has vector loads and stores only, and none of its accesses is contiguous and aligned"
                 )
-            return self._one_by_one(store, is_unrolled=True)
+            return self._one_by_one(store, facts, is_unrolled=True)
         if address is not None:
             return (Store(store.buffer, (address,), value, store.origin),)
         return self._scatter(store, value, values)

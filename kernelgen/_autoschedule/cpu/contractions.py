@@ -212,7 +212,8 @@ class _Contraction:
         loops, steps = self._reduced, 1
         # In an unrolled window, compilers keep what neighbouring rows share in registers, and spill the tile.
         most = self._part.choose("window", 1, [1, 3, 9]) if loops[1:] else _MAX_UNROLLED_STEPS
-        for loop in reversed(loops):
+        # A symbolic size gives a tile edges in every direction, and each would be unrolled too.
+        for loop in reversed(loops) if all(loop.is_fixed for loop in self._part.loops.values()) else ():
             if not loop.is_fixed or (steps := steps * loop.extent) > most:
                 break
             stage.unroll(loop.var)
