@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import replace
 
 from kernelgen._arith.facts import Facts, compares_indices
@@ -99,10 +99,12 @@ class Packing:
         reduction = self._original.reduction
         is_certain = not self._has_gaps and (reduction is None or reduction.where is make.TRUE)
         certain = always_evaluated(inner, lambda node: node.is_pure) if is_certain else []
-        if any(isinstance(node, Fault | Extern) for node in postorder(part for part in parts if part not in certain)):
+        if _has_effects([part for part in parts if part not in certain]):
             rule = f"{self._reader.name} reads {source.name} only under a condition, at an index that must be checked."
             raise refuse(self._origin, rule, "Move the read to a te.compute of its own.")
-        domain, facts = self._domain()
+        # A copy of weights stays the same for every batch, the empty one included, so it can be made once.
+        own = variables(*map(self._in_axes, parts), *(end for axis in self._axes for end in (axis.var, axis.extent)))
+        domain, facts = self._domain(None if _has_effects(parts) else set(own))
         guard = ScopedRewriter(self._only_what_exists)
         values = tuple(guard(self._in_axes(part), facts) for part in parts)
         outputs = new_outputs(name, [value.dtype for value in values], self._axes)
@@ -142,12 +144,16 @@ class Packing:
         """Whether the new axes decide an index or a comparison."""
         return not mentions(self._in_axes(index), set(self._counters.values()))
 
-    def _domain(self) -> tuple[Expr, Facts]:
-        """Which elements of the new stage the reader reaches, and what holds at those."""
+    def _domain(self, relevant: Set[Var] | None = None) -> tuple[Expr, Facts]:
+        """Which elements of the new stage the reader reaches, and what holds at those.
+
+        A condition that mentions none of the `relevant` variables is left out.
+        """
         facts = self._sizes
         for axis in self._axes:
             facts = facts.within(axis.var, make.ZERO, axis.extent)
-        domain = self._simplify(make.all_of(self._in_axes(g) for g in self._guards if self._is_known(g)), facts)
+        guards = [self._in_axes(guard) for guard in self._guards if self._is_known(guard)]
+        domain = self._simplify(make.all_of(g for g in guards if relevant is None or mentions(g, relevant)), facts)
         return domain, facts.assume(domain)
 
     def _only_what_exists(self, node: Expr, facts: Facts) -> Expr:
@@ -190,6 +196,10 @@ def _unbounded(node: Expr, args: list[Expr]) -> Expr:
     if is_op(node, "cast") and args[0].dtype.is_index:
         return args[0]
     return make.cast(node, INDEX) if isinstance(node, Const | Var) and node.dtype.is_integer else node
+
+
+def _has_effects(roots: Sequence[Expr]) -> bool:
+    return any(isinstance(node, Fault | Extern) for node in postorder(roots))
 
 
 def _reads_of(roots: Sequence[Expr], buffers: Collection[Buffer]) -> list[Load]:

@@ -135,3 +135,9 @@ def test_helpers_generate_the_kernels_and_progress_is_shown(monkeypatch, capfd):
 
 def test_source_for_an_absent_gpu():
     assert "__global__" in graph.build(residual().mod, "cuda", params=residual().params).get_source()
+
+
+def test_weights_are_packed_once_for_every_batch():
+    x = graph.var("x", shape=("batch", 64))
+    library = graph.build(graph.nn.dense(x, graph.const(normal(96, 64))), "c", sizes={"batch": 64})
+    assert [len(artifact.default.program.kernels) for artifact in library._artifacts] == [1]
