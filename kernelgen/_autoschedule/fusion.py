@@ -40,6 +40,8 @@ class Limits:
     gathers_windows: bool = False
     # How many one kernel can be passed.
     arrays: int = 128
+    # The fewest rows that a tile with a contraction has.
+    contraction_rows: int = 1
 
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
@@ -153,9 +155,13 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
         if not (keeps_rows or rereads_all):
             return False
     tile = {axis: min(root.extents[axis], limits.row if axis is root.axes[-1] else 1) for axis in joined.tile_axes}
-    if joined.bytes(tile) > limits.tile_bytes or (lost and not is_serial and joined.count(tile) < limits.tiles):
+    has_contraction = any(each.is_contraction for each in joined.units)
+    for axis in joined.tile_axes[-1:] if has_contraction else ():
+        tile[axis] = min(root.extents[axis], max(tile[axis], limits.contraction_rows))
+    needs_tiles = (lost or has_contraction) and not is_serial
+    if joined.bytes(tile) > limits.tile_bytes or (needs_tiles and joined.sure_count(tile) < limits.tiles):
         return False
-    if any(each.is_contraction for each in joined.units):
+    if has_contraction:
         return _contractions_gain(joined, limits)
     tile = joined.grown(tile, limits.tile_bytes, 1 if is_serial else limits.tiles)
     return joined.redundancy(tile) <= _MAX_REDUNDANCY

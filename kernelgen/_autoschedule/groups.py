@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kernelgen._autoschedule.sizes import LEAST_SYMBOLIC_SIZE
 from kernelgen._autoschedule.units import Unit
+from kernelgen._ir.expr import int_value
 from kernelgen._tensor.axis import Axis
 
 # For each of a group's `tile_axes`, how many elements a tile has along it.
@@ -63,6 +65,11 @@ class Group:
 
     def count(self, tile: Tile) -> int:
         return math.prod(-(-self.root.extents[axis] // tile[axis]) for axis in self.tile_axes)
+
+    def sure_count(self, tile: Tile) -> int:
+        """Without the symbolic axes that are expected to have a single iteration, as a model's batch is."""
+        short = [axis for axis in self.tile_axes if self.root.extents[axis] == LEAST_SYMBOLIC_SIZE]
+        return self.count({**tile, **{axis: LEAST_SYMBOLIC_SIZE for axis in short if int_value(axis.extent) is None}})
 
     def bytes(self, tile: Tile) -> int:
         """What the members of one tile store."""

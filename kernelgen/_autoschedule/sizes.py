@@ -10,8 +10,8 @@ from kernelgen._ir.operations import LIBRARY_FUNCTIONS
 from kernelgen._ir.walk import postorder, substitute, variables
 
 _TYPICAL_SIZE = 512
-# A symbolic size stays open to large values, whatever the first call had.
-_LEAST_SYMBOLIC_SIZE = 32
+# Rules leave an axis of one iteration alone, which a symbolic one must not be taken for.
+LEAST_SYMBOLIC_SIZE = 2
 _CHEAP_FUNCTIONS = ("floor", "ceil", "trunc", "rint")
 _SLOW_OPERATIONS = ("div", "floordiv", "floormod", "truncdiv", "truncmod", "sqrt")
 
@@ -25,11 +25,11 @@ class Sizes:
         if (known := int_value(size)) is not None:
             return known
         guesses = {
-            var: make.constant(max(self._typical.get(var, _TYPICAL_SIZE), _LEAST_SYMBOLIC_SIZE), var.dtype)
+            var: make.constant(max(self._typical.get(var, _TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE), var.dtype)
             for var in variables(size)
         }
         guess = int_value(substitute(size, guesses))
-        return _TYPICAL_SIZE // 8 if guess is None else max(abs(guess), 2)
+        return _TYPICAL_SIZE // 8 if guess is None else max(abs(guess), LEAST_SYMBOLIC_SIZE)
 
     def elements(self, buffer: Buffer) -> int:
         return self(make.product(buffer.shape))

@@ -15,6 +15,7 @@ from kernelgen import ops, te
 from kernelgen._autoschedule.cpu.machine import Machine
 from kernelgen._autoschedule.decisions import Decisions
 from kernelgen._autoschedule.driver import schedule_automatically
+from kernelgen._ir.walk import variables
 from kernelgen.ops import nn
 from tests.autoschedule.programs import blur, clamped_blur
 from tests.properties.choices import Choices
@@ -198,9 +199,12 @@ def check(seed, rules, target):
     rng = random.Random(seed)
     outputs, args, options, description = program(rng)
     constants = [arg for arg in args if isinstance(getattr(arg, "op", None), te.PlaceholderOp) and rng.random() < 0.2]
+    shapes = [arg._buffer.shape for arg in args if isinstance(arg, te.Tensor)]
+    typical = {size: random.Random(seed).choice([1, 5, 512]) for shape in shapes for size in variables(*shape)}
+    choices = {"typical": typical, "decisions": RandomDecisions(rng), "constants": constants}
     try:
         with random_machine(rng):
-            schedule = schedule_automatically(outputs, rules, decisions=RandomDecisions(rng), constants=constants)
+            schedule = schedule_automatically(outputs, rules, **choices)
         description += f"\n{schedule}"
         kg.testing.verify(schedule, args, target, **options)
     except Exception as error:

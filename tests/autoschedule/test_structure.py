@@ -102,3 +102,18 @@ def test_typical_sizes_steer_the_schedule():
     assert str(few) != str(many)
     with pytest.raises(kg.ArgumentError, match=r"sizes= maps each te\.var to a whole number, not 'n'"):
         kg.auto_schedule(product, AVX2, sizes={"n": 3})
+
+
+def test_the_edge_of_a_symbolic_size_is_not_unrolled_lane_by_lane():
+    source = built(AVX512, lambda x, w: nn.conv2d(x, w), ("n", 3, "h", "w"), (4, 3, 3, 3)).get_source()
+    assert set(re.findall(r"unroll (\d+)\s+for \(\w+ lane", source)) == {"1"}
+
+
+@pytest.mark.parametrize("batch", [8, "n"])
+def test_convolutions_do_not_fuse_image_by_image_if_that_would_idle_cores(batch):
+    def network(x, w):
+        return nn.conv2d(nn.relu(nn.conv2d(x, w, padding=1)), w, padding=1).mean(axis=(2, 3))
+
+    (output,), (x, *_) = define(network, (batch, 8, 64, 64), (8, 8, 3, 3))
+    schedule = kg.auto_schedule(output, AVX512, sizes={x.shape[0]: 1} if batch == "n" else None)
+    assert str(schedule).count(".parallel(") >= 3

@@ -7,7 +7,7 @@ from kernelgen._autoschedule.cpu.elements import schedule_elements
 from kernelgen._autoschedule.cpu.machine import Machine
 from kernelgen._autoschedule.cpu.part import Part
 from kernelgen._autoschedule.cpu.reductions import schedule_reduction
-from kernelgen._autoschedule.cpu.tiles import schedule_tiles
+from kernelgen._autoschedule.cpu.tiles import ROW_MULTIPLE, schedule_tiles
 from kernelgen._autoschedule.fusion import Limits
 from kernelgen._autoschedule.kernel import Kernel
 from kernelgen._schedule.schedule import Schedule
@@ -23,6 +23,7 @@ def fusion_limits() -> Limits:
         serial_points=machine.serial_work,
         row=machine.vector_bytes // 2,
         resident_bytes=machine.second_cache // 2,
+        contraction_rows=ROW_MULTIPLE,
     )
 
 

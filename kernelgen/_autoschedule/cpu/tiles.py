@@ -14,7 +14,7 @@ from kernelgen._schedule.schedule import Schedule
 from kernelgen._tensor.axis import Axis
 
 # Every usual height of a register tile divides this.
-_ROW_MULTIPLE = 12
+ROW_MULTIPLE = 12
 
 
 def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
@@ -97,7 +97,7 @@ def _rows_of_contractions(whole: Part, group: Group, least_count: int) -> int:
     machine = whole.machine
     last, ones = group.tile_axes[-1], dict.fromkeys(group.tile_axes, 1)
     extent = group.root.extents[last]
-    sizes = range(_ROW_MULTIPLE, 9 * _ROW_MULTIPLE, _ROW_MULTIPLE)
+    sizes = range(ROW_MULTIPLE, 9 * ROW_MULTIPLE, ROW_MULTIPLE)
     if int_value(last.extent) is not None and extent <= 2 * sizes[-1]:
         is_small = group.bytes(ones | {last: extent}) <= machine.second_cache // 2
         if is_small and group.count(ones | {last: extent}) >= least_count:
