@@ -253,9 +253,7 @@ class _Lanes:
         return body
 
     def _one_by_one(self, stmt: Stmt, facts: Facts, is_unrolled: bool = False) -> Body:
-        # A compiler drops the lanes that constant sizes rule out. With symbolic ones it must translate them all.
-        tested = [test.margin.expr() for test in interior.tests_in((stmt,))] if not self._capabilities.is_gpu else []
-        if any(var.is_from_host for var in variables(*tested)) and (rolled := self._one_by_one_rolled(stmt, facts)):
+        if rolled := self._rolled_edge(stmt, facts):
             return rolled
         # An array stays in registers only while its indices are constants.
         local = {access.buffer for access in _accesses((stmt,)) if access.buffer.scope == "local"}
@@ -263,9 +261,14 @@ class _Lanes:
         kind: LoopKind = "unrolled" if is_unrolled or has_registers else "rolled" if local else "serial"
         return (For(self._lane, make.ZERO, make.index(self._width), (stmt,), kind, self._loop.origin),)
 
-    def _one_by_one_rolled(self, stmt: Stmt, facts: Facts) -> Body | None:
-        """None unless the statement touches only one whole vector of each array in registers."""
-        if any(not isinstance(each, If | Store) for each in statements((stmt,))):
+    def _rolled_edge(self, stmt: Stmt, facts: Facts) -> Body | None:
+        """A CPU's compiler drops the lanes that constant sizes rule out, but with symbolic ones translates them all.
+
+        None unless the statement tests such a size, and touches one whole vector of each array in registers.
+        """
+        tested = variables(*(test.margin.expr() for test in interior.tests_in((stmt,))))
+        is_plain = all(isinstance(each, If | Store) for each in statements((stmt,)))
+        if self._capabilities.is_gpu or not is_plain or not any(var.is_from_host for var in tested):
             return None
         local = [access for access in dict.fromkeys(_accesses((stmt,))) if access.buffer.scope == "local"]
         held = {a.buffer for a in local if mentions(a, {self._lane})} - self._vectorizer.in_memory
@@ -298,6 +301,9 @@ class _Lanes:
             return self._one_by_one(stmt, facts)
         values = self._values(facts)
         value, address = values.vector(store.value), values.address(store.buffer, store.indices[0])
+        branches_by_lane = any(is_op(node, "pack") and node.has_branch for node in postorder([value]))
+        if branches_by_lane and (rolled := self._rolled_edge(stmt, facts)):
+            return rolled
         has_vectors = address or any(isinstance(node, Load) and node.dtype.lanes > 1 for node in postorder([value]))
         if self._capabilities.has_vector_arithmetic or has_vectors:
             self._note(None)
