@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: demo test slow-test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
+.PHONY: environment demo test slow-test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -90,6 +90,11 @@ gpu-check: $(call extras,torch test nvrtc sass cuda)
 			$(PYTEST) --target cuda -m "on_target and not large" tests/conformance || exit; \
 	done
 	$(BIN)/python -m benchmarks --target cuda --peers torch
+
+# For example EXTRAS="test docs". One call of pip is quicker than one for each goal.
+environment: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$$(echo $(EXTRAS) | tr ' ' ,)]"
+	touch $(call extras,$(EXTRAS))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
