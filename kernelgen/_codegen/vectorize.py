@@ -7,6 +7,7 @@ and lane by lane elsewhere.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from kernelgen._codegen.transpose import Transposer
 from kernelgen._codegen.vector_values import VectorValues
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, Load, Var, is_op
+from kernelgen._ir.expr import Buffer, Expr, Load, Var, int_value, is_op
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import VECTOR_KINDS, Body, For, If, Let, LoopKind, Stmt, Store
 from kernelgen._ir.walk import (
@@ -40,6 +41,8 @@ from kernelgen._target.capabilities import Capabilities
 
 # A loop of more vectors than this is not unrolled.
 _MAX_UNROLLED_VECTORS = 8
+# In a row of more vectors than this, aligned stores matter more than the edges do.
+_SHORT_ROW, _MAX_CUTS = 16, 2
 # OpenCL has no longer vector types.
 _MAX_DEVICE_LANES = 16
 
@@ -118,6 +121,8 @@ class _Vectorizer:
             return self._loop(merged, facts)
         if synchronizes(loop.body) or any(isinstance(s, For) and s.kind in VECTOR_KINDS for s in statements(loop.body)):
             return self.body((_unrolled_if_short(loop, extent.constant),), facts)
+        if pieces := self._cut_at_padding(loop, facts):
+            return self.body(pieces, facts)
         width, start = self._widest(loop.body), loop.start
         result: list[Stmt] = []
         while width > 1 and (left := Poly.of(loop.stop) - start).constant != 0:
@@ -126,6 +131,20 @@ class _Vectorizer:
             start = self.simplify(make.op("add", start, make.op("mul", vectors, width)), facts)
             width = 1 if left.constant is None else width // 2
         return (*result, *self.simplify.body((replace(loop, start=start, kind="serial"),), facts))
+
+    def _cut_at_padding(self, loop: For, facts: Facts) -> Body:
+        """A CPU's short row, in pieces that no constant edge crosses. A vector that did would go lane by lane."""
+        start, stop = int_value(loop.start), int_value(loop.stop)
+        is_plain = len(loop.body) == 1 and isinstance(loop.body[0], Store) and not self.capabilities.is_gpu
+        if not is_plain or start is None or stop is None or stop - start > _SHORT_ROW * self._widest(loop.body):
+            return ()
+        ends = (iterations_where(at_least_zero(test.margin), loop.var) for test in interior.tests_in(loop.body))
+        places = {int_value(end) for pair in ends for end in pair if end is not None}
+        cuts = sorted(place for place in places if place is not None and start < place < stop)
+        if not 0 < len(cuts) <= _MAX_CUTS:
+            return ()
+        bounds = itertools.pairwise(map(make.index, [start, *cuts, stop]))
+        return self.simplify.body(tuple(replace(loop, start=first, stop=last) for first, last in bounds), facts)
 
     def _merged(self, loop: For, facts: Facts) -> For | None:
         """Two vector loops as one, where the inner is short and together they walk memory in order."""
