@@ -18,6 +18,7 @@ from kernelgen._tensor.tensor import Tensor
 
 # How many vector operations of a window are written out.
 _MAX_UNROLLED = 200
+_SMALL_WINDOW = 9
 # A run of memory that is long enough to stream, and a row of partial results that stays in the first cache.
 _STRIP_BYTES = 16384
 
@@ -210,14 +211,23 @@ def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[
     """Rows and columns of a tile with enough independent chains to keep the pipelines full."""
     unit = part.unit
     is_light = _is_light(unit)
-    chains = 1 if not is_light else 2 if unit.size(unit.reduced) <= 9 else 6
+    chains = 1 if not is_light else 2 if unit.size(unit.reduced) <= _SMALL_WINDOW else 6
     if has_reuse and is_light:
         rows, vectors = 4, (part.machine.registers - 1) // 5
+    elif is_light and _has_small_windows(part):
+        rows, vectors = 2, even_size(-(-extent // lanes), 4)
     else:
         vectors = even_size(-(-extent // lanes), chains)
         rows = -(-chains // (2 * vectors)) if extent < 4 * lanes else 1
     vectors = next((n for n in range(vectors, vectors // 2, -1) if extent % (n * lanes) == 0), vectors)
     return part.choose("rows", rows, [1, 2, 3, 4]), part.choose("vectors", vectors, [1, 2, 3, 4, 6, 8]) * lanes
+
+
+def _has_small_windows(part: Part) -> bool:
+    """Whether neighbouring results share terms, as in a 3 x 3 filter or pool, so that a larger tile saves loads."""
+    unit = part.unit
+    is_fixed = all(loop.is_fixed for loop in part.loops.values())
+    return is_fixed and unit.size(unit.reduced) <= _SMALL_WINDOW and all(t.elements < unit.points for t in unit.terms)
 
 
 def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
