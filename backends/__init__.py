@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 
 from kernelgen._runtime.backend import Backend, BackendDevice, BackendKernel, DeviceInfo
@@ -28,12 +27,8 @@ for _kind in DEVICE_TYPES:
 
 
 def backend_for(target: Target) -> Backend:
-    def dispatch() -> Backend:
-        with target:
-            return _current_backend()
-
-    # In a copy of the context, an interrupt cannot leave the target in force.
-    return contextvars.copy_context().run(dispatch)
+    backend: Backend = target._run_in_force(_current_backend)
+    return backend
 
 
 def resolve_target(target: TargetLike | Device | None, host: TargetLike | None = None) -> Target:

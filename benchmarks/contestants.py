@@ -127,7 +127,7 @@ class PyTorch:
             result = call()
             allocates = result is not None and result is not output
             read = partial((result if allocates else output).numpy, force=True)
-            yield Prepared(call, getattr(self.torch, self.device).synchronize, read, "allocates" * allocates)
+            yield Prepared(call, getattr(self.torch, self.device).synchronize, read, "allocates" if allocates else "")
 
 
 class OnnxRuntime:

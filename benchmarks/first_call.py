@@ -81,4 +81,8 @@ def _measure(name: str, target: str) -> float:
 
 
 if __name__ == "__main__":
-    print(*_measure_model(*sys.argv[1:]) if sys.argv[3:] else [_measure(*sys.argv[1:])])
+    name, target, *file = sys.argv[1:]
+    if file:
+        print(*_measure_model(name, target, *file))
+    else:
+        print(_measure(name, target))

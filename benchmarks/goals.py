@@ -60,9 +60,8 @@ def goals(results: Results) -> Iterator[Goal]:
 
     if results.is_gpu:
         # Elsewhere PyTorch runs on the CPU.
-        cublas = partial(
-            Comparison.speedup, peers=("PyTorch",) * ("TF32 off" in results.contestants.get("PyTorch", ""))
-        )
+        has_cublas = "TF32 off" in results.contestants.get("PyTorch", "")
+        cublas = partial(Comparison.speedup, peers=("PyTorch",) if has_cublas else ())
         yield goal("Memory-bound rows, of copy bandwidth", 0.85, share_of_copy, "memory", unit="{:.0%}")
         yield goal("The fused chain, of copy bandwidth", 0.85, share_of_copy, "chain", unit="{:.0%}")
         yield goal("Large float32 matmuls, against cuBLAS", 0.8, cublas, "large matmul")

@@ -56,8 +56,8 @@ def goal_cells(goal: Goal) -> dict[str, str]:
 
 
 def overhead_cells(row: Overhead) -> dict[str, str]:
-    labelled = len(row.timings) > 1
-    times = "; ".join(f"{name}: " * labelled + show_timing(timing) for name, timing in row.timings.items())
+    shown = {name: show_timing(timing) for name, timing in row.timings.items()}
+    times = "; ".join(f"{name}: {text}" if len(shown) > 1 else text for name, text in shown.items())
     return {"Overhead": row.name, "Figure": f"{row.figure:.3g} {row.unit}", "Of": row.meaning, "Times": times}
 
 

@@ -17,7 +17,8 @@ from benchmarks.contestants import Contestant, PyTorch
 from benchmarks.results import Bandwidth, Roofline
 from benchmarks.schedules import GPU_THREADS, is_cpu
 from kernelgen import te
-from kernelgen.backends.cpu.compiler import compile_for_host, work_folder
+from kernelgen.backends._tools import work_folder
+from kernelgen.backends.cpu.compiler import compile_for_host
 
 # Does some work, waits for it, and gives its amount.
 Probe = Callable[[], float]

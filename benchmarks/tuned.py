@@ -57,4 +57,4 @@ class Tuned(Kernelgen):
                 *args, target=self.target, seconds=self._seconds, log=self._log, progress=False, **options
             )
         print(result, file=sys.stderr)
-        self._note = DEFAULT_STAYS * all(kernel.speedup == 1 for kernel in result.kernels)
+        self._note = DEFAULT_STAYS if all(kernel.speedup == 1 for kernel in result.kernels) else ""

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import nd, runtime, target, te, tir
-from kernelgen._build import build, lower
+from kernelgen._build import Lowered, build, lower
 from kernelgen._runtime.device import cpu, cuda, device, devices, metal, opencl, opengl, rocm, vulkan
 from kernelgen._runtime.registry import get_global_func, register_func
 from kernelgen.errors import (
@@ -22,17 +22,20 @@ from kernelgen.errors import (
 if TYPE_CHECKING:
     from kernelgen import compat, graph, ops, rules, testing, torch, tune  # noqa: F401
     from kernelgen._autoschedule.driver import auto_schedule
-    from kernelgen._explain.page import explain
-    from kernelgen._jit.function import jit
+    from kernelgen._explain.page import Explanation, explain
+    from kernelgen._jit.function import Jitted, jit
 
 __all__ = [
     "ArgumentError",
     "CompileError",
     "DefinitionError",
     "DeviceError",
+    "Explanation",
     "FormatError",
+    "Jitted",
     "KernelgenError",
     "KernelgenWarning",
+    "Lowered",
     "ScheduleError",
     "SimulationError",
     "auto_schedule",
@@ -60,7 +63,13 @@ __all__ = [
 
 # Imported at their first use, so that `import kernelgen` stays quick.
 _LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "torch", "tune")
-_LAZY_FUNCTIONS = {"auto_schedule": "_autoschedule.driver", "explain": "_explain.page", "jit": "_jit.function"}
+_LAZY_NAMES = {
+    "auto_schedule": "_autoschedule.driver",
+    "explain": "_explain.page",
+    "Explanation": "_explain.page",
+    "jit": "_jit.function",
+    "Jitted": "_jit.function",
+}
 
 
 def __dir__() -> list[str]:
@@ -70,8 +79,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid
 
     def __getattr__(name: str) -> Any:
-        if name in _LAZY_FUNCTIONS:
-            return getattr(importlib.import_module(f"kernelgen.{_LAZY_FUNCTIONS[name]}"), name)
+        if name in _LAZY_NAMES:
+            return getattr(importlib.import_module(f"kernelgen.{_LAZY_NAMES[name]}"), name)
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'kernelgen' has no attribute {name!r}")
         return importlib.import_module(f"kernelgen.{name}")

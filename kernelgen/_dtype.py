@@ -135,10 +135,10 @@ def _round_float(value: Number, precision: int, overflow_exponent: int) -> float
 
 
 def parse_dtype(spec: object) -> DType:
-    """The type named by a string such as "float32x4", or by a NumPy type."""
+    """The type named by a string such as "float32x4", or by a type of NumPy or PyTorch."""
     if isinstance(spec, DType):
         return spec
-    name = spec.strip().lower() if isinstance(spec, str) else _numpy_name(spec)
+    name = spec.strip().lower() if isinstance(spec, str) else _library_name(spec)
     match = re.fullmatch(r"([a-z]+?\d*)(?:x(\d{1,3}))?", name)
     scalar = match and (_BY_NAME.get(match[1]) or _ALIASES.get(match[1]))
     if match and scalar and 1 <= int(match[2] or 1) <= MAX_LANES:
@@ -149,7 +149,9 @@ def parse_dtype(spec: object) -> DType:
     )
 
 
-def _numpy_name(spec: Any) -> str:
+def _library_name(spec: Any) -> str:
+    if type(spec).__module__ == "torch":
+        return str(spec).removeprefix("torch.")
     try:
         return "" if spec is None else str(np.dtype(spec).name)
     except (TypeError, ValueError):

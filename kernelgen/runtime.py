@@ -12,11 +12,12 @@ import numpy as np
 from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.module import Module, PathLike
 from kernelgen._runtime.ndarray import NDArray
+from kernelgen._runtime.timing import Timing
 from kernelgen._target.target import Target, TargetLike
 from kernelgen.backends import backend_for
 from kernelgen.errors import KernelgenError
 
-__all__ = ["Device", "Module", "NDArray", "convert", "create_shared", "enabled", "load_module"]
+__all__ = ["Device", "Module", "NDArray", "Timing", "convert", "create_shared", "enabled", "load_module"]
 
 
 def enabled(kind: TargetLike) -> bool:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import shlex
 import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelgen._runtime.cache import DiskEntry
 from kernelgen._target import processors
 from kernelgen._target.target import Target
+from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.backends.cpu.features import Processor, processor_with
 from kernelgen.backends.cpu.flags import processor_flags
 from kernelgen.errors import CompileError, DeviceError
@@ -62,8 +60,9 @@ class Compiler:
         flags = [*_KERNEL_FLAGS, *processor_flags(target)]
         # Tuned for Zen, gcc loads an operand again for each use in a full register tile, which slows a matmul by
         # a quarter. Tuning changes no instruction set.
-        is_retuned = not self.is_clang and processors.machine_of(target.attrs) == "x86_64"
-        return flags + ["-mtune=skylake"] * is_retuned
+        if not self.is_clang and processors.machine_of(target.attrs) == "x86_64":
+            flags.append("-mtune=skylake")
+        return flags
 
     def processor(self, flags: Sequence[str]) -> Processor:
         """What a processor must have, to run code that was compiled with these flags."""
@@ -77,23 +76,7 @@ class Compiler:
             return (folder / "kernels.so").read_bytes()
 
     def run(self, *words: str, folder: Path | None = None) -> str:
-        command = [*self._command, *words]
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False, cwd=folder)
-        except OSError as error:
-            raise CompileError(f"{self.name} could not be run: {error}") from None
-        if done.returncode:
-            raise CompileError(f"{shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
-        return done.stdout
-
-
-@contextlib.contextmanager
-def work_folder() -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="kernelgen-", ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
-    except OSError as error:
-        raise CompileError(f"The C compiler needs a temporary folder to work in: {error}") from None
+        return run_tool(self._command, *words, folder=folder)
 
 
 def find_compiler(chosen: str | None = None) -> Compiler:

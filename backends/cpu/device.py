@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._ir.artifact import Variant
-from kernelgen._ir.expr import Var
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.host_memory import HostMemory, aligned_empty, memory_of
-from kernelgen._runtime.scalars import carrier
+from kernelgen._runtime.scalars import struct_format
 from kernelgen._target.processors import host_machine, thread_stack_bytes
 from kernelgen._target.target import Target
 from kernelgen.backends.cpu.compiler import compile_for_host
@@ -41,10 +40,7 @@ class HostKernel(BackendKernel):
     def __init__(self, code: HostCode, kernel: Kernel) -> None:
         self._library = code.library
         self._entry: Callable[[bytes], None] = code.library.function(code.prefix + kernel.name)
-        params = [binding.param for binding in kernel.bindings]
-        codes = [np.dtype(carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params]
-        # `struct` lays the arguments out as C does.
-        self._pack = struct.Struct("".join(codes)).pack
+        self._pack = struct.Struct(struct_format(kernel)).pack
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         self._entry(self._pack(*args))

@@ -9,6 +9,7 @@ from kernelgen._target.target import Target
 
 _X86_PROCESSORS = {"generic": "x86-64", "skx": "skylake-avx512", "penryn": "core2"}
 _AARCH64_EXTENSIONS = {"neon": "simd", "fullfp16": "fp16", "fp-armv8": "fp", "rdm": "rdma", "mte": "memtag"}
+_ARM_UNITS = {"neon": "neon", "vfp4": "vfpv4"}
 
 # Whether each attribute is on, by name.
 Attributes = dict[str, bool]
@@ -20,7 +21,7 @@ def processor_flags(target: Target) -> list[str]:
     attributes = {attribute.lstrip("+-"): not attribute.startswith("-") for attribute in target.mattr}
     spell = {"x86_64": _x86, "i686": _x86, "aarch64": _aarch64, "arm": _arm}.get(machine, _other)
     # The x87 unit keeps more bits than a float has, unless it is told not to.
-    rounding = ["-fexcess-precision=standard"] * (machine == "i686")
+    rounding = ["-fexcess-precision=standard"] if machine == "i686" else []
     return spell(name, attributes) + rounding + convention_flags(target)
 
 
@@ -30,7 +31,7 @@ def convention_flags(target: Target) -> list[str]:
 
 
 def _x86(name: str, attributes: Attributes) -> list[str]:
-    return [f"-march={_X86_PROCESSORS.get(name, name)}"] * bool(name) + _switches(attributes)
+    return _option("march", _X86_PROCESSORS.get(name, name)) + _switches(attributes)
 
 
 def _aarch64(name: str, attributes: Attributes) -> list[str]:
@@ -43,16 +44,20 @@ def _aarch64(name: str, attributes: Attributes) -> list[str]:
     )
     if name and not chosen:
         return [f"-mcpu={name}{extensions}"]
-    return [f"-march=armv{max(chosen, key=float, default='8')}-a{extensions}"] + [f"-mtune={name}"] * bool(name)
+    return [f"-march=armv{max(chosen, key=float, default='8')}-a{extensions}", *_option("mtune", name)]
 
 
 def _arm(name: str, attributes: Attributes) -> list[str]:
-    units = ["neon"] * attributes.pop("neon", False) + ["vfpv4"] * attributes.pop("vfp4", False)
-    return _other(name, attributes) + [f"-mfpu={'-'.join(units)}"] * bool(units)
+    units = [unit for key, unit in _ARM_UNITS.items() if attributes.pop(key, False)]
+    return _other(name, attributes) + _option("mfpu", "-".join(units))
 
 
 def _other(name: str, attributes: Attributes) -> list[str]:
-    return [f"-mcpu={name}"] * bool(name) + _switches(attributes)
+    return _option("mcpu", name) + _switches(attributes)
+
+
+def _option(name: str, value: str) -> list[str]:
+    return [f"-{name}={value}"] if value else []
 
 
 def _switches(attributes: Attributes) -> list[str]:

@@ -25,9 +25,9 @@ class CudaBackend(Backend):
         return list_devices()
 
     def check_compiler(self, target: Target) -> str:
-        from kernelgen.backends.cuda.compiler import _find_compiler
+        from kernelgen.backends.cuda.compiler import find_compiler
 
-        return _find_compiler().identity.partition("\n")[0]
+        return find_compiler().identity.partition("\n")[0]
 
     def compile(self, source: str, target: Target) -> bytes:
         """A cubin for the target's `arch`."""

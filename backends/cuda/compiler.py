@@ -9,18 +9,16 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from kernelgen._extras import install_command
 from kernelgen.backends._rtc import RuntimeCompiler, compile_once
+from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.errors import CompileError
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
-    return compile_once(_find_compiler(), source, [f"--gpu-architecture={arch}", "--std=c++17", "--disable-warnings"])
+    return compile_once(find_compiler(), source, [f"--gpu-architecture={arch}", "--std=c++17", "--disable-warnings"])
 
 
 class Nvrtc(RuntimeCompiler):
@@ -31,30 +29,17 @@ class Nvrtc(RuntimeCompiler):
 class Nvcc:
     def __init__(self, path: str) -> None:
         self._path = path
-        self.identity = f"{path} {self._run(['--version'])}"
+        self.identity = f"{path} {run_tool([path], '--version')}"
 
     def compile(self, source: str, options: list[str]) -> bytes:
-        try:
-            with tempfile.TemporaryDirectory(prefix="kernelgen-", ignore_cleanup_errors=True) as folder:
-                file, cubin = Path(folder, "kernel.cu"), Path(folder, "kernel.cubin")
-                file.write_text(source, encoding="utf-8")
-                self._run(["--cubin", *options, "-o", str(cubin), str(file)])
-                return cubin.read_bytes()
-        except OSError as error:
-            raise CompileError(f"nvcc needs a temporary folder to work in: {error}") from None
-
-    def _run(self, words: list[str]) -> str:
-        command = [self._path, *words]
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        except OSError as error:
-            raise CompileError(f"{self._path} could not be run: {error}") from None
-        if done.returncode:
-            raise CompileError(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-        return done.stdout
+        with work_folder("nvcc") as folder:
+            file, cubin = folder / "kernel.cu", folder / "kernel.cubin"
+            file.write_text(source, encoding="utf-8")
+            run_tool([self._path], "--cubin", *options, "-o", str(cubin), str(file))
+            return cubin.read_bytes()
 
 
-def _find_compiler() -> Nvrtc | Nvcc:
+def find_compiler() -> Nvrtc | Nvcc:
     if chosen := os.environ.get("KERNELGEN_NVCC"):
         return _nvcc(shutil.which(chosen) or chosen)
     if nvrtc := _nvrtc():

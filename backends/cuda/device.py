@@ -7,29 +7,25 @@ of another stream or context.
 from __future__ import annotations
 
 import copy
-import ctypes
 import functools
-import os
 import string
 import struct
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from pycuda import driver
 
-from kernelgen._ir.expr import Var
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.host_memory import address_of
-from kernelgen._runtime.scalars import carrier
+from kernelgen._runtime.scalars import struct_format
 from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
 from kernelgen.backends.cuda import raw
 from kernelgen.backends.cuda.compiler import compile_cubin
+from kernelgen.backends.cuda.context import Context, Resource
 from kernelgen.errors import DeviceError
 
 
@@ -87,95 +83,20 @@ def _describe(handle: Any) -> DeviceInfo:
     return DeviceInfo(options["device_name"], f"{major}.{minor}", options["num-cores"], Target(options))
 
 
-def _never_destroy(value: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-class _Context:
-    """The context that is given, or else a device's primary one, retained at its first use."""
-
-    def __init__(self, handle: Any, name: str, given: Any = None) -> None:
-        self._handle, self._name = handle, name
-        self._primary, self._is_given = given, given is not None
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    @property
-    def handle(self) -> int:
-        return int((self._primary or self._retain()).handle)
-
-    def call(self, function: Callable[..., Any], *args: object) -> Any:
-        """Calls pycuda with this context current, and turns its errors into `DeviceError`."""
-        # pycuda aborts if a thread ends with a context on its stack. Ctrl-C can strike inside a
-        # context manager's methods and skip the pop, but not between these statements.
-        try:
-            primary, is_pushed = self._primary or self._retain(), True
-            try:
-                try:
-                    primary.push()
-                except driver.Error:
-                    is_pushed = False
-                    raise
-                return function(*args)
-            finally:
-                if is_pushed:
-                    driver.Context.pop()
-        except driver.Error as error:
-            raise DeviceError(f"The CUDA driver of {self._name} failed: {error}") from None
-
-    def release(self, holder: list[Any]) -> None:
-        if os.getpid() != self._pid:  # a forked child must never call the driver, even at exit
-            _never_destroy(holder)
-            return
-        try:
-            self.call(holder.clear)
-        except DeviceError:
-            if not self._is_given:
-                raise
-            _never_destroy(holder)  # the context's owner has ended it, and all that was in it
-
-    def _retain(self) -> Any:
-        with self._lock:
-            if self._primary is None:
-                self._primary = self._handle.retain_primary_context()
-                # pycuda's destructor would call cuCtxDetach, on a context that other libraries share.
-                _never_destroy(self._primary)
-            return self._primary
-
-
-class _Resource:
-    """Holds a pycuda object, and destroys it under its context, on whichever thread drops it."""
-
-    def __init__(self, context: _Context, make: Callable[..., Any], *args: object) -> None:
-        self._holder = [context.call(make, *args)]
-        weakref.finalize(self, context.release, self._holder)
-
-    @classmethod
-    def at(cls, address: int) -> _Resource:
-        """Memory that is another library's."""
-        borrowed = object.__new__(cls)
-        borrowed._holder = [address]
-        return borrowed
-
-    @property
-    def handle(self) -> Any:
-        return self._holder[0]
-
-
 # All of which any pointer is a part.
-ADDRESS_SPACE = _Resource.at(0)
+ADDRESS_SPACE = Resource.at(0)
 
 
-class _Code(_Resource):
-    def __init__(self, context: _Context, cubin: bytes) -> None:
+class _Code(Resource):
+    def __init__(self, context: Context, cubin: bytes) -> None:
         super().__init__(context, driver.module_from_buffer, cubin)
         self._context, self._cubin = context, cubin
-        self._for_streams: _Resource | None = None
+        self._for_streams: Resource | None = None
         self._lock = threading.Lock()
 
     def function_for_streams(self, name: str, dynamic_shared_bytes: int) -> Any:
         with self._lock:
-            self._for_streams = self._for_streams or _Resource(self._context, raw.Module, self._cubin)
+            self._for_streams = self._for_streams or Resource(self._context, raw.Module, self._cubin)
         return self._context.call(self._for_streams.handle.function, name, dynamic_shared_bytes)
 
 
@@ -186,18 +107,18 @@ class CudaDevice(SharingDevice):
     def __init__(self, handle: Any, context: Any = None) -> None:
         super().__init__()
         self.info = _describe(handle)
-        self._context = _Context(handle, self.info.name, context)
+        self._context = Context(handle, self.info.name, context)
 
-    def allocate(self, nbytes: int) -> _Resource:
-        return _Resource(self._context, driver.mem_alloc, nbytes)
+    def allocate(self, nbytes: int) -> Resource:
+        return Resource(self._context, driver.mem_alloc, nbytes)
 
-    def write(self, memory: _Resource, source: HostBytes) -> None:
+    def write(self, memory: Resource, source: HostBytes) -> None:
         if (stream := self.current.queue) is None:
             self._context.call(driver.memcpy_htod, int(memory.handle), source)
         else:
             self._context.call(raw.copy, "HtoD", int(memory.handle), address_of(source), source.nbytes, stream)
 
-    def read(self, memory: _Resource, destination: HostBytes) -> None:
+    def read(self, memory: Resource, destination: HostBytes) -> None:
         if (stream := self.current.queue) is None:
             self._context.call(driver.memcpy_dtoh, destination, int(memory.handle))
         else:
@@ -205,17 +126,17 @@ class CudaDevice(SharingDevice):
                 raw.copy, "DtoH", address_of(destination), int(memory.handle), destination.nbytes, stream
             )
 
-    def copy(self, destination: _Resource, source: _Resource, nbytes: int) -> None:
+    def copy(self, destination: Resource, source: Resource, nbytes: int) -> None:
         self._context.call(raw.copy, "DtoD", int(destination.handle), int(source.handle), nbytes, self.current.queue)
 
     def synchronize(self) -> None:
         self._context.call(driver.Context.synchronize)
 
-    def locate(self, memory: _Resource) -> tuple[Hashable, int]:
+    def locate(self, memory: Resource) -> tuple[Hashable, int]:
         return None, int(memory.handle)
 
-    def part(self, memory: _Resource, start: int, nbytes: int) -> _Resource:
-        return _Resource.at(int(memory.handle) + start)
+    def part(self, memory: Resource, start: int, nbytes: int) -> Resource:
+        return Resource.at(int(memory.handle) + start)
 
     def order(self, first: raw.Stream, then: raw.Stream) -> None:
         self._context.call(raw.order, first, then)
@@ -246,11 +167,9 @@ class CudaKernel(BackendKernel):
         # The dynamic shared memory of a launch, and the most that the kernel has opted in to.
         self._shared_bytes = self._room = 0
         # pycuda keeps a module loaded for as long as one of its functions lives.
-        self._function = _Resource(self._context, code.handle.get_function, kernel.name)
-        params = [binding.param for binding in kernel.bindings]
-        codes = [np.dtype(carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params]
-        self._function.handle.prepare("".join(codes))
-        self._pack = struct.Struct("".join(codes)).pack
+        self._function = Resource(self._context, code.handle.get_function, kernel.name)
+        self._function.handle.prepare(struct_format(kernel))
+        self._pack = struct.Struct(struct_format(kernel)).pack
         self._for_streams: Any = None
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
@@ -263,7 +182,7 @@ class CudaKernel(BackendKernel):
         return sized
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
-        values = [int(arg.handle) if type(arg) is _Resource else arg.item() for arg in args]
+        values = [int(arg.handle) if type(arg) is Resource else arg.item() for arg in args]
         if (stream := self._current.queue) is None:
             launch = functools.partial(self._function.handle.prepared_async_call, shared_size=self._shared_bytes)
             self._context.call(launch, grid, block, None, *values)

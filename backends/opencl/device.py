@@ -171,8 +171,10 @@ class OpenCLDevice(SharingDevice):
             handle = cl.Kernel(code, kernel.name)
             params = [binding.param for binding in kernel.bindings]
             dtypes = [carrier(param.dtype) if isinstance(param, Var) else None for param in params]
+            if kernel.dynamic_shared_bytes is not ZERO:
+                dtypes.append(None)
             # With the types known, pyopencl packs scalars several times faster.
-            handle.set_scalar_arg_dtypes(dtypes + [None] * (kernel.dynamic_shared_bytes is not ZERO))
+            handle.set_scalar_arg_dtypes(dtypes)
         return OpenCLKernel(self.queue, self.current, handle)
 
     def _build(self, program: _Program, options: str) -> _Program:

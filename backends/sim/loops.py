@@ -33,7 +33,7 @@ def accumulation(store: Store) -> tuple[np.ufunc, Expr, Expr] | None:
     old, value = Load(store.buffer, store.indices), store.value
     if not (isinstance(value, Op) and value.name in _COMMUTATIVE and old in value.args):
         return None
-    function, term = MEANINGS[value.name], value.args[value.args[0] is old]
+    function, term = MEANINGS[value.name], value.args[1] if value.args[0] is old else value.args[0]
     assert isinstance(function, np.ufunc)
     return function, old, term
 

@@ -65,7 +65,7 @@ class Blocks(Rivals):
         self.watched = {buffer for buffer in written if buffer.scope == "global" and launch.blocks > 1}
 
     def numbers(self, points: Points, buffer: Buffer) -> tuple[Value, Value]:
-        return (points[BLOCK] + 1 << self.detail_bits) + points[THREAD], np.int64(1)
+        return ((points[BLOCK] + 1) << self.detail_bits) + points[THREAD], np.int64(1)
 
     def name(self, number: int, points: Points, point: int) -> str:
         block, thread = divmod(number, 1 << self.detail_bits)
@@ -87,7 +87,8 @@ class Threads(Rivals):
 
     def pass_barrier(self, blocks: Value, covers_global: bool) -> None:
         self._least["shared"][blocks] += self._launch.threads
-        self._least["global"][blocks] += self._launch.threads * covers_global
+        if covers_global:
+            self._least["global"][blocks] += self._launch.threads
 
     def numbers(self, points: Points, buffer: Buffer) -> tuple[Value, Value]:
         least = self._least[buffer.scope][points[BLOCK_IN_BATCH]]
@@ -97,7 +98,8 @@ class Threads(Rivals):
         return self._launch.name(at(points[BLOCK], point), number % self._launch.threads)
 
     def rule(self, buffer: Buffer) -> str:
-        return f"No barrier {'that covers global memory ' * (buffer.scope == 'global')}lies between the two."
+        barrier = "barrier that covers global memory" if buffer.scope == "global" else "barrier"
+        return f"No {barrier} lies between the two."
 
 
 class Iterations(Rivals):
@@ -144,7 +146,7 @@ class Marks:
     ) -> Conflict | None:
         """Records an access by each point. `position` has an entry for every one."""
         marks, least = (numbers << _STATEMENT_BITS) + statement, least << _STATEMENT_BITS
-        grain = 1 << _STATEMENT_BITS + detail_bits
+        grain = 1 << (_STATEMENT_BITS + detail_bits)
 
         def conflict(kind: Kind, found: Value) -> Conflict | None:
             is_rival = (found >= least) & ((found ^ marks) >= grain)

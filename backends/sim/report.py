@@ -62,10 +62,12 @@ class Profile:
 
     @property
     def excess_sectors(self) -> int:
+        """The sectors of global memory that coalesced accesses would not have moved."""
         return sum(access.excess_sectors for access in self.accesses)
 
     @property
     def bank_conflicts(self) -> int:
+        """The passes through shared memory beyond the ideal."""
         return sum(access.bank_conflicts for access in self.accesses)
 
     def __repr__(self) -> str:

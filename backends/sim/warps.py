@@ -52,7 +52,7 @@ class Shuffle:
         first_thread = points[THREAD] - lane
         existing = (1 << np.minimum(self._launch.threads - first_thread, WARP_SIZE)) - 1
         named = points.inherit(self._mask).astype(np.int64) & existing
-        if (is_unnamed := named >> lane & 1 == 0).any():
+        if (is_unnamed := ((named >> lane) & 1) == 0).any():
             who = self._launch.describe(points, first(is_unnamed))
             self._referee.fail(self._stmt, f"Divergent shuffle: {who} takes part, but its mask leaves it out.")
         if (missing := named & ~present).any():

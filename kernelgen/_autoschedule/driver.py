@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -55,11 +54,10 @@ def schedule_automatically(
     s, resolved = create_schedule(outputs), resolve_target(target)
 
     def run() -> None:
-        with resolved, automatic_calls():
+        with automatic_calls():
             _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(t._buffer for t in constants))
 
-    # In a copy of the context, an interrupt cannot leave the target in force.
-    contextvars.copy_context().run(run)
+    resolved._run_in_force(run)
     return s
 
 
@@ -67,11 +65,11 @@ def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -
     """The tensors that kernels would hand to each other, scans' steps apart. It spends a new schedule to find them."""
 
     def run() -> set[Buffer]:
-        with target, automatic_calls():
+        with automatic_calls():
             roots = [group.root for group in _groups(s, Sizes(typical))[1]]
         return {buffer for root in roots if not root.is_stepped for buffer in root.tensor.op._outputs}
 
-    return contextvars.copy_context().run(run)
+    return target._run_in_force(run)
 
 
 def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:

@@ -148,7 +148,7 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
     if len({read.buffer for each in joined.units for read in (*each.reads, *each.terms)}) + 2 > limits.arrays:
         return False
     if lost and not is_serial:
-        if (before.members and not before.has_halo and len(before.tile_axes) < len(root.axes)) or before.has_halo:
+        if before.has_halo or (before.members and len(before.tile_axes) < len(root.axes)):
             return False
         keeps_rows = all(root.axes.index(a) < root.axes.index(lost[0]) for a in joined.tile_axes)
         rereads_all = unit.core is not None and not unit.is_contraction and 2 * unit.points >= root.elements

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.simplify import Simplifier
+from kernelgen._autoschedule.analysis import body_of
 from kernelgen._autoschedule.sizes import Sizes, operations_in
 from kernelgen._ir.expr import Buffer, Expr, Load, Var, is_op
 from kernelgen._ir.walk import always_evaluated, loads, postorder, substitute, variables
@@ -21,7 +22,7 @@ from kernelgen._tensor.definition import Definition
 
 # Storing an element and loading it again costs about this many operations.
 _COST_OF_STORING = 6
-_MAX_PLACES = 32
+_MAX_PLACES, _MAX_COST = 32, 1000
 # Limits on one stored stage's expression, and on the indices and conditions that pile up in it.
 _MAX_NODES, _MAX_INDEX_NODES, _MAX_CONDITIONS = 1500, 60, 3
 
@@ -46,7 +47,7 @@ def stages_to_inline(
     for plan in reversed(plans):
         if (definition := plan.definition) is None:
             continue
-        roots = (*definition.inner_expressions, *definition.outer_expressions)
+        roots = body_of(definition)
         size = sum(1 for _ in postorder(roots))
         found = list(dict.fromkeys(place for output in plan.outputs for place in places.pop(output, ())))
         may_inline = plan not in whole and definition.reduction is None and len(found) <= _MAX_PLACES
@@ -82,8 +83,9 @@ def _costs(plans: Sequence[Plan], whole: Collection[Plan]) -> dict[Buffer, int]:
             cost = operations_in(values) + sum(passed_on.get(load.buffer, 0) for load in loads(*values))
             cost += 2 * sum(is_op(node, "min", "max") and node.dtype.is_index for node in postorder(values))
             cost += max(len(loads(*values)) - 1, 0)
-            costs.update(dict.fromkeys(plan.outputs, min(cost, 1000)))
-            passed_on.update({} if plan in whole else dict.fromkeys(plan.outputs, min(cost, 1000)))
+            costs.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
+            if plan not in whole:
+                passed_on.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
     return costs
 
 

@@ -60,12 +60,12 @@ class Kernel:
 
     def _helper(self, tensor: Tensor, name: str) -> Kernel:
         """The kernel of a stage that a rule has added and leaves at the root."""
-        return Kernel(Group.of(self._analysis.prepare(tensor)), self._context, f"{self._name}.{name}", True)
+        return Kernel(Group.of(self._analysis.prepare(tensor)), self._context, f"{self._name}.{name}", is_helper=True)
 
     def _again(self) -> Kernel:
         """This kernel, after a primitive has redefined its reduction."""
         group = Group.of(self._analysis.describe(self.output, self.reduction))
-        return Kernel(group, self._context, f"{self._name}.last", True)
+        return Kernel(group, self._context, f"{self._name}.last", is_helper=True)
 
     def _with_copied_output(self) -> Kernel:
         """The same kernel with one more unit, since its output now only copies what it used to compute."""

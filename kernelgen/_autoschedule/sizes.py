@@ -49,4 +49,4 @@ def _cost(node: Expr) -> int:
         return 0
     if node.name in _SLOW_OPERATIONS:
         return 6
-    return 14 if node.name in (*LIBRARY_FUNCTIONS, "pow", "power") and node.name not in _CHEAP_FUNCTIONS else 1
+    return 14 if node.name in (*LIBRARY_FUNCTIONS, "pow") and node.name not in _CHEAP_FUNCTIONS else 1

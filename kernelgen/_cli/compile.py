@@ -9,7 +9,7 @@ from kernelgen._cli import products
 from kernelgen._cli.files import output_path, suffix_of
 from kernelgen._cli.outcome import Report
 from kernelgen._cli.subjects import Request
-from kernelgen._ir.expr import Buffer, int_value
+from kernelgen._ir.expr import Buffer, Var, int_value
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import Program
 from kernelgen._target.target import Target
@@ -36,20 +36,18 @@ def execute(options: Namespace) -> Report:
 
 
 def _parameters(program: Program) -> list[dict[str, Any]]:
-    """A scalar has no shape."""
     return [
-        {
-            "name": param.name,
-            "dtype": str(param.dtype),
-            "shape": [format_expr(n) if int_value(n) is None else int_value(n) for n in param.shape]
-            if isinstance(param, Buffer)
-            else None,
-            "is_output": param in program.outputs,
-        }
+        {"name": param.name, "dtype": str(param.dtype), "shape": _shape(param), "is_output": param in program.outputs}
         for param in program.params
     ]
 
 
+def _shape(param: Buffer | Var) -> list[int | str] | None:
+    if not isinstance(param, Buffer):
+        return None
+    return [format_expr(extent) if (fixed := int_value(extent)) is None else fixed for extent in param.shape]
+
+
 def _spelled(param: dict[str, Any]) -> str:
     shape = "" if param["shape"] is None else f"[{', '.join(map(str, param['shape']))}]"
-    return f"{'out ' * param['is_output']}{param['name']}: {param['dtype']}{shape}"
+    return f"{'out ' if param['is_output'] else ''}{param['name']}: {param['dtype']}{shape}"

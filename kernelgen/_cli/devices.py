@@ -24,7 +24,7 @@ def describe(device: Device) -> dict[str, Any]:
     target = device._target()
     limits = ("max_threads_per_block", "max_shared_memory_per_block", "warp_size")
     return {
-        "target": target.kind.name + f":{device.device_id}" * bool(device.device_id),
+        "target": f"{target.kind.name}:{device.device_id}" if device.device_id else target.kind.name,
         "kind": device.kind,
         "id": device.device_id,
         "name": processor_name() if device.kind == "cpu" else device.device_name,

@@ -27,19 +27,21 @@ def execute(options: Namespace) -> Report:
     # A name that is both means the back end.
     listed = [_extra(name) for name in extras() if not names or (name in names and name not in kinds)]
     working = [each["kind"] for each in backends if each["state"] == "ok" and each["kind"] != "sim"]
-    is_ok = (
-        all([*(b["state"] == "ok" for b in backends), *(e["installed"] for e in listed)]) if names else bool(working)
-    )
+    has_all = all(each["state"] == "ok" for each in backends) and all(each["installed"] for each in listed)
+    is_ok = has_all if names else bool(working)
     advice = [] if names or working else _first_steps()
     cache = _cache()
     about = {"version": own_version(), "python": platform.python_version(), "platform": platform.platform()}
     data = {**about, "ok": is_ok, "backends": backends, "extras": listed, "cache": cache, "advice": advice}
 
     blocks = ["kernelgen {version}, on Python {python} and {platform}".format_map(about)]
-    blocks += [_block("Back ends", _backend_rows(backends))] if backends else []
-    blocks += [_block("Extras, which are optional", list(map(_extra_row, listed)))] if listed else []
-    trouble = " cannot be written, so nothing is kept. Name another folder in KERNELGEN_CACHE_DIR."
-    blocks.append(f"Cache: {cache['folder']}" + trouble * (not cache["is_writable"]))
+    if backends:
+        blocks.append(_block("Back ends", _backend_rows(backends)))
+    if listed:
+        blocks.append(_block("Extras, which are optional", list(map(_extra_row, listed))))
+    blocks.append(f"Cache: {cache['folder']}")
+    if not cache["is_writable"]:
+        blocks[-1] += " cannot be written, so nothing is kept. Name another folder in KERNELGEN_CACHE_DIR."
     if advice:
         opening = "Source can be generated and simulated, but nothing can run it yet. Do one of these:"
         blocks.append("\n".join([opening, *(f"  {each['for']}:\n    {each['command']}" for each in advice)]))
@@ -75,11 +77,11 @@ def _backend_rows(backends: Sequence[Finding]) -> list[tuple[str, str, list[str]
     """Kinds with the same findings, such as c and llvm, share a row."""
     kinds: dict[tuple[str, ...], list[str]] = {}
     for each in backends:
-        found = [
-            *(f"Device: {name}" for name in each["devices"]),
-            *[f"Compiler: {each['compiler']}"] * bool(each["compiler"]),
-        ]
-        kinds.setdefault((each["state"], *found, *"\n".join(each["problems"]).splitlines()), []).append(each["kind"])
+        details = [f"Device: {name}" for name in each["devices"]]
+        if each["compiler"]:
+            details.append(f"Compiler: {each['compiler']}")
+        details += [line for problem in each["problems"] for line in problem.splitlines()]
+        kinds.setdefault((each["state"], *details), []).append(each["kind"])
     return [(state, ", ".join(names), lines) for (state, *lines), names in kinds.items()]
 
 

@@ -15,6 +15,7 @@ from kernelgen._runtime.ndarray import HostArray
 from kernelgen.errors import ArgumentError, FormatError
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
+_REMEDY = "Save arrays with numpy.save or numpy.savez."
 
 
 def typed_path(text: str) -> Path:
@@ -56,15 +57,14 @@ def read_arrays(path: Path) -> HostArray | dict[str, HostArray]:
     """The contents say which kind of file it is, whatever its suffix."""
     with path.open("rb") as file:
         if not (opening := file.peek(64)).startswith((_NPY, _ZIP)):
-            what = "is empty" if not opening else "is not a .npy or .npz file"
-            what = "is a pickle, and kernelgen never loads one" if opening.startswith(b"\x80") else what
-            what = "is a Git LFS pointer" if opening.startswith(b"version https://git-lfs") else what
-            raise FormatError(f"{path} {what}. Save arrays with numpy.save or numpy.savez.")
+            raise FormatError(f"{path} {_what_it_is(opening)}. {_REMEDY}")
         try:
             loaded = np.load(file if file.seekable() else io.BytesIO(file.read()), allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return _numeric(loaded, str(path))
             with loaded:
+                if any(name.endswith("/data.pkl") for name in loaded.files):
+                    raise FormatError(f"{path} is a pickle from torch.save, and kernelgen never loads one. {_REMEDY}")
                 # A Mac's archiver adds files of its own.
                 names = [name for name in loaded.files if not name.startswith("__MACOSX/")]
                 return {name: _numeric(loaded[name], f"{name!r} in {path}") for name in names}
@@ -79,11 +79,19 @@ def read_arrays(path: Path) -> HostArray | dict[str, HostArray]:
             raise FormatError(f"{path} is damaged or cut short: {error}") from None
 
 
+def _what_it_is(opening: bytes) -> str:
+    if opening.startswith(b"\x80"):
+        return "is a pickle, and kernelgen never loads one"
+    if opening.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer"
+    return "is not a .npy or .npz file" if opening else "is empty"
+
+
 def _numeric(array: object, what: str) -> HostArray:
     if not isinstance(array, np.ndarray):
-        raise FormatError(f"{what} is not an array. Save arrays with numpy.save or numpy.savez.")
+        raise FormatError(f"{what} is not an array. {_REMEDY}")
     if array.dtype.kind not in "biuf":
-        remedy = " NumPy does not record bfloat16: save it as float32." * (array.dtype.str == "|V2")
+        remedy = " NumPy does not record bfloat16: save it as float32." if array.dtype.str == "|V2" else ""
         raise FormatError(f"{what} has the dtype {array.dtype}, and not booleans, integers or floats.{remedy}")
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 

@@ -16,10 +16,8 @@ from collections.abc import Sequence
 from kernelgen._cli import parser
 from kernelgen._cli.outcome import Exit, Report, failure
 from kernelgen._origin import user_origin
+from kernelgen._printable import printable
 from kernelgen.errors import KernelgenWarning
-
-# A name in a model must not be able to steer the terminal.
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,16 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, code = failure(error)
         _say("error", message := launcher.sub("", message))
         report = Report({"error": message, "exit_code": code}, "", code)
-    text = json.dumps(report.data, indent=2, allow_nan=False) if "--json" in words else _printable(report.text)
+    text = json.dumps(report.data, indent=2, allow_nan=False) if "--json" in words else printable(report.text)
     return _print(text) or report.code
 
 
 def _say(kind: str, message: str) -> None:
-    print(f"kernelgen: {kind}: {_printable(message)}", file=sys.stderr)
-
-
-def _printable(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    print(f"kernelgen: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def _print(text: str) -> Exit:

@@ -41,8 +41,9 @@ def shortfall(requirement: str) -> str:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    numbers = re.findall(r"^[\d.]*", version)[0].split(".")
-    return tuple(int(number or 0) for number in [*numbers, *[""] * 4][:4])
+    """Four numbers, so that 3.6 equals 3.6.0."""
+    numbers = [int(number or 0) for number in re.findall(r"^[\d.]*", version)[0].split(".")]
+    return (*numbers, 0, 0, 0)[:4]
 
 
 def pip_command() -> str:

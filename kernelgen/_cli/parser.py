@@ -70,7 +70,7 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
                 return number
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number above 0")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole number' if kind is int else 'number'} above 0")
 
     return read
 
@@ -96,7 +96,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
     def command(name: str, summary: str, *examples: str, subject: str = "") -> _Parser:
         shown = "".join(f"\n  kernelgen {name} {example}" for example in examples)
-        epilog = (_VALUES + "\n") * bool(subject) + f"Examples:{shown}" * bool(examples)
+        epilog = f"Examples:{shown}" if examples else ""
+        if subject:
+            epilog = f"{_VALUES}\n{epilog}"
         made = commands[name] = group.add_parser(name, help=summary, epilog=epilog)
         made.description = f"{summary[0].upper()}{summary[1:]}."
         if subject:

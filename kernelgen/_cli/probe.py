@@ -98,7 +98,9 @@ def _examine(kind: str) -> Iterator[Finding]:
             step()
         except Exception as error:
             text = str(error) if isinstance(error, KernelgenError) else f"{type(error).__name__}: {error}"
-            text = "A small kernel failed. " * (step is run_kernel) + "\n".join(text.split("\n")[:_MOST_LINES])
+            text = "\n".join(text.split("\n")[:_MOST_LINES])
+            if step is run_kernel:
+                text = f"A small kernel failed. {text}"
             finding["problems"] = list(dict.fromkeys([*finding["problems"], text]))
     yield finding | {"state": "broken" if finding["problems"] else "ok"}
 

@@ -25,12 +25,12 @@ KINDS = {
     ".comp": "vulkan",
     ".glsl": "vulkan",
 }
-_LIBRARIES = (".so", ".dylib", ".dll")
-SUFFIXES = (*_LIBRARIES, ".o", ".html", *KINDS, ".cpp", ".txt")
+BINARY_SUFFIXES = (".so", ".dylib", ".dll", ".o")
+SUFFIXES = (*BINARY_SUFFIXES, ".html", *KINDS, ".cpp", ".txt")
 
 
 def require_tools(path: Path, target: Target, cc: str | None) -> None:
-    if suffix_of(path) not in (*_LIBRARIES, ".o"):
+    if suffix_of(path) not in BINARY_SUFFIXES:
         return
     if backend_for(target).compiles_ahead:
         require_compiler(target)
@@ -50,7 +50,7 @@ def write(module: Module, path: Path, cc: str | None = None) -> list[str]:
 
         explain(module).save(path)
         return [str(path)]
-    if suffix not in (*_LIBRARIES, ".o"):
+    if suffix not in BINARY_SUFFIXES:
         write_file(path, module.get_source().encode(errors="backslashreplace"))
         return [str(path)]
     require_tools(path, module._target, cc)
@@ -58,4 +58,5 @@ def write(module: Module, path: Path, cc: str | None = None) -> list[str]:
         module.save(path, "o", cc=cc)
     else:
         module.export_library(path, cc=cc)
-    return [str(path), *[str(path.with_suffix(".h"))] * (module._target.kind.device_kind in LAUNCHERS)]
+    has_header = module._target.kind.device_kind in LAUNCHERS
+    return [str(path), str(path.with_suffix(".h"))] if has_header else [str(path)]

@@ -53,13 +53,14 @@ def execute(options: Namespace) -> Report:
         write_arrays(output, arrays)
     outputs = [_summary(name, array) for name, array in arrays.items()]
     rows = [("OUTPUT", "TYPE", "MIN", "MEAN", "MAX", "FIRST"), *map(_row, outputs)]
-    lines, seconds = [table(rows), *[f"Wrote {output}."] * bool(output)], None
+    files = [str(output)] if output else []
+    lines, seconds = [table(rows), *(f"Wrote {file}." for file in files)], None
     if options.time:
         seconds = evaluator(again, device(request.target), 1, _REPEATS, _LEAST_MILLISECONDS)().median
         lines.append(
             f"A run takes {seconds * 1e3:.4g} ms on {request.target.kind}, as the median of {_REPEATS} timings."
         )
-    data = {"target": request.target.kind.name, "outputs": outputs, "files": [str(output)] * bool(output)}
+    data = {"target": request.target.kind.name, "outputs": outputs, "files": files}
     return Report(data | {"seconds": seconds}, "\n".join(lines))
 
 
@@ -81,10 +82,12 @@ def _call(call: Call, request: Request) -> Ran:
 def _flattened(result: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(result, NDArray | np.ndarray):
         yield name, result
-    elif isinstance(result, Mapping | tuple | list):
-        is_named = isinstance(result, Mapping)
-        for key, item in result.items() if isinstance(result, Mapping) else enumerate(result):
-            yield from _flattened(item, f"{name}.{key}" if name else str(key) * is_named)
+    elif isinstance(result, Mapping):
+        for key, item in result.items():
+            yield from _flattened(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(result, tuple | list):
+        for position, item in enumerate(result):
+            yield from _flattened(item, f"{name}.{position}" if name else "")
 
 
 def _run_model(subject: Network | Module, request: Request, names: Sequence[str]) -> Ran:
@@ -139,6 +142,8 @@ def _row(output: Mapping[str, Any]) -> tuple[str, ...]:
     def shown(value: object) -> str:
         return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
-    first = " ".join(map(shown, output["first"])) + " ..." * (math.prod(output["shape"]) > _FIRST_VALUES)
+    first = " ".join(map(shown, output["first"]))
+    if math.prod(output["shape"]) > _FIRST_VALUES:
+        first += " ..."
     spread = (shown(output[key]) for key in ("min", "mean", "max"))
     return output["name"], f"{output['dtype']}{output['shape']}", *spread, first

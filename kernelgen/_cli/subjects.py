@@ -18,6 +18,7 @@ from kernelgen._autoschedule.driver import auto_schedule
 from kernelgen._build import Lowered, _generate, build, lower
 from kernelgen._cli import scripts
 from kernelgen._cli.files import input_path, suffix_of, typed_path
+from kernelgen._cli.products import BINARY_SUFFIXES
 from kernelgen._cli.targets import HOST, parse_target
 from kernelgen._cli.values import Given, Shape, assign, parse_values
 from kernelgen._export.container import is_sealed
@@ -29,7 +30,7 @@ from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, FormatError
 
-_LIBRARY_SUFFIXES = (".so", ".dylib", ".dll", ".o")
+_PYTORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".safetensors")
 # A binary ONNX model opens with its version, which is field 1.
 _ONNX_OPENING = b"\x08"
 
@@ -96,12 +97,15 @@ class Request:
         with self.path.open("rb") as file:
             opening = file.read(1)
             file.seek(max(self.path.stat().st_size - 32, 0))
-            is_library = is_sealed(file.read()) or suffix_of(self.path) in _LIBRARY_SUFFIXES
+            is_library = is_sealed(file.read()) or suffix_of(self.path) in BINARY_SUFFIXES
         if is_library:
             return self._built(runtime.load_module(self.path))
         if opening == _ONNX_OPENING or suffix_of(self.path).startswith((".onnx", ".pb", ".textproto", ".prototxt")):
             return self._from_onnx()
-        raise FormatError(f"{self.path} is not a Python file, an ONNX model or a library that kernelgen wrote.")
+        message = f"{self.path} is not a Python file, an ONNX model or a library that kernelgen wrote."
+        if suffix_of(self.path) in _PYTORCH_SUFFIXES:
+            message += " Export a PyTorch model with torch.onnx.export."
+        raise FormatError(message)
 
     def module(self, subject: Subject) -> Module:
         if isinstance(subject, Network):

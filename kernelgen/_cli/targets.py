@@ -21,7 +21,8 @@ def parse_target(text: str | None) -> Target | None:
         return Target(text)
     kind, number = found[1].lower(), int(found[2] or found[3] or 0)
     kind = {"cpu": "c", "hip": "rocm"}.get(kind, kind)
-    return Target(kind + f" -from_device={number}" * bool(number) + (found[4] or "").rstrip())
+    options = (found[4] or "").rstrip()
+    return Target(f"{kind} -from_device={number}{options}" if number else kind + options)
 
 
 def require_compiler(target: Target) -> None:

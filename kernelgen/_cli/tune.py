@@ -35,9 +35,9 @@ def execute(options: Namespace) -> Report:
         settings |= {"target": request.target, "params": subject.params, "sizes": request.typical}
     elif isinstance(subject, Call):
         args = [subject.function, *subject.args]
-        settings |= {"kwargs": subject.kwargs} | (
-            {} if isinstance(subject.function, Jitted) else {"target": request.target}
-        )
+        settings["kwargs"] = subject.kwargs
+        if not isinstance(subject.function, Jitted):
+            settings["target"] = request.target
     else:
         raise ArgumentError(
             f"{request.name or request.path} has its schedule already. Tune a jitted function, a template or a model."
@@ -53,6 +53,5 @@ def execute(options: Namespace) -> Report:
     ]
     data = {"log": str(log), "device": result.device, "speedup": result.speedup, "kernels": kernels}
     data |= {"trials": len(result.trials), "failures": dict(result.failures), "untimed": result.untimed}
-    return Report(
-        data, f"{result}\n" * (not has_bar) + f"To use the results, give compile or run --log {shlex.quote(str(log))}"
-    )
+    advice = f"To use the results, give compile or run --log {shlex.quote(str(log))}"
+    return Report(data, advice if has_bar else f"{result}\n{advice}")

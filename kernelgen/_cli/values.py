@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import re
 import warnings
@@ -69,7 +70,9 @@ def assign(given: Sequence[Given], names: Sequence[str], others: Sequence[str] =
         elif each.is_from_archive:
             warnings.warn(f"{each.name!r} in {each.file} is not an input, and is left out.", KernelgenWarning, 1)
         elif each.name is not None:
-            raise ArgumentError(f"There is no input {each.name!r}. The inputs are {listed}.")
+            close = difflib.get_close_matches(each.name, [*names, *others], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ArgumentError(f"There is no input {each.name!r}. The inputs are {listed}.{hint}")
     unnamed, left = [each.value for each in given if each.name is None], [n for n in names if n not in found]
     if len(unnamed) > len(left):
         raise ArgumentError(f"There are {len(unnamed) - len(left)} values too many. The inputs are {listed}.")

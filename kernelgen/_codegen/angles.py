@@ -6,7 +6,8 @@ import functools
 import math
 
 from kernelgen._codegen.coefficients import TWO_OVER_PI
-from kernelgen._codegen.elementary import LARGEST_ANGLE, Value, nearest, sine_in
+from kernelgen._codegen.elementary import LARGEST_ANGLE, nearest, sine_in
+from kernelgen._codegen.formulas import Value
 from kernelgen._codegen.helpers import unsigned
 from kernelgen._dtype import UINT32
 
@@ -60,7 +61,7 @@ def _turns(size: Value) -> list[Value]:
     the integer is multiplied by those that follow.
     """
     bits, unit, count = size.bits(), 2**size.fraction_bits, 3 * size.dtype.bits // _DIGIT_BITS
-    integer = (bits & unit - 1) | unit
+    integer = (bits & (unit - 1)) | unit
     factors = [(integer >> shift).cast(UINT32) & _DIGIT_MASK for shift in range(0, size.dtype.bits, _DIGIT_BITS)]
     ahead = 8 * _LEADING_BYTES - 2 - size.fraction_bits
     words = _window((bits >> size.fraction_bits).cast(UINT32) - (size.bias - ahead), count // 2, size.bias + ahead)
@@ -79,7 +80,8 @@ def _window(start: Value, count: int, last_start: int) -> list[Value]:
     table, steps = bytes(_LEADING_BYTES) + TWO_OVER_PI, (last_start // 32).bit_length()
     words = [start.like(int.from_bytes(table[4 * k : 4 * k + 4])) for k in range(count + 2**steps)]
     for step in (2**power for power in reversed(range(steps))):
-        is_shifted = (start & 32 * step).differs(0)
+        is_shifted = (start & (32 * step)).differs(0)
         words = [word.where(is_shifted, later) for word, later in zip(words, words[step:], strict=False)]
     shift = start & 31
-    return [words[k] << shift | words[k + 1] >> 1 >> 31 - shift for k in range(count)]
+    # Two shifts to the right, since one by 32 is undefined.
+    return [(words[k] << shift) | (words[k + 1] >> 1 >> (31 - shift)) for k in range(count)]

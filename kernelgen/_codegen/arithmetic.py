@@ -89,8 +89,10 @@ class Arithmetic:
         dtype = self._index_type.with_lanes(node.dtype.lanes) if node.dtype.is_index else node.dtype
         if isinstance(node, Var):
             return Var(node.name, dtype) if node.dtype.is_index else node
-        if isinstance(node, Const | Fault):
-            return Const(node.value, dtype) if isinstance(node, Const) else node
+        if isinstance(node, Const):
+            return Const(node.value, dtype)
+        if isinstance(node, Fault):
+            return node
         if not isinstance(node, Op):
             return rebuild(node, args)
         if not self._capabilities.has_c_library and (spelled := library.operator(node, args)):
@@ -184,5 +186,6 @@ def _integer_operation(name: str, dtype: DType, args: list[Expr]) -> Expr | None
     if name in ("popcount", "clz") and dtype.lanes == 1:
         wide = DType("uint", max(dtype.bits, 32))
         count = Op(name, wide, make.cast(make.cast(first, unsigned(dtype)), wide))
-        return make.cast(make.op("sub", count, (wide.bits - dtype.bits) * (name == "clz")), dtype)
+        added_zeros = wide.bits - dtype.bits if name == "clz" else 0
+        return make.cast(make.op("sub", count, added_zeros), dtype)
     return None

@@ -139,9 +139,9 @@ class _Array:
         expected = atomic.expected and make.cast(atomic.expected, dtype)
         indices, value = (self._position(atomic.indices[0]),), make.cast(atomic.value, dtype)
         on_view = Atomic(atomic.operation, self.view, indices, value, old, atomic.origin, expected)
-        return (
-            (on_view, Let(result, make.cast(old, result.dtype))) if result and old and old is not result else (on_view,)
-        )
+        if result is None or old is None or old is result:
+            return (on_view,)
+        return on_view, Let(result, make.cast(old, result.dtype))
 
     def _pieces(self, index: Expr) -> list[tuple[Expr, int]]:
         """Cuts an access, which is aligned to its own size, where it leaves an element of the view."""

@@ -30,10 +30,10 @@ from kernelgen._lower.unroll import trip_count
 # A larger array cannot live in registers.
 LARGE_BYTES = 2048
 # About as many stores as it takes to fill a register tile.
-_TILE_STORES = 8
+TILE_STORES = 8
 
 
-def vector_stores(body: Body, lanes: int) -> int:
+def _vector_stores(body: Body, lanes: int) -> int:
     """How many stores a compiler sees, once loops are unrolled and turned into vectors."""
     total = 0
     for stmt in body:
@@ -41,7 +41,7 @@ def vector_stores(body: Body, lanes: int) -> int:
         copies = count if isinstance(stmt, For) and stmt.kind == "unrolled" else 1
         if isinstance(stmt, For) and stmt.kind in VECTOR_KINDS and count <= 8 * lanes:
             copies = -(-count // lanes)
-        total += isinstance(stmt, Store) + copies * vector_stores(inner_statements(stmt), lanes)
+        total += isinstance(stmt, Store) + copies * _vector_stores(inner_statements(stmt), lanes)
     return total
 
 
@@ -52,7 +52,7 @@ def has_register_tile(body: Body, lanes: int) -> bool:
 
 def _is_tile(loop: For, lanes: int) -> bool:
     has_vectors = any(isinstance(stmt, For) and stmt.kind in VECTOR_KINDS for stmt in statements(loop.body))
-    return has_vectors and vector_stores((loop,), lanes) >= _TILE_STORES
+    return has_vectors and _vector_stores((loop,), lanes) >= TILE_STORES
 
 
 def rolled(body: Body, lanes: int) -> Body:

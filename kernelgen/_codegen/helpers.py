@@ -150,9 +150,9 @@ def next_after(a: Expr, b: Expr, widen: Callable[[Expr], Expr], infinity: int) -
     x, y = widen(a), widen(b)
     grows = op("eq", op("lt", x, y), op("gt", x, 0))
     step = select(grows, op("add", a, 1), op("sub", a, 1))
-    step = select(op("eq", x, 0), op("bit_or", op("bit_and", b, 1 << a.dtype.bits - 1), 1), step)
+    step = select(op("eq", x, 0), op("bit_or", op("bit_and", b, 1 << (a.dtype.bits - 1)), 1), step)
     is_nan = op("or", op("ne", x, x), op("ne", y, y))
-    return select(is_nan, constant(infinity | infinity >> 1, a.dtype), select(op("eq", x, y), b, step))
+    return select(is_nan, constant(infinity | (infinity >> 1), a.dtype), select(op("eq", x, y), b, step))
 
 
 # By operation: the name that the helper has in source, and its definition, whose result may follow statements.

@@ -1,10 +1,11 @@
-"""Turns each `vectorize` and `unroll` that cannot be honoured into a plain loop, and says why."""
+"""Settles the kinds of loops. A `vectorize` or an `unroll` that cannot be honoured gives a plain loop, and says why."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
 
+from kernelgen._codegen.edges import TILE_STORES
 from kernelgen._codegen.storage import size_in_bytes
 from kernelgen._ir.expr import Buffer, Load
 from kernelgen._ir.program import Kernel
@@ -42,7 +43,9 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
             return (stmt,)
         inside = list(statements(stmt.body))
         stores = [each for each in inside if isinstance(each, Store)]
-        has_tile = len(stores) >= 8 or any(isinstance(each, For) and each.kind == "unrolled" for each in inside)
+        has_tile = len(stores) >= TILE_STORES or any(
+            isinstance(each, For) and each.kind == "unrolled" for each in inside
+        )
         # Unrolling is what lets a small array that the loop indexes live in registers.
         is_index = any(
             access.buffer.scope == "local" and size_in_bytes(access.buffer) <= _MAX_WIDENED_BYTES

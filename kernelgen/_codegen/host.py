@@ -7,25 +7,22 @@ what a thread keeps across a barrier gets one more dimension.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kernelgen._arith.poly import is_invariant
+from kernelgen._codegen.launch import linear_index
 from kernelgen._codegen.storage import Owners
-from kernelgen._codegen.thread_reduce import linear_index
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Load, Var
 from kernelgen._ir.program import GRID_TAGS, Kernel, LaunchAxis
-from kernelgen._ir.stmt import Allocate, Barrier, Body, For, Let, Single, Stmt, Store, Team, is_parallel
+from kernelgen._ir.stmt import Allocate, Barrier, Body, For, Stmt, Store, is_parallel
 from kernelgen._ir.walk import (
     allocations,
     bound_variable,
-    inner_statements,
     map_statements,
-    own_expressions,
     relocate,
-    statements,
     substitute,
     substitute_in,
     synchronizes,
@@ -51,12 +48,11 @@ def run_as_loops(kernel: Kernel) -> Kernel:
         )
         body = (For(block, make.ZERO, make.product(extents), body, "parallel", blocks[0].origin),)
     # All memory is alike here, so any buffer that is too large for the stack may leave it.
-    moved = {a.buffer: Buffer(a.buffer.name, a.buffer.dtype, a.buffer.shape, "local", True) for a in allocations(body)}
+    moved = {
+        a.buffer: Buffer(a.buffer.name, a.buffer.dtype, a.buffer.shape, "local", may_spill=True)
+        for a in allocations(body)
+    }
     return replace(kernel, axes=(), body=_one_level_of_parallelism(relocate(body, moved, lambda _, indices: indices)))
-
-
-def _runs(body: Sequence[Stmt], test: Callable[[Stmt], bool]) -> list[tuple[bool, Body]]:
-    return [(passes, tuple(run)) for passes, run in itertools.groupby(body, test)]
 
 
 def _thread_loops(body: Body, threads: Sequence[LaunchAxis]) -> Body:
@@ -76,7 +72,8 @@ def _thread_loops(body: Body, threads: Sequence[LaunchAxis]) -> Body:
         stmts = relocate(stmts, copies, lambda _, indices: [thread, *indices])
         result: list[Stmt] = [stmt for stmt in stmts if isinstance(stmt, Allocate)]
         rest = [stmt for stmt in stmts if not isinstance(stmt, Allocate)]
-        for waits, run in _runs(rest, lambda stmt: synchronizes((stmt,))):
+        for waits, group in itertools.groupby(rest, lambda stmt: synchronizes((stmt,))):
+            run = tuple(group)
             result += [with_bodies(uniform(stmt), split) for stmt in run] if waits else as_loop(run)
         return tuple(result)
 
@@ -85,11 +82,8 @@ def _thread_loops(body: Body, threads: Sequence[LaunchAxis]) -> Body:
         stmt = with_expressions(stmt, lambda expr: substitute(expr, {axis.var: make.ZERO for axis in threads}))
         return replace(stmt, kind="serial") if isinstance(stmt, For) and stmt.kind == "vectorized" else stmt
 
-    return (
-        split(body)
-        if synchronizes(body) or any(a.buffer.scope == "shared" for a in allocations(body))
-        else as_loop(body)
-    )
+    cooperates = synchronizes(body) or any(a.buffer.scope == "shared" for a in allocations(body))
+    return split(body) if cooperates else as_loop(body)
 
 
 def _store_variables(body: Body, axis: LaunchAxis) -> Body:
@@ -145,43 +139,7 @@ def own_spills(kernel: Kernel, spilled: Collection[Buffer]) -> tuple[Kernel, Own
             make.op("add", loop.start, make.op("floordiv", make.op("mul", extent, make.op("add", piece, k)), pieces))
             for k in (0, 1)
         )
-        return [
-            For(
-                piece,
-                make.ZERO,
-                pieces,
-                (replace(loop, start=start, stop=stop, kind="serial"),),
-                loop.kind,
-                loop.origin,
-            )
-        ]
+        part = replace(loop, start=start, stop=stop, kind="serial")
+        return [For(piece, make.ZERO, pieces, (part,), loop.kind, loop.origin)]
 
     return replace(kernel, body=map_statements(kernel.body, cut)) if owners else kernel, owners
-
-
-def form_team(kernel: Kernel) -> Kernel:
-    """Starts the threads once, and not at every parallel loop. They wait for each other after each."""
-    declarations: dict[Buffer, Allocate] = {}
-
-    def has_parallel_loop(stmt: Stmt) -> bool:
-        return any(map(is_parallel, statements((stmt,))))
-
-    def is_shareable(body: Body) -> bool:
-        """Whether every thread can follow the control flow without reading what another may be writing."""
-        control = [stmt for stmt in body if isinstance(stmt, Let) or has_parallel_loop(stmt)]
-        return all(expr.is_pure for stmt in control for expr in own_expressions(stmt)) and all(
-            is_parallel(stmt) or is_shareable(inner_statements(stmt)) for stmt in control
-        )
-
-    def share(body: Body) -> Body:
-        declarations.update({stmt.buffer: stmt for stmt in body if isinstance(stmt, Allocate)})
-        result: list[Stmt] = []
-        rest = [stmt for stmt in body if not isinstance(stmt, Allocate)]
-        for is_shared, run in _runs(rest, lambda stmt: isinstance(stmt, Let) or has_parallel_loop(stmt)):
-            result += [s if is_parallel(s) else with_bodies(s, share) for s in run] if is_shared else [Single(run)]
-        return tuple(result)
-
-    if not (kernel.has_team and any(map(has_parallel_loop, kernel.body)) and is_shareable(kernel.body)):
-        return kernel
-    team = Team(share(kernel.body))
-    return replace(kernel, body=(*declarations.values(), team))

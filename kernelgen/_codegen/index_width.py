@@ -31,9 +31,9 @@ def index_bounds(kernel: Kernel, facts: Facts, repeats: Iterable[Repeat]) -> lis
         if isinstance(stmt, For):
             finder.loops[stmt.var] = _reach(stmt), known
         roots = own_expressions(stmt)
-        for expr in (
-            (Load(stmt.buffer, stmt.indices), *roots[len(stmt.indices) :]) if isinstance(stmt, Access) else roots
-        ):
+        if isinstance(stmt, Access):
+            roots = (Load(stmt.buffer, stmt.indices), *roots[len(stmt.indices) :])
+        for expr in roots:
             finder.visit(expr, known)
     return list(finder.found)
 
@@ -95,7 +95,7 @@ class _Magnitudes:
         low, high = facts.interval(node)
         is_data = is_op(node, "cast") and not (isinstance(node.args[0], Var) and node.args[0].is_from_host)
         if math.isfinite(high - low) and (is_data or max(-low - 1, high) < MAX_NARROW_INDEX // 2 or not node.args):
-            return make.index(int(max(-low - is_data, high)))
+            return make.index(int(max(-low - 1 if is_data else -low, high)))
         if node in self.loops:
             return (yield self.loops[node])
         if is_op(node, "cast"):
@@ -104,12 +104,10 @@ class _Magnitudes:
         for arg in node.args[-2:]:
             parts.append((yield arg, facts))
         if is_op(node, "floordiv"):
-            return make.ceildiv(
-                parts[0],
-                max(1, int(min(facts.interval(node.args[1])[0], MAX_NARROW_INDEX)))
-                if facts.positive(node.args[1])
-                else 1,
-            )
+            least_divisor = facts.interval(node.args[1])[0] if facts.positive(node.args[1]) else 1
+            return make.ceildiv(parts[0], int(max(1, min(least_divisor, MAX_NARROW_INDEX))))
         if is_op(node, "floormod"):
             return parts[1]
-        return make.op("mul" if is_op(node, "mul") else "min" if is_op(node, "min") and low >= 0 else "max", *parts)
+        if is_op(node, "mul"):
+            return make.op("mul", *parts)
+        return make.op("min" if is_op(node, "min") and low >= 0 else "max", *parts)

@@ -1,4 +1,4 @@
-"""Spreads a kernel's parallel loops over blocks.
+"""A kernel's launch axes: numbers them, and spreads parallel loops over blocks.
 
 Only the loops of the kernel's own stage are spread. A stage that is attached inside them belongs to
 one block, so its parallel loops run in order.
@@ -6,6 +6,7 @@ one block, so its parallel loops run in order.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgen._arith.facts import Facts
@@ -18,6 +19,12 @@ from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, LaunchAxis
 from kernelgen._ir.stmt import PARALLEL_KINDS, Body, For, Stmt
 from kernelgen._ir.walk import map_statements, statements, substitute_in, written_buffers
 from kernelgen._target.capabilities import Capabilities
+
+
+def linear_index(axes: Sequence[LaunchAxis]) -> tuple[Expr, Expr]:
+    """A number for each point of some launch axes, x running fastest, and how many there are."""
+    extents = [axis.extent for axis in reversed(axes)]
+    return make.flatten([axis.var for axis in reversed(axes)], extents), make.product(extents)
 
 
 def spread_parallel_loops(kernel: Kernel, facts: Facts, capabilities: Capabilities) -> Kernel:

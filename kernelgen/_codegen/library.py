@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelgen._codegen import angles, elementary
-from kernelgen._codegen.elementary import LOG2_E, Value, in_domain, nearest, power_of_two, scaled, small_exp_less_one
+from kernelgen._codegen.elementary import LOG2_E, in_domain, nearest, power_of_two, scaled, small_exp_less_one
+from kernelgen._codegen.formulas import Value, on_values
 from kernelgen._codegen.helpers import EXACT, Helper, next_after, unsigned
 from kernelgen._dtype import INT32, DType
 from kernelgen._ir import make
@@ -156,7 +157,7 @@ def _next_after(x: Value, y: Value) -> Value:
 
 def _head(x: Value) -> Value:
     """So few leading bits that the product of two heads is exact."""
-    bits: Value = x.bits() & 2**x.dtype.bits - 2 ** (x.fraction_bits // 2 + 1)
+    bits: Value = x.bits() & (2**x.dtype.bits - 2 ** (x.fraction_bits // 2 + 1))
     return bits.as_float()
 
 
@@ -249,7 +250,7 @@ def helper(name: str, dtype: DType) -> Helper | None:
     if name == "fmod":
         return "remainder", _fmod
     if name in ("ceil", "trunc", "rint") and dtype.bits == 64:
-        return elementary.on_values(name, functools.partial(_rounded, name))
+        return on_values(name, functools.partial(_rounded, name))
     if name in _FUNCTIONS:
-        return elementary.on_values(*_FUNCTIONS[name])
+        return on_values(*_FUNCTIONS[name])
     return None if name == "abs" else elementary.helper(name, dtype, has_float64=False)

@@ -56,14 +56,14 @@ def check_launch(kernel: Kernel, facts: Facts, capabilities: Capabilities) -> It
         if condition is make.FALSE:
             raise refuse(origin, f"{what}{format_expr(value)}{excess}", remedy)
         # What changes from one step of a loop on the host to the next is left to the driver.
-        if condition is not make.TRUE and not any(var.dtype.is_index for var in variables(condition)):
-            is_launched = make.all_of(
-                part for part in make.conjuncts(kernel.condition) if not any(v.dtype.is_index for v in variables(part))
-            )
-            yield Check(
-                make.op("or", make.op("not", is_launched), condition),
-                (origin.explain(what), value, f"{excess} {remedy}"),
-            )
+        if condition is not make.TRUE and _is_fixed_for_a_call(condition):
+            is_launched = make.all_of(filter(_is_fixed_for_a_call, make.conjuncts(kernel.condition)))
+            message = (origin.explain(what), value, f"{excess} {remedy}")
+            yield Check(make.op("or", make.op("not", is_launched), condition), message)
+
+
+def _is_fixed_for_a_call(condition: Expr) -> bool:
+    return not any(var.dtype.is_index for var in variables(condition))
 
 
 def check_memory(kernel: Kernel, capabilities: Capabilities) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from kernelgen._dtype import BOOL, INT32, DType
 from kernelgen._ir import make
-from kernelgen._ir.expr import Call, Expr, Function, Op
+from kernelgen._ir.expr import Call, Expr, Function, Op, int_value
 from kernelgen._ir.operations import COMPARISONS
 from kernelgen._ir.walk import convert, map_expressions
 
@@ -35,9 +35,7 @@ class Masks:
             return node.with_args(args)
         first, lanes = args[0], node.dtype.lanes
         if node.name == "lane":
-            return Op(
-                "ne", BOOL, make.lane(first, int(getattr(args[1], "value", 0))), make.constant(0, first.dtype.scalar)
-            )
+            return Op("ne", BOOL, make.lane(first, int_value(args[1]) or 0), make.constant(0, first.dtype.scalar))
         if node.name in ("broadcast", "pack"):
             return Op(node.name, INT32.with_lanes(lanes), *(make.op("neg", make.cast(arg, INT32)) for arg in args))
         if node.name == "cast":

@@ -51,12 +51,27 @@ def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: 
     threads = tuple((axis.var, make.ZERO, axis.extent) for axis in kernel.thread_axes)
     copies = min(_MAX_COPIES, 1 + _MAX_ADDED_NODES // max(nodes, 1))
     partitioner = _Partitioner(threads, simplify, _may_copy_barriers(kernel, capabilities), capabilities)
-    # A large array is declared once: a compiler may give each declaration its own room on the stack.
-    large = [
-        a for a in allocations(kernel.body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > edges.LARGE_BYTES
-    ]
+    body, large = _without_large_arrays(kernel.body)
+    body = partitioner.branch(body, facts, (), copies)
+    return replace(kernel, body=_declared_once(body, large, kernel.body))
+
+
+def _without_large_arrays(body: Body) -> tuple[Body, list[Allocate]]:
+    """Takes out their declarations, since a compiler may give each copy of one its own room on the stack."""
+    large = [a for a in allocations(body) if a.buffer.scope == "local" and size_in_bytes(a.buffer) > edges.LARGE_BYTES]
     buffers = {allocation.buffer for allocation in large}
-    per_iteration = {a.buffer for loop in statements(kernel.body) if is_parallel(loop) for a in allocations((loop,))}
+
+    def drop(stmt: Stmt) -> list[Stmt]:
+        return [] if isinstance(stmt, Allocate) and stmt.buffer in buffers else [stmt]
+
+    return map_statements(body, drop) if large else body, large
+
+
+def _declared_once(body: Body, large: list[Allocate], original: Body) -> Body:
+    """Puts each declaration first in the kernel, or first in the parallel loop that it was in."""
+    if not large:
+        return body
+    per_iteration = {a.buffer for loop in statements(original) if is_parallel(loop) for a in allocations((loop,))}
 
     def declare(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, For) or not is_parallel(stmt):
@@ -64,17 +79,7 @@ def partition(kernel: Kernel, facts: Facts, simplify: Simplifier, capabilities: 
         used = per_iteration.intersection(used_buffers(stmt.body))
         return [replace(stmt, body=(*(a for a in large if a.buffer in used), *stmt.body))]
 
-    body = (
-        map_statements(
-            kernel.body, lambda stmt: [] if isinstance(stmt, Allocate) and stmt.buffer in buffers else [stmt]
-        )
-        if large
-        else kernel.body
-    )
-    body = partitioner.branch(body, facts, (), copies)
-    if large:
-        body = (*(a for a in large if a.buffer not in per_iteration), *map_statements(body, declare))
-    return replace(kernel, body=body)
+    return (*(a for a in large if a.buffer not in per_iteration), *map_statements(body, declare))
 
 
 def _may_copy_barriers(kernel: Kernel, capabilities: Capabilities) -> bool:
@@ -112,8 +117,8 @@ class _Partitioner:
         middle, edge = self._simplify.body(body, fast), self._simplify.body(body, slow)
         if self._is_cpu and interior.tests_in(edge) and (short := edges.rolled(edge, self._width)) is not edge:
             edge, share = short, 1
-        sides = [(middle, fast, lanes, copies - share), (edge, slow, lanes, share)]
-        return (If(condition, *(self._inside(*side) for side in sides)),)
+        then, otherwise = self._inside(middle, fast, lanes, copies - share), self._inside(edge, slow, lanes, share)
+        return (If(condition, then, otherwise),)
 
     def _goes_nest_by_nest(self, body: Body) -> bool:
         if not (self._is_cpu and edges.has_register_tile(body, self._width)):
@@ -149,14 +154,10 @@ class _Partitioner:
     def _loop(self, loop: For, facts: Facts, lanes: tuple[Range, ...], copies: int) -> Body:
         inside = inner_facts(loop, facts)[0]
         if loop.kind in VECTOR_KINDS:
-            return (
-                replace(
-                    loop, body=self._inside(loop.body, inside, (*lanes, (loop.var, loop.start, loop.stop)), copies)
-                ),
-            )
-        pieces = (
-            self._cut(loop, facts, lanes) if loop.kind == "serial" and not self._goes_nest_by_nest(loop.body) else []
-        )
+            lanes = (*lanes, (loop.var, loop.start, loop.stop))
+            return (replace(loop, body=self._inside(loop.body, inside, lanes, copies)),)
+        may_cut = loop.kind == "serial" and not self._goes_nest_by_nest(loop.body)
+        pieces = self._cut(loop, facts, lanes) if may_cut else []
         if not 2 <= len(pieces) <= copies:
             return (replace(loop, body=self.branch(loop.body, inside, lanes, copies)),)
         result: list[Stmt] = []
@@ -180,16 +181,18 @@ class _Partitioner:
             if first or last:
                 start, stop = make.op("max", start, first or start), make.op("min", stop, last or stop)
                 conditions.append(condition)
-        start = self._simplify(make.op("min", start, loop.stop), facts) if start is not loop.start else start
-        start = self._simplify(
-            start if facts.nonnegative(Poly.of(start) - loop.start) else make.op("max", start, loop.start), facts
-        )
-        stop = self._simplify(make.op("max", stop, start), facts) if stop is not loop.stop else stop
-        if (
-            not conditions
-            or facts.nonnegative(Poly.of(start) - stop)
-            or any(mentions(e, {v for v, _, _ in lanes}) for e in (start, stop))
-        ):
+        if not conditions:
+            return []
+        # The interior must lie within the loop, even where it is empty.
+        if start is not loop.start:
+            start = self._simplify(make.op("min", start, loop.stop), facts)
+        if not facts.nonnegative(Poly.of(start) - loop.start):
+            start = make.op("max", start, loop.start)
+        start = self._simplify(start, facts)
+        if stop is not loop.stop:
+            stop = self._simplify(make.op("max", stop, start), facts)
+        differs_by_lane = any(mentions(end, {var for var, _, _ in lanes}) for end in (start, stop))
+        if differs_by_lane or facts.nonnegative(Poly.of(start) - stop):
             return []
         pieces = [(loop.start, start, make.TRUE), (start, stop, make.all_of(conditions)), (stop, loop.stop, make.TRUE)]
         return [piece for piece in pieces if not facts.nonnegative(Poly.of(piece[0]) - piece[1])]

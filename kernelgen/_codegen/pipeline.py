@@ -23,9 +23,11 @@ from kernelgen._codegen.panels import prefetch_panels
 from kernelgen._codegen.partition import partition
 from kernelgen._codegen.representation import represent
 from kernelgen._codegen.sequence import Sequencer
+from kernelgen._codegen.team import form_team
 from kernelgen._codegen.tensor_cores import use_tensor_cores
 from kernelgen._codegen.thread_reduce import expand_thread_reductions
 from kernelgen._codegen.vectorize import vectorize
+from kernelgen._codegen.workspaces import share_workspaces
 from kernelgen._dtype import INT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Fault, is_op
@@ -57,7 +59,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
             kernel, owners = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
         kernel = after("settle hints", settle_hints(kernel, owners, capabilities))
         kernel, added = storage.spill(kernel, owners)
-        after("spill", kernel)
+        kernel = after("spill", kernel)
         kernel = after("use tensor cores", use_tensor_cores(kernel, facts, capabilities))
         kernel = after("overlap fills", overlap.overlap_fills(kernel, capabilities))
         checks += limits.check_launch(kernel, facts, capabilities)
@@ -87,8 +89,8 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel, capabilities))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))
         kernel = after("keep loops rolled", keep_rolled(kernel, capabilities))
-        kernels.append(kernel if capabilities.has_blocks else after("form a team", host.form_team(kernel)))
-    program = storage.share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))
+        kernels.append(kernel if capabilities.has_blocks else after("form a team", form_team(kernel)))
+    program = share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))
     return program, index_width.largest(bounds, facts)
 
 

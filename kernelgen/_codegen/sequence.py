@@ -160,9 +160,8 @@ class _Statement:
         for node in self._order:
             may_trap = is_op(node, "truncdiv", "truncmod") and not isinstance(node.args[1], Const)
             may_overflow = is_op(node, "add", "sub", "mul", "neg") and node.dtype.kind == "int" and not node.is_pure
-            if not (may_trap or may_overflow or isinstance(node, Load | Fault | Extern)) and harmless.issuperset(
-                node.args
-            ):
+            may_harm = may_trap or may_overflow or isinstance(node, Load | Fault | Extern)
+            if not may_harm and harmless.issuperset(node.args):
                 harmless.add(node)
         self._top.extra = [node for node in self._order if node in harmless and node in self._shared]
         return tuple(solve(self._top, self._evaluate).statements)
@@ -185,8 +184,9 @@ class _Statement:
             else:
                 self.values[node] = self._inline_or_name(node, [*args, *(side.results[0] for side in sides)], region)
         region.results = [self.values[root] for root in region.roots]
-        for node in nodes if region is not self._top else ():
-            del self.values[node]
+        if region is not self._top:  # what one side has named is out of scope after it
+            for node in nodes:
+                del self.values[node]
         return region
 
     def _inline_or_name(self, node: Expr, args: list[Expr], region: _Region) -> Expr:

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.simplify import simplify
-from kernelgen._codegen.thread_reduce import linear_index
+from kernelgen._codegen.launch import linear_index
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, int_value
-from kernelgen._ir.program import GRID_TAGS, Binding, HostCall, Kernel, Launch, Program, nested_steps
+from kernelgen._ir.program import GRID_TAGS, Binding, Kernel
 from kernelgen._ir.stmt import Allocate, Barrier, Stmt
 from kernelgen._ir.walk import allocations, map_statements, relocate, variables
 from kernelgen._schedule.plan import refuse
@@ -98,40 +98,3 @@ def lay_out_dynamic_shared(kernel: Kernel, facts: Facts) -> Kernel:
         return kernel
     total = simplify(make.op("max", end, _DYNAMIC_ALIGNMENT), facts)
     return replace(kernel, body=map_statements(kernel.body, place), dynamic_shared_bytes=total)
-
-
-def share_workspaces(program: Program) -> Program:
-    """Lets a workspace take the memory of one that no later step uses, if that is large enough."""
-    # A loop on the host counts as one step. A Python function needs a workspace in its own shape.
-    lent = {arg for step in nested_steps(program.steps) if isinstance(step, HostCall) for arg in step.args}
-    shareable = set(program.workspaces) - lent
-    uses = [
-        [
-            binding.source
-            for launch in nested_steps([step])
-            if isinstance(launch, Launch)
-            for binding in program.kernels[launch.kernel].bindings
-            if isinstance(binding.source, Buffer) and binding.source in shareable
-        ]
-        for step in program.steps
-    ]
-    last_use = {workspace: position for position, used in enumerate(uses) for workspace in used}
-    memory: dict[object, Buffer] = {workspace: workspace for workspace in program.workspaces if workspace in lent}
-    free: list[Buffer] = []
-    for position, used in enumerate(uses):
-        for workspace in used:
-            if workspace not in memory:
-                memory[workspace] = min((b for b in free if _holds(b, workspace)), key=size_in_bytes, default=workspace)
-                free = [buffer for buffer in free if buffer is not memory[workspace]]
-        free += [memory[workspace] for workspace in used if last_use[workspace] == position]
-    kernels = tuple(
-        replace(kernel, bindings=tuple(Binding(b.param, memory.get(b.source, b.source)) for b in kernel.bindings))
-        for kernel in program.kernels
-    )
-    return replace(program, kernels=kernels, workspaces=tuple(dict.fromkeys(memory.values())))
-
-
-def _holds(memory: Buffer, wanted: Buffer) -> bool:
-    if memory.shape == wanted.shape:
-        return memory.dtype.itemsize >= wanted.dtype.itemsize
-    return size_in_bytes(wanted) <= size_in_bytes(memory) < math.inf

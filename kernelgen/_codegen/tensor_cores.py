@@ -16,7 +16,7 @@ from kernelgen._arith.facts import Facts
 from kernelgen._arith.poly import Poly
 from kernelgen._arith.scoped import inner_facts, kernel_facts, with_scoped_bodies
 from kernelgen._arith.simplify import Simplifier
-from kernelgen._codegen.thread_reduce import linear_index
+from kernelgen._codegen.launch import linear_index
 from kernelgen._dtype import FLOAT32, INDEX, UINT32
 from kernelgen._ir import make
 from kernelgen._ir.expr import Address, Buffer, Expr, Load, Var, int_value, is_op

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgen._arith.simplify import guarded
+from kernelgen._codegen.launch import linear_index
 from kernelgen._dtype import INT32, UINT16, UINT32
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Load, Op, int_value
-from kernelgen._ir.program import Kernel, LaunchAxis
+from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Allocate, Barrier, Body, Stmt, Store, ThreadReduce
 from kernelgen._ir.walk import map_statements
 from kernelgen._lower.nest import combine_into
@@ -26,12 +27,6 @@ def expand_thread_reductions(kernel: Kernel, capabilities: Capabilities) -> Kern
         return _Expansion(stmt, kernel, capabilities).build() if isinstance(stmt, ThreadReduce) else (stmt,)
 
     return replace(kernel, body=map_statements(kernel.body, expand))
-
-
-def linear_index(axes: Sequence[LaunchAxis]) -> tuple[Expr, Expr]:
-    """A number for each point of some launch axes, x running fastest, and how many there are."""
-    extents = [axis.extent for axis in reversed(axes)]
-    return make.flatten([axis.var for axis in reversed(axes)], extents), make.product(extents)
 
 
 def _powers_of_two_below(count: int) -> list[int]:

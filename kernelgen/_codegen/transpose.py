@@ -46,9 +46,8 @@ class Transposer:
         if not isinstance(store, Store) or not store.indices or (loop.start, inner.start) != (make.ZERO, make.ZERO):
             return None
         is_small = rows * sum(1 for _ in postorder([store.value])) <= _MAX_NODES
-        if not (
-            capabilities.max_vector_lanes >= 4 and 2 <= rows <= _MAX_ROWS and columns >= 2 and is_small
-        ) or interior.tests_in((store,)):
+        has_blocks = capabilities.max_vector_lanes >= 4 and 2 <= rows <= _MAX_ROWS and columns >= 2
+        if not (has_blocks and is_small) or interior.tests_in((store,)):
             return None
         found = Transposer(loop, inner, store, simplify, capabilities)
         # The rows of a block are all computed before any is stored, so none may read another's result.
@@ -128,4 +127,4 @@ class Transposer:
 
 
 def _power_below(count: int) -> int:
-    return 1 << count.bit_length() - 1
+    return 1 << (count.bit_length() - 1)

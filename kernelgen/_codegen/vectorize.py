@@ -193,11 +193,12 @@ class _Vectorizer:
             buffer: replace(buffer, shape=(make.op("mul", make.product(buffer.shape), width),))
             for buffer in (allocation.buffer for allocation in allocations(body))
         }
-        body = relocate(
-            body,
-            copies,
-            lambda _, indices: [make.op("add", make.op("mul", make.product(indices) if indices else 0, width), lane)],
-        )
+
+        def own_element(_: Buffer, indices: Sequence[Expr]) -> list[Expr]:
+            """Buffers are flat by now. The lanes' copies of each element lie side by side."""
+            return [make.op("add", make.op("mul", indices[0] if indices else make.ZERO, width), lane)]
+
+        body = relocate(body, copies, own_element)
         lanes = _Lanes(self, loop, lane, width)
         body = self.simplify.body(body, lanes.within(facts))
         if not self.capabilities.has_vector_arithmetic:
@@ -277,7 +278,9 @@ class _Lanes:
         # An array stays in registers only while its indices are constants.
         local = {access.buffer for access in _accesses((stmt,)) if access.buffer.scope == "local"}
         has_registers = not local <= self._vectorizer.in_memory
-        kind: LoopKind = "unrolled" if is_unrolled or has_registers else "rolled" if local else "serial"
+        kind: LoopKind = "rolled" if local else "serial"
+        if is_unrolled or has_registers:
+            kind = "unrolled"
         return (For(self._lane, make.ZERO, make.index(self._width), (stmt,), kind, self._loop.origin),)
 
     def _rolled_edge(self, stmt: Stmt, facts: Facts) -> Body | None:
@@ -338,9 +341,12 @@ class _Lanes:
 
     def _as_store(self, stmt: Stmt, facts: Facts) -> Store | None:
         """An update of each lane's own local element, where a test of data passes, stores the old value or the new."""
-        store = stmt.body[0] if isinstance(stmt, If) and not stmt.otherwise and len(stmt.body) == 1 else None
-        if not isinstance(stmt, If) or not isinstance(store, Store):
-            return stmt if isinstance(stmt, Store) else None
+        if isinstance(stmt, Store):
+            return stmt
+        if not isinstance(stmt, If) or stmt.otherwise or len(stmt.body) != 1:
+            return None
+        if not isinstance(store := stmt.body[0], Store):
+            return None
         old = Load(store.buffer, store.indices)
         if store.buffer.scope != "local" or not store.indices or not mentions(store.value, {old}):
             return None

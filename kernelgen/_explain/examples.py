@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._dtype import Number
+from kernelgen._interop.entries import on_host
 from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Buffer, Var
+from kernelgen._ir.expr import Buffer, Expr, Var
 from kernelgen._ir.program import Program
+from kernelgen._ir.walk import variables
 from kernelgen._runtime import arguments
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen._runtime.scalars import scalar_reader
@@ -73,6 +75,12 @@ def shape_of(buffer: Buffer, values: Mapping[Var, Number]) -> tuple[int, ...]:
     return tuple(int(evaluate(extent, values)) for extent in buffer.shape)
 
 
+def known_value(amount: Expr, values: Mapping[Var, Number]) -> int | None:
+    """None if it depends on data, or on a variable that has no value."""
+    is_known = amount.is_pure and values.keys() >= set(variables(amount))
+    return int(evaluate(amount, values)) if is_known else None
+
+
 def _unknowns(program: Program) -> list[Var]:
     scalars = [param for param in program.params if isinstance(param, Var)]
     return list(dict.fromkeys([*scalars, *(rule.var for rule in program.sizes)]))
@@ -93,7 +101,7 @@ def _bind(program: Program, args: Sequence[Any]) -> tuple[dict[int, Any], dict[V
         if isinstance(param, Var):
             scalars[param] = scalar_reader(param.dtype, label)(given).item()
             continue
-        array = arrays[position] = given if isinstance(given, NDArray) else np.asarray(given)
+        array = arrays[position] = given if isinstance(given, NDArray) else np.asarray(on_host(given))
         dtype, rank = param.dtype, len(param.shape)
         is_typed = getattr(array.dtype, "name", array.dtype) in (str(dtype), str(dtype.scalar))
         if not is_typed or len(array.shape) not in (rank, rank + (dtype.lanes > 1)):

@@ -118,11 +118,11 @@ def _passes(name: str, steps: Sequence[Seen]) -> Iterator[Pass]:
     for title, kernel in steps:
         is_same = last is not None and kernel.body is last.body and kernel.axes == last.axes
         text = before if is_same else format_kernel(replace(kernel, name=name))
-        if text == before:
-            yield from [Pass(title, "")] * (title != _LOWERED)
-        else:
+        if text != before:
             old, new = ([line.strip() for line in each.split("\n")] for each in (before or text, text))
             had, has = set(old), set(new)
             added = frozenset(position for position, line in enumerate(new) if line not in had)
             yield Pass(title, text, added, sum(line not in has for line in old))
+        elif title != _LOWERED:
+            yield Pass(title, "")
         last, before = kernel, text

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import Number
+from kernelgen._explain.examples import known_value
 from kernelgen._ir import make
-from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Buffer, Expr, Var, int_value
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import Kernel, Program
@@ -98,5 +98,5 @@ def _extents(extents: Sequence[Expr], values: Values) -> str:
 def _amount(amount: Expr, values: Values) -> str:
     if (constant := int_value(amount)) is not None:
         return f"{constant:,}"
-    is_known = amount.is_pure and values.keys() >= set(variables(amount))
-    return format_expr(amount) + (f" = {int(evaluate(amount, values)):,}" if is_known else "")
+    value = known_value(amount, values)
+    return format_expr(amount) if value is None else f"{format_expr(amount)} = {value:,}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import numbers
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,13 +16,11 @@ from kernelgen._explain.simulation import Findings, simulate
 from kernelgen._explain.subjects import Case, cases_of
 from kernelgen._export.container import PathLike, path_of, write_file
 from kernelgen._ir.model import Invoke
+from kernelgen._printable import printable
 from kernelgen._runtime.module import Module
 from kernelgen.backends import backend_for
 from kernelgen.errors import ArgumentError
 from kernelgen.templates.loader import render
-
-# Controls, halves of surrogate pairs, and the marks that reorder text.
-_UNSEEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 class Explanation:
@@ -50,8 +47,7 @@ class Explanation:
         return f"<Explanation of {self._title!r}: show it in a notebook, or .save('page.html')>"
 
     def _render(self, is_whole: bool) -> str:
-        text = render("explain", title=self._title, is_whole=is_whole, **self._values)
-        return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+        return printable(render("explain", title=self._title, is_whole=is_whole, **self._values))
 
 
 class _Section(NamedTuple):

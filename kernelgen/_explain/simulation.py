@@ -15,15 +15,14 @@ import numpy as np
 from kernelgen import nd
 from kernelgen._build import _generate
 from kernelgen._dtype import Number
-from kernelgen._explain.examples import Example, shape_of
+from kernelgen._explain.examples import Example, known_value, shape_of
 from kernelgen._explain.history import History
 from kernelgen._ir import make
 from kernelgen._ir.artifact import Artifact, Variant
-from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Buffer, Expr, Extern, Var
 from kernelgen._ir.program import GRID_TAGS, HostCall, Kernel, Program, nested_steps
 from kernelgen._ir.stmt import Body, For
-from kernelgen._ir.walk import expressions, inner_statements, own_expressions, postorder, variables
+from kernelgen._ir.walk import expressions, inner_statements, own_expressions, postorder
 from kernelgen._runtime.device import device
 from kernelgen._runtime.module import Module
 from kernelgen._target.target import Target
@@ -150,8 +149,8 @@ def _argument(param: Buffer | Var, given: Mapping[Buffer | Var, Any], values: Va
         return values[param]
     if param in given:
         return nd.array(np.asarray(given[param]), device("sim"))
-    lanes = (param.dtype.lanes,) * (param.dtype.lanes > 1)
-    filled = np.full((*shape_of(param, values), *lanes), param.dtype.is_float, param.dtype.numpy())
+    lanes = (param.dtype.lanes,) if param.dtype.lanes > 1 else ()
+    filled = np.full((*shape_of(param, values), *lanes), 1 if param.dtype.is_float else 0, param.dtype.numpy())
     return nd.array(filled, device("sim"))
 
 
@@ -165,8 +164,5 @@ def _work(body: Body, values: Values) -> int:
 
 
 def _count(extents: list[Expr], values: Values) -> int:
-    def one(extent: Expr) -> int:
-        is_known = extent.is_pure and values.keys() >= set(variables(extent))
-        return max(int(evaluate(extent, values)), 0) if is_known else _UNKNOWN_TRIPS
-
-    return math.prod(map(one, extents))
+    known = [known_value(extent, values) for extent in extents]
+    return math.prod(_UNKNOWN_TRIPS if count is None else max(count, 0) for count in known)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from kernelgen._ir.artifact import Artifact
 from kernelgen._jit.function import Jitted
-from kernelgen._jit.signature import describe
 from kernelgen._runtime import arguments
 from kernelgen._runtime.function import Function
 from kernelgen._runtime.module import Module
@@ -31,13 +30,13 @@ def cases_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
         subject = Module([subject._artifact], subject._target)
     if not isinstance(subject, Module):
         graph = sys.modules.get("kernelgen.graph")
-        is_running = graph is not None and isinstance(subject, graph.GraphModule)
-        raise ArgumentError(
+        message = (
             "explain takes a jitted function, or what kg.build, kg.graph.build or load_module gave, "
             f"and not a {type(subject).__name__}."
-            + " Give it the library that the GraphModule was made from."
-            * is_running
         )
+        if graph is not None and isinstance(subject, graph.GraphModule):
+            message += " Give it the library that the GraphModule was made from."
+        raise ArgumentError(message)
     if kwargs:
         raise ArgumentError("kwargs= is for a jitted function. A module takes its arguments by position.")
     cases = [Case(artifact, subject._target) for artifact in subject._artifacts]
@@ -57,7 +56,7 @@ def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any])
         modules = [module for each in seen for module in list(each._modules.values()) or [each.module()]]
         return [Case(module._artifacts[0], module._target) for module in modules]
     try:
-        values, _ = function._memory.parameters.bind(args, kwargs)
+        function._memory.parameters.bind(args, kwargs)
     except ArgumentError:
         if args or kwargs:
             raise
@@ -65,9 +64,6 @@ def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any])
         raise ArgumentError(
             f"{name} has not been called, so it has no kernels. Call it, or give arguments: kg.explain({name}, x)."
         ) from None
-    found, arrays, scalars = function._specialisation(args, kwargs), list[Any](), list[Any]()
-    describe(values, arrays, scalars)
-    traced = found.traced
-    floats = traced.read_scalars(scalars) if traced.read_scalars else []
-    given = [*arrays, *(tensor.op._values for tensor in traced.constants), *floats]
-    return [Case(found.module()._artifacts[0], found.target, given)]
+    call = function._for_call(args, kwargs)
+    module = call.specialisation.module()
+    return [Case(module._artifacts[0], call.specialisation.target, [*call.inputs(), *call.floats()])]

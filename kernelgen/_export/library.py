@@ -17,7 +17,8 @@ from kernelgen._runtime.module import Module
 from kernelgen._target import processors
 from kernelgen._target.target import Target
 from kernelgen.backends import backend_for
-from kernelgen.backends.cpu.compiler import COMMON_FLAGS, Compiler, find_compiler, work_folder
+from kernelgen.backends._tools import work_folder
+from kernelgen.backends.cpu.compiler import COMMON_FLAGS, Compiler, find_compiler
 from kernelgen.backends.cpu.device import with_entry_points
 from kernelgen.backends.cpu.features import Processor
 from kernelgen.backends.cpu.flags import convention_flags

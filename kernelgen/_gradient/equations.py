@@ -70,6 +70,7 @@ class _System:
         self._conditions: list[Expr] = []
         # Each of these is zero.
         self._equations: list[Poly] = []
+        # `_linear` adds one for each division.
         self._equations += [self._linear(index) - target for index, target in zip(indices, targets, strict=True)]
 
     def solution(self) -> Solution:
@@ -104,7 +105,8 @@ class _System:
             self._unknown |= {quotient: None, remainder: None}
             self._box[remainder] = divisor
             self._equations.append(dividend - Poly.of(quotient) * divisor - remainder)
-        return self._divisions[atom.args][is_op(atom, "floormod")]
+        quotient, remainder = self._divisions[atom.args]
+        return remainder if is_op(atom, "floormod") else quotient
 
     def _solve(self, equation: Poly) -> None:
         steps, rest = linear_parts(equation, self._unknown)

@@ -96,7 +96,7 @@ def _contracted(call: Call, term: Term, shape: Sequence[Expr]) -> Term:
     axes = box_of(dimensions.values())
     place = dict(zip(dimensions, axes, strict=True))
     # What the indices read may be read only where the conditions hold, so those must not need the other axes.
-    kept = tuple(test for test in term.conditions if not all(index.is_pure for index in term.indices))
+    kept = () if all(index.is_pure for index in term.indices) else term.conditions
     if term.conditions and not kept and not all(is_invariant(linear_parts(i, box)[1].expr()) for i in term.indices):
         kept = tuple(map(make.in_range, term.indices, shape))  # a scatter would report the points that were left out
     if any(var in box and var not in place for var in variables(*kept)):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from kernelgen import ops, te
 from kernelgen._gradient.gathering import gathered
+from kernelgen._gradient.reducers import restated
 from kernelgen._gradient.scans import Unrolled
 from kernelgen._gradient.slopes import NoSlopeError, varying_reads
-from kernelgen._gradient.stages import simpler_twins, terms_of
+from kernelgen._gradient.stages import terms_of
 from kernelgen._gradient.terms import Box, Term, box_of, stage, total, widened
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Const, Expr, Load
@@ -116,7 +117,8 @@ class _Reverse:
         order = self._sources_first([output._buffer for output, _ in seeds])
         wanted = {tensor._buffer for tensor in inputs}
         for step in order:
-            wanted.update(() if wanted.isdisjoint(step.sources) else step.outputs)
+            if not wanted.isdisjoint(step.sources):
+                wanted.update(step.outputs)
         parts: dict[Buffer, list[Tensor | Term]] = collections.defaultdict(list)
         for output, head in seeds:
             parts[output._buffer].append(head)
@@ -135,10 +137,11 @@ class _Reverse:
         values: list[Expr] = []
         for part in parts:
             value = gathered(call, part, targets) if isinstance(part, Term) else Load(part._buffer, list(targets))
-            values += [] if isinstance(value, Const) and value.value == 0 else [value]
+            if not (isinstance(value, Const) and value.value == 0):
+                values.append(value)
         if not values:
             return None
-        value = total(list(map(widened, values))) if values[1:] else values[0]
+        value = total(list(map(widened, values))) if len(values) > 1 else values[0]
         return stage(call.name, targets, make.cast(value, buffer.dtype))
 
     def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Step]:
@@ -195,16 +198,16 @@ class _Reverse:
             )
         definition = op._definition
         try:
-            twins = simpler_twins(definition)
+            equals = restated(definition)
         except NoSlopeError as error:
             return _Step(outputs, varying_reads(definition.values), _refusal(str(error)))
-        if twins is None:
+        if equals is None:
             return _Step(
                 outputs,
                 varying_reads(definition.values),
                 lambda heads, wanted: terms_of(definition, heads, self._lead, wanted),
             )
-        sources = [twin._buffer for twin in twins]
+        sources = [tensor._buffer for tensor in equals]
         return _Step(
             outputs, sources, lambda heads, _: [(b, h) for b, h in zip(sources, heads, strict=True) if h is not None]
         )

@@ -117,7 +117,8 @@ def flows_to_reads(
         arriving.setdefault(root, []).append(flow)
     active: dict[Expr, None] = {}
     for node in postorder(list(arriving), _is_flat):
-        if node.buffer in wanted if isinstance(node, Load) else any(arg in active for arg in node.args):
+        is_active = (node.buffer in wanted) if isinstance(node, Load) else any(arg in active for arg in node.args)
+        if is_active:
             active[node] = None
     for node in reversed(active):
         if node not in arriving:

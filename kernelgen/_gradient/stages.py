@@ -10,15 +10,15 @@ from kernelgen import te
 from kernelgen._arith.exact import exact_comparisons
 from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import INDEX, INT64
-from kernelgen._gradient.slopes import Flow, NoSlopeError, flows_to_reads
+from kernelgen._dtype import INT64
+from kernelgen._gradient.slopes import Flow, flows_to_reads
 from kernelgen._gradient.terms import Box, Term, ends_of, only_if, reduced, stage, widened
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, Load, Op, Var, is_op
+from kernelgen._ir.expr import Buffer, Expr, Load, Op, is_op
 from kernelgen._ir.stmt import Combiner
 from kernelgen._ir.walk import substitute
 from kernelgen._tensor.definition import Definition
-from kernelgen._tensor.expression import PrimExpr, value_of, value_type
+from kernelgen._tensor.expression import PrimExpr, value_type
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops._reductions import product_of, share_of_product
 
@@ -36,8 +36,7 @@ def kind_of(combiner: Combiner, position: int) -> str | None:
 
 
 def with_exact_tests(definition: Definition) -> Definition:
-    ranges = definition.bounds
-    return definition.map(exact_comparisons(definition.buffers, ranges))
+    return definition.map(exact_comparisons(definition.buffers, definition.bounds))
 
 
 class Points:
@@ -118,13 +117,15 @@ def _winners(points: Points, positions: Sequence[int]) -> tuple[Expr, Expr]:
     number = make.cast(make.flatten(list(points.over), extents), counter)
 
     def combine(a: Any, b: Any) -> Any:
-        left, right = ([each._node for each in side[:-2]] for side in (a, b))
+        (*left, count_a, last_a), (*right, count_b, last_b) = a, b
+        left, right = [each._node for each in left], [each._node for each in right]
         names = [side[k] for side in (combiner.left, combiner.right) for k in positions]
         picked = [substitute(combiner.results[k], dict(zip(names, left + right, strict=True))) for k in positions]
         ties, is_left = PrimExpr(_alike(left, right)), PrimExpr(_alike(picked, left))
         choose = functools.partial(te.if_then_else, is_left)
-        count = te.if_then_else(ties, a[-2] + b[-2], choose(a[-2], b[-2]))
-        return *map(PrimExpr, picked), count, te.if_then_else(ties, te.max(a[-1], b[-1]), choose(a[-1], b[-1]))
+        count = te.if_then_else(ties, count_a + count_b, choose(count_a, count_b))
+        last = te.if_then_else(ties, te.max(last_a, last_b), choose(last_a, last_b))
+        return *map(PrimExpr, picked), count, last
 
     reducer = te.comm_reducer(
         combine, lambda *_: (*(PrimExpr(combiner.identities[k]) for k in positions), 0, -1), "ties"
@@ -132,51 +133,3 @@ def _winners(points: Points, positions: Sequence[int]) -> tuple[Expr, Expr]:
     *best, count, last = points.reduce("ties", [*values, make.constant(1, counter), number], reducer)
     # A value that is computed again may round otherwise, so one winner is also known by its number.
     return make.op("or", make.op("eq", number, last), _alike(values, best)), count
-
-
-def combined(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
-    values: dict[Var, Expr] = dict(zip((*combiner.left, *combiner.right), (*left, *right), strict=True))
-    return [substitute(result, values) for result in combiner.results]
-
-
-def simpler_twins(definition: Definition) -> list[Tensor] | None:
-    """Tensors that equal a reduction which `terms_of` does not take, or None if it does."""
-    if (reduction := definition.reduction) is None:
-        return None
-    combiner, floats = reduction.combiner, [k for k, each in enumerate(definition.outputs) if each.dtype.is_float]
-    is_known = all(kind_of(combiner, position) for position in floats)
-    if is_known and not reduction.init:
-        return None
-    points = Points(definition)
-    results = _reduced_again(points, combiner) if is_known else _reduced_in_order(points, combiner)
-    results = combined(combiner, reduction.init, results) if reduction.init else results
-    each = zip(results, definition.outputs, strict=True)
-    return [stage(output.name, points.axes, make.cast(result, output.dtype)) for result, output in each]
-
-
-def _reduced_again(points: Points, combiner: Combiner) -> list[Expr]:
-    def nodes(side: Any) -> list[Expr]:
-        return [each._node for each in (side if isinstance(side, tuple) else [side])]
-
-    identities = tuple(map(PrimExpr, combiner.identities))
-    reducer = te.comm_reducer(
-        lambda a, b: tuple(map(PrimExpr, combined(combiner, nodes(a), nodes(b)))), lambda *_: identities
-    )
-    return points.reduce("terms", points.values, reducer)
-
-
-def _reduced_in_order(points: Points, combiner: Combiner) -> list[Expr]:
-    """Any reducer, as the last row of a scan."""
-    extents = [make.op("max", extent, 0) for extent in points.over.values()]
-    if not all(map(is_invariant, extents)):
-        raise NoSlopeError(f"The reducer {combiner.name} has a gradient only over axes whose lengths are fixed.")
-    count, time = simplify(make.product(extents)), Var("t", INDEX)
-    rows = {time: make.op("add", count, 1), **points.axes}
-    states = [te.placeholder(list(map(value_of, rows.values())), each.dtype, "state") for each in points.values]
-    point = dict(zip(points.over, make.unflatten(make.op("sub", time, 1), extents), strict=True))
-    before = [Load(state._buffer, [make.op("sub", time, 1), *points.axes]) for state in states]
-    after = combined(combiner, before, [substitute(value, point) for value in points.values])
-    steps = map(functools.partial(make.select, substitute(points.where, point)), after, before)
-    first = [stage(points.name, {**rows, time: make.ONE}, identity) for identity in combiner.identities]
-    scans = te.scan(first, [stage(points.name, rows, step) for step in steps], states, name=points.name)
-    return [Load(scan._buffer, [count, *points.axes]) for scan in (scans if isinstance(scans, list) else [scans])]

@@ -125,7 +125,7 @@ def reduced(
         names = {var: f"k{position}" for position, var in enumerate(over)}
         inner = {var: Axis(name, "reduction", Var(name, INDEX), extents[var]).public for var, name in names.items()}
         memo |= {var: axis._axis.var for var, axis in inner.items()}
-        sources = tuple(map(placed, values)) if values[1:] else placed(values[0])
+        sources = tuple(map(placed, values)) if len(values) > 1 else placed(values[0])
         return reducer(sources, axis=list(inner.values()), where=placed(where))
 
     made = te.compute(list(map(value_of, axes.values())), element, name=name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from kernelgen._interop.views import View
 from kernelgen._runtime.arguments import repeats_elements
 from kernelgen._runtime.device import Device
-from kernelgen._runtime.ndarray import NDArray, empty
+from kernelgen._runtime.ndarray import HostArray, NDArray, empty
 from kernelgen._runtime.sharing import Queue, sharing_driver
 from kernelgen.errors import ArgumentError
 
@@ -32,7 +31,7 @@ def borrowed(device: Device, arrays: Sequence[Any], written: Sequence[int], name
                 lent[position] = copies[position] = dense_copy(view)
         yield lent
         for position in outputs.keys() & copies.keys():
-            _copy(outputs[position], copies[position], True)
+            _copy(outputs[position], copies[position], is_into_view=True)
 
 
 def _check(device: Device, views: Sequence[View], outputs: Sequence[View], name: str) -> None:
@@ -48,17 +47,24 @@ def _check(device: Device, views: Sequence[View], outputs: Sequence[View], name:
         raise ArgumentError(f"{name}: two outputs share memory.")
 
 
+def host_copy(view: View) -> HostArray:
+    with queued_with(view.device, [view], has_own=False):
+        return dense_copy(view).numpy()
+
+
 def dense_copy(view: View) -> NDArray:
     dense = empty(view.shape, str(view.dtype), view.device)
     if view.is_usable:
         return dense.copyfrom(view.as_array())
-    _copy(view, dense, False)
+    _copy(view, dense, is_into_view=False)
     return dense
 
 
 def _copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     # It needs the compiler, which most calls do not.
-    importlib.import_module("kernelgen._interop.strided").copy(view, dense, is_into_view)
+    from kernelgen._interop import strided
+
+    strided.copy(view, dense, is_into_view)
 
 
 @contextlib.contextmanager
@@ -68,7 +74,9 @@ def queued_with(device: Device, views: Sequence[View], has_own: bool, outputs: S
     `has_own` says that an array of ours takes part, so that the device's own queue is among them.
     """
     driver = sharing_driver(device)
-    homes: list[Queue] = [queue for view in views for queue in view.queues or [None]] + [None] * has_own
+    homes: list[Queue] = [queue for view in views for queue in view.queues or [None]]
+    if has_own:
+        homes.append(None)
     named = (queue for view in views for queue in view.queues)
     queue, before = next(filter(driver.is_in_order, named), None), driver.current.queue
     others = [home for home in dict.fromkeys(homes) if home != queue]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
@@ -36,9 +35,16 @@ _Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
-        *(("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32)),
-        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
-        *(("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64)),
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
     )
 
 
@@ -49,8 +55,12 @@ class _Managed(ctypes.Structure):
 
 class _Versioned(ctypes.Structure):
     _fields_ = (
-        *(("major", c_uint32), ("minor", c_uint32), ("context", c_void_p), ("deleter", _Deleter)),
-        *(("flags", c_uint64), ("tensor", _Tensor)),
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", _Deleter),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
     )
 
 
@@ -104,9 +114,9 @@ def view_through_dlpack(source: Any) -> HostArray | View:
     if tensor.device_type in (_CUDA, _CUDA_MANAGED):
         return cuda.view_at(address, dtype, shape, strides, is_writable, loan, ())
     if tensor.device_type == _OPENCL:
-        opencl = importlib.import_module("kernelgen._interop.opencl")
-        view: View = opencl.view_of_handle(tensor.data, tensor.byte_offset, dtype, shape, strides, is_writable, loan)
-        return view
+        from kernelgen._interop import opencl
+
+        return opencl.view_of_handle(tensor.data, tensor.byte_offset, dtype, shape, strides, is_writable, loan)
     raise ArgumentError(
         f"This {type(source).__name__} is on a device of DLPack's type {tensor.device_type}. "
         "Memory is shared on the host, CUDA and OpenCL."
@@ -135,7 +145,8 @@ def capsule_of(
     managed = _contents(capsule)
     managed.tensor.device_type, managed.tensor.device_id = wanted
     managed.tensor.code = _type_code(dtype)
-    managed.flags |= _IS_COPIED * (shared is not source)
+    if shared is not source:
+        managed.flags |= _IS_COPIED
     return capsule
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._interop.borrowing import borrowed, dense_copy, queued_with
+from kernelgen._interop.borrowing import borrowed, host_copy
 from kernelgen._interop.cuda import interface_of
 from kernelgen._interop.dlpack import capsule_of
-from kernelgen._interop.libraries import library_of
+from kernelgen._interop.libraries import BY_PROTOCOL, Library, library_of
 from kernelgen._interop.views import View
 from kernelgen._runtime import arguments
 from kernelgen._runtime.device import Device
@@ -26,25 +25,28 @@ __all__ = ["capsule_of", "interface_of", "on_host", "run", "to_pycuda", "to_pyop
 
 def run(function: Function, args: Sequence[Any]) -> None:
     program, kind = function._program, function._target.kind.device_kind
-    passed, written, libraries = list(args), [], {}
+    passed = list(args)
+    written: dict[int, Library] = {}
     for position in function._arrays:
-        given = args[position]
-        if not isinstance(given, NDArray):
-            library = libraries[position] = library_of(given)
-            seen = passed[position] = library and library.view(given)
-            if seen is None or (not isinstance(seen, View) and kind != "cpu"):
-                raise arguments.type_error(program, position, given, kind)
-            if isinstance(seen, View) and seen.device.kind != kind:
-                label = arguments.label(program, position)
-                raise ArgumentError(f"{label} is on {seen.device}, but the module runs on {kind}.")
-            written += [position] if program.params[position] in program.outputs else []
+        if isinstance(given := args[position], NDArray):
+            continue
+        if (library := library_of(given)) is None:
+            raise arguments.type_error(program, position, given, kind)
+        seen = passed[position] = library.view(given)
+        if not isinstance(seen, View) and kind != "cpu":
+            raise arguments.type_error(program, position, given, kind)
+        if isinstance(seen, View) and seen.device.kind != kind:
+            label = arguments.label(program, position)
+            raise ArgumentError(f"{label} is on {seen.device}, but the module runs on {kind}.")
+        if program.params[position] in program.outputs:
+            written[position] = library
     if device := next((each.device for each in passed if isinstance(each, View)), None):
-        with borrowed(device, passed, written, program.name) as lent:
+        with borrowed(device, passed, list(written), program.name) as lent:
             function.run(lent)
     else:
         function.run(passed)
-    for position in written:
-        libraries[position].written(args[position])  # type: ignore[union-attr]
+    for position, library in written.items():
+        library.written(args[position])
 
 
 def view(source: Any) -> NDArray:
@@ -80,15 +82,13 @@ def _give_back(device: Device, owner: object) -> None:
 
 
 def on_host(source: Any) -> Any:
-    """An array on a device as a NumPy copy, and one with only DLPack as a view. Anything else is left as it is."""
+    """Another library's array as NumPy's, which is a copy if it is on a device. Anything else is left as it is."""
     library = library_of(source)
-    is_on_device = hasattr(source, "__cuda_array_interface__") or hasattr(source, "queue")
-    if library is None or (hasattr(source, "__array__") and not is_on_device):
+    converts_itself = hasattr(source, "__array__") and not hasattr(source, "__cuda_array_interface__")
+    if library is None or (library is BY_PROTOCOL and converts_itself):
         return source
-    if not isinstance(seen := library.view(source), View):
-        return seen
-    with queued_with(seen.device, [seen], False):
-        return dense_copy(seen).numpy()
+    seen = library.view(source)
+    return host_copy(seen) if isinstance(seen, View) else seen
 
 
 def _check_for(library: str, kind: str, array: NDArray) -> None:
@@ -100,11 +100,14 @@ def _check_for(library: str, kind: str, array: NDArray) -> None:
 
 def to_pyopencl(array: NDArray) -> Any:
     _check_for("pyopencl", "opencl", array)
-    return importlib.import_module("kernelgen._interop.opencl").as_array(array)
+    from kernelgen._interop import opencl
+
+    return opencl.as_array(array)
 
 
 def to_pycuda(array: NDArray) -> Any:
     _check_for("pycuda", "cuda", array)
     layout, address = array._layout, array.device._driver().locate(array._memory)[1]
-    gpuarray = importlib.import_module("pycuda.gpuarray")
+    from pycuda import gpuarray
+
     return gpuarray.GPUArray(layout.host_shape, layout.dtype.numpy(), base=array, gpudata=address)

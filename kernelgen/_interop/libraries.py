@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,12 +28,22 @@ class Library(NamedTuple):
     written: Callable[[Any], None] = lambda array: None
 
 
+def refuse_tangent(tensor: Any) -> None:
+    """PyTorch would take the derivative of a kernel's result to be zero."""
+    if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(
+            "This tensor carries a forward-mode gradient, as under torch.func.jvp, which would be lost. "
+            "kg.torch.custom_op differentiates in reverse mode only, which torch.autograd.functional.jvp uses."
+        )
+
+
 def _view_of_tensor(tensor: Any) -> HostArray | View:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
             "This tensor requires a gradient, which would be lost. Pass tensor.detach(), or use kg.torch.custom_op."
         )
+    refuse_tangent(tensor)
     try:
         if tensor.is_cuda and not torch.version.hip:
             return _view_of_cuda_tensor(torch, tensor)
@@ -101,14 +110,22 @@ def _view_by_protocol(array: Any) -> HostArray | View:
     return view_through_dlpack(array)
 
 
-def _of_pyopencl(name: str) -> Callable[..., Any]:
-    return lambda *args: getattr(importlib.import_module("kernelgen._interop.opencl"), name)(*args)
+def _view_of_pyopencl(array: Any) -> View:
+    from kernelgen._interop import opencl
+
+    return opencl.view_of_array(array)
 
 
-NUMPY, _BY_PROTOCOL = Library(np.asarray), Library(_view_by_protocol)
+def _empty_in_pyopencl(array: Any, layout: Layout) -> Any:
+    from kernelgen._interop import opencl
+
+    return opencl.empty_like(array, layout)
+
+
+NUMPY, BY_PROTOCOL = Library(np.asarray), Library(_view_by_protocol)
 _LIBRARIES = {
     ("torch", "Tensor"): Library(_view_of_tensor, _as_tensor, _empty_tensor, _count_write),
-    ("pyopencl.array", "Array"): Library(_of_pyopencl("view_of_array"), empty_like=_of_pyopencl("empty_like")),
+    ("pyopencl.array", "Array"): Library(_view_of_pyopencl, empty_like=_empty_in_pyopencl),
     ("pycuda.gpuarray", "GPUArray"): Library(_view_of_gpuarray, empty_like=_empty_gpuarray),
     ("cupy", "ndarray"): Library(_view_by_protocol, empty_like=_empty_in_cupy),
 }
@@ -120,7 +137,7 @@ def library_of(value: object) -> Library | None:
     cls: type = type(value)
     if library := _library_of_class(cls):
         return library
-    return _BY_PROTOCOL if any(name in getattr(value, "__dict__", ()) for name in _PROTOCOLS) else None
+    return BY_PROTOCOL if any(name in getattr(value, "__dict__", ()) for name in _PROTOCOLS) else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -132,4 +149,4 @@ def _library_of_class(cls: type) -> Library | None:
     for (module, name), library in _LIBRARIES.items():
         if issubclass(cls, getattr(sys.modules.get(module), name, ())):
             return library
-    return _BY_PROTOCOL if any(hasattr(cls, name) for name in _PROTOCOLS) else None
+    return BY_PROTOCOL if any(hasattr(cls, name) for name in _PROTOCOLS) else None

@@ -25,7 +25,9 @@ def copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     # Elements that are not even aligned to their own size go in pieces.
     unit = math.gcd(itemsize, view.offset, *(stride for _, stride in axes))
     axes += [(itemsize // unit, unit)] if unit < itemsize or not axes else []
-    low, high = (view.offset + sum(end((size - 1) * stride, 0) for size, stride in axes) for end in (min, max))
+    reaches = [(size - 1) * stride for size, stride in axes]
+    low = view.offset + sum(reach for reach in reaches if reach < 0)
+    high = view.offset + sum(reach for reach in reaches if reach > 0)
     driver, dtype = sharing_driver(device), DType("uint", 8 * unit)
     start = low - low % driver.alignment
     count = (high - start) // unit + 1
@@ -39,15 +41,14 @@ def copy(view: View, dense: NDArray, is_into_view: bool) -> None:
 def _module(device: Device, dtype: DType, rank: int, is_into_view: bool) -> Module:
     shape = [te.var(f"size{d}", "int64") for d in range(rank)]
     first, *steps = (te.var(f"step{d}", "int64") for d in range(rank + 1))
-    source_shape, target_shape = [[te.var("count", "int64")], shape][:: -1 if is_into_view else 1]
+    span = [te.var("count", "int64")]
+    source_shape, target_shape = (shape, span) if is_into_view else (span, shape)
 
     def code(ins: Any, outs: Any) -> Any:
         ib = tir.ir_builder.create()
         with work_items(ib, shape) as point:
-            in_view, in_dense = (
-                first + sum(i * step for i, step in zip(point, steps, strict=True)),
-                flatten(point, shape),
-            )
+            in_view = first + sum(i * step for i, step in zip(point, steps, strict=True))
+            in_dense = flatten(point, shape)
             to, at = (in_view, in_dense) if is_into_view else (in_dense, in_view)
             ib.buffer_ptr(outs[0])[to] = ib.buffer_ptr(ins[0])[at]
         return ib.get()

@@ -27,10 +27,10 @@ class _CallError(ArgumentError, TypeError):
 class Parameters:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         try:
-            self._signature = inspect.signature(function)
+            self.signature = inspect.signature(function)
         except ValueError:
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
-        self._name, parameters = name, self._signature.parameters.values()
+            self.signature = inspect.signature(lambda *args, **kwargs: None)
+        self._name, parameters = name, self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         # A call with this many arguments and no keyword is in order already.
@@ -40,7 +40,7 @@ class Parameters:
         self._orders: dict[tuple[Any, ...], tuple[list[int], list[Any], tuple[str, ...]]] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._signature.parameters
+        return name in self.signature.parameters
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
         """Every argument, defaults included, and the keywords of the last ones, which cannot go by position."""
@@ -69,7 +69,7 @@ class Parameters:
         for name, axes in dynamic.items():
             if name not in self and _Parameter.VAR_KEYWORD not in self._rest:
                 raise ArgumentError(
-                    f"dynamic= names {name!r}, which is not a parameter of {self._name}{self._signature}."
+                    f"dynamic= names {name!r}, which is not a parameter of {self._name}{self.signature}."
                 )
             named = axes if isinstance(axes, Mapping) else dict.fromkeys(axes if isinstance(axes, Iterable) else [axes])
             if not all(hasattr(axis, "__index__") and isinstance(size, str | None) for axis, size in named.items()):
@@ -79,11 +79,11 @@ class Parameters:
 
     def _order(self, count: int, *names: str) -> tuple[list[int], list[Any], tuple[str, ...]]:
         try:
-            bound = self._signature.bind(
+            bound = self.signature.bind(
                 *map(_Given, range(count)), **{n: _Given(count + k) for k, n in enumerate(names)}
             )
         except TypeError as error:
-            raise _CallError(f"{self._name}{self._signature}: {error}.") from None
+            raise _CallError(f"{self._name}{self.signature}: {error}.") from None
         bound.apply_defaults()
         for name in self._fixed.keys() - names:
             bound.arguments.pop(name, None)

@@ -27,6 +27,9 @@ from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.errors import ArgumentError, DefinitionError
 
+_PLAIN = (np.ndarray, NDArray)
+_numpy_type = functools.cache(lambda dtype: dtype.numpy())
+
 
 class Call:
     def __init__(self, specialisation: Specialisation, signature: Signature) -> None:
@@ -77,7 +80,7 @@ class Call:
         return array._layout.device is self._device if isinstance(array, NDArray) else self._is_on_host
 
     def _run_into(self, args: list[Any], out: Any) -> list[Any]:
-        given = [out] if type(out) in _PLAIN else list(flattened(out))
+        given = [out] if type(out) in _PLAIN else list(_flattened(out))
         is_plain = list(map(_plain_layout, given)) == self._layouts
         if not is_plain and any(map(_is_foreign, self._counted(given))):
             return self._run_into_foreign(args, given)
@@ -149,7 +152,7 @@ class Call:
                 raise ArgumentError(f"{self._name}: elements of an output may share memory, as in a broadcast array.")
         if fits and is_writable:
             return array
-        label = f"{self._name}: out" + f"[{position}]" * (len(self._layouts) > 1)
+        label = f"{self._name}: out[{position}]" if len(self._layouts) > 1 else f"{self._name}: out"
         if fits:
             raise ArgumentError(f"{label} is read-only.")
         raise ArgumentError(
@@ -186,7 +189,7 @@ class BorrowingCall(Call):
             self._device.sync()
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
-        given = [None] * len(self._layouts) if out is None else self._counted(list(flattened(out)))
+        given = [None] * len(self._layouts) if out is None else self._counted(list(_flattened(out)))
         outputs = [
             self._new(arrays, layout) if each is None else each
             for each, layout in zip(given, self._layouts, strict=True)
@@ -202,10 +205,6 @@ class BorrowingCall(Call):
         if library and library.empty_like and not any(isinstance(each, NDArray) for each in arrays):
             return library.empty_like(model, layout)
         return ndarray.empty(layout.shape, str(layout.dtype), self._device)
-
-
-_PLAIN = (np.ndarray, NDArray)
-_numpy_type = functools.cache(lambda dtype: dtype.numpy())
 
 
 def _is_foreign(array: Any) -> bool:
@@ -236,9 +235,9 @@ def _result_kind(kinds: Sequence[Library | Device], device: Device) -> Library |
     return min(kinds, key=lambda kind: (not isinstance(kind, Device), kind is NUMPY), default=NUMPY)
 
 
-def flattened(out: Any) -> Iterator[Any]:
+def _flattened(out: Any) -> Iterator[Any]:
     if not is_group(out):
         yield out
         return
     for item in out.values() if isinstance(out, dict) else out:
-        yield from flattened(item)
+        yield from _flattened(item)

@@ -71,7 +71,7 @@ def _safe_magnitude(dtype: DType) -> float:
 
 
 def _binary(name: str, dtype: DType | None = None, reflected: bool = False) -> Any:
-    function, inherited = getattr(operator, name), getattr(PrimExpr, f"__{'r' * reflected}{name}__")
+    function, inherited = getattr(operator, name), getattr(PrimExpr, f"__r{name}__" if reflected else f"__{name}__")
 
     def apply(self: RuntimeFloat, other: object) -> Any:
         if not isinstance(other, RuntimeFloat | int | float):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from kernelgen._interop.borrowing import borrowed
+from kernelgen._interop.borrowing import host_copy
 from kernelgen._interop.libraries import library_of
 from kernelgen._interop.views import View
 from kernelgen._jit.binding import Parameters
@@ -50,6 +50,24 @@ class _Memory:
         self.tuned: dict[tuple[str, Device], Record] = {}
 
 
+class _Example(NamedTuple):
+    """A call that is looked at, and not run."""
+
+    specialisation: Specialisation
+    signature: Signature
+    arrays: list[Any]
+    scalars: list[Any]
+
+    def inputs(self) -> list[Any]:
+        """The module's arrays before its outputs, as NumPy's or ours."""
+        given = [host_copy(each) if isinstance(each, View) else each for each in self.arrays]
+        return given + [tensor.op._values for tensor in self.specialisation.traced.constants]
+
+    def floats(self) -> list[Any]:
+        read = self.specialisation.traced.read_scalars
+        return read(list(self.scalars)) if read else []
+
+
 class Jitted:
     """A function of tensors that is called with arrays. `jit` makes one."""
 
@@ -78,6 +96,9 @@ class Jitted:
         self._of_objects: dict[int, tuple[_Memory, object]] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch.compiler"]).is_dynamo_compiling():
+            # torch.compile would trace kernelgen itself. This breaks its graph, which a custom operator does not.
+            return compiler.disable(self.__call__)(*args, out=out, **kwargs)
         memory = self._memory
         arrays: list[Any] = []
         scalars: list[Any] = []
@@ -139,11 +160,16 @@ class Jitted:
         return self._function(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
 
     def _specialisation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
+        return self._for_call(args, kwargs).specialisation
+
+    def _for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_tuning: bool = False) -> _Example:
         values, keywords = self._memory.parameters.bind(args, kwargs)
+        arrays, scalars = list[Any](), list[Any]()
         try:
-            return self._specialise(describe(values, [], []), keywords, None)[0]
+            described = describe(values, arrays, scalars)
         except IsTracedError:
             raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
+        return _Example(*self._specialise(described, keywords, None, is_tuning), arrays, scalars)
 
     def _prepare(self, key: tuple[Any, ...]) -> Call:
         specialisation, signature = self._specialise(*key)
@@ -162,16 +188,15 @@ class Jitted:
         where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))
 
         def trace() -> Specialisation:
-            with self._target_on(where) as target:
-                traced = Traced(self._function, self.__name__, signature.arguments, keywords)
-                return Specialisation(traced, Task.schedule if is_tuning else self._schedule_of, target, where)
+            traced = Traced(self._function, self.__name__, signature.arguments, keywords)
+            scheduler = Task.schedule if is_tuning else self._schedule_of
+            return Specialisation(traced, scheduler, Target.current(allow_none=False), where)
 
         if is_tuning:
-            return contextvars.copy_context().run(trace), signature
+            return self._target_on(where)._run_in_force(trace), signature
         key, known = (signature.arguments, keywords, where), memory.specialisations
         with memory.lock:
-            # In a copy of the context, an interrupt cannot leave the target in force.
-            return known.get(key) or known.put(key, contextvars.copy_context().run(trace)), signature
+            return known.get(key) or known.put(key, self._target_on(where)._run_in_force(trace)), signature
 
     def _schedule_of(self, task: Task) -> Schedule:
         if self._scheduler is not None:
@@ -184,21 +209,12 @@ class Jitted:
         """What a tuner needs of a call: its task, the values of its sizes and scalars, and its input arrays."""
         if self._scheduler is not None:
             raise ArgumentError(f"{self.__name__} has a schedule= of its own. To tune that, write it as a template.")
-        arrays, scalars = list[Any](), list[Any]()
-        values, keywords = self._memory.parameters.bind(args, kwargs)
-        try:
-            found, signature = self._specialise(describe(values, arrays, scalars), keywords, None, is_tuning=True)
-        except IsTracedError:
-            raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
-        traced = found.traced
-        known: dict[Any, Any] = {traced.sizes[name]._node: size for name, size in signature.sizes.items()}
+        call = self._for_call(args, kwargs, is_tuning=True)
+        traced = call.specialisation.traced
+        known: dict[Any, Any] = {traced.sizes[name]._node: size for name, size in call.signature.sizes.items()}
         floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
-        read = traced.read_scalars(scalars) if traced.read_scalars else []
-        known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, read, strict=True)}
-        if home := next((each.device for each in arrays if isinstance(each, View)), None):
-            with borrowed(home, arrays, (), self.__name__) as lent:
-                arrays = [np.asarray(each) for each in lent]
-        return found.task, known, arrays + [tensor.op._values for tensor in traced.constants]
+        known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, call.floats(), strict=True)}
+        return call.specialisation.task, known, call.inputs()
 
     def _adopt(self, task: Task, choice: Record) -> None:
         memory = self._memory

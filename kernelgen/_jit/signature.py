@@ -1,12 +1,12 @@
 """What a build depends on in a call's arguments.
 
-`describe` runs at every call, so it gives plain tuples. `generalise` runs once for each of those, and leaves
+`describe` runs at every call, so it gives plain tuples. `Signature` runs once for each of those, and leaves
 out what makes no difference to the build: the kind of an array, and the sizes that stay symbolic.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,11 @@ class Group(NamedTuple):
     keys: tuple[Hashable, ...] | None
     items: tuple[Any, ...]
 
+    def named(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Each item, with a name for it under that of the group."""
+        for key, item in zip(self.keys or range(len(self.items)), self.items, strict=True):
+            yield item, f"{name}.{key}"
+
 
 class Fixed(NamedTuple):
     # Keeps 1, 1.0 and True apart.
@@ -61,7 +66,11 @@ class IsTracedError(Exception):
 
 
 def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
-    """Also appends the arrays, as NumPy's, ours or views, and the values that are passed at run time."""
+    """Also appends the arrays, as NumPy's, ours or views, and the values that are passed at run time.
+
+    Our array is described by its `Layout`, and any other by `(kind, dtype, shape, order)`. A Python float is `float`,
+    a NumPy float `(dtype,)`, a container a `Group`, and a value that is fixed for the build `(cls, value)`.
+    """
     described: list[Any] = []
     for value in values:
         cls = type(value)
@@ -130,6 +139,20 @@ def is_group(value: object) -> bool:
     )
 
 
+def map_group(value: Any, convert: Callable[[Any], Any]) -> Group:
+    """The form of a list, a tuple or a dict, with each of its items converted."""
+    keys = tuple(value) if isinstance(value, dict) else None
+    return Group(type(value), keys, tuple(map(convert, value if keys is None else value.values())))
+
+
+def leaves(forms: Iterable[Any]) -> Iterator[Any]:
+    for form in forms:
+        if isinstance(form, Group):
+            yield from leaves(form.items)
+        else:
+            yield form
+
+
 def regroup(group: Group, items: Sequence[Any]) -> Any:
     if group.keys is not None:
         return dict(zip(group.keys, items, strict=True))
@@ -156,8 +179,7 @@ class Signature:
 
     def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
         if isinstance(described, Group):
-            keyed = zip(described.keys or range(len(described.items)), described.items, strict=True)
-            return described._replace(items=tuple(self._generalise(x, f"{name}.{key}", axes) for key, x in keyed))
+            return described._replace(items=tuple(self._generalise(*each, axes) for each in described.named(name)))
         if isinstance(described, Layout):
             self.kinds.append(described.device)
             if described.device.kind != "cpu":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from kernelgen import ops
 from kernelgen._ir.expr import Var
 from kernelgen._jit.floats import Tape
-from kernelgen._jit.signature import Array, Fixed, Group, Scalar, Size, is_group, regroup
+from kernelgen._jit.signature import Array, Fixed, Group, Scalar, Size, is_group, leaves, map_group, regroup
 from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.constants import constant
 from kernelgen._tensor.declare import compute, placeholder, var
@@ -32,7 +32,7 @@ class Traced:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.sizes: dict[str, Any] = {}
-        self._tape, self._scalar_count = Tape(sum(isinstance(leaf, Scalar) for leaf in _leaves(arguments))), 0
+        self._tape, self._scalar_count = Tape(sum(isinstance(leaf, Scalar) for leaf in leaves(arguments))), 0
         values = [self._stand_in(argument) for argument in arguments]
         split = len(values) - len(keywords)
         # The function's result, with the position of an output in place of each tensor.
@@ -89,8 +89,7 @@ class Traced:
 
     def _collect(self, value: Any) -> Any:
         if is_group(value):
-            keys = tuple(value) if isinstance(value, dict) else None
-            return Group(type(value), keys, tuple(map(self._collect, value if keys is None else value.values())))
+            return map_group(value, self._collect)
         if isinstance(value, np.ndarray):
             value = constant(value)
         if not isinstance(value, ExprLike):
@@ -126,8 +125,3 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
                 "Make it a tensor first, with kg.ops.asarray.",
             )
         ) from error
-
-
-def _leaves(arguments: Sequence[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from _leaves(argument.items) if isinstance(argument, Group) else [argument]

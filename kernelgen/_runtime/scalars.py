@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen._dtype import BFLOAT16, FLOAT32, DType
+from kernelgen._ir.expr import Var
+from kernelgen._ir.program import Kernel
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen.errors import ArgumentError
 
@@ -20,6 +22,12 @@ ScalarReader = Callable[[Any], np.generic]
 def carrier(dtype: DType) -> type[Any]:
     """The NumPy type that holds a scalar of `dtype` on its way to a kernel."""
     return (FLOAT32 if dtype == BFLOAT16 else dtype).numpy().type
+
+
+def struct_format(kernel: Kernel) -> str:
+    """With which `struct` lays out a kernel's arguments, as C does."""
+    params = [binding.param for binding in kernel.bindings]
+    return "".join(np.dtype(carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params)
 
 
 def scalar_reader(dtype: DType, label: str) -> ScalarReader:

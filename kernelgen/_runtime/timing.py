@@ -24,22 +24,27 @@ class Timing:
 
     @property
     def mean(self) -> float:
+        """The mean of `results`."""
         return float(np.mean(self.results))
 
     @property
     def median(self) -> float:
+        """The median of `results`."""
         return float(np.median(self.results))
 
     @property
     def min(self) -> float:
+        """The least of `results`."""
         return min(self.results)
 
     @property
     def max(self) -> float:
+        """The greatest of `results`."""
         return max(self.results)
 
     @property
     def std(self) -> float:
+        """The standard deviation of `results`."""
         return float(np.std(self.results))
 
     def __str__(self) -> str:

@@ -23,6 +23,8 @@ from kernelgen._tensor.tensor import Operation, Tensor, tensor_of
 from kernelgen.errors import FormatError
 
 _PLAIN_NODES = ("DType", "Const", "Var", "Op", "Load", "PrimExpr")
+# What older tuning logs call some primitives.
+_RENAMED = {"_as_matmul": "as_matmul"}
 
 
 def trace_to_json(schedule: Schedule, args: Sequence[object] = ()) -> dict[str, Any]:
@@ -88,6 +90,7 @@ class _Reader:
 
     def apply(self, stage: Any, action: str, args: list[Any], options: Mapping[str, Any]) -> None:
         receiver = self.schedule if stage is None else self._value(stage)
+        action = _RENAMED.get(action, action)
         if not isinstance(receiver, Schedule | Stage) or action not in (*AXIS_LISTS, *PRIMITIVES):
             raise ValueError(f"{action!r} is not a primitive")
         if action in AXIS_LISTS:

@@ -142,7 +142,7 @@ class Schedule:
         return one_or_list(op._tensors)
 
     @recorded
-    def _as_matmul(
+    def as_matmul(
         self,
         tensor: Tensor,
         rows: Sequence[IterVar],
@@ -157,7 +157,7 @@ class Schedule:
         to a multiple of its `tile`. Other axes lead. `transposed` swaps the dimensions of either side. Gives the
         product and the operands of each side, which are zero in the padding. The old stage copies the product.
         """
-        origin = describe_call("s", "_as_matmul", tensor, rows, columns)
+        origin = describe_call("s", "as_matmul", tensor, rows, columns)
         stage = self._stage(tensor, origin)
         groups = matmul.chosen_axes(stage._plan, as_list(rows), as_list(columns), depth and as_list(depth), origin)
         sizes = [whole_number(size, 1, origin) for size in as_list(tile)]

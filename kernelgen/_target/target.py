@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from kernelgen._target import options, processors
 from kernelgen._target.capabilities import Capabilities
@@ -15,6 +15,8 @@ from kernelgen._target.kinds import NARROW_FEATURES, TargetKind, device_type, im
 from kernelgen.errors import ArgumentError
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernelgen_targets", default=())
+
+Result = TypeVar("Result")
 
 
 class Target:
@@ -180,6 +182,15 @@ class Target:
 
     def _fields(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self._options, **({"host": self.host} if self.host else {})}
+
+    def _run_in_force(self, work: Callable[[], Result]) -> Result:
+        """In a copy of the context, where an interrupt cannot leave the target in force."""
+
+        def run() -> Result:
+            with self:
+                return work()
+
+        return copy_context().run(run)
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))

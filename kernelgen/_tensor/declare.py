@@ -21,7 +21,7 @@ from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.reducers import Reduce
 from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
-from kernelgen._tensor.whole import defining_an_element
+from kernelgen._tensor.whole import UsuallyTensor, defining_an_element
 from kernelgen.errors import DefinitionError
 
 MAX_RANK = 32
@@ -54,7 +54,7 @@ def compute(
     name: str = "compute",
     tag: str = "",
     attrs: Mapping[str, Any] | None = None,
-) -> Any:
+) -> UsuallyTensor:
     """The tensor whose element at `indices` is `fcompute(*indices)`; several, if that is a tuple."""
     name, extents = str(name), parse_shape(shape, name)
     axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from kernelgen.errors import DefinitionError
 
 if TYPE_CHECKING:
     from kernelgen._tensor.tensor import Tensor
+
+# What a type checker should take for a tensor, though some arguments give an expression or a tuple of tensors.
+UsuallyTensor: TypeAlias = "Tensor | Any"
 
 _in_element = contextvars.ContextVar("kernelgen_in_element", default=False)
 is_in_element = _in_element.get
@@ -56,7 +59,8 @@ def _is_operand(value: object) -> bool:
 
 def _operator(special: str, name: str, reflected: bool = False) -> Callable[..., Any]:
     def apply(self: Whole, *other: object) -> Any:
-        if not all(map(_is_operand, other)):
+        # Another library's array is let through, to be refused with a remedy.
+        if not all(_is_operand(each) or hasattr(each, "__dlpack__") for each in other):
             return NotImplemented
         if not self._is_whole_beside(*other):
             return getattr(PrimExpr(self._as_node()), special)(*other)
@@ -80,7 +84,7 @@ def _equality(special: str, name: str) -> Callable[..., Any]:
     return apply
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Callable[..., UsuallyTensor]:
     def apply(self: Whole, *args: Any, **options: Any) -> Any:
         return whole_operation(name)(self, *args, **options)
 
@@ -131,7 +135,7 @@ class Whole(ExprLike):
     __hash__ = object.__hash__
     __matmul__ = _method("matmul")
 
-    def __rmatmul__(self, other: object) -> Any:
+    def __rmatmul__(self, other: object) -> UsuallyTensor:
         return whole_operation("matmul")(other, self)
 
     def equal(self, other: object) -> Any:
@@ -146,21 +150,21 @@ class Whole(ExprLike):
     clip, round, take, repeat, diagonal = map(_method, ["clip", "round", "take", "repeat", "diagonal"])
     squeeze, swapaxes, ravel, flatten, copy = map(_method, ["squeeze", "swapaxes", "ravel", "ravel", "copy"])
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: Any) -> UsuallyTensor:
         """`kg.ops.reshape` of this tensor. The sizes may be given one by one."""
         return whole_operation("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Any) -> UsuallyTensor:
         """`kg.ops.transpose` of this tensor. The axes may be given one by one."""
         return whole_operation("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
-    def T(self) -> Any:
+    def T(self) -> UsuallyTensor:
         """With the axes in reverse order."""
         return self.transpose()
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> UsuallyTensor:
         """With the last two axes swapped."""
         return whole_operation("matrix_transpose")(self)
 

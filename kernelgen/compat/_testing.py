@@ -16,7 +16,7 @@ from kernelgen.compat._adapt import with_old_keywords
 from kernelgen.compat._contrib import parse_compute_version
 from kernelgen.compat._hardware import enabled
 from kernelgen.compat._nodes import Analyzer
-from kernelgen.testing._marks import _skip_if
+from kernelgen.testing._marks import requires
 
 PLUGIN = "kernelgen.compat.plugin"
 _rows = itertools.count()
@@ -66,30 +66,22 @@ def fixture(func: Any = None, *, cache_return_value: bool = False) -> Any:
     return pytest.fixture(func)
 
 
-def _requires(what: str, is_present: bool) -> Callable[..., Any]:
-    def decorator(test: Any = None) -> Any:
-        mark = _skip_if(not is_present, f"needs {what}")
-        return mark if test is None else mark(test)
-
-    return decorator
-
-
 def requires_package(*packages: str) -> Any:
-    return _requires(", ".join(packages), all(map(importlib.util.find_spec, packages)))
+    return requires(", ".join(packages), lambda: all(map(importlib.util.find_spec, packages)))
 
 
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0) -> Any:
     least = major_version, minor_version
     is_present = enabled("cuda") and parse_compute_version(kg.cuda().compute_version) >= least
-    return _requires(f"compute capability {major_version}.{minor_version}", is_present)
+    return requires(f"compute capability {major_version}.{minor_version}", lambda: is_present)
 
 
 def _on_processor(names: Sequence[str]) -> Callable[..., Any]:
-    return _requires(f"an {names[0]} processor", platform.machine() in names)
+    return requires(f"an {names[0]} processor", lambda: platform.machine() in names)
 
 
 NAMES = {
-    **{f"requires_{name}": _requires(name, False) for name in _NEVER_PRESENT.split()},
+    **{f"requires_{name}": requires(name, lambda: False) for name in _NEVER_PRESENT.split()},
     "assert_allclose": with_old_keywords(testing.assert_allclose, verbose=None),
     "assert_prim_expr_equal": assert_prim_expr_equal,
     "device_enabled": enabled,

@@ -56,7 +56,9 @@ class Call:
     def _constant(self, value: object) -> Tensor:
         if not isinstance(value, np.ndarray | list | tuple | range):
             remedy = "Inside kg.jit, pass an array as an argument. Elsewhere, declare it with te.placeholder."
-            self.refuse(f"Expected a tensor, not {type(value).__name__}.", remedy)
+            kind = type(value).__name__
+            kind = f"{type(value).__module__}.{kind}" if kind == Tensor.__name__ else kind
+            self.refuse(f"Expected a tensor, not {kind}.", remedy)
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, DefinitionError):

@@ -13,7 +13,7 @@ from kernelgen._tensor import promote
 from kernelgen._tensor.expression import PrimExpr, operand
 from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import Whole, uses_an_axis
+from kernelgen._tensor.whole import UsuallyTensor, Whole, uses_an_axis
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._sizes import broadcast_read, shape_of
@@ -91,7 +91,7 @@ def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
     return Call(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
 
 
-def astype(x: object, dtype: object) -> Any:
+def astype(x: object, dtype: object) -> UsuallyTensor:
     """Converted to another type, as by NumPy. A float that is out of an integer's range gives an unspecified value."""
     return types.cast(x, dtype) if is_scalar(x) else converted(asarray(x), parse_dtype(dtype))
 
@@ -103,12 +103,12 @@ def copy(x: object) -> Tensor:
     return call.compute(shape_of(tensor), lambda *i: tensor(*i))
 
 
-def where(condition: object, x: object, y: object) -> Any:
+def where(condition: object, x: object, y: object) -> UsuallyTensor:
     """`x` where `condition` holds, else `y`."""
     return elementwise("where", te.if_then_else, condition, x, y)
 
 
-def clip(x: object, min: object = None, max: object = None) -> Any:
+def clip(x: object, min: object = None, max: object = None) -> UsuallyTensor:
     """Limited to a range. Either end may be None."""
     limits = [(limit, choose) for limit, choose in ((min, te.max), (max, te.min)) if limit is not None]
 

@@ -11,11 +11,12 @@ from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, parse_dtype
 from kernelgen._tensor.expression import PrimExpr, named, node_of
 from kernelgen._tensor.gradients import differentiated_as
+from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._elementwise import elementwise, in_floats, unified
 
-Unary = Callable[[object], Any]
-Binary = Callable[[object, object], Any]
+Unary = Callable[[object], UsuallyTensor]
+Binary = Callable[[object, object], UsuallyTensor]
 
 _BEYOND_NUMPY = {
     "erf": "The error function of each element.",
@@ -69,7 +70,7 @@ def _true_quotient(a: Any, b: Any) -> Any:
     return operator.truediv(*unified(a, b))
 
 
-def divide(x1: object, x2: object) -> Any:
+def divide(x1: object, x2: object) -> UsuallyTensor:
     """The true quotient. Two integers give float64."""
     return elementwise("divide", _true_quotient, x1, x2)
 
@@ -126,7 +127,7 @@ def _logical(name: str, connect: Callable[[Any, Any], Any]) -> Binary:
     return result
 
 
-def round(x: object, decimals: int = 0) -> Any:
+def round(x: object, decimals: int = 0) -> UsuallyTensor:
     """Rounded to some decimal places, and to even on a tie."""
     scale = 10.0 ** operator.abs(decimals)
 
@@ -140,7 +141,9 @@ def round(x: object, decimals: int = 0) -> Any:
     return elementwise("round", element, x)
 
 
-def nan_to_num(x: object, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
+def nan_to_num(
+    x: object, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> UsuallyTensor:
     """With numbers in place of NaN and the infinities: by default zero and the ends of the finite range."""
 
     def element(value: Any) -> Any:
@@ -154,7 +157,7 @@ def nan_to_num(x: object, *, nan: float = 0.0, posinf: float | None = None, negi
     return elementwise("nan_to_num", element, x)
 
 
-def isclose(a: object, b: object, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+def isclose(a: object, b: object, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> UsuallyTensor:
     """Whether `|a - b| <= atol + rtol * |b|`."""
 
     def element(*values: Any) -> Any:
@@ -165,12 +168,12 @@ def isclose(a: object, b: object, rtol: float = 1e-5, atol: float = 1e-8, equal_
     return elementwise("isclose", element, a, b)
 
 
-def ldexp(x1: object, x2: object) -> Any:
+def ldexp(x1: object, x2: object) -> UsuallyTensor:
     """`x1` times two to the power of the integer `x2`."""
     return elementwise("ldexp", te.ldexp, x1, x2)
 
 
-def reinterpret(x: object, dtype: object) -> Any:
+def reinterpret(x: object, dtype: object) -> UsuallyTensor:
     """The same bits as another type of the same size."""
     return elementwise("reinterpret", lambda value: te.reinterpret(parse_dtype(dtype), value), x)
 

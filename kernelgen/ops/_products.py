@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kernelgen import te
 from kernelgen._dtype import DType
 from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.ops import _math, _reductions
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed
@@ -123,7 +124,7 @@ def tensordot(a: object, b: object, axes: Any = 2, *, out_dtype: object = None) 
     return multiply_out(call, [Term(left, range(left.ndim)), Term(right, labels)], kept, out_dtype)
 
 
-def dot(a: object, b: object) -> Any:
+def dot(a: object, b: object) -> UsuallyTensor:
     """The sum of products over the last axis of `a` and the last but one of `b`, or its only one."""
     ranks = [Call("dot").tensor(x).ndim for x in (a, b)]
     return tensordot(a, b, (-1, max(ranks[1] - 2, 0))) if all(ranks) else _math.multiply(a, b)

@@ -1,5 +1,6 @@
 """Helpers for the tests of programs that use kernelgen. Only the decorators need pytest."""
 
+from kernelgen.backends.sim.report import AccessProfile, Profile
 from kernelgen.testing._compare import assert_allclose
 from kernelgen.testing._marks import (
     requires_cuda,
@@ -18,6 +19,8 @@ from kernelgen.testing._targets import device_enabled, enabled_targets, exclude_
 from kernelgen.testing._verify import verify
 
 __all__ = [
+    "AccessProfile",
+    "Profile",
     "assert_allclose",
     "device_enabled",
     "enabled_targets",

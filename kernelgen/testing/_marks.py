@@ -17,23 +17,27 @@ def _skip_if(condition: bool, reason: str) -> Any:
     return pytest.mark.skipif(condition, reason=reason)
 
 
-def _requires(what: str, *kinds: str) -> Callable[..., Any]:
+def requires(what: str, is_present: Callable[[], bool]) -> Callable[..., Any]:
     def decorator(test: Any = None) -> Any:
-        mark = _skip_if(not any(map(enabled, kinds)), f"needs {what}")
+        mark = _skip_if(not is_present(), f"needs {what}")
         return mark if test is None else mark(test)
 
     decorator.__doc__ = f"Skips a test on a machine without {what}."
     return decorator
 
 
-requires_gpu = _requires("a GPU or a software device such as PoCL", *_GPU_KINDS)
-requires_cuda = _requires("a CUDA device", "cuda")
-requires_opencl = _requires("an OpenCL device", "opencl")
-requires_vulkan = _requires("a Vulkan device", "vulkan")
-requires_opengl = _requires("an OpenGL device", "opengl")
-requires_rocm = _requires("a ROCm device", "rocm")
-requires_metal = _requires("a Metal device", "metal")
-requires_llvm = _requires("the llvm target", "llvm")
+def _requires_any(what: str, *kinds: str) -> Callable[..., Any]:
+    return requires(what, lambda: any(map(enabled, kinds)))
+
+
+requires_gpu = _requires_any("a GPU or a software device such as PoCL", *_GPU_KINDS)
+requires_cuda = _requires_any("a CUDA device", "cuda")
+requires_opencl = _requires_any("an OpenCL device", "opencl")
+requires_vulkan = _requires_any("a Vulkan device", "vulkan")
+requires_opengl = _requires_any("an OpenGL device", "opengl")
+requires_rocm = _requires_any("a ROCm device", "rocm")
+requires_metal = _requires_any("a Metal device", "metal")
+requires_llvm = _requires_any("the llvm target", "llvm")
 
 
 def uses_gpu(test: Any = None) -> Any:

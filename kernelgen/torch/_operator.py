@@ -5,36 +5,22 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kernelgen._dtype import INT32, INT64
-from kernelgen._interop.views import element_type
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Const, Expr, Op
-from kernelgen._ir.walk import postorder, variables
 from kernelgen._jit.function import Jitted
-from kernelgen._jit.signature import Array, Fixed, Group, Size, is_group, regroup
-from kernelgen._jit.tracing import Traced, assemble
+from kernelgen._jit.signature import Array, leaves
+from kernelgen._jit.tracing import assemble
 from kernelgen._runtime.device import Device
 from kernelgen._tensor.stored import fingerprint
 from kernelgen.errors import ArgumentError
+from kernelgen.torch._forms import flatten_argument, flatten_result, restore_argument
 from kernelgen.torch._passes import Backward, Mask, Pass, Saving, distinct
+from kernelgen.torch._sizes import output_shapes
 
 _SCHEMA = "(Tensor[] tensors, float[] floats, str variant) -> Tensor[]"
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "neg": lambda a: -a,
-    "floordiv": lambda a, b: a // b,
-    "floormod": lambda a, b: a % b,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "cast": lambda a: a,
-}
 
 _names: set[str] = set()
 _lock = threading.RLock()
@@ -63,6 +49,7 @@ def register(jitted: Jitted, name: str | None) -> Callable[..., Any]:
 
     call.__name__, call.__qualname__, call.__doc__ = jitted.__name__, jitted.__qualname__, jitted.__doc__
     call.__module__ = jitted.__module__
+    vars(call)["__signature__"] = jitted._memory.parameters.signature
     # Dynamo limits how often it compiles each code object.
     call.__code__ = call.__code__.replace(co_name=jitted.__name__)
     return call
@@ -72,7 +59,8 @@ def _claim(given: str | None, own: str) -> str:
     with _lock:
         if given is None:
             stem = "kernelgen::" + re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", own)
-            given = next(name for n in itertools.count(1) if (name := stem + f"_{n}" * (n > 1)) not in _names)
+            numbered = (f"{stem}_{n}" for n in itertools.count(2))
+            given = next(name for name in itertools.chain([stem], numbered) if name not in _names)
         elif not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(given), re.ASCII):
             raise ArgumentError(f'The name of an operator is "namespace::name", not {given!r}.')
         elif given in _names:
@@ -111,7 +99,7 @@ class _Operator:
         values, keywords = parameters.bind(args, kwargs)
         tensors, floats = list[Any](), list[Any]()
         form = tuple(
-            _flatten(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats)
+            flatten_argument(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats)
             for value, (parameter, name) in zip(values, parameters.names(len(values), keywords), strict=True)
         )
         if not tensors:
@@ -121,18 +109,20 @@ class _Operator:
         return number, self._op(tensors, floats, variant)
 
     def _prepare(self, form: tuple[Any, ...], keywords: Sequence[str], device: Any, wanted: Mask) -> tuple[str, int]:
-        jitted, count, groupings = self._jitted, len(form) - len(keywords), list[Any]()
+        jitted, count = self._jitted, len(form) - len(keywords)
+        # Known once the function has been traced.
+        grouping: Any = None
 
         def called(function: Callable[..., Any], tensors: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
-            arrays, scalars, leaves = iter(tensors), iter(floats), list[Any]()
-            values = [_restore(each, arrays, scalars) for each in form]
-            groupings[:] = [
-                _group(function(*values[:count], **dict(zip(keywords, values[count:], strict=True))), leaves)
-            ]
-            return leaves
+            nonlocal grouping
+            arrays, scalars, outputs = iter(tensors), iter(floats), list[Any]()
+            values = [restore_argument(each, arrays, scalars) for each in form]
+            result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+            grouping = flatten_result(result, outputs)
+            return outputs
 
-        leaves = list(_leaves(form))
-        inputs, floats = [each for each in leaves if isinstance(each, Array)], sum(each is float for each in leaves)
+        inputs = [each for each in leaves(form) if isinstance(each, Array)]
+        floats = sum(each is float for each in leaves(form))
         where = jitted._device({Device("cuda", device.index): "a tensor"} if device.type == "cuda" else {})
         forward = Pass(
             lambda t, f: distinct(t, called(jitted._function, t, f)), inputs, floats, jitted, where, jitted.__name__
@@ -146,7 +136,7 @@ class _Operator:
             traced = variant.running.traced
             number = len(self._variants)
             name = f"{fingerprint(traced.outputs, traced.args)[:16]}-{number}"
-            setattr(self.groupings, f"of_{number}", groupings[0])
+            setattr(self.groupings, f"of_{number}", grouping)
             self._variants[name] = variant
             return self._calls.setdefault((form, keywords, device, wanted), (name, number))
 
@@ -170,11 +160,10 @@ class _Operator:
 
     def _fake(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
         running = self._variant(variant).running
-        traced = running.traced
-        sizes = _sizes(traced, running.inputs, tensors)
+        shapes = output_shapes(running.traced, running.inputs, tensors)
         return [
-            tensors[0].new_empty([_extent(n, sizes) for n in each._buffer.shape], dtype=getattr(torch, each.dtype))
-            for each in traced.outputs
+            tensors[0].new_empty(shape, dtype=getattr(torch, output.dtype))
+            for output, shape in zip(running.traced.outputs, shapes, strict=True)
         ]
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Any]) -> None:
@@ -202,76 +191,3 @@ class _Operator:
 
 def _mask(tensors: Sequence[Any]) -> Mask:
     return tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
-
-
-def _flatten(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any]) -> Any:
-    """What a build depends on in an argument. Its tensors and floats go to the lists."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        symbolic = {axis % value.ndim: size for axis, size in axes.items() if -value.ndim <= axis < value.ndim}
-        shape = tuple(
-            Size(symbolic[d] or f"{name}.shape[{d}]", INT64 if isinstance(n, int) and n >= 2**31 else INT32)
-            if d in symbolic
-            else int(n)
-            for d, n in enumerate(value.shape)
-        )
-        return Array(name, element_type(str(value.dtype).removeprefix("torch."), value), shape, None)
-    if isinstance(value, float | torch.SymFloat):
-        floats.append(float(value))
-        return float
-    if is_group(value):
-        keys = tuple(value) if isinstance(value, dict) else None
-        items = zip(keys or itertools.count(), value.values() if isinstance(value, dict) else value, strict=False)
-        return Group(type(value), keys, tuple(_flatten(x, f"{name}.{key}", axes, tensors, floats) for key, x in items))
-    value = int(value) if isinstance(value, torch.SymInt) else value
-    if getattr(value, "__hash__", None) is None:
-        raise ArgumentError(
-            f"An operator takes tensors, numbers and hashable values, but {name} is a {type(value).__name__}."
-        )
-    return Fixed(type(value), value)
-
-
-def _leaves(form: Sequence[Any]) -> Iterator[Any]:
-    for each in form:
-        yield from _leaves(each.items) if isinstance(each, Group) else [each]
-
-
-def _restore(form: Any, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
-    if isinstance(form, Group):
-        return regroup(form, [_restore(item, tensors, floats) for item in form.items])
-    return form.value if isinstance(form, Fixed) else next(floats if form is float else tensors)
-
-
-def _group(result: Any, leaves: list[Any]) -> Any:
-    """What `assemble` takes. The tensors go to the list."""
-    if is_group(result):
-        keys = tuple(result) if isinstance(result, dict) else None
-        return Group(
-            type(result), keys, tuple(_group(x, leaves) for x in (result if keys is None else result.values()))
-        )
-    if isinstance(result, int | float | str | None):
-        return Fixed(type(result), result)
-    leaves.append(result)
-    return len(leaves) - 1
-
-
-def _sizes(traced: Traced, inputs: Sequence[Array], tensors: Sequence[Any]) -> dict[Expr, Any]:
-    pairs = (
-        pair
-        for each, tensor in zip(inputs, tensors, strict=True)
-        for pair in zip(each.shape, tensor.shape, strict=True)
-    )
-    return {traced.sizes[size.name]._node: value for size, value in pairs if isinstance(size, Size)}
-
-
-def _extent(extent: Expr, sizes: dict[Expr, Any]) -> Any:
-    """An extent as one of PyTorch's symbolic sizes, or as a number, which ties a compiled graph to these sizes."""
-    values = dict(sizes)
-    for node in postorder([extent], sizes.__contains__):
-        if isinstance(node, Const):
-            values[node] = node.value
-        elif isinstance(node, Op) and node.name in _ON_SIZES:
-            values[node] = _ON_SIZES[node.name](*(values[arg] for arg in node.args))
-        else:
-            return evaluate(extent, {var: int(sizes[var]) for var in variables(extent)})
-    return values[extent]

@@ -56,16 +56,18 @@ class Pass:
 
 
 def _like(tensor: Tensor, name: str) -> Array:
-    shape = tensor._buffer.shape
-    sizes = (Size(f"{name}.{d}", value_type(n)) if int_value(n) is None else int_value(n) for d, n in enumerate(shape))
-    return Array(name, tensor._buffer.dtype, tuple(sizes), None)  # type: ignore[arg-type]
+    shape = tuple(
+        Size(f"{name}.{d}", value_type(extent)) if (fixed := int_value(extent)) is None else fixed
+        for d, extent in enumerate(tensor._buffer.shape)
+    )
+    return Array(name, tensor._buffer.dtype, shape, None)
 
 
 class Backward:
     """The gradients of the `wanted` inputs, from a head for each output that is of floats.
 
     What it needs of the forward pass is computed again if that is element by element. An output, a reduction or an
-    imperative stage is `saved` instead, by its position among the `_keepsakes`.
+    imperative stage is `saved` instead, by its position among the `_savable`.
     """
 
     def __init__(self, forward: Pass, wanted: Mask, may_save: Saving) -> None:
@@ -76,16 +78,16 @@ class Backward:
         heads = [te.placeholder(output.shape, output.dtype) for output in self._heads]
         with forward._like._target_on(forward._device):
             gradients = self._gradients(traced.inputs, traced.outputs, heads)
-        keepsakes = _keepsakes(traced.inputs, traced.outputs)[: {"nothing": 0, "outputs": self.outputs}.get(may_save)]
-        reached = set(_reached(gradients, {each._buffer for each in keepsakes}))
-        self.saved = [k for k, each in enumerate(keepsakes) if each._buffer in reached]
+        savable = _savable(traced.inputs, traced.outputs)
+        savable = {"nothing": [], "outputs": savable[: self.outputs], "stages": savable}[may_save]
+        reached = set(_reached(gradients, {each._buffer for each in savable}))
+        self.saved = [k for k, each in enumerate(savable) if each._buffer in reached]
         self.gradients = forward.derived(
-            self._body, [*self._heads, *(keepsakes[k] for k in self.saved)], f"{forward.name}_backward"
+            self._body, [*self._heads, *(savable[k] for k in self.saved)], f"{forward.name}_backward"
         )
         # The forward pass, which also gives what is saved and is not an output.
-        self.saving = (
-            forward.derived(self._saving_body, [], forward.name) if self.saved[-1:] >= [self.outputs] else forward
-        )
+        saves_stages = any(position >= self.outputs for position in self.saved)
+        self.saving = forward.derived(self._saving_body, [], forward.name) if saves_stages else forward
 
     def _gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], heads: Sequence[Tensor]) -> list[Tensor]:
         floats = [output for output in outputs if output._buffer.dtype.is_float]
@@ -95,16 +97,16 @@ class Backward:
 
     def _saving_body(self, inputs: Sequence[Tensor], floats: Sequence[Any]) -> list[Tensor]:
         outputs = self._forward.body(inputs, floats)
-        keepsakes = _keepsakes(inputs, outputs)
-        return outputs + [keepsakes[k] for k in self.saved if k >= self.outputs]
+        savable = _savable(inputs, outputs)
+        return outputs + [savable[k] for k in self.saved if k >= self.outputs]
 
     def _body(self, given: Sequence[Tensor], floats: Sequence[Any]) -> list[Tensor]:
         count = len(self._wanted)
         inputs, heads, saved = given[:count], given[count : count + len(self._heads)], given[count + len(self._heads) :]
         outputs = self._forward.body(inputs, floats)
-        keepsakes, gradients = _keepsakes(inputs, outputs), self._gradients(inputs, outputs, heads)
+        savable, gradients = _savable(inputs, outputs), self._gradients(inputs, outputs, heads)
         for position, values in zip(self.saved, saved, strict=True):
-            _redefine(keepsakes[position], values)
+            _redefine(savable[position], values)
         return gradients
 
 
@@ -133,7 +135,7 @@ def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Ope
     return {op: None for op in found if op not in stepwise}
 
 
-def _keepsakes(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+def _savable(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and then the tensors that would be costly to compute again, in the same order in every trace."""
     costly = [op for op in _downstream(inputs, outputs) if not isinstance(op, ComputeOp) or op.reduce_axis]
     return [

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -217,11 +218,15 @@ def test_bad_inputs_are_named_and_never_unpickled(refused):
     Path("pickle.npy").write_bytes(pickle.dumps(Trap()))
     Path("short.npy").write_bytes(Path("x.npy").read_bytes()[:-4])
     Path("short.npz").write_bytes(Path("objects.npz").read_bytes()[:-30])
+    with zipfile.ZipFile("x.pt", "w") as archive:
+        archive.writestr("x/data.pkl", pickle.dumps(Trap()))
     Path("text.csv").write_text("1,2,3")
     for inputs, words in {
         "objects.npy": "never loads one",
         "objects.npz": "never loads one",
         "pickle.npy": "never loads one",
+        "x.pt": "from torch.save",
+        "xx=x.npy": "Did you mean 'x'?",
         "words.npy": "has the dtype",
         "short.npy": "cut short",
         "short.npz": "cut short",
@@ -233,6 +238,7 @@ def test_bad_inputs_are_named_and_never_unpickled(refused):
         "x=x.npy x=x.npy": "given twice",
     }.items():
         refused(f"run net.onnx {inputs} -t sim", words)
+    refused("run x.pt x.npy", "torch.onnx.export")
     assert not Path("unpickled").exists()
     refused("run net.onnx 2x4 2x3 -t sim", "(2, 4)", 1)
     Path("net.onnx").write_bytes(Path("net.onnx").read_bytes()[:40])

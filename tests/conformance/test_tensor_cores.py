@@ -144,7 +144,7 @@ def test_as_matmul_keeps_the_meaning(target):
     for number, output in enumerate(outputs):
         b, i, j = output.op.axis
         rows = [i] if output.name == "masked" else [i, b]
-        product, left, right = s._as_matmul(output, rows, [j], (4, 2, 4), transposed=(number % 2, number // 2))
+        product, left, right = s.as_matmul(output, rows, [j], (4, 2, 4), transposed=(number % 2, number // 2))
         for stage in (output, product, *left, *right):
             s[stage].parallel(s[stage].op.axis[0])
     kg.testing.verify(s, [X, Y, *outputs], target)
@@ -163,4 +163,4 @@ def test_as_matmul_keeps_the_meaning(target):
 def test_as_matmul_refuses_what_is_no_product(body, groups, why):
     C = te.compute((2, 5, 3), body, name="C")
     with pytest.raises(kg.ScheduleError, match=f"(?s)test_tensor_cores.py.*{why}"):
-        te.create_schedule(C.op)._as_matmul(C, *([C.op.axis[position]] for position in groups))
+        te.create_schedule(C.op).as_matmul(C, *([C.op.axis[position]] for position in groups))

@@ -151,6 +151,8 @@ def test_results_come_from_the_callers_library_on_its_current_stream(cuda, gpuar
 
     current = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace(cuda_stream=stream.handle))
     torch = types.SimpleNamespace(Tensor=Tensor, cuda=current, version=types.SimpleNamespace(hip=None), float32="f4")
+    forward_ad = types.SimpleNamespace(unpack_dual=lambda tensor: types.SimpleNamespace(tangent=None))
+    torch.autograd = types.SimpleNamespace(forward_ad=forward_ad)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=Array, empty=Array))
     for kind in (Array, Tensor):

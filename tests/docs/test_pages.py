@@ -49,7 +49,7 @@ def test_every_primitive_is_shown_with_its_effect():
     shown = [s for s in snippets_in((ROOT / "docs/primitives.md").read_text("utf-8")) if s.output]
     assert all(re.search(r"^\+", snippet.output, re.MULTILINE) for snippet in shown)
     changes = "".join(snippet.code.partition("with showing")[2] for snippet in shown)
-    not_shown = {name for name in PRIMITIVES if not name.startswith("_") and f".{name}(" not in changes}
+    not_shown = {name for name in PRIMITIVES if f".{name}(" not in changes}
     assert not_shown == {"set_store_predicate"}, "only that one changes no loop"
 
 

@@ -1,6 +1,7 @@
 """Jitted functions as PyTorch operators. Plain schedules keep most of these builds short."""
 
 import functools
+import inspect
 
 import pytest
 
@@ -105,8 +106,19 @@ def test_misuse_names_its_cause(torch):
         "already named": lambda: [kg.torch.custom_op(double, name="tests::twice") for _ in range(2)],
         "needs a tensor": lambda: kg.torch.custom_op(double)(2.0),
         "x is a ndarray": lambda: kg.torch.custom_op(double)(torch.ones(2).numpy()),
-        "dtype complex64": lambda: kg.torch.custom_op(double)(torch.ones(2, dtype=torch.complex64)),
+        "dtype torch.complex64": lambda: kg.torch.custom_op(double)(torch.ones(2, dtype=torch.complex64)),
     }
     for message, attempt in attempts.items():
         with pytest.raises(kg.ArgumentError, match=message):
             attempt()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_mode_gradient_is_refused_and_never_zero(torch):
+    square, x = kg.jit(lambda x: x * x), torch.tensor([1.0, 3.0])
+    operator = kg.torch.custom_op(square)
+    for function in (square, operator):
+        with pytest.raises(kg.ArgumentError, match="forward-mode"):
+            torch.func.jvp(function, (x,), (x,))
+    assert torch.autograd.functional.jvp(operator, x, x)[1].tolist() == [2, 18]
+    assert list(inspect.signature(operator).parameters) == ["x"]

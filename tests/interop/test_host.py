@@ -134,3 +134,23 @@ def test_autograd_is_not_deceived(torch):
         overwrite()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.needs("torch")
+def test_tensors_and_their_dtypes_outside_a_call(torch):
+    halves = torch.tensor([1.5, -2], dtype=torch.bfloat16)
+    assert kg.nd.array(halves).numpy().astype(np.float32).tolist() == [1.5, -2]
+    assert kg.te.placeholder((2,), halves.dtype).dtype == "bfloat16"
+    with pytest.raises(kg.ArgumentError, match="requires a gradient"):
+        kg.nd.array(torch.ones(2, requires_grad=True))
+    with pytest.raises(kg.DefinitionError, match=r"(?s)not torch\.Tensor.*pass an array as an argument"):
+        kg.jit(lambda x: halves * x, "sim")(halves)
+
+
+@pytest.mark.needs("torch")
+def test_a_jitted_function_is_left_out_of_a_compiled_graph(torch):
+    graphs, double = [], kg.jit(lambda x: x * 2, "sim")
+    compiled = torch.compile(lambda x: double(x.sin()) + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    for x in torch.rand(2, 3):
+        torch.testing.assert_close(compiled(x), x.sin() * 2 + 1)
+    assert len(graphs) == 2

@@ -153,3 +153,9 @@ def test_misuse_names_its_cause(context, queue):
     for message, attempt in attempts.items():
         with pytest.raises(kg.ArgumentError, match=message):
             attempt()
+
+
+def test_explain_takes_them_as_examples(queue):
+    grid = cla.to_device(queue, GRID)
+    for page in (kg.explain(add, grid.T, grid), kg.explain(increment("opencl"), grid, blank(queue))):
+        assert "The inputs were yours" in page.html

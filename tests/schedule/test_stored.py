@@ -116,6 +116,15 @@ def test_a_scalar_that_only_the_schedule_uses():
     assert loops(replay(as_text(trace_to_json(s, [A, tile, B])), outputs, args), args) == loops(s, [A, tile, B])
 
 
+def test_a_trace_may_have_the_old_name_of_a_primitive():
+    A, k = te.placeholder((4, 4), name="A"), te.reduce_axis((0, 4), "k")
+    B = te.compute((4, 4), lambda i, j: te.sum(A[i, k] * A[k, j], axis=k), name="B")
+    s = te.create_schedule(B.op)
+    s.as_matmul(B, [B.op.axis[0]], [B.op.axis[1]])
+    old = json.dumps(trace_to_json(s)).replace('"as_matmul"', '"_as_matmul"')
+    assert "_as_matmul" in old and loops(replay(json.loads(old), [B]), [A, B]) == loops(s, [A, B])
+
+
 def test_a_trace_holds_code_only_where_that_is_allowed():
     _, B = row_sums()
     imports, calls = te.create_schedule(B.op), te.create_schedule(B.op)

@@ -6,10 +6,10 @@ import functools
 from dataclasses import replace
 
 from kernelgen._autoschedule.gpu import tiles
-from kernelgen._autoschedule.gpu.device import WARP, Block, Gpu, own_loops, round_up
+from kernelgen._autoschedule.gpu.device import BANK_ROW_BYTES, WARP, Block, Gpu, own_loops, round_up
 from kernelgen._autoschedule.gpu.products import Product
 from kernelgen._autoschedule.gpu.tilings import Tiling, cycles, tilings
-from kernelgen._autoschedule.groups import Group, Tile
+from kernelgen._autoschedule.groups import Follower, Group, Tile
 from kernelgen._autoschedule.kernel import Kernel
 from kernelgen._autoschedule.units import Unit
 from kernelgen._schedule.schedule import Schedule
@@ -19,8 +19,6 @@ _HEIGHTS = (64, 32, 16)
 _BLOCK = Block(WARP, 4)
 # A block that does more than this should not leave most of the cores idle.
 _MOST_POINTS_ALONE = 2**22
-# Each row of a kept stage is padded by at most this much, so that rows start in different banks.
-_BANK_ROW_BYTES = 128
 
 
 def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
@@ -36,7 +34,8 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     tallest = max(round_up(group.root.extents[group.tile_axes[-1]]), _HEIGHTS[-1])
     plans: dict[int, tuple[float, dict[Unit, Tiling]]] = {}
     for height in (height for height in _HEIGHTS if height <= tallest):
-        size = sum(tiles.stored_bytes(group, unit, _tile(group, height)) + height * _BANK_ROW_BYTES for unit in kept)
+        # Rows are padded, so that they start in different banks.
+        size = sum(tiles.stored_bytes(group, unit, _tile(group, height)) + height * BANK_ROW_BYTES for unit in kept)
         # Two blocks on a core hide each other's barriers.
         rooms = [(limit - size) / len(products) for limit in (most // 2, most)]
         chosen = {unit: tiling for unit, each in products.items() if (tiling := _tiling(gpu, each, height, rooms))}
@@ -61,12 +60,12 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
             stage.set_scope(scope)
             stage.compute_at(s[group.root.tensor], at)
             if len(stage.op.axis) > 1:
-                stage.storage_align(stage.op.axis[-2], max(_BANK_ROW_BYTES // unit.itemsize, 16), 8)
-            _multiply(s, products[unit], own_loops(stage, unit), chosen[unit], scope, False)
+                stage.storage_align(stage.op.axis[-2], max(BANK_ROW_BYTES // unit.itemsize, 16), 8)
+            _multiply(s, products[unit], own_loops(stage, unit), chosen[unit], scope, is_output=False)
         else:
             tiles.keep(s, gpu, group, unit, at, scope, tile, _BLOCK)
     if group.root in products:
-        _multiply(s, products[group.root], root_loops, chosen[group.root], scope, True)
+        _multiply(s, products[group.root], root_loops, chosen[group.root], scope, is_output=True)
     else:
         tiles.lay_out(s, gpu, group, group.root, root_loops, tile, _BLOCK)
     return True
@@ -81,7 +80,7 @@ def _product(s: Schedule, gpu: Gpu, group: Group, unit: Unit) -> Product | None:
     followers = [group.followers[unit][axis] for axis in group.tile_axes]
     followed = [each.axis for each in followers]
     product = Product.of(s, gpu, unit, followed[-1])
-    is_plain = all(each[1:] == (1, 0, 0) for each in followers) and len(set(followed)) == len(followed)
+    is_plain = all(each == Follower(each.axis) for each in followers) and len(set(followed)) == len(followed)
     return product if product and is_plain and unit.axes == [*followed, *product.right.axes] else None
 
 

@@ -15,11 +15,13 @@ from kernelgen._tensor.axis import IterVar, thread_axis
 from kernelgen._tensor.expression import PrimExpr
 
 VECTOR_BYTES, SECTOR_BYTES, WARP = 16, 32, 32
+# One word in each bank of shared memory.
+BANK_ROW_BYTES = 128
 
 
 def round_up(count: float) -> int:
     """To a power of two."""
-    return 1 << max(int(-(-count // 1)) - 1, 0).bit_length()
+    return 1 << max(math.ceil(count) - 1, 0).bit_length()
 
 
 def round_down(count: float) -> int:

@@ -77,18 +77,17 @@ def _regroup(s: Schedule, kernel: Kernel, gpu: Gpu, has_products: bool) -> None:
     groups = find_groups(units, whole, limits)
     for number, group in enumerate(groups if len(groups) > 1 else map(Group.of, units)):
         name = f"{kernel._name}.part{number}"
-        dispatch.schedule_kernel(s, Kernel(group, kernel._context, name, True))
+        dispatch.schedule_kernel(s, Kernel(group, kernel._context, name, is_helper=True))
 
 
 def _shape(gpu: Gpu, group: Group) -> tuple[Block, dict[Axis, int]]:
     """The threads of a block and its tile, which suit the largest reduction that threads share."""
     shared = [unit for unit in group.units if sharing(unit)]
     if not shared or group.has_halo:
+        room = gpu.shared_bytes if group.has_halo else gpu.shared_bytes // 2
         for width, rows in _HALO_TILES if group.has_halo else _FLAT_TILES:
             tile = _tile(group, width * rows, width)
-            fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= gpu.shared_bytes // (
-                2 - group.has_halo
-            )
+            fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= room
             if fits and (group.count(tile) >= 2 * gpu.cores or width * rows <= (1024 if group.has_halo else 128)):
                 break
         return gpu.block(WARP, gpu.threads // WARP), tile

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kernelgen._autoschedule.analysis import first_tensor
 from kernelgen._autoschedule.gpu import accesses
-from kernelgen._autoschedule.gpu.device import VECTOR_BYTES, WARP, Block, Gpu, own_loops, round_down
+from kernelgen._autoschedule.gpu.device import BANK_ROW_BYTES, VECTOR_BYTES, WARP, Block, Gpu, own_loops, round_down
 from kernelgen._autoschedule.gpu.spreading import attach_reduction, spread
 from kernelgen._autoschedule.kernel import Kernel
 from kernelgen._autoschedule.units import Read, Unit
@@ -18,7 +18,6 @@ from kernelgen._schedule.stage import Stage
 from kernelgen._tensor.axis import Axis, IterVar
 from kernelgen._tensor.tensor import tensor_of
 
-_BANK_ROW_BYTES = 128
 # A thread that walks down a column keeps in registers what neighbouring rows have in common.
 STRIP = 4
 # Along a shorter run, most of a transposing tile would be empty.
@@ -90,7 +89,7 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
     across, sources = runs[-1], list(dict.fromkeys(read.buffer for read in reads))
     itemsize = max(buffer.dtype.itemsize for buffer in (*sources, *unit.tensor.op._outputs))
     each = sum(read.buffer.dtype.itemsize for read in unit.reads if read.buffer in sources)
-    line = max(_BANK_ROW_BYTES // itemsize, 1)
+    line = max(BANK_ROW_BYTES // itemsize, 1)
     side = min(max(2 * WARP, line), round_down(math.sqrt(gpu.shared_bytes / 1.1 / each)))
     if min(unit.size(down), unit.size(across)) < _LEAST_TRANSPOSED or side < WARP:
         return False

@@ -93,7 +93,7 @@ class Product:
         own = s[core].op.axis
         rows, columns = ([own[self.unit.loops.index(axis)] for axis in side.axes] for side in (self.left, self.right))
         depth = [axis for axis in s[core].op.reduce_axis if axis._axis not in self.depth]
-        made = s._as_matmul(
+        made = s.as_matmul(
             core,
             rows,
             columns,

@@ -42,7 +42,8 @@ def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
 
 def _terms(unit: Unit) -> int:
     """A symbolic count may be much larger than its estimate."""
-    return max(unit.size(unit.reduced), 256 * accesses.is_symbolic(unit, unit.reduced))
+    terms = unit.size(unit.reduced)
+    return max(terms, 256) if accesses.is_symbolic(unit, unit.reduced) else terms
 
 
 def row_block(gpu: Gpu, unit: Unit, loads: int = _LOADS) -> Block:

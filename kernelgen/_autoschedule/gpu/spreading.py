@@ -83,7 +83,9 @@ def sharing(unit: Unit) -> Sharing:
     if unit.ragged:
         return "x" if along < across or across == float("inf") else ""
     is_long = run * reads[0].buffer.dtype.itemsize >= SECTOR_BYTES or run == unit.size(order)
-    if along <= across and (across >= run * along and is_long if is_window else along < across or not unit.axes):
+    # Threads along x share a window only if it is long, and overlaps no other.
+    is_row = (is_long and across >= run * along) if is_window else (along < across or not unit.axes)
+    if along <= across and is_row:
         return "x"
     return "" if is_window and (unit.size(order) <= 16 or unit.points > 2 * reads[0].elements) else "y"
 

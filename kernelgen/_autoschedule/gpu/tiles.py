@@ -34,7 +34,8 @@ def stored_bytes(group: Group, unit: Unit, tile: Tile) -> float:
         return math.inf
     core = _kept_reduction(unit)
     itemsize = sum(output.dtype.itemsize for output in core.op._outputs) if core is not None else 0
-    itemsize += 0 if core is not None and _is_copy(unit) else unit.itemsize
+    if core is None or not _is_copy(unit):
+        itemsize += unit.itemsize
     return math.prod((unit.extents | spans)[axis] for axis in unit.axes) * itemsize
 
 
@@ -122,9 +123,8 @@ def _spread(
     slots = ceildiv(math.prod(region.values()), lanes * rows)
     if not is_symbolic:
         block = Block(min(block.x, slots), min(block.y, ceildiv(slots, block.x)))
-    rest, thread = spread(
-        stage, loops, block, lanes, rows, not is_symbolic and (not group.has_halo or 2 * width < block.x)
-    )
+    is_flat = not is_symbolic and (not group.has_halo or 2 * width < block.x)
+    rest, thread = spread(stage, loops, block, lanes, rows, is_flat)
     if unit.core is None and not group.has_halo:
         unroll_some(stage, rest, None if is_symbolic else ceildiv(slots, block.threads))
     return rows * lanes, thread

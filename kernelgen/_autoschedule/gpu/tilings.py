@@ -79,12 +79,7 @@ def tilings(gpu: Gpu, problem: Problem, room: float) -> list[Tiling]:
 def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
     most_sums = min(gpu.registers // 512, 128) * 4 // max(problem.accumulator, 4)
     most_sums = min(most_sums, gpu.capabilities.max_local_bytes_per_thread // 4 // problem.accumulator)
-    for block in itertools.product(_SIDES, _SIDES):
-        if any(
-            side > max(round_up(size), _SIDES[0])
-            for side, size in zip(block, (problem.rows, problem.columns), strict=True)
-        ):
-            continue
+    for block in itertools.product(_sides_for(problem.rows), _sides_for(problem.columns)):
         shape = _warp_shape(block, problem, most_sums)
         for depth in _depths(block, problem):
             tiling = Tiling(block, *shape, depth)
@@ -98,6 +93,10 @@ def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
             if fits and tiling.sums + 2 * staged <= 160 and tiling.shared_bytes(problem) <= room:
                 yield tiling
                 break
+
+
+def _sides_for(size: int) -> list[int]:
+    return [side for side in _SIDES if side <= max(round_up(size), _SIDES[0])]
 
 
 def _warp_shape(block: Pair, problem: Problem, most_sums: int) -> tuple[Pair, Pair, Pair]:
@@ -116,10 +115,8 @@ def _depths(block: Pair, problem: Problem) -> Iterator[int]:
     if problem.has_tensor_cores:
         best, least = 64, 16
     else:
-        best, least = (
-            max(min(2**17 // (block[0] * block[1]), 32), 8, SECTOR_BYTES // min(problem.left, problem.right)),
-            4,
-        )
+        sector = SECTOR_BYTES // min(problem.left, problem.right)
+        best, least = max(min(2**17 // (block[0] * block[1]), 32), 8, sector), 4
     depth = max(min(best, round_up(problem.depth)), least)
     while depth >= least:
         yield depth

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._tensor.gradients import differentiated_as
+from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import clip, elementwise, in_floats
@@ -28,28 +29,28 @@ def _limited(value: Any, low: Any, high: Any) -> Any:
     return te.if_then_else(value <= low, low, te.if_then_else(value >= high, high, value))
 
 
-def relu(x: object) -> Any:
+def relu(x: object) -> UsuallyTensor:
     """`max(x, 0)`."""
     result = elementwise("relu", lambda value: te.max(value, 0), x)
     return differentiated_as(result, lambda: elementwise("relu", lambda v: te.if_then_else(v <= 0, 0, v), x))
 
 
-def relu6(x: object) -> Any:
+def relu6(x: object) -> UsuallyTensor:
     """`x`, limited to the range from 0 to 6."""
     return hardtanh(x, 0, 6)
 
 
-def hardtanh(x: object, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+def hardtanh(x: object, min_val: float = -1.0, max_val: float = 1.0) -> UsuallyTensor:
     """`x`, limited to a range."""
     return differentiated_as(clip(x, min_val, max_val), lambda: elementwise("hardtanh", _limited, x, min_val, max_val))
 
 
-def leaky_relu(x: object, negative_slope: float = 0.01) -> Any:
+def leaky_relu(x: object, negative_slope: float = 0.01) -> UsuallyTensor:
     """`x`, times `negative_slope` where it is negative."""
     return _activation("leaky_relu", lambda v, slope: te.if_then_else(v > 0, v, v * slope), x, negative_slope)
 
 
-def prelu(x: object, weight: object, axis: int = 1) -> Any:
+def prelu(x: object, weight: object, axis: int = 1) -> UsuallyTensor:
     """`leaky_relu` with a slope for each position along `axis`, or slopes that are broadcast."""
     call = Call("prelu")
     tensor, slopes = call.tensor(x), call.tensor(weight)
@@ -61,22 +62,22 @@ def _elu(value: Any, alpha: Any) -> Any:
     return te.if_then_else(value > 0, value, alpha * expm1_of(value))
 
 
-def elu(x: object, alpha: float = 1.0) -> Any:
+def elu(x: object, alpha: float = 1.0) -> UsuallyTensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     return _activation("elu", _elu, x, alpha)
 
 
-def celu(x: object, alpha: float = 1.0) -> Any:
+def celu(x: object, alpha: float = 1.0) -> UsuallyTensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     return _activation("celu", lambda v, a: te.if_then_else(v > 0, v, a * expm1_of(v / a)), x, alpha)
 
 
-def selu(x: object, alpha: float = _SELU_ALPHA, scale: float = _SELU_SCALE) -> Any:
+def selu(x: object, alpha: float = _SELU_ALPHA, scale: float = _SELU_SCALE) -> UsuallyTensor:
     """`scale * elu(x, alpha)`."""
     return _activation("selu", lambda value, a, factor: factor * _elu(value, a), x, alpha, scale)
 
 
-def gelu(x: object, approximate: str = "none") -> Any:
+def gelu(x: object, approximate: str = "none") -> UsuallyTensor:
     """`x` times the normal distribution function of `x`, which "tanh" approximates."""
     if Call("gelu").choice(approximate, ("none", "tanh"), "approximate") == "none":
         return in_floats("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))), x)
@@ -84,7 +85,7 @@ def gelu(x: object, approximate: str = "none") -> Any:
     return in_floats("gelu", lambda v: v * te.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v)), x)
 
 
-def silu(x: object) -> Any:
+def silu(x: object) -> UsuallyTensor:
     """`x * sigmoid(x)`."""
     return in_floats("silu", lambda value: value / (1 + te.exp(-value)), x)
 
@@ -93,29 +94,29 @@ def _softplus(value: Any) -> Any:
     return te.max(value, 0) + te.log1p(te.exp(-te.abs(value)))
 
 
-def softplus(x: object, beta: float = 1.0, threshold: float = 20.0) -> Any:
+def softplus(x: object, beta: float = 1.0, threshold: float = 20.0) -> UsuallyTensor:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     return _activation(
         "softplus", lambda v, b, limit: te.if_then_else(v * b > limit, v, _softplus(v * b) / b), x, beta, threshold
     )
 
 
-def log_sigmoid(x: object) -> Any:
+def log_sigmoid(x: object) -> UsuallyTensor:
     """`log(sigmoid(x))`, without overflow."""
     return in_floats("log_sigmoid", lambda value: -_softplus(-value), x)
 
 
-def softsign(x: object) -> Any:
+def softsign(x: object) -> UsuallyTensor:
     """`x / (1 + |x|)`."""
     return in_floats("softsign", lambda value: value / (1 + te.abs(value)), x)
 
 
-def mish(x: object) -> Any:
+def mish(x: object) -> UsuallyTensor:
     """`x * tanh(softplus(x))`."""
     return in_floats("mish", lambda value: value * te.tanh(_softplus(value)), x)
 
 
-def hardsigmoid(x: object, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+def hardsigmoid(x: object, alpha: float = 1 / 6, beta: float = 0.5) -> UsuallyTensor:
     """`alpha * x + beta`, limited to the range from 0 to 1."""
     result = _activation("hardsigmoid", lambda value, a, b: te.min(te.max(value * a + b, 0), 1), x, alpha, beta)
     return differentiated_as(
@@ -123,13 +124,13 @@ def hardsigmoid(x: object, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
     )
 
 
-def hardswish(x: object) -> Any:
+def hardswish(x: object) -> UsuallyTensor:
     """`x * hardsigmoid(x)`."""
     result = in_floats("hardswish", lambda value: value * te.min(te.max(value + 3, 0), 6) * (1 / 6), x)
     return differentiated_as(result, lambda: in_floats("hardswish", lambda v: v * _limited(v + 3, 0, 6) * (1 / 6), x))
 
 
-def glu(x: object, axis: int = -1) -> Any:
+def glu(x: object, axis: int = -1) -> UsuallyTensor:
     """The first half along an axis, times the sigmoid of the second."""
     value, gate = split(x, 2, axis)
     return multiply(value, sigmoid(gate))
