@@ -10,6 +10,9 @@ EXAMPLES = sorted(path for path in (ROOT / "examples").iterdir() if path.suffix 
 PUBLIC_NAMES = (ROOT / "tests" / "docs" / "public_names.txt").read_text("utf-8").splitlines()
 MODULES = [line.removesuffix(":") for line in PUBLIC_NAMES if line.startswith("kernelgen")]
 
+# The theme leaves room for 80 columns of code, and ours has up to 120.
+STYLE = ".md-grid { max-width: 76rem }\n.md-typeset pre > code { white-space: pre-wrap }\n"
+
 
 def on_config(config):
     config.nav[-1:-1] = [
@@ -22,6 +25,7 @@ def on_config(config):
 def on_files(files, config):
     pages = {
         "index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "]("),
+        "manual.css": STYLE,
         "LICENSE.md": _listing("Licence", ROOT / "LICENSE"),
         **{f"examples/{path.name}.md": _listing(path.name, path) for path in EXAMPLES},
         **{f"api/{module}.md": f"::: {module}\n" for module in MODULES},

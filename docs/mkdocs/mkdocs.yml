@@ -24,6 +24,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [manual.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -54,7 +56,7 @@ plugins:
 
 # generated_pages.py makes index.md from the README, and adds the API reference and the examples.
 nav:
-  - kernelgen: index.md
+  - Overview: index.md
   - Learning:
       - first-kernel.md
       - matmul.md
