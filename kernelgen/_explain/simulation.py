@@ -77,7 +77,8 @@ def simulate(history: History, target: Target, example: Example, seconds: float)
     is_sample = estimate > seconds
     if is_sample and (elements > _MOST_ELEMENTS or not counts):
         return Findings(
-            f"This call would take it about {estimate:,.1f} s. Allow that with seconds=, or explain a smaller one."
+            f"This call would take it about {estimate:,.1f} s, and its share of the time is {seconds:.2g} s. "
+            "Allow more with seconds=, or explain a smaller one."
         )
     given = _constants(history) | {program.params[position]: array for position, array in example.arrays.items()}
     parts = list(_samples(program)) if is_sample else [program]

@@ -10,7 +10,7 @@ from typing import Any
 from kernelgen._interop.borrowing import borrowed, host_copy
 from kernelgen._interop.cuda import interface_of
 from kernelgen._interop.dlpack import capsule_of
-from kernelgen._interop.libraries import BY_PROTOCOL, Library, library_of
+from kernelgen._interop.libraries import BY_PROTOCOL, Library, is_under_torch_compile, library_of, outside_torch_compile
 from kernelgen._interop.views import View
 from kernelgen._runtime import arguments
 from kernelgen._runtime.device import Device
@@ -24,6 +24,9 @@ __all__ = ["capsule_of", "interface_of", "on_host", "run", "to_pycuda", "to_pyop
 
 
 def run(function: Function, args: Sequence[Any]) -> None:
+    if is_under_torch_compile():
+        outside_torch_compile(run)(function, args)
+        return
     program, kind = function._program, function._target.kind.device_kind
     passed = list(args)
     written: dict[int, Library] = {}

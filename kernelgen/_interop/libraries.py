@@ -28,6 +28,15 @@ class Library(NamedTuple):
     written: Callable[[Any], None] = lambda array: None
 
 
+def is_under_torch_compile() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling()
+
+
+def outside_torch_compile(function: Callable[..., Any]) -> Any:
+    """Or it would trace kernelgen itself. This breaks its graph, which a custom operator does not."""
+    return sys.modules["torch.compiler"].disable(function)
+
+
 def refuse_tangent(tensor: Any) -> None:
     """PyTorch would take the derivative of a kernel's result to be zero."""
     if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Self, overload
 import numpy as np
 
 from kernelgen._interop.borrowing import host_copy
-from kernelgen._interop.libraries import library_of
+from kernelgen._interop.libraries import is_under_torch_compile, library_of, outside_torch_compile
 from kernelgen._interop.views import View
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, Call
@@ -96,9 +95,8 @@ class Jitted:
         self._of_objects: dict[int, tuple[_Memory, object]] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch.compiler"]).is_dynamo_compiling():
-            # torch.compile would trace kernelgen itself. This breaks its graph, which a custom operator does not.
-            return compiler.disable(self.__call__)(*args, out=out, **kwargs)
+        if is_under_torch_compile():
+            return outside_torch_compile(self.__call__)(*args, out=out, **kwargs)
         memory = self._memory
         arrays: list[Any] = []
         scalars: list[Any] = []

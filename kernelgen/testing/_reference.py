@@ -131,7 +131,8 @@ class _Known:
 
     def lacking(self, positions: Array) -> Array:
         wanted = _distinct(positions)
-        return wanted[self.positions.take(np.searchsorted(self.positions, wanted), mode="clip") != wanted]
+        is_lacking: Array = self.positions.take(np.searchsorted(self.positions, wanted), mode="clip") != wanted
+        return wanted[is_lacking]
 
     def add(self, positions: Array, values: list[Bounds]) -> None:
         every = np.concatenate([self.positions, positions])

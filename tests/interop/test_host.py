@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import types
+import warnings
 import weakref
 
 import ml_dtypes
@@ -148,9 +149,14 @@ def test_tensors_and_their_dtypes_outside_a_call(torch):
 
 
 @pytest.mark.needs("torch")
-def test_a_jitted_function_is_left_out_of_a_compiled_graph(torch):
+def test_a_call_is_left_out_of_a_compiled_graph(torch):
     graphs, double = [], kg.jit(lambda x: x * 2, "sim")
     compiled = torch.compile(lambda x: double(x.sin()) + 1, backend=lambda graph, _: graphs.append(graph) or graph)
     for x in torch.rand(2, 3):
         torch.testing.assert_close(compiled(x), x.sin() * 2 + 1)
     assert len(graphs) == 2
+    module, out = increment("c"), torch.empty(GRID.shape)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo")
+        torch.compile(lambda x: module(x * 2, out), backend="eager")(torch.tensor(GRID))
+    assert_array_equal(out, GRID * 2 + 1)
