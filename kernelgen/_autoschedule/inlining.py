@@ -22,7 +22,7 @@ from kernelgen._tensor.definition import Definition
 
 # Storing an element and loading it again costs about this many operations.
 _COST_OF_STORING = 6
-_MAX_PLACES, _MAX_COST = 32, 1000
+_MAX_PLACES, _MAX_COST, _MAX_INDEX_COST = 32, 1000, 12
 # Limits on one stored stage's expression, and on the indices and conditions that pile up in it.
 _MAX_NODES, _MAX_INDEX_NODES, _MAX_CONDITIONS = 1500, 60, 3
 
@@ -43,7 +43,7 @@ def stages_to_inline(
     places: dict[Buffer, dict[_Place, None]] = {}
     nodes: dict[Definition, int] = {}
     arrays: dict[Definition, set[Buffer]] = {}
-    inlined = []
+    inlined, used_as_indices = [], set[Buffer]()
     for plan in reversed(plans):
         if (definition := plan.definition) is None:
             continue
@@ -51,6 +51,9 @@ def stages_to_inline(
         size = sum(1 for _ in postorder(roots))
         found = list(dict.fromkeys(place for output in plan.outputs for place in places.pop(output, ())))
         may_inline = plan not in whole and definition.reduction is None and len(found) <= _MAX_PLACES
+        # The check of an index repeats it, in branches that can share nothing.
+        may_inline &= used_as_indices.isdisjoint(plan.outputs) or costs.get(plan.outputs[0], 0) <= _MAX_INDEX_COST
+        used_as_indices.update(inner.buffer for load in loads(*roots) for inner in loads(*load.args))
         fits = all(nodes[place.reader] + size * len(found) <= _MAX_NODES for place in found)
         # Half of them, since a reduction shares a kernel with its epilogue.
         inputs = set(definition.inputs)

@@ -22,6 +22,7 @@ from kernelgen._dtype import INDEX
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Load, Var, int_value, is_op
 from kernelgen._ir.program import Kernel
+from kernelgen._ir.size import size_of
 from kernelgen._ir.stmt import VECTOR_KINDS, Body, For, If, Let, LoopKind, Stmt, Store
 from kernelgen._ir.walk import (
     allocations,
@@ -43,6 +44,8 @@ from kernelgen._target.capabilities import Capabilities
 _MAX_UNROLLED_VECTORS = 8
 # In a row of more vectors than this, aligned stores matter more than the edges do.
 _SHORT_ROW, _MAX_CUTS = 16, 2
+# Lanes that branch one by one are written out up to this size.
+_MAX_BRANCH_NODES = 2000
 # OpenCL has no longer vector types.
 _MAX_DEVICE_LANES = 16
 
@@ -75,6 +78,11 @@ def _is_narrow(body: Body) -> bool:
     values = [stmt.value for stmt in statements(body) if isinstance(stmt, Store | Let)]
     types = {node.dtype for node in postorder(values) if not node.dtype.is_index}
     return all(dtype.is_integer and dtype.bits <= 16 for dtype in types)
+
+
+def _tests_symbolic_size(stmt: Stmt) -> bool:
+    """A compiler drops the lanes that constant sizes rule out, but must then translate every one."""
+    return any(var.is_from_host for var in variables(*(test.margin.expr() for test in interior.tests_in((stmt,)))))
 
 
 def _unrolled_if_short(loop: For, vectors: int | None) -> For:
@@ -273,7 +281,7 @@ class _Lanes:
         return body
 
     def _one_by_one(self, stmt: Stmt, facts: Facts, is_unrolled: bool = False) -> Body:
-        if rolled := self._rolled_edge(stmt, facts):
+        if _tests_symbolic_size(stmt) and (rolled := self._rolled(stmt, facts)):
             return rolled
         # An array stays in registers only while its indices are constants.
         local = {access.buffer for access in _accesses((stmt,)) if access.buffer.scope == "local"}
@@ -283,14 +291,9 @@ class _Lanes:
             kind = "unrolled"
         return (For(self._lane, make.ZERO, make.index(self._width), (stmt,), kind, self._loop.origin),)
 
-    def _rolled_edge(self, stmt: Stmt, facts: Facts) -> Body | None:
-        """A CPU's compiler drops the lanes that constant sizes rule out, but with symbolic ones translates them all.
-
-        None unless the statement tests such a size, and touches one whole vector of each array in registers.
-        """
-        tested = variables(*(test.margin.expr() for test in interior.tests_in((stmt,))))
-        is_plain = all(isinstance(each, If | Store) for each in statements((stmt,)))
-        if self._capabilities.is_gpu or not is_plain or not any(var.is_from_host for var in tested):
+    def _rolled(self, stmt: Stmt, facts: Facts) -> Body | None:
+        """A loop over the lanes, for a CPU. None unless it touches one whole vector of each array in registers."""
+        if self._capabilities.is_gpu or not all(isinstance(each, If | Store) for each in statements((stmt,))):
             return None
         local = [access for access in dict.fromkeys(_accesses((stmt,))) if access.buffer.scope == "local"]
         held = {a.buffer for a in local if mentions(a, {self._lane})} - self._vectorizer.in_memory
@@ -323,8 +326,9 @@ class _Lanes:
             return self._one_by_one(stmt, facts)
         values = self._values(facts)
         value, address = values.vector(store.value), values.address(store.buffer, store.indices[0])
-        branches_by_lane = any(is_op(node, "pack") and node.has_branch for node in postorder([value]))
-        if branches_by_lane and (rolled := self._rolled_edge(stmt, facts)):
+        branches = [node for node in postorder([value]) if is_op(node, "pack") and node.has_branch]
+        is_long = branches and (_tests_symbolic_size(stmt) or size_of(branches) > _MAX_BRANCH_NODES)
+        if is_long and (rolled := self._rolled(stmt, facts)):
             return rolled
         has_vectors = address or any(isinstance(node, Load) and node.dtype.lanes > 1 for node in postorder([value]))
         if self._capabilities.has_vector_arithmetic or has_vectors:

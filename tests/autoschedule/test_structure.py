@@ -117,3 +117,15 @@ def test_convolutions_do_not_fuse_image_by_image_if_that_would_idle_cores(batch)
     (output,), (x, *_) = define(network, (batch, 8, 64, 64), (8, 8, 3, 3))
     schedule = kg.auto_schedule(output, AVX512, sizes={x.shape[0]: 1} if batch == "n" else None)
     assert str(schedule).count(".parallel(") >= 3
+
+
+def test_a_costly_index_is_computed_once_and_not_in_each_check():
+    def sampled(table, place):
+        return kg.ops.take(table, kg.ops.round(kg.ops.exp(place) * 7).astype("int32"), axis=1)
+
+    assert str(kg.lower(*scheduled(AVX2, sampled, (1, 50), (64,)))).count("exp(") == 1
+
+
+def test_no_vector_crosses_the_padding_of_a_short_row():
+    source = built(AVX512, lambda x: kg.ops.pad(x, [(0, 0), (1, 1)]), (8, 56)).get_source()
+    assert "float32x16" in source and "lane" not in source
