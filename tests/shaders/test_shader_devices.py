@@ -108,12 +108,12 @@ def test_blocks_and_shared_arrays_are_sized_by_each_call(kind):
         small, large = (ib.allocate(dtype, n, scope="shared.dyn") for dtype in ("int8", "float32"))
         small[i], large[i] = source[i], source[i].astype("float32") * 2
         ib.barrier()
-        out[i] = small[n - 1 - i] + large[(i + 1) % n].astype("int8")
+        out[i] = small[n - 1 - i] + large[(i + 1) % n].astype("int8") + small[4]
 
     B = extern((n,), [A], write)
     built = Built(alone(B), [A, B], kind)
     for a in (sample(5, "int8"), sample(70, "int8"), sample(5, "int8", seed=1)):
-        built.check(a, a[::-1] + 2 * np.roll(a, -1))
+        built.check(a, a[::-1] + 2 * np.roll(a, -1) + a[4])
 
 
 @pytest.fixture
