@@ -11,7 +11,8 @@ from kernelgen._ir.program import GRID_TAGS, Kernel
 from kernelgen._ir.signature import shader_bindings
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes, Memory
 from kernelgen._runtime.cache import MemoryCache
-from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard, is_mesa_software
+from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard
+from kernelgen.backends.glsl.mesa import is_mesa_software
 from kernelgen.errors import DeviceError
 
 _SCALAR_FORMATS = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q", "float32": "f", "float64": "d"}

@@ -21,10 +21,6 @@ FLAG_BYTES = 4
 Transfer = Callable[[Memory, HostBytes], None]
 
 
-def is_mesa_software(device_name: str) -> bool:
-    return "llvmpipe" in device_name or "softpipe" in device_name
-
-
 class Flag(NamedTuple):
     memory: Memory
     origin: Origin

@@ -11,7 +11,7 @@ from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._target.target import Target
 from kernelgen.backends.glsl.device import ShaderDevice, ShaderKernel
-from kernelgen.backends.glsl.loop_guard import is_mesa_software
+from kernelgen.backends.glsl.mesa import driver_options, is_mesa_software
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
 from kernelgen.backends.opengl.context import Context, integer_limit
 from kernelgen.errors import CompileError, DeviceError
@@ -71,7 +71,7 @@ class OpenGLDevice(ShaderDevice):
             "max_shared_memory_per_block": context.call(integer_limit, _GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
             "max_buffers": min(buffers - is_mesa_software(name), limits["GL_MAX_UNIFORM_BUFFER_BINDINGS"] - 1),
             "max_parameter_bytes": min(limits["GL_MAX_UNIFORM_BLOCK_SIZE"], 65536),
-            "supports_zero_literals": not self.is_software,
+            **driver_options(name),
             **{f"supports_{feature}": extension in extensions for feature, extension in _EXTENSIONS.items()},
         }
         if self.is_software:

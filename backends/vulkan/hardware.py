@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgen._runtime.backend import DeviceInfo
 from kernelgen._target.target import Target
-from kernelgen.backends.glsl.loop_guard import is_mesa_software
+from kernelgen.backends.glsl.mesa import driver_options, is_mesa_software
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, enumerate_all, ffi, lib, pointer, vk
 from kernelgen.backends.vulkan.spirv import FLOAT_CONTROLS
 from kernelgen.errors import DeviceError
@@ -137,7 +137,7 @@ class Hardware:
             "max_parameter_bytes": min(limits.maxUniformBufferRange, MAX_SCALAR_BYTES),
             "max_push_constants_size": limits.maxPushConstantsSize,
             "thread_warp_size": max(subgroup_size, 1),
-            "supports_zero_literals": not is_mesa_software(name),
+            **driver_options(name),
             **{f"supports_{feature}": is_present for feature, is_present in self.features.items()},
         }
         # Vulkan does not say how many cores a GPU has.

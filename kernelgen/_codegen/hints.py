@@ -10,7 +10,17 @@ from kernelgen._codegen.storage import size_in_bytes
 from kernelgen._ir.expr import Buffer, Load
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Atomic, Body, Evaluate, For, Let, Stmt, Store, While
-from kernelgen._ir.walk import allocations, expressions, loads, map_statements, mentions, statements, synchronizes
+from kernelgen._ir.walk import (
+    allocations,
+    expressions,
+    inner_statements,
+    loads,
+    map_statements,
+    mentions,
+    own_expressions,
+    statements,
+    synchronizes,
+)
 from kernelgen._lower.unroll import trip_count, unrolled_size
 from kernelgen._target.capabilities import Capabilities
 
@@ -18,6 +28,8 @@ from kernelgen._target.capabilities import Capabilities
 _MAX_WIDENED_BYTES = 1024
 # gcc and clang leave a longer loop alone.
 _MAX_PEELED = 32
+# llvmpipe makes a loop over its lanes of each access to memory, and takes quadratic time to compile them.
+_MAX_PEELED_ACCESSES = 16
 
 
 def settle_hints(kernel: Kernel, spilled: Collection[Buffer], capabilities: Capabilities) -> Kernel:
@@ -55,7 +67,27 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         has_vectors = any(each.value.dtype.lanes > 1 for each in stores)
         return (replace(stmt, kind="rolled") if has_tile and has_vectors and not is_index else stmt,)
 
+    if not capabilities.unrolls_cheaply:
+        return replace(kernel, body=map_statements(kernel.body, _roll_many_accesses))
     return kernel if capabilities.is_gpu else replace(kernel, body=map_statements(kernel.body, mark))
+
+
+def _roll_many_accesses(stmt: Stmt) -> Body:
+    if not isinstance(stmt, For) or stmt.kind != "serial" or _copies(stmt) <= 1:
+        return (stmt,)
+    return (replace(stmt, kind="rolled") if _accesses(stmt) > _MAX_PEELED_ACCESSES else stmt,)
+
+
+def _copies(stmt: Stmt) -> int:
+    """Of its body, once a compiler has unrolled what it may."""
+    count = (trip_count(stmt) or 1) if isinstance(stmt, For) and stmt.kind != "rolled" else 1
+    return count if count <= _MAX_PEELED else 1
+
+
+def _accesses(stmt: Stmt) -> int:
+    own = [access.buffer for access in loads(*own_expressions(stmt))]
+    own += [stmt.buffer] if isinstance(stmt, Store | Atomic) else []
+    return sum(buffer.scope != "local" for buffer in own) + _copies(stmt) * sum(map(_accesses, inner_statements(stmt)))
 
 
 def _obstacle(loop: For, spilled: Collection[Buffer]) -> str | None:

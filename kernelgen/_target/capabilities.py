@@ -37,6 +37,8 @@ class Capabilities:
     needs_precise: bool
     # False where the compiler takes `x * 0.0` for 0 and `x + 0.0` for x even then. It must not see a zero.
     has_zero_literals: bool
+    # False where the compiler unrolls short loops unasked, and then takes seconds over their accesses to memory.
+    unrolls_cheaply: bool
 
     warp_size: int
     has_warp_shuffle: bool

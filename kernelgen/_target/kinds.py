@@ -92,7 +92,6 @@ _GLSL = _SHADER | {
     "supports_pointers": False,
     "supports_strict_floats": False,
     "supports_vector_arithmetic": False,
-    "supports_zero_literals": True,
 }
 _VULKAN = _GLSL | {"max_push_constants_size": 128}
 _OPENGL = _GLSL | {"max_shared_memory_per_block": 32 * KIB, "supports_float64": True}

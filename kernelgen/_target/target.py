@@ -151,6 +151,7 @@ class Target:
             has_c_library=attrs.get("supports_c_library", True),
             needs_precise=not attrs.get("supports_strict_floats", True),
             has_zero_literals=attrs.get("supports_zero_literals", True),
+            unrolls_cheaply=attrs.get("supports_cheap_unrolling", True),
             has_int64=attrs.get("supports_int64", True),
             has_int64_atomics=attrs.get("supports_int64_atomics", True),
             warp_size=self.thread_warp_size,
