@@ -15,11 +15,11 @@ def advice() -> str:
     return f"Install ROCm, then {install_command('rocm')}"
 
 
-def compile_code_object(source: str, processor: str) -> bytes:
+def compile_code_object(source: str, processor: str, level: int = 3) -> bytes:
     if not re.fullmatch(r"gfx[\w-]+(:\w+[+-])*", processor):
         raise CompileError(f"-mcpu={processor} is not an AMD GPU's architecture, such as gfx90a or gfx1100.")
     # The lanes of a char4 are plain chars, which are unsigned on some hosts.
-    return compile_once(hiprtc(), source, [f"--gpu-architecture={processor}", "-O3", "-w", "-fsigned-char"])
+    return compile_once(hiprtc(), source, [f"--gpu-architecture={processor}", f"-O{level}", "-w", "-fsigned-char"])
 
 
 class Hiprtc(RuntimeCompiler):

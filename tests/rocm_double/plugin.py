@@ -30,4 +30,5 @@ def compile_every_hip_kernel():
     for own, batches in executed.items():
         for batch in batches:
             for processor in {own, "gfx1030"}:
-                assert processor.encode() in compile_code_object(batch, processor)
+                # Higher levels accept the same source, and spend minutes on the loops that they unroll.
+                assert processor.encode() in compile_code_object(batch, processor, level=1)
