@@ -6,13 +6,11 @@ import base64
 import json
 import os
 import shutil
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from kernelgen._runtime.cache import DiskEntry
+from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
 from kernelgen.backends.vulkan import shaderc
 from kernelgen.errors import CompileError
@@ -68,24 +66,12 @@ class Glslang(NamedTuple):
     name: str
 
     def compile(self, text: str) -> bytes:
-        try:
+        with work_folder("glslang") as folder:
             # Asking for its version would take a process more.
             status = os.stat(self.name)
             entry = DiskEntry([f"{self.name} {status.st_size} {status.st_mtime_ns}", *_OPTIONS, text])
             if not (spirv := entry.read()):
-                entry.write(spirv := _run(self.name, text))
-        except OSError as error:
-            raise CompileError(f"{self.name} could not be run: {error}") from None
+                (folder / "kernel.comp").write_text(text, encoding="utf-8")
+                run_tool([os.path.abspath(self.name)], *_OPTIONS, "-o", "kernel.spv", "kernel.comp", folder=folder)
+                entry.write(spirv := (folder / "kernel.spv").read_bytes())
         return spirv
-
-
-def _run(glslang: str, text: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="kernelgen-", ignore_cleanup_errors=True) as folder:
-        file, output = Path(folder, "kernel.comp"), Path(folder, "kernel.spv")
-        file.write_text(text, encoding="utf-8")
-        command = [glslang, *_OPTIONS, "-o", str(output), str(file)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if done.returncode:
-            log = f"{done.stdout}{done.stderr}".replace(folder + os.sep, "")
-            raise CompileError(f"{glslang} failed:\n{log}")
-        return output.read_bytes()
