@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kernelgen._extras import requirements_of
 
-_BOUNDS = {">=": operator.ge, "<": operator.lt}
+_BOUNDS = {">=": operator.ge, "<": operator.lt, "!=": operator.ne}
 # By the program that shows which kind of system this is.
 _COMPILERS = {
     "apt-get": "sudo apt install gcc libc6-dev",
@@ -34,7 +34,7 @@ def shortfall(requirement: str) -> str:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
         return str(name)
-    for sign, bound in re.findall(r"(>=|<)([\d.]+)", requirement):
+    for sign, bound in re.findall(r"(>=|<|!=)([\d.]+)", requirement):
         if not _BOUNDS[sign](_release(version), _release(bound)):
             return f"{name}{sign}{bound} (found {version})"
     return ", ".join(filter(None, map(shortfall, requirements_of(name, extra) if extra else ())))
