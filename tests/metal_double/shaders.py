@@ -13,6 +13,7 @@ KERNEL = re.compile(r"\[\[max_total_threads_per_threadgroup\((\d+)\)\]\]\nkernel
 PARAMETER = re.compile(r"\s*(\w+ .*?)\w+ \[\[(\w+)(?:\((\d+)\))?\]\]", re.DOTALL)
 SHARED_ARRAY = re.compile(r"\bthreadgroup (\w+ \w+\[\d+\];)")
 ATTRIBUTE = re.compile(r"\[\[\w+(\(\d+\))?\]\]")
+VECTOR_CONSTRUCTOR = re.compile(r"\b(u?(?:char|short|int|long)[24]|float[24])\(")
 # To g++, which has no address spaces, it repeats the one for device memory.
 SHARED_OVERLOAD = re.compile(r"^static inline [^(]*\(threadgroup .*?^\}", re.DOTALL | re.MULTILINE)
 POSITIONS = {"threadgroup_position_in_grid": "block_index", "thread_position_in_threadgroup": "thread_index"}
@@ -58,4 +59,5 @@ def check_with_clang(source):
     """Raises if types or address spaces are wrong."""
     clang = next(filter(None, map(shutil.which, ["clang", *(f"clang-{n}" for n in range(25, 13, -1))])))
     flags = "-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-target", "spir64", "-fsyntax-only", "-w"
-    run(clang, *flags, "-I", HEADERS, "-include", "metal_stdlib", "-", source=ATTRIBUTE.sub("", source))
+    as_opencl = VECTOR_CONSTRUCTOR.sub(r"(\1)(", ATTRIBUTE.sub("", source))
+    run(clang, *flags, "-I", HEADERS, "-include", "metal_stdlib", "-", source=as_opencl)
