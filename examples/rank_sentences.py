@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import kernelgen as kg
 
@@ -28,9 +28,7 @@ query, *candidates = options.sentences
 if not candidates:
     parser.error("give a query and at least one sentence")
 
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-tokenizer.enable_truncation(LONGEST)
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
 # The batch and the length stay symbolic, so this one build serves every call below.
 mod, params = kg.graph.from_onnx(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
@@ -40,7 +38,7 @@ model = kg.graph.GraphModule(library["default"](kg.device(options.target)))
 
 def embed(sentences: list[str]) -> np.ndarray:
     """The mean of each sentence's tokens, at unit length."""
-    encoded = tokenizer.encode_batch(sentences)
+    encoded = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(LONGEST))
     ids, mask = np.array([one.ids for one in encoded]), np.array([one.attention_mask for one in encoded])
     model.run(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
     sums = np.einsum("btf,bt->bf", model.get_output(0).numpy(), mask)

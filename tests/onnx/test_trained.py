@@ -17,12 +17,11 @@ def images():
 
 
 def sentences():
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(models.download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")))
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(str(models.download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))).compile()
     for texts in (["Hello."], ["A short one.", "And one that is a good deal longer than that.", ""], ["Again. " * 99]):
-        encoded = tokenizer.encode_batch(texts)
+        encoded = tokenizer.encode_batch(texts, padding=Padding())
         fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         yield {name: np.array([getattr(one, field) for one in encoded]) for name, field in fields.items()}
 
