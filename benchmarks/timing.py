@@ -52,13 +52,19 @@ def batched(call: Callable[[], object], wait: Callable[[], object]) -> Sampler:
     return sample
 
 
+def _turns(count: int, round_number: int) -> list[int]:
+    """A row of a balanced Latin square: over the rounds, each takes every place and follows every other equally."""
+    offsets = [(k + 1) // 2 if k % 2 else -k // 2 for k in range(count)]
+    turns = [(round_number + offset) % count for offset in offsets]
+    return turns[::-1] if count % 2 and round_number // count % 2 else turns
+
+
 def interleave(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, Timing]:
-    """One more round comes first, to warm up. Each round starts with the next sampler."""
+    """One more round comes first, to warm up."""
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for round_number in range(1 + rounds):
-        first = round_number % len(names)
-        for name in names[first:] + names[:first]:
+        for name in (names[turn] for turn in _turns(len(names), round_number)):
             time.sleep(PAUSE_SECONDS)
             samples[name].append(samplers[name]())
     return {name: Timing.of(taken[1:]) for name, taken in samples.items()}

@@ -1,5 +1,6 @@
 """The harness is fair and its rows are right. No test here depends on how long anything takes."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -45,6 +46,16 @@ def test_samplers_take_turns_after_pauses_and_the_first_round_is_dropped(monkeyp
     timings = timing.interleave({"a": sampler("a", 99, 1, 2, 5), "b": sampler("b", 99, 4, 4, 4)}, rounds=3)
     assert "".join(events) == ".a.b.b.a.a.b.b.a"
     assert timings == {"a": timing.Timing(2, 1.0, (1, 2, 5)), "b": timing.Timing(4, 0.0, (4, 4, 4))}
+
+
+@pytest.mark.parametrize("names", ["abc", "abcd", "abcde"])
+def test_each_sampler_follows_every_other_equally_often(names):
+    events = []
+    timing.interleave({name: lambda name=name: events.append(name) or 1 for name in names}, 2 * len(names) - 1)
+    rounds = [events[k : k + len(names)] for k in range(0, len(events), len(names))]
+    assert all(sorted(turns) == list(names) for turns in rounds)
+    pairs = [pair for turns in rounds for pair in itertools.pairwise(turns)]
+    assert sorted(pairs) == sorted(2 * list(itertools.permutations(names, 2)))
 
 
 def test_a_sample_includes_the_wait_for_queued_calls(monkeypatch):
