@@ -18,6 +18,8 @@ _PER_CYCLE, _LATENCY = 2, 4
 _COPIED, _TRANSPOSED, _GATHERED = 2.0, 4.0, 24.0
 # And what it takes besides, to come in short runs from beyond the second cache.
 _FAR = 16.0
+# For one element of packed rows that do not lie side by side.
+_PICKED = 2.0
 _CYCLES_PER_TILE, _BYTES_PER_CYCLE = 30, 25
 _PAGE_BYTES = 4096
 _MAX_ROWS, _MAX_VECTORS = 12, 4
@@ -94,6 +96,7 @@ def _tiles(
     direct = [term for term in unit.terms if term not in packed]
     packs_rows = row_axes[-1] not in part.cut and any(_leaps(part, term) for term in direct)
     are_rows_even = packs_rows or len(unit.runs(row_axes, direct)) == 1
+    picking = _PICKED * any(abs(term.strides.get(row_axes[-1]) or 1) > 1 for term in direct)
     fetch = max(_fetch_cycles(part, term, column_axes) for term in packed)
     is_far, are_rows_far = (any(term.bytes > part.machine.second_cache for term in terms) for terms in (packed, direct))
     is_ahead = all(part.kernel._is_constant(term.buffer) for term in packed)
@@ -125,7 +128,7 @@ def _tiles(
             )
             panel *= 1 if are_rows_even else 1.03
             packing = depth * vectors * fetch
-            rows_packing = packs_rows * repeats * height * depth * (3 / rows + _FAR * are_rows_far / lanes)
+            rows_packing = packs_rows * repeats * height * depth * (3 / rows + picking + _FAR * are_rows_far / lanes)
             cycles = batches * (-(-width // (vectors * lanes)) * (panel + packing) + rows_packing)
             yield RegisterTile(
                 row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, is_streamed, packing, panel, cycles
@@ -160,4 +163,5 @@ def _fetch_cycles(part: Part, term: Read, column_axes: Sequence[Axis]) -> float:
     runs = unit.runs(unit.reduced, [term])
     if is_even and any(term.strides.get(run[-1]) == 1 and unit.size(run) >= 4 for run in runs):
         return _TRANSPOSED
-    return _GATHERED / 2 if is_even else _GATHERED
+    # Every other element is picked from whole vectors.
+    return _GATHERED / 2 if is_even or term.strides[column_axes[-1]] == 2 else _GATHERED
