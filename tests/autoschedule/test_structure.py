@@ -49,6 +49,24 @@ def test_one_kernel_on_all_cores_and_no_workspace(name):
     assert "#pragma omp" in module.get_source()
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "streams"), [(AVX512, "float32", True), (AVX512, "uint8", False), (AVX2, "float32", False)]
+)
+def test_a_transposition_bypasses_the_cache_only_with_whole_lines(target, dtype, streams):
+    s, _ = scheduled(target, lambda a: a.T, (8192, 8192, dtype))
+    assert ("streaming_stores" in str(s)) == streams
+
+
+def test_a_chain_of_stencils_gets_narrow_tiles_that_grow_with_its_depth():
+    def tile(depth):
+        s, _ = scheduled(AVX512, repeated(blur, depth), LARGE)
+        return [int(factor) for factor in re.findall(r"factor=(\d+)", str(s))[:2]]
+
+    (few, narrow), (many, wide) = tile(3), tile(4)
+    assert narrow == wide == 128
+    assert 8 <= few < many
+
+
 def test_an_epilogue_stores_no_product():
     module = built(HOST, lambda x, w, b: nn.relu(x @ w + b) * 2, (2048, 64), (64, 512), (512,))
     assert workspace_bytes(module) <= 4 * 64 * 576

@@ -106,6 +106,7 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
     """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
     stage, loops = part.stage, part.fused(runs)
     line = max(64 // part.unit.itemsize, lanes)
+    part.splits_lines = lanes < line
 
     def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
         most = part.choose(name, lines, [1, 2, 4, 8, 16]) * line

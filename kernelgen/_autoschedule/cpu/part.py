@@ -92,6 +92,8 @@ class Part:
     in_tile: frozenset[Buffer] = frozenset()
     name: str = ""
     machine: Machine = field(default_factory=lambda: Machine.current())
+    # Whether its loops store to many rows in turn, and less than a cache line to each.
+    splits_lines: bool = False
     _inner_count: int = 0
 
     @staticmethod
@@ -176,7 +178,9 @@ class Part:
         runs = unit.runs(unit.axes)
         is_aligned = len(runs) == 1 or unit.size(runs[-1] if runs else ()) * unit.itemsize % 64 == 0
         is_large = is_fixed and is_aligned and unit.elements * unit.itemsize >= self.machine.last_cache
-        if unit.elements * unit.itemsize > self.machine.second_cache and self.choose("streaming", is_large, [0, 1]):
+        # A line that is left unfinished goes to memory in pieces.
+        pays = is_large and not self.splits_lines
+        if unit.elements * unit.itemsize > self.machine.second_cache and self.choose("streaming", pays, [0, 1]):
             self.stage.pragma(loops[0], "streaming_stores")
 
     def place(self) -> Place:

@@ -15,6 +15,9 @@ from kernelgen._tensor.axis import Axis
 
 # Every usual height of a register tile divides this.
 ROW_MULTIPLE = 12
+# Stencils over long rows get narrow, tall tiles: the smallest whose overlap costs no more than this.
+_NARROW_COLUMNS, _CHEAP_REDUNDANCY = 128, 1.2
+_TILE_KIB = (24, 48, 96, 192, 384)
 
 
 def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
@@ -33,9 +36,10 @@ def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
     place = whole.place()
     for unit in group.members:
         s[unit.tensor].compute_at(*place)
-    for unit in group.units:
-        _schedule(_part(whole, group, unit, tile, place, loops if unit is root else None))
-    whole.stream()
+    parts = [_part(whole, group, unit, tile, place, loops if unit is root else None) for unit in group.units]
+    for part in parts:
+        _schedule(part)
+    parts[0].stream()
 
 
 def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops: dict[Axis, Loop] | None) -> Part:
@@ -69,16 +73,20 @@ def _tile(whole: Part, group: Group) -> Tile:
     if any(unit.is_contraction for unit in group.units):
         tile[last] = _rows_of_contractions(whole, group, least_count)
         return tile
+    is_narrow = _wants_narrow_tiles(group)
     if last is root.axes[-1]:
-        tile[last] = min(root.extents[last], whole.choose("columns", 1024, [128, 256, 512, 1024, 2048, 4096]))
+        columns = whole.choose("columns", _NARROW_COLUMNS if is_narrow else 1024, [128, 256, 512, 1024, 2048, 4096])
+        tile[last] = min(root.extents[last], columns)
         most = machine.second_cache // (16 if group.has_halo else 2)
         while tile[last] > 32 and (group.bytes(tile) > most or group.count(tile) < least_count):
             tile[last] //= 2
         tile[last] = min(even_size(root.extents[last], tile[last], 16), root.extents[last])
     if group.has_halo:
-        tile = group.grown(tile, whole.choose("tile_kib", 192, [24, 48, 96, 192, 384]) * 1024, least_count)
+        grown = {kib: group.grown(tile, kib * 1024, least_count) for kib in _TILE_KIB}
+        cheap = [kib for kib, each in grown.items() if is_narrow and group.redundancy(each) <= _CHEAP_REDUNDANCY]
+        tile = grown[whole.choose("tile_kib", min([*cheap, 192]), _TILE_KIB)]
     # Short rows go several at a time, so that their chains of dependent operations overlap.
-    least_size = whole.choose("tile_elements", 2048, [1, 512, 2048, 8192])
+    least_size = whole.choose("tile_elements", 1 if is_narrow else 2048, [1, 512, 2048, 8192])
     are_rows_fixed = all(int_value(axis.extent) is not None for axis in root.axes if axis not in tile)
     for axis in reversed(group.tile_axes) if are_rows_fixed else ():
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
@@ -86,6 +94,13 @@ def _tile(whole: Part, group: Group) -> Tile:
     return {
         a: n if a is root.axes[-1] else dividing_size(root.extents[a], n, 16 if n > 32 else 1) for a, n in tile.items()
     }
+
+
+def _wants_narrow_tiles(group: Group) -> bool:
+    *others, last = group.tile_axes
+    is_long = last is group.root.axes[-1] and group.root.extents[last] > 2 * _NARROW_COLUMNS
+    # A member that reduces is several times slower in a tile that the edge cuts short.
+    return group.has_halo and bool(others) and is_long and all(unit.core is None for unit in group.members)
 
 
 def _size(group: Group, tile: Tile) -> int:
