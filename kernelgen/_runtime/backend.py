@@ -12,6 +12,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -40,6 +41,8 @@ class DeviceInfo:
     multi_processor_count: int
     # The device's limits and features, as options.
     target: Target
+    # A GPU's last cache, which timing empties before each call. Zero for a processor, and where it is not known.
+    cache_bytes: int = 0
 
 
 class BackendKernel(ABC):
@@ -93,6 +96,17 @@ class BackendDevice(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for the queue."""
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        """Waits for the work that `run` queues, and gives its time, without that of what was queued before.
+
+        A device with a clock of its own uses that, and does not drain its queue first.
+        """
+        self.synchronize()
+        start = perf_counter()
+        run()
+        self.synchronize()
+        return perf_counter() - start
 
     def complete(self, variant: Variant) -> str:
         """The source that `load` is given: the kernels, and whatever this back end calls them through."""

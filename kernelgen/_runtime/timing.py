@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen._runtime.device import Device
-from kernelgen._runtime.ndarray import NDArray
+from kernelgen._runtime.ndarray import NDArray, allocate
 from kernelgen.errors import ArgumentError
 
 
@@ -53,6 +54,33 @@ class Timing:
         )
 
 
+def seconds_on(device: Device, run: Callable[[], object]) -> float:
+    """The time of the work that `run` queues, by the device's own clock if it has one."""
+    seconds = device._driver().seconds(run)
+    device.sync()  # this raises what a kernel has flagged
+    return seconds
+
+
+def cache_bytes(device: Device) -> int:
+    return device._driver().info.cache_bytes
+
+
+def seconds_per_call(device: Device, call: Callable[[], object], count: int) -> float:
+    """On a GPU each call follows a copy that empties the cache, during which the host can queue the call's kernels."""
+
+    def call_all() -> None:
+        for _ in range(count):
+            call()
+
+    if not (nbytes := 2 * cache_bytes(device)):
+        return seconds_on(device, call_all) / count
+    ends, total = (allocate(device, nbytes), allocate(device, nbytes)), 0.0
+    for _ in range(count):
+        device._driver().copy(*ends, nbytes)
+        total += seconds_on(device, call)
+    return total / count
+
+
 def evaluator(
     function: Callable[..., None], device: Device, number: int, repeat: int, min_repeat_ms: float
 ) -> Callable[..., Timing]:
@@ -63,23 +91,20 @@ def evaluator(
         raise ArgumentError(f"min_repeat_ms must be a finite number of at least 0, not {min_repeat_ms!r}.")
 
     def measure(*args: Any) -> Timing:
-        def seconds_for(calls: int) -> float:
-            start = perf_counter()
-            for _ in range(calls):
-                function(*args)
-            device.sync()
-            return perf_counter() - start
-
         # Waiting for another device would time only the queueing.
         if elsewhere := [arg.device for arg in args if isinstance(arg, NDArray) and arg.device is not device]:
             raise ArgumentError(f"The evaluator times {device}, but an argument is on {elsewhere[0]}.")
-        seconds_for(1)  # compiles, and drains the queue
+        call = functools.partial(function, *args)
+        seconds_on(device, call)  # compiles
         calls, least = number, min_repeat_ms / 1e3
         results: list[float] = []
         while len(results) < repeat:
-            elapsed = seconds_for(calls)
+            start = perf_counter()
+            seconds = seconds_per_call(device, call, calls)
+            # A GPU's run also holds the copies between its calls.
+            elapsed = perf_counter() - start if cache_bytes(device) else seconds * calls
             if elapsed >= least:
-                results.append(elapsed / calls)
+                results.append(seconds)
             else:
                 calls = math.ceil(calls * min(1.2 * least / max(elapsed, 1e-9), 100))
         return Timing(tuple(results))

@@ -19,6 +19,7 @@ from kernelgen._preparation import split_constant_work
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.module import Module
+from kernelgen._runtime.timing import seconds_per_call
 from kernelgen._target.target import Target
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tuning.task import describe_device, short_digest
@@ -91,15 +92,13 @@ class Runner:
 
     def sample(self) -> float:
         """Seconds for a call."""
-        first = self._seconds_for(1)  # refills the caches, and wakes the threads
-        return first if first > _LONG_CALL_SECONDS else self._seconds_for(math.ceil(_SAMPLE_SECONDS / first))
+        start = perf_counter()
+        first = self._seconds_for(1)  # refills a processor's caches, and wakes its threads
+        spent = perf_counter() - start
+        return first if first > _LONG_CALL_SECONDS else self._seconds_for(math.ceil(_SAMPLE_SECONDS / spent))
 
     def _seconds_for(self, count: int) -> float:
-        start = perf_counter()
-        for _ in range(count):
-            self.call()
-        self.rig.device.sync()
-        return max(perf_counter() - start, 1e-9) / count
+        return max(seconds_per_call(self.rig.device, self.call, count), 1e-9)
 
 
 class Bench:
