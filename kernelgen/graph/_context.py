@@ -10,6 +10,8 @@ from kernelgen._origin import user_origin
 from kernelgen.errors import ArgumentError
 
 _entered: contextvars.ContextVar[tuple[PassContext, ...]] = contextvars.ContextVar("kernelgen_passes", default=())
+# These can change a result by more than rounding, so no `opt_level` turns them on.
+_ONLY_IF_REQUIRED = ("Winograd",)
 
 
 def _listed(names: Iterable[str] | None) -> list[str]:
@@ -19,7 +21,8 @@ def _listed(names: Iterable[str] | None) -> list[str]:
 class PassContext:
     """A context manager. At `opt_level=0` a build runs only the passes that are required, and otherwise all.
 
-    Passes are named as in `graph.transform`. `config` is kept for the user's own passes.
+    "Winograd" runs only if it is required. Passes are named as in `graph.transform`. `config` is kept for the user's
+    own passes.
     """
 
     def __init__(
@@ -43,7 +46,8 @@ class PassContext:
 
     def enables(self, name: str) -> bool:
         """Whether `build` runs the pass of that name."""
-        return name not in self.disabled_pass and (self.opt_level > 0 or name in self.required_pass)
+        is_usual = self.opt_level > 0 and name not in _ONLY_IF_REQUIRED
+        return name not in self.disabled_pass and (is_usual or name in self.required_pass)
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))

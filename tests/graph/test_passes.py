@@ -143,7 +143,8 @@ def test_winograd_gives_the_convolution(target, height, width, tile, monkeypatch
     monkeypatch.setattr(graph._winograd, "_best_tile", lambda *_: tile)
     x, w, bias = normal(2, 16, height, width), normal(8, 16, 3, 3, seed=1), normal(8, 1, 1)
     y = nn.conv2d(graph.var("x", shape=(2, height, width, 16)), graph.const(w), padding=1, data_layout="NHWC")
-    lib = graph.build(nn.relu(y + bias.ravel()), target)
+    with graph.PassContext(required_pass=["Winograd"]):
+        lib = graph.build(nn.relu(y + bias.ravel()), target)
     assert any("patches" in call["function"] for call in calls_of(lib))
     assert_close(
         run(lib, target, x=x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2),
@@ -159,4 +160,16 @@ def test_winograd_gives_the_convolution(target, height, width, tile, monkeypatch
 def test_winograd_is_for_large_plain_convolutions(size, options, is_used):
     x, w = graph.var("x", shape=("n", size, size, 64)), graph.const(normal(3, 3, 64, 64))
     y = nn.conv2d(x, w, padding=1, layout="NHWC", **options)
-    assert any("patches" in task.name for task in graph._tasks.tasks_of(y, "c")) == is_used
+    with graph.PassContext(required_pass=["Winograd"]):
+        assert any("patches" in task.name for task in graph._tasks.tasks_of(y, "c")) == is_used
+
+
+def test_by_default_a_pixel_changes_only_its_window(monkeypatch):
+    monkeypatch.setattr(graph._winograd, "_best_tile", lambda *_: 4)
+    x, w = normal(1, 8, 8, 8), graph.const(normal(3, 3, 8, 8, seed=1))
+    with graph.PassContext(opt_level=3):
+        lib = graph.build(nn.conv2d(graph.var("x", shape=x.shape), w, padding=1, layout="NHWC"), "c")
+    plain, is_outside = run(lib, "c", x=x), np.ones(x.shape, bool)
+    is_outside[:, :3, :3] = False
+    for x[0, 1, 1, 0] in (1e9, np.nan, -3.4e38):
+        np.testing.assert_array_equal(run(lib, "c", x=x)[is_outside], plain[is_outside])
