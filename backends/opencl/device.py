@@ -66,6 +66,8 @@ class OpenCLDevice(SharingDevice):
     def __init__(self, handle: cl.Device, context: cl.Context | None = None) -> None:
         super().__init__()
         self.handle, self.info, self.alignment = handle, describe(handle), handle.mem_base_addr_align // 8
+        # A queue need not keep its context alive, and Intel's does not.
+        self._own_context = context
         self._queue = None if context is None else cl.CommandQueue(context, handle)
         self._lock, self._largest_buffer = threading.Lock(), handle.max_mem_alloc_size
 
@@ -73,7 +75,8 @@ class OpenCLDevice(SharingDevice):
     def queue(self) -> cl.CommandQueue:
         with self._lock:
             if self._queue is None:
-                self._queue = cl.CommandQueue(cl.Context([self.handle]))
+                self._own_context = cl.Context([self.handle])
+                self._queue = cl.CommandQueue(self._own_context)
             return self._queue
 
     def _named(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
