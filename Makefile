@@ -14,9 +14,11 @@ extras = $(addprefix $(VENV)/.extra-,$(1))
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
-	$(BIN)/python examples/cpu_matmul.py
+	$(BIN)/python examples/demo.py
 
+# Where pip has no PoCL, the doctor says which driver to install.
 test: $(call extras,$(OPENCL_EXTRA) test)
+	$(BIN)/python -m kernelgen doctor opencl c
 	$(PYTEST) $(WORKERS) -m "not slow"
 
 slow-test: $(call extras,$(OPENCL_EXTRA) test)

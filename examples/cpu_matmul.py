@@ -1,7 +1,5 @@
 """A float32 matmul for CPUs that keeps up with BLAS: a packed operand and a tile of vector registers."""
 
-import timeit
-
 import numpy as np
 
 import kernelgen as kg
@@ -56,7 +54,9 @@ def matmul(m, n, k, target):
 
 
 def main(size=1024):
-    device = kg.opencl()
+    # On a GPU, this schedule would run as a few blocks of one thread.
+    has_opencl_cpu = kg.opencl().exist and "opencl_cpu" in kg.target.Target.from_device(kg.opencl()).keys
+    device = kg.opencl() if has_opencl_cpu else kg.cpu()
     target = kg.target.Target.from_device(device)
     function = kg.build(*matmul(size, size, size, target), target, name="matmul")
 
@@ -65,12 +65,6 @@ def main(size=1024):
     function(*arrays)
     np.testing.assert_allclose(arrays[2].numpy(), a @ b, atol=1e-3)
     print(f"{size} x {size} matmul on {device.device_name}: matches NumPy")
-
-    ours = function.time_evaluator("matmul", device, number=5, repeat=7)(*arrays).median
-    out = np.empty_like(a)
-    numpy = np.median(timeit.repeat(lambda: np.matmul(a, b, out=out), number=5, repeat=7)) / 5
-    for name, seconds in (("kernelgen", ours), ("NumPy", numpy)):
-        print(f"{name:>10}: {seconds * 1e3:6.1f} ms, {2 * size**3 / seconds / 1e9:4.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

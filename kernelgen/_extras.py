@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import platform
 import re
 import sys
 from collections.abc import Iterable
@@ -66,9 +67,10 @@ def install_command(extra: str, pip: str = "pip install") -> str:
 
 
 def _for_this_platform(lines: Iterable[str]) -> list[str]:
-    found = []
+    """The project's markers are all equalities, joined by `and`."""
+    found, here = [], {"sys_platform": sys.platform, "platform_machine": platform.machine()}
     for requirement, _, marker in (line.partition(";") for line in lines):
-        platform = re.search(r"""sys_platform\s*==\s*["'](\w+)""", marker)
-        if requirement.strip() and (platform is None or platform[1] == sys.platform):
+        conditions = re.findall(r"""(\w+)\s*==\s*["'](\w+)""", marker)
+        if requirement.strip() and all(here.get(name, value) == value for name, value in conditions):
             found.append(requirement.replace(" ", ""))
     return list(dict.fromkeys(found))

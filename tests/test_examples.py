@@ -1,5 +1,7 @@
 """The examples, run as a user would run them. Each checks itself against NumPy."""
 
+import re
+
 import pytest
 
 from tests.docs.pages import ROOT, run_python
@@ -10,6 +12,18 @@ from tests.docs.pages import ROOT, run_python
 )
 def test_an_example_matches_numpy(name):
     assert "matches NumPy" in run_python(ROOT / "examples" / f"{name}.py")
+
+
+def test_the_demo_takes_the_c_compiler_where_opencl_has_no_driver(tmp_path, monkeypatch):
+    (tmp_path / "pyopencl.py").write_text("raise ImportError('absent')")
+    (tmp_path / "pycuda.py").write_text("raise ImportError('absent')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert re.search(r"on cpu .* matches NumPy", run_python(ROOT / "examples" / "demo.py", "40"))
+
+
+@pytest.mark.needs("cuda")
+def test_the_demo_takes_a_gpu():
+    assert re.search(r"on cuda .* matches NumPy", run_python(ROOT / "examples" / "demo.py", "40"))
 
 
 @pytest.mark.needs("manual")

@@ -2,14 +2,18 @@
 
 import email
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
+
+from kernelgen import _extras
 
 ROOT = Path(__file__).parent.parent
 INSTALLED_AS = {"kernelgen": "kernelgen", "backends": "kernelgen/backends", "templates": "kernelgen/templates"}
@@ -54,6 +58,23 @@ def test_plain_install_brings_three_dependencies(wheel):
     requirements = map(Requirement, metadata.get_all("Requires-Dist"))
     assert {each.name for each in requirements if each.marker is None} == {"jinja2", "numpy", "pyopencl"}
     assert {"pocl", "cuda", "nvrtc", "test", "bench"} <= set(metadata.get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "has_pocl"),
+    [("linux", "x86_64", True), ("linux", "aarch64", False), ("darwin", "x86_64", False), ("win32", "AMD64", False)],
+)
+def test_pocl_is_asked_for_only_where_pip_has_it(wheel, monkeypatch, system, machine, has_pocl):
+    [path] = wheel.glob("*.dist-info/METADATA")
+    listed = email.message_from_string(path.read_text(encoding="utf-8")).get_all("Requires-Dist")
+    [line] = [each for each in listed if "[pocl]" in each]
+    assert (
+        Requirement(line).marker.evaluate({"sys_platform": system, "platform_machine": machine, "extra": "pocl"})
+        == has_pocl
+    )
+    monkeypatch.setattr(_extras, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert bool(_extras._for_this_platform([line])) == has_pocl
 
 
 def test_wheel_generates_source_from_another_directory(wheel, tmp_path):

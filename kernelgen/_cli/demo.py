@@ -24,7 +24,9 @@ from kernelgen.errors import ArgumentError
 
 _SIZE, _SIMULATED_SIZE = 512, 32
 _LARGEST_SIZE, _LARGEST_SIMULATED_SIZE = 8192, 256
-_TIMING_SECONDS = 0.1
+_TIMING_SECONDS = 0.3
+# BLAS and OpenMP keep their threads spinning after a call, which slows whoever is next.
+_PAUSE_SECONDS = 0.2
 
 
 def layer(x: Any, w: Any, bias: Any) -> Any:
@@ -42,6 +44,14 @@ def execute(options: Namespace) -> Report:
         raise ArgumentError(f"On {target.kind}, the demo's size is at most {largest}.")
     x, w = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
     bias, function = np.linspace(-1, 1, size, dtype=np.float32), jit(layer, target)
+    expected = np.empty_like(x)
+
+    def in_numpy() -> None:
+        np.maximum(np.add(np.matmul(x, w, out=expected), bias, out=expected), 0, out=expected)
+
+    # Like kernelgen, NumPy writes to memory that it has. It goes first, while no kernel has started threads.
+    in_numpy()
+    numpy = 0.0 if is_simulated else _best(in_numpy)
     arrays = [nd.array(each, where) for each in (x, w, bias)]
 
     start = time.perf_counter()
@@ -52,8 +62,8 @@ def execute(options: Namespace) -> Report:
         function(*arrays, out=result)
         where.sync()
 
-    times = {} if is_simulated else {"kernelgen": _best(again), "NumPy": _best(lambda: np.maximum(x @ w + bias, 0))}
-    is_right = bool(np.allclose(values, np.maximum(x @ w + bias, 0), rtol=1e-4, atol=1e-5 * size))
+    times = {} if is_simulated else {"kernelgen": _best(again), "NumPy": numpy}
+    is_right = bool(np.allclose(values, expected, rtol=1e-4, atol=1e-5 * size))
     module, name = function.module(*arrays), describe(where)["name"]
     length = module.get_source().count("\n")
     lines = [textwrap.indent(inspect.getsource(layer).replace(": Any", "").replace(" -> Any", ""), "    ")]
@@ -81,8 +91,10 @@ def _best_target() -> Target:
 
 def _best(call: Callable[[], object]) -> float:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < _TIMING_SECONDS:
+    end = time.perf_counter() + _TIMING_SECONDS
+    while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
+    time.sleep(_PAUSE_SECONDS)
     return min(times)

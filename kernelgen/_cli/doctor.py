@@ -64,13 +64,11 @@ def _cache() -> dict[str, Any]:
 
 
 def _first_steps() -> list[dict[str, str]]:
-    return [
-        {"for": "Install a C compiler, to run on the processor", "command": packages.compiler_command()},
-        {
-            "for": "Without root, install an OpenCL driver for the processor, which needs the linker ld",
-            "command": install_command("pocl", packages.pip_command()),
-        },
-    ]
+    steps = [{"for": "Install a C compiler, to run on the processor", "command": packages.compiler_command()}]
+    if extras().get("pocl"):
+        purpose = "Without root, install an OpenCL driver for the processor, which needs the linker ld"
+        steps.append({"for": purpose, "command": install_command("pocl", packages.pip_command())})
+    return steps
 
 
 def _backend_rows(backends: Sequence[Finding]) -> list[tuple[str, str, list[str]]]:

@@ -4,14 +4,16 @@ import configparser
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 import kernelgen as kg
-from kernelgen._cli import cache, packages, probe
+from kernelgen._cli import cache, demo, packages, probe
 from kernelgen._cli.targets import parse_target
 from kernelgen._runtime.cache import DiskEntry
+from kernelgen._runtime.function import Function
 from kernelgen.target import Target
 
 ROOT = Path(__file__).parents[2]
@@ -98,7 +100,8 @@ def test_doctor_with_no_driver_and_no_compiler(cli, bare):
     for each in found["backends"]:
         assert each["kind"] == "sim" or " install " in " ".join(each["problems"])
     assert [each["name"] for each in found["extras"]] == list(SETTINGS["options.extras_require"])
-    assert "gcc" in found["advice"][0]["command"] and "pyopencl[pocl]" in found["advice"][1]["command"]
+    assert "gcc" in found["advice"][0]["command"]
+    assert ("pyopencl[pocl]" in found["advice"][-1]["command"]) == (sysconfig.get_platform() == "linux-x86_64")
     assert "kernelgen[" not in str(found)
 
 
@@ -133,8 +136,15 @@ def test_doctor_names_the_packages_of_an_extra(cli, refused, monkeypatch):
     assert "pip install" in tune["install"] and '"optuna>=4,' in tune["install"]
 
 
-def test_demo(cli, tmp_path):
+def test_demo(cli, tmp_path, monkeypatch):
+    """NumPy is timed before any kernel has started threads, and each is followed by a pause."""
+    events, best, run = [], demo._best, Function.run
+    monkeypatch.setattr(demo, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(demo, "_best", lambda call: events.append(call.__name__) or best(call))
+    monkeypatch.setattr(demo.time, "sleep", lambda seconds: events.append("pause"))
+    monkeypatch.setattr(Function, "run", lambda *args: events.append("kernel") or run(*args))
     done = cli("demo --target c --size 16 --json -o demo.c")
+    assert events[:3] == ["in_numpy", "pause", "kernel"]
     assert done.data["matches_numpy"] and done.data["seconds"] > 0
     assert "layer_kernel" in (tmp_path / "demo.c").read_text()
 
