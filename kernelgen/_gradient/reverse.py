@@ -166,6 +166,9 @@ class _Reverse:
             )
         return self._steps[key]
 
+    def _hold(self, tensor: Tensor) -> None:
+        self._steps[tensor.op] = _Step([tensor._buffer], [], lambda heads, wanted: [])
+
     def _of_rule(self, tensor: Tensor, rule: Rule) -> _Step:
         def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
             assert heads[0] is not None
@@ -183,7 +186,10 @@ class _Reverse:
     def _of_operation(self, op: Operation) -> _Step:
         outputs = op._outputs
         if isinstance(op, ScanOp):
-            scan = Unrolled(op)
+            try:
+                scan = Unrolled(op, self._hold)
+            except NoSlopeError as error:
+                return _Step(outputs, [tensor._buffer for tensor in op.input_tensors], _refusal(str(error)))
             sources = [source._buffer for source in scan.sources]
             return _Step(
                 outputs,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kernelgen import te
+from kernelgen import ops, te
 from kernelgen._arith.simplify import simplify
+from kernelgen._gradient.slopes import NoSlopeError
 from kernelgen._gradient.stages import with_exact_tests
 from kernelgen._gradient.terms import Box, box_of, only_if, stage, total
 from kernelgen._ir import make
@@ -14,6 +15,7 @@ from kernelgen._ir.expr import Buffer, Expr, Load
 from kernelgen._ir.walk import rewrite, substitute
 from kernelgen._tensor.definition import Definition
 from kernelgen._tensor.expression import value_of
+from kernelgen._tensor.gradients import held_constant, passed_on
 from kernelgen._tensor.scan import ScanOp, definitions_of
 from kernelgen._tensor.tensor import ComputeOp, Tensor, new_buffer, producers_first, tensor_of
 
@@ -21,11 +23,26 @@ from kernelgen._tensor.tensor import ComputeOp, Tensor, new_buffer, producers_fi
 Pull = Callable[[Sequence[tuple[Tensor, Tensor]], Sequence[Tensor]], list[Tensor | None]]
 
 
+def _as_differentiated(definition: Definition) -> tuple[Definition, bool]:
+    """What the rule of a stage in a cell puts in its place, and whether it counts as a constant."""
+    make_rule = tensor_of(definition.outputs[0])._gradient_rule
+    if make_rule is None or not (rule := make_rule()).inputs:
+        return definition, make_rule is not None
+    if rule.backward is not passed_on:
+        raise NoSlopeError(f"{definition.outputs[0].name} has a stated gradient, which cannot be followed in a scan.")
+    twin = rule.inputs[0].op
+    # A twin of several stages differs only in how it shares out a tie.
+    if isinstance(twin, ComputeOp) and set(twin._definition.inputs) <= set(definition.inputs):
+        return replace(twin._definition, outputs=definition.outputs), False
+    return definition, False
+
+
 class Unrolled:
     """Once a scan's results are known, its cell is an ordinary function of them, for all steps at once."""
 
-    def __init__(self, op: ScanOp) -> None:
-        self._op, self._steps = op, op._outputs[0].shape[0]
+    def __init__(self, op: ScanOp, hold: Callable[[Tensor], None]) -> None:
+        """`hold` makes a tensor a constant for this gradient, though not for a gradient of that."""
+        self._op, self._steps, self._hold = op, op._outputs[0].shape[0], hold
         self._cell = op._cell(definitions_of(producers_first([update.op for update in op.update])))
         self._floats = [k for k, output in enumerate(op._outputs) if output.dtype.is_float]
         updates = self._copy_of_cell([self._known_state(k, False) for k in range(op.num_outputs)], False)
@@ -73,18 +90,23 @@ class Unrolled:
         axes = box_of(output._buffer.shape)
         time, *rest = axes
         known = Load(output._buffer, [self._mirrored(time) if is_mirrored else time, *rest])
-        return te.stop_gradient(stage(output.name, axes, known))
+        state = ops.copy(stage(output.name, axes, known))
+        self._hold(state)
+        return state
 
     def _copy_of_cell(self, states: Sequence[Tensor], is_mirrored: bool) -> list[Tensor]:
         """The updates, from other states. Rows that no step needs read nothing."""
         op = self._op
         # The copy of each buffer, and its dimension of time.
         copies = {old._buffer: (new._buffer, 0) for old, new in zip(op.state_placeholder, states, strict=True)}
-        for definition, timing in reversed(self._cell.items()):
+        for own, timing in reversed(self._cell.items()):
+            definition, is_constant = _as_differentiated(own)
             running = with_exact_tests(definition).only_where(op._is_running(definition, timing))
             outputs = tuple(new_buffer(old.name, old.dtype, old.shape) for old in definition.outputs)
             copy = self._moved(running, definition.axes[timing.dimension].var, copies, is_mirrored)
             ComputeOp(outputs[0].name, replace(copy, outputs=outputs))
+            if is_constant:
+                held_constant(tensor_of(outputs[0]))
             copies |= {old: (new, timing.dimension) for old, new in zip(definition.outputs, outputs, strict=True)}
         return [tensor_of(copies[update._buffer][0]) for update in op.update]
 

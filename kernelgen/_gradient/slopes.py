@@ -43,7 +43,8 @@ def _shared(g: Any, loses: Any, ties: Any) -> Any:
 
 
 def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    by_base = te.if_then_else(b.equal(0), 0, g * (b * te.power(a, b - 1)))
+    lower = te.power(a, b - 1)
+    by_base = te.if_then_else(te.all(b.equal(0), ~te.isfinite(lower)), 0, g * (b * lower))
     return by_base, te.if_then_else(te.all(a.equal(0), b >= 0), 0, g * (y * te.log(a)))
 
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from kernelgen import te
+from kernelgen import ops, te
 from kernelgen._arith.exact import exact_comparisons
 from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INT64
-from kernelgen._gradient.slopes import Flow, flows_to_reads
+from kernelgen._gradient.slopes import Flow, NoSlopeError, flows_to_reads, varying_reads
 from kernelgen._gradient.terms import Box, Term, ends_of, only_if, reduced, stage, widened
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Load, Op, is_op
 from kernelgen._ir.stmt import Combiner
 from kernelgen._ir.walk import substitute
 from kernelgen._tensor.definition import Definition
-from kernelgen._tensor.expression import PrimExpr, value_type
-from kernelgen._tensor.tensor import Tensor
-from kernelgen.ops._reductions import product_of, share_of_product
+from kernelgen._tensor.expression import PrimExpr, value_of, value_type
+from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
+from kernelgen._tensor.tensor import Tensor, tensor_of
+from kernelgen.ops._reductions import product_of
 
 
 def kind_of(combiner: Combiner, position: int) -> str | None:
@@ -91,13 +92,37 @@ def _seed(points: Points, position: int, gradient: Expr) -> Flow:
     if kind == "add":
         return Flow((), gradient)
     if kind == "mul":
-        value = PrimExpr(widened(points.values[position]))
-        [others] = points.reduce("nonzero", [te.if_then_else(value.equal(0), 1, value)._node], product_of)
-        [zeros] = points.reduce("zeros", [value.equal(0).astype("int32")._node], te.sum)
-        share = share_of_product(value, PrimExpr(others), PrimExpr(zeros))
-        return Flow((), make.op("mul", gradient, share._node))
+        return Flow((), make.op("mul", gradient, _other_factors(points, widened(points.values[position]))))
     wins, count = _winners(points, range(len(points.values)) if kind == "select" else [position])
     return Flow((), only_if(wins, make.op("div", gradient, make.cast(count, gradient.dtype))))
+
+
+def _other_factors(points: Points, factor: Expr) -> Expr:
+    """At a point of a product, that of all the other points."""
+    value, extents = PrimExpr(factor), list(points.over.values())
+    [nonzero] = points.reduce("nonzero", [te.if_then_else(value.equal(0), 1, value)._node], product_of)
+    [zeros] = points.reduce("zeros", [value.equal(0).astype("int32")._node], te.sum)
+    rest, count = PrimExpr(nonzero), PrimExpr(zeros)
+    of_zeros = te.if_then_else(te.all(count.equal(1), value.equal(0)), rest, 0)
+    quick = te.if_then_else(count.equal(0), rest / value, of_zeros)._node
+
+    # The quick form treats zeros as constants, so it must not be differentiated again.
+    def exact() -> Tensor:
+        factors = stage(points.name, box, make.select(points.where, factor, make.constant(1, factor.dtype)))
+        rows = ops.reshape(factors, [*factors.shape[: len(points.axes)], value_of(make.product(extents))])
+        before, after = (ops.cumprod(rows, -1, exclusive=True, reverse=reverse) for reverse in (False, True))
+        return ops.reshape(before * after, factors.shape)
+
+    def refuse(head: Tensor) -> NoReturn:
+        raise NoSlopeError("A product has a second derivative only over axes whose lengths are fixed.")
+
+    if not all(map(is_invariant, extents)):
+        assert isinstance(nonzero, Load)
+        with_rule(tensor_of(nonzero.buffer), lambda: Rule(list(map(tensor_of, varying_reads([factor]))), refuse))
+        return quick
+    box = {**points.axes, **points.over}
+    others = differentiated_as(stage(f"{points.name}_others", box, only_if(points.where, quick)), exact)
+    return Load(others._buffer, list(box))
 
 
 def _alike(these: Sequence[Expr], those: Sequence[Expr]) -> Expr:

@@ -30,9 +30,13 @@ def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
     return tensor
 
 
+def passed_on(head: Tensor) -> list[Tensor]:
+    return [head]
+
+
 def differentiated_as(tensor: Value, make_twin: Callable[[], Tensor]) -> Value:
     """The twin has the same values, and is defined only if a gradient is wanted."""
-    return with_rule(tensor, lambda: Rule([make_twin()], lambda head: [head]))
+    return with_rule(tensor, lambda: Rule([make_twin()], passed_on))
 
 
 def held_constant(tensor: Value) -> Value:

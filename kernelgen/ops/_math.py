@@ -10,10 +10,10 @@ from typing import Any
 from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, parse_dtype
 from kernelgen._tensor.expression import PrimExpr, named, node_of
-from kernelgen._tensor.gradients import differentiated_as
+from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
 from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._elementwise import elementwise, in_floats, unified
+from kernelgen.ops._elementwise import asarray, elementwise, in_floats, unified
 
 Unary = Callable[[object], UsuallyTensor]
 Binary = Callable[[object, object], UsuallyTensor]
@@ -103,8 +103,19 @@ def _cbrt(x: Any) -> Any:
     return te.copysign(te.if_then_else(te.all(size > 0, te.isfinite(size)), refined, size), x)
 
 
+def cbrt(x: object) -> UsuallyTensor:
+    """The cube root of each element."""
+    root: UsuallyTensor = in_floats("cbrt", _cbrt, x)
+    return with_rule(root, lambda: Rule([asarray(x)], lambda head: [head / (3 * root * root)]))
+
+
+def log_sum_of(a: Any, b: Any) -> Any:
+    """For all but equal infinities. Each side is smooth at a tie, where `max` and `abs` would lose the curvature."""
+    return te.if_then_else(a > b, a, b) + te.log1p(te.exp(te.if_then_else(a > b, b - a, a - b)))
+
+
 def logaddexp_of(a: Any, b: Any) -> Any:
-    return te.if_then_else(a == b, (0.5 * a + 0.5 * b) + math.log(2), te.max(a, b) + te.log1p(te.exp(-te.abs(a - b))))
+    return te.if_then_else(te.all(a == b, te.isinf(a)), 0.5 * a + 0.5 * b, log_sum_of(a, b))
 
 
 def _ignoring_nan(name: str, choose: Callable[..., Any], keeps: Callable[[Any, Any], Any]) -> Binary:
@@ -199,7 +210,7 @@ floor, ceil = _unary("floor", te.floor), _unary("ceil", te.ceil)
 trunc, rint = _unary("trunc", te.trunc), _library("rint", te.round)
 isnan, isinf, isfinite = _unary("isnan", te.isnan), _unary("isinf", te.isinf), _unary("isfinite", te.isfinite)
 bitwise_count = _unary("bitwise_count", lambda x: te.popcount(te.abs(x)).astype("uint8"))
-sqrt, rsqrt, cbrt = _library("sqrt", te.sqrt), _library("rsqrt", te.rsqrt), _library("cbrt", _cbrt)
+sqrt, rsqrt = _library("sqrt", te.sqrt), _library("rsqrt", te.rsqrt)
 exp, exp2, expm1 = _library("exp", te.exp), _library("exp2", te.exp2), _library("expm1", expm1_of)
 log, log2, log10 = _library("log", te.log), _library("log2", te.log2), _library("log10", te.log10)
 log1p, erf, sigmoid = _library("log1p", te.log1p), _library("erf", te.erf), _library("sigmoid", te.sigmoid)

@@ -23,11 +23,6 @@ def identity_of(reducer: Any, dtype: DType) -> Any:
     return types.cast(reducer._identity(str(dtype)), dtype)
 
 
-def share_of_product(factor: Any, nonzero: Any, zeros: Any) -> Any:
-    """The product of the other factors, from that of all which are not zero and the number of those that are."""
-    return te.if_then_else(zeros == 0, nonzero / factor, te.if_then_else(te.all(zeros == 1, factor == 0), nonzero, 0))
-
-
 def _flat_at_zero(r: Reducing, total: Tensor, root: Callable[[Any], Any]) -> Tensor:
     """A root of a sum of powers has a kink where the sum is zero, and no slope there."""
     stage = r.finish(lambda *i: root(total(*i)))
@@ -133,23 +128,25 @@ def mean(x: object, axis: Axes = None, dtype: object = None, *, keepdims: bool =
     return converted(r.mean(lambda *i: r.x(*i).astype(inner), "mean"), result)
 
 
-def _spread(finish: Callable[[Any], Any], r: Reducing, dtype: object, ddof: float) -> Tensor:
+def _spread(r: Reducing, dtype: object, ddof: float, is_root: bool) -> Tensor:
     result = types.chosen(dtype, types.quotient(r.dtype))
     inner = types.working(types.quotient(result))
     _, squares = r.squared_deviations(inner)
     freedom = types.cast(r.count, inner)
     freedom = te.max(freedom - types.cast(ddof, inner), 0) if not isinstance(ddof, int) or ddof else freedom
-    return _flat_at_zero(r, squares, lambda total: finish(total / freedom).astype(result))
+    if is_root:
+        return _flat_at_zero(r, squares, lambda total: te.sqrt(total / freedom).astype(result))
+    return r.finish(lambda *i: (squares(*i) / freedom).astype(result))
 
 
 def var(x: object, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance: the squared distances from the mean, over their number less `ddof`."""
-    return _spread(lambda value: value, Reducing("var", x, axis, keepdims), dtype, ddof)
+    return _spread(Reducing("var", x, axis, keepdims), dtype, ddof, is_root=False)
 
 
 def std(x: object, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    return _spread(te.sqrt, Reducing("std", x, axis, keepdims), dtype, ddof)
+    return _spread(Reducing("std", x, axis, keepdims), dtype, ddof, is_root=True)
 
 
 def logsumexp(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -173,7 +170,10 @@ def norm(x: object, ord: float = 2, axis: Axes = None, keepdims: bool = False) -
         value = r.x(*i).astype(types.working(result))
         if ord in (0, 2):
             return value * value if ord else (value != 0).astype(value.dtype)
-        return te.abs(value) if ord in (1, math.inf, -math.inf) else te.abs(value) ** ord
+        if ord in (1, math.inf, -math.inf):
+            return te.abs(value)
+        # A zero is a constant, since the slope of a low power is infinite there.
+        return te.if_then_else(value == 0, 0 if ord > 0 else math.inf, te.abs(value) ** ord)
 
     def root(total: Any) -> Any:
         return total if ord in (0, 1, math.inf, -math.inf) else te.sqrt(total) if ord == 2 else total ** (1 / ord)

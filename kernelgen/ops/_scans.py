@@ -18,7 +18,7 @@ from kernelgen.ops._joining import padded
 from kernelgen.ops._launch import around, is_for_cpu, work_items
 from kernelgen.ops._math import logaddexp_of
 from kernelgen.ops._reductions import identity_of, product_of
-from kernelgen.ops._shapes import flip, ravel
+from kernelgen.ops._shapes import flip, moveaxis, ravel
 from kernelgen.ops._sizes import ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy
 
 # How often an axis of symbolic size is cut up. One work-item scans what is then left.
@@ -64,6 +64,16 @@ def _scan(call: Call, reducer: Callable[..., Any], x: Tensor, axis: int, result:
     return scanned
 
 
+def _product_by_steps(x: Tensor, axis: int) -> Tensor:
+    """A running product that divides by nothing, so that its derivatives of every order are exact."""
+    rows = moveaxis(x, axis, 0)
+    length, *rest = shape_of(rows)
+    state = te.placeholder([length + 1, *rest], x.dtype, "products")
+    first = te.compute([1, *rest], lambda *i: te.const(1, x.dtype), "products")
+    update = te.compute([length + 1, *rest], lambda t, *i: state(t - 1, *i) * rows(t - 1, *i), "products")
+    return moveaxis(te.scan(first, update, state)[1:], 0, axis)
+
+
 def _with_gradient(call: Call, reducer: Callable[..., Any], scanned: Tensor, x: Tensor, axis: int) -> Tensor:
     """`axis` counts from the end."""
 
@@ -73,7 +83,8 @@ def _with_gradient(call: Call, reducer: Callable[..., Any], scanned: Tensor, x: 
         later = cumsum(head * scanned, axis, reverse=True)
         without_zero = cumsum(head * cumprod(where(is_first_zero, 1, x), axis), axis, reverse=True)
         gradient: Tensor = where(zeros == 0, later / where(x == 0, 1, x), where(is_first_zero, without_zero, 0))
-        return gradient
+        # This is quick, but treats zeros as constants.
+        return differentiated_as(gradient, lambda: te.gradient(_product_by_steps(x, axis), x, head)[0])
 
     def picked() -> Tensor:
         places = call.compute(

@@ -10,15 +10,15 @@ from kernelgen import te, tir
 from kernelgen._dtype import FLOAT64, INT32, INT64, DType
 from kernelgen._ir.expr import Fault
 from kernelgen._tensor.expression import PrimExpr, value_type
-from kernelgen._tensor.gradients import Rule, with_rule
+from kernelgen._tensor.gradients import Rule, held_constant, with_rule
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._creation import zeros_like
-from kernelgen.ops._elementwise import asarray, converted, is_scalar
+from kernelgen.ops._elementwise import asarray, converted, copy, is_scalar
 from kernelgen.ops._indexing import from_the_end, index_tensor
 from kernelgen.ops._launch import is_for_cpu, work_items
-from kernelgen.ops._reductions import identity_of, product_of, share_of_product
+from kernelgen.ops._reductions import identity_of, product_of
 from kernelgen.ops._shapes import broadcast_to
 from kernelgen.ops._sizes import (
     Shape,
@@ -190,27 +190,43 @@ def _rule(call: Call, plan: Updates, operation: str, start: Tensor, values: Tens
             plan.target, lambda *i: _REDUCERS[how](term(start(*i), result(*i)).astype(inner), table(*i))
         )
 
-    if operation == "mul":
-        nonzero, zeros = of_each("mul", lambda v, _: te.if_then_else(v == 0, 1, v)), of_each("add", lambda v, _: v == 0)
-    elif operation != "add":
-        ties = of_each("add", lambda value, best: value == best)
+    def rule(part: Callable[[Any, Any, Sequence[Any]], Any]) -> Rule:
+        """`part(head, value, at)` is the gradient of a value that goes to the element `at`."""
 
-    def part(head: Any, value: Any, at: Sequence[Any]) -> Any:
-        if operation == "mul":
-            return head * share_of_product(value, nonzero(*at), zeros(*at))
-        return head if operation == "add" else te.if_then_else(value == result(*at), head / ties(*at), 0)
+        def backward(head: Tensor) -> list[Tensor]:
+            count = head.ndim - len(plan.target)
 
-    def backward(head: Tensor) -> list[Tensor]:
-        count = head.ndim - len(plan.target)
+            def of_update(*i: Any) -> Any:
+                at = plan.place(broadcast_read, i[count:])
+                return part(head(*i[:count], *at), spread(*i[count:]), at)
 
-        def of_update(*i: Any) -> Any:
-            at = plan.place(broadcast_read, i[count:])
-            return part(head(*i[:count], *at), spread(*i[count:]), at)
+            of_start = call.compute(shape_of(head), lambda *i: part(head(*i), start(*i[count:]), i[count:]))
+            return [of_start, call.compute([*shape_of(head)[:count], *plan.shape], of_update)]
 
-        of_start = call.compute(shape_of(head), lambda *i: part(head(*i), start(*i[count:]), i[count:]))
-        return [of_start, call.compute([*shape_of(head)[:count], *plan.shape], of_update)]
+        return Rule([start, spread], backward)
 
-    return Rule([start, spread], backward)
+    if operation == "add":
+        return rule(lambda head, value, at: head)
+    if operation != "mul":
+        ties = held_constant(of_each("add", lambda value, best: value == best))
+        return rule(lambda head, value, at: te.if_then_else(value == result(*at), head / ties(*at), 0))
+
+    def only_zero(value: Any, kept: Any) -> Any:
+        return te.if_then_else(value == 0, kept, 0)
+
+    # A lone zero among the other factors stays in the product, which is then exact to the second order. The table
+    # behind `nonzero` has no gradient, so the third is refused.
+    table, zeros = of_each("mul", lambda v, _: te.if_then_else(v == 0, 1, v)), of_each("add", lambda v, _: v == 0)
+    nonzero = with_rule(copy(table), lambda: rule(lambda h, v, at: te.if_then_else(v == 0, 0, h * table(*at) / v)))
+    zero = with_rule(of_each("add", lambda v, _: only_zero(v, v)), lambda: rule(lambda h, v, at: only_zero(v, h)))
+
+    def of_factor(head: Any, value: Any, at: Sequence[Any]) -> Any:
+        others = zeros(*at) - (value == 0).astype(inner)
+        rest = te.if_then_else(others == 0, 1, te.if_then_else(others == 1, zero(*at) - only_zero(value, value), 0))
+        return head * (nonzero(*at) / te.if_then_else(value == 0, 1, value) * rest)
+
+    held_constant(zeros)
+    return rule(of_factor)
 
 
 def scatter(x: object, indices: object, updates: object, axis: int = 0, reduce: str | None = None) -> Tensor:

@@ -22,16 +22,27 @@ def by_differences(function, arrays, head):
     return gradients
 
 
-def by_torch(function, arrays, head):
+def by_torch(function, arrays, head, directions=None):
+    """With `directions`, the gradient of the gradients along them."""
     import torch
 
+    def gradients(outputs, heads):
+        pairs = [(output, torch.tensor(h)) for output, h in zip(outputs, heads, strict=True) if output.requires_grad]
+        if not pairs:
+            return list(map(torch.zeros_like, tensors))
+        outputs, heads = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, tensors, heads, create_graph=True, materialize_grads=True)
+
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
-    found = torch.autograd.grad(function(*tensors), tensors, torch.tensor(head), allow_unused=True)
-    return [np.zeros_like(array) if each is None else each.numpy() for array, each in zip(arrays, found, strict=True)]
+    # The fused kernel has no second derivative.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        found = gradients([function(*tensors)], [head])
+    return [each.numpy(force=True) for each in (found if directions is None else gradients(found, directions))]
 
 
 class Gradients(Batch):
     def agree(self, name, ours, oracle, *arrays, differentiate=by_differences):
+        """With PyTorch as the oracle, second derivatives are checked too."""
         inputs = [self.tensor(array) for array in arrays]
         output = ops.asarray(ours(*inputs))
         if differentiate is by_torch:
@@ -43,7 +54,23 @@ class Gradients(Batch):
         head = normal(*shape, dtype=output.dtype, seed=7)
         found = te.gradient(output, inputs, self.tensor(head, output.shape))
         tolerance = {"float64": 1e-6, "float32": 2e-5}.get(arrays[0].dtype.name, 2e-2)
-        self.expect(name, found, differentiate(oracle, arrays, head), tolerance)
+        for k, pair in enumerate(zip(found, differentiate(oracle, arrays, head), strict=True)):
+            self._expect_where_defined(f"the gradient {k} of {name}", *pair, tolerance)
+        if differentiate is by_torch:
+            directions = [normal(*array.shape, dtype=array.dtype, seed=8 + k) for k, array in enumerate(arrays)]
+            again = te.gradient(
+                found, inputs, [self.tensor(d, x.shape) for d, x in zip(directions, inputs, strict=True)]
+            )
+            for k, pair in enumerate(zip(again, by_torch(oracle, arrays, head, directions), strict=True)):
+                self._expect_where_defined(f"the second derivative {k} of {name}", *pair, 10 * tolerance)
+
+    def _expect_where_defined(self, name, result, expected, tolerance):
+        """PyTorch's NaN may be an infinity times zero, so anything goes there. At a pole, nothing finite does."""
+        if not (is_finite := np.isfinite(expected)).all():
+            is_nan, is_pole = (self.tensor(test(expected), result.shape) for test in (np.isnan, np.isinf))
+            result = ops.where(is_nan | (is_pole & ~ops.isfinite(result)), np.nan, result)
+            expected = np.where(is_finite, expected, np.nan)
+        self.expect(name, result, expected, tolerance)
 
     def all_agree(self, expressions, **modules):
         """Each is `ours -> oracle`, or one text for both. The oracle is PyTorch if `xp` is among the modules."""

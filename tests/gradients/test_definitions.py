@@ -188,6 +188,36 @@ def test_heads_with_more_axes_give_jacobians_and_gradients_have_gradients():
         batch.expect("hessian", te.gradient(slope, X)[0], jacobian(exact_slope, x), 1e-6)
 
 
+def second_derivative(output, x):
+    return te.gradient(te.gradient(output, x)[0], x)[0]
+
+
+def test_scans_and_products_have_exact_derivatives_of_higher_orders(target):
+    x, zeros = real(3), np.zeros(3)
+    with Batch(target) as batch:
+        X, Z, state = batch.tensor(x), batch.tensor(zeros), te.placeholder((4,), "float64")
+        first = te.compute((1,), lambda t: te.const(1, "float64"))
+        product = te.scan(first, te.compute((4,), lambda t: state[t - 1] * X[t - 1]), state)[3:].sum()
+        batch.expect("scan", second_derivative(product, X), [[0, x[2], x[1]], [x[2], 0, x[0]], [x[1], x[0], 0]])
+        hessian = second_derivative(ops.prod(Z), Z)
+        batch.expect("product", te.gradient(hessian[0, 1:2].sum(), Z)[0], [0.0, 0, 1])
+
+
+def test_a_scan_follows_the_rules_of_the_stages_in_its_cell():
+    def last(change, x):
+        state = te.placeholder((3, 2), "float64")
+        moved = change(te.compute((3, 2), lambda t, i: state[t - 1, i]))
+        first, update = te.compute((1, 2), lambda t, i: x[i]), te.compute((3, 2), lambda t, i: moved[t, i] * 3 + x[i])
+        return te.scan(first, update, state)[2].sum()
+
+    with Batch() as batch:
+        X = batch.tensor(np.float64([0, 2]))
+        batch.expect("stopped", te.gradient(last(te.stop_gradient, X), X)[0], [1.0, 1])
+        batch.expect("relu", te.gradient(last(ops.nn.relu, X), X)[0], [1.0, 13])
+    with pytest.raises(kg.DefinitionError, match="stated gradient, which cannot be followed in a scan"):
+        te.gradient(last(lambda y: te.custom_gradient(y, [y], lambda head: [-head]), X), X)
+
+
 def test_inputs_may_be_stages_unused_or_repeated_and_outputs_several():
     x, head = real(3), real(3, seed=1)
     with Batch() as batch:

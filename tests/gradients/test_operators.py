@@ -1,4 +1,4 @@
-"""The gradient of every operator that has one is PyTorch's, at ties and kinks too."""
+"""The first and second derivatives of every operator that has them are PyTorch's, at zeros, ties and kinks too."""
 
 import inspect
 import pathlib
@@ -33,7 +33,8 @@ def test_math():
         xp.rad2deg(x); xp.negative(x); xp.positive(x); xp.abs(k); xp.sign(k); xp.floor(x); xp.ceil(x); xp.trunc(x)
         xp.round(x); xp.rint(x) -> xp.round(x); xp.cbrt(x) -> x.sign() * x.abs() ** (1 / 3); xp.sigmoid(far)
         xp.add(x, u); xp.subtract(x, u); xp.multiply(x, u); xp.divide(x, p); xp.pow(p, x); x ** 3; p ** 0.5; 2 ** x
-        xp.pow(k * k, n); xp.remainder(x, p); xp.fmod(x, p); xp.atan2(x, u); xp.hypot(x, u); xp.copysign(x, u)
+        xp.pow(p, n) -> (n * p.log()).exp(); xp.remainder(x, p); xp.fmod(x, p); xp.atan2(x, u); xp.hypot(x, u)
+        xp.copysign(x, u) -> x.abs() * u.sign()
         xp.floor_divide(x, p) + x -> x + 0 * p; xp.trunc_divide(x, p) -> xp.div(x, p, rounding_mode="trunc")
         xp.maximum(k, n); xp.minimum(k, n); xp.fmax(k, n); xp.fmin(k, n); xp.logaddexp(k, n); xp.nextafter(x, u)
         xp.clip(k, -1, 3); xp.clip(x, u - 1, p + 1); xp.where(k > 0, x, u); xp.nan_to_num(odd); xp.ldexp(x, i)
@@ -51,6 +52,44 @@ def test_math():
 
 
 @with_torch
+def test_math_at_special_points():
+    unary = """sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh exp exp2 expm1 log log2 log10 log1p erf sqrt
+        rsqrt square reciprocal abs sigmoid nan_to_num"""
+    binary = "multiply divide remainder fmod atan2 hypot copysign maximum minimum fmax fmin logaddexp"
+    a, b = np.float64(np.meshgrid([-2, -1, 0, 1, 2], [-2, -1, 0, 1, 2]))
+    check(
+        ";".join([*(f"xp.{f}(x)" for f in unary.split()), *(f"xp.{f}(a, b)" for f in binary.split())])
+        + """
+        x ** 0; x ** 1; x ** 2; x ** 3; x ** 5; x ** -2; x ** 0.5; x ** 1.5; 0 ** x; xp.pow(a, b + 3)
+        xp.cbrt(a * a) -> (a * a) ** (1 / 3); xp.clip(a, b, b + 1); xp.logaddexp(far, far.T); xp.tanh(far)
+        """,
+        x=np.float64([-2, -1, -0.5, -0.0, 0, 0.5, 1, 2]),
+        a=a,
+        b=b,
+        far=np.float64([[-800, 800], [-np.inf, 800]]),
+    )
+
+
+@with_torch
+def test_rows_with_zeros_and_ties():
+    orders = [0.5, 1, 1.5, 2, 3, -1, -2.5, -np.inf]
+    check(
+        ";".join(f"xp.norm(k, float('{p}'), 1) -> xp.linalg.vector_norm(k, float('{p}'), 1)" for p in orders)
+        + """
+        xp.prod(k, 1); xp.prod(k[:2, 1:3]); xp.cumprod(k, 1); xp.cumprod(k, 0); xp.logsumexp(k, 1)
+        xp.cumprod(k, 1, reverse=True, exclusive=True) -> F.pad(k.flip(1), (1, -1), value=1).cumprod(1).flip(1)
+        xp.scatter(k[:, 0], rows, k[:, 1:].ravel(), 0, "mul") -> k.prod(1)
+        xp.var(k, 1) -> k.var(1, correction=0); xp.std(k, 1, ddof=1) -> k.std(1); xp.topk(k, 4)[0].sum(1) ** 2
+        nn.softmax(k) -> k.softmax(1); nn.log_softmax(k) -> k.log_softmax(1); nn.layer_norm(k) -> F.layer_norm(k, (4,))
+        nn.rms_norm(k) -> F.rms_norm(k, (4,), None, 1e-5); nn.softmax(k + hidden) -> (k + hidden).softmax(1)
+        """,
+        k=np.float64([[1, 2, 2, -2], [0, 3, 1, 3], [2, 0, -2, 0], [0, 0, 0, 5], [0, 0, 0, 0], [3, 3, 3, 3]]),
+        rows=np.arange(6).repeat(3),
+        hidden=np.float64([0, -np.inf, 0, 0]),
+    )
+
+
+@with_torch
 def test_activations():
     check(
         """
@@ -58,7 +97,7 @@ def test_activations():
         nn.leaky_relu(x) -> F.leaky_relu(x); nn.celu(x, 2.0) -> F.celu(x, 2.0); nn.selu(x) -> F.selu(x)
         nn.gelu(x) -> F.gelu(x); nn.gelu(x, "tanh") -> F.gelu(x, approximate="tanh"); nn.silu(x) -> F.silu(x)
         nn.softplus(x, 3) -> F.softplus(x, 3); nn.softsign(x) -> F.softsign(x); nn.mish(x) -> F.mish(x)
-        nn.hardsigmoid(x) -> F.hardsigmoid(x); nn.hardswish(x) -> F.hardswish(x); nn.glu(t) -> F.glu(t)
+        nn.hardsigmoid(x) -> F.relu6(x + 3) / 6; nn.hardswish(x) -> F.hardswish(x); nn.glu(t) -> F.glu(t)
         nn.log_sigmoid(x) -> F.logsigmoid(x); nn.prelu(t, v) -> F.prelu(t, v)
         """,
         x=np.float32([*np.linspace(-7, 7, 29), -200, 200, 1e-5, -1e-5]),
@@ -205,6 +244,7 @@ def test_symbolic_sizes():
         nn.conv2d(x, w, 1, 1) -> F.conv2d(x, w, None, 1, 1); nn.conv2d(x, w, 2, 1) -> F.conv2d(x, w, None, 2, 1)
         nn.max_pool2d(x, 2) -> F.max_pool2d(x, 2); x.reshape(-1, 6) @ w.reshape(6, -1); xp.roll(x, 2, 2)
         nn.softmax(x, 2) -> x.softmax(2); xp.max(x, 2) -> x.amax(2); xp.concatenate([x, x[:, :, 1:]], 2)
+        xp.prod(x, (0, 2)) -> x.prod(2).prod(0)
         """,
         {"x": (n, 2, h, 6)},
         x=normal(2, 2, 5, 6),

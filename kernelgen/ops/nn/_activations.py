@@ -13,7 +13,7 @@ from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import clip, elementwise, in_floats
 from kernelgen.ops._joining import split
-from kernelgen.ops._math import expm1_of, multiply, sigmoid
+from kernelgen.ops._math import expm1_of, log_sum_of, multiply, sigmoid
 from kernelgen.ops.nn._layers import along
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -58,8 +58,10 @@ def prelu(x: object, weight: object, axis: int = 1) -> UsuallyTensor:
     return elementwise("prelu", lambda value, slope: te.if_then_else(value > 0, value, value * slope), tensor, slopes)
 
 
-def _elu(value: Any, alpha: Any) -> Any:
-    return te.if_then_else(value > 0, value, alpha * expm1_of(value))
+def _elu(value: Any, alpha: Any, power: Any = None) -> Any:
+    """At zero it has the slope of the left side and the curvature of the right, as in PyTorch."""
+    power = value if power is None else power
+    return te.if_then_else(value > 0, value, alpha * te.if_then_else(value < 0, expm1_of(power), power))
 
 
 def elu(x: object, alpha: float = 1.0) -> UsuallyTensor:
@@ -69,7 +71,7 @@ def elu(x: object, alpha: float = 1.0) -> UsuallyTensor:
 
 def celu(x: object, alpha: float = 1.0) -> UsuallyTensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
-    return _activation("celu", lambda v, a: te.if_then_else(v > 0, v, a * expm1_of(v / a)), x, alpha)
+    return _activation("celu", lambda v, a: _elu(v, a, v / a), x, alpha)
 
 
 def selu(x: object, alpha: float = _SELU_ALPHA, scale: float = _SELU_SCALE) -> UsuallyTensor:
@@ -91,7 +93,7 @@ def silu(x: object) -> UsuallyTensor:
 
 
 def _softplus(value: Any) -> Any:
-    return te.max(value, 0) + te.log1p(te.exp(-te.abs(value)))
+    return log_sum_of(value, types.cast(0, value.dtype))
 
 
 def softplus(x: object, beta: float = 1.0, threshold: float = 20.0) -> UsuallyTensor:
