@@ -6,6 +6,7 @@ import functools
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from kernelgen.backends.cpu.features import Processor, processor_with
 from kernelgen.backends.cpu.flags import processor_flags
 from kernelgen.errors import CompileError, DeviceError
 
-COMMON_FLAGS = ("-std=gnu11", "-fPIC", "-fvisibility=hidden", "-pipe")
+# Code for Windows can always be moved, and clang refuses to be told so there.
+COMMON_FLAGS = ("-std=gnu11", *["-fPIC"] * (sys.platform != "win32"), "-fvisibility=hidden", "-pipe")
 _KERNEL_FLAGS = (
     *COMMON_FLAGS,
     *("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
@@ -49,9 +51,9 @@ class Compiler:
 
     @functools.cached_property
     def openmp_flags(self) -> tuple[str, ...]:
-        """Empty if the compiler has no OpenMP. Parallel loops then run on one thread."""
+        """Empty if the compiler has no OpenMP. Parallel loops then run on threads of our own."""
         try:
-            self.shared_library(_OPENMP_PROBE, ["-fPIC", "-fopenmp"])
+            self.shared_library(_OPENMP_PROBE, [*COMMON_FLAGS, "-fopenmp"])
         except CompileError:
             return ()
         return ("-fopenmp",)
@@ -62,6 +64,11 @@ class Compiler:
         # a quarter. Tuning changes no instruction set.
         if not self.is_clang and processors.machine_of(target.attrs) == "x86_64":
             flags.append("-mtune=skylake")
+            # On Windows, gcc spills wide vectors with aligned moves to a stack that it has not aligned.
+            flags += ["-Wa,-muse-unaligned-vector-move"] * (sys.platform == "win32")
+        # For Intel's processors, clang would split each vector in two.
+        if self.is_clang and processors.vector_bytes(target.attrs) == 64:
+            flags.append("-mprefer-vector-width=512")
         return flags
 
     def processor(self, flags: Sequence[str]) -> Processor:
@@ -115,6 +122,15 @@ def compile_for_host(source: str, target: Target) -> bytes:
     if not (library := entry.read()):
         library = compiler.shared_library(source, [*flags, *compiler.openmp_flags])
         entry.write(library)
+    return library
+
+
+def compile_support(source: str) -> bytes:
+    """A shared library of plain C, which may start threads."""
+    compiler, flags = find_compiler(), [*COMMON_FLAGS, "-O1", "-pthread"]
+    entry = DiskEntry([compiler.name, compiler.version, processors.host_machine(), *flags, source])
+    if not (library := entry.read()):
+        entry.write(library := compiler.shared_library(source, flags))
     return library
 
 

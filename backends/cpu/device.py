@@ -15,13 +15,14 @@ from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen._runtime.scalars import struct_format
-from kernelgen._target.processors import host_machine, thread_stack_bytes
+from kernelgen._target.processors import host_machine
 from kernelgen._target.target import Target
-from kernelgen.backends.cpu.compiler import compile_for_host
+from kernelgen.backends.cpu.compiler import compile_for_host, compile_support
 from kernelgen.backends.cpu.library import Library
 from kernelgen.errors import DeviceError
 from kernelgen.templates.loader import render
 
+# Local arrays stay in their core's cache from one task to the next. A workspace does not.
 _MOST_LOCAL_BYTES = 2 << 20
 _PREFIX = "kg__"
 
@@ -32,8 +33,14 @@ class HostCode(NamedTuple):
     prefix: str = _PREFIX
 
 
-def with_entry_points(variant: Variant, prefix: str = _PREFIX) -> str:
-    return render("c_entries", source=variant.source, kernels=variant.program.kernels, prefix=prefix)
+def with_entry_points(variant: Variant, prefix: str = _PREFIX, lender: str = "") -> str:
+    """`lender` names the threads and memory that it is linked with. Without one, `load` supplies the process's."""
+    return render("c_entries", source=variant.source, kernels=variant.program.kernels, prefix=prefix, lender=lender)
+
+
+@functools.cache
+def _lender() -> Library:
+    return Library(compile_support(render("c_threads", name="kg__lent", is_public=True)))
 
 
 class HostKernel(BackendKernel):
@@ -53,9 +60,7 @@ class HostDevice(BackendDevice):
     def __init__(self) -> None:
         name = host_machine() or "host"
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # Scratch on a thread's stack stays in its core's cache from one task to the next. A workspace does not.
-        stack = min(thread_stack_bytes() // 4, _MOST_LOCAL_BYTES)
-        memory = dict.fromkeys(("max_local_memory_per_thread", "max_local_memory_per_block"), stack)
+        memory = dict.fromkeys(("max_local_memory_per_thread", "max_local_memory_per_block"), _MOST_LOCAL_BYTES)
         self.info = DeviceInfo(
             name, "", cores, Target({"kind": "c", "device_name": name, "num-cores": cores, **memory})
         )
@@ -82,7 +87,10 @@ class HostDevice(BackendDevice):
         return with_entry_points(variant)
 
     def load(self, source: str, target: Target) -> HostCode:
-        return HostCode(Library(compile_for_host(source, target)))
+        library = Library(compile_for_host(source, target))
+        if library.has("kg__lender"):
+            library.point("kg__lender", _lender(), "kg__lent")
+        return HostCode(library)
 
     def kernel(self, code: HostCode, kernel: Kernel) -> BackendKernel:
         return HostKernel(code, kernel)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
-from kernelgen._target.processors import host_features, host_machine
+from kernelgen._target.processors import can_detect, host_features, host_machine
 
 # Linux's name for each extension that a compiler uses unasked, and the macro that says that it may.
 X86 = {
@@ -46,7 +46,7 @@ class Processor(NamedTuple):
         """None if this processor can run the code, as far as the system tells."""
         if self.machine != host_machine():
             return f"needs a processor of the kind {self.machine}, but this one is {host_machine()}"
-        missing = [name for name in self.features if host_features() and name not in host_features()]
+        missing = [name for name in self.features if can_detect(name) and name not in host_features()]
         return f"needs a processor with {', '.join(missing)}, which this one lacks" if missing else None
 
 

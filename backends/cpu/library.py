@@ -5,6 +5,7 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import os
+import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -24,8 +25,20 @@ class Library:
 
     def __init__(self, contents: bytes | memoryview) -> None:
         self._handle = _open(contents)
-        _keep_openmp(self._handle)
-        weakref.finalize(self, _ctypes.dlclose, self._handle._handle).atexit = False
+        self._needed: list[Library] = []
+        # Windows would unload OpenMP's runtime too, under its threads.
+        if sys.platform != "win32":
+            _keep_openmp(self._handle)
+            weakref.finalize(self, _ctypes.dlclose, self._handle._handle).atexit = False
+
+    def has(self, name: str) -> bool:
+        return hasattr(self._handle, name)
+
+    def point(self, pointer: str, other: Library, name: str) -> None:
+        """Sets one of its variables to an address in another library."""
+        self._needed.append(other)
+        address = ctypes.addressof(ctypes.c_char.in_dll(other._handle, name))
+        ctypes.c_void_p.in_dll(self._handle, pointer).value = address
 
     def function(self, name: str) -> Any:
         """A function that returns nothing, and releases the GIL. It is valid while this library lives."""

@@ -39,6 +39,8 @@ class Uses:
     atomics: dict[DType, None] = field(default_factory=dict)
     streamed: dict[DType, None] = field(default_factory=dict)
     has_permutes: bool = False
+    has_parallel_loops: bool = False
+    has_borrowed_arrays: bool = False
     instructions: dict[str, None] = field(default_factory=dict)
     # Of vectors: the result's type, and the operand's.
     conversions: dict[tuple[DType, DType], None] = field(default_factory=dict)

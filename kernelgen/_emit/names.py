@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from kernelgen._emit.dialect import Dialect
 from kernelgen._ir.operations import LIBRARY_FUNCTIONS
@@ -38,6 +38,13 @@ class Names:
         self._taken.add(name)
         self._given[item] = name
         return name
+
+    @contextlib.contextmanager
+    def respelled(self, spellings: Mapping[object, str]) -> Iterator[None]:
+        before = {item: self._given[item] for item in spellings}
+        self._given.update(spellings)
+        yield
+        self._given.update(before)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

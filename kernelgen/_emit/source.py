@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from kernelgen._emit.dialect import Dialect, load_dialect
 from kernelgen._emit.expressions import ExpressionPrinter
 from kernelgen._emit.names import Names
+from kernelgen._emit.outlines import borrowed_arrays, free_in
 from kernelgen._ir import make
 from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Address, Buffer, Call, Expr, Extern, Function, Load, Op, Var, int_value, is_op
@@ -30,6 +32,7 @@ from kernelgen._ir.stmt import (
     Store,
     Team,
     While,
+    is_parallel,
 )
 from kernelgen._ir.walk import (
     allocations,
@@ -71,6 +74,9 @@ class _Printer:
         self._alignments: dict[Buffer, int] = {}
         self._streamed: set[Buffer] = set()
         self._is_in_team = False
+        # On a host: names for the current kernel's functions, and the arrays that are their parameters.
+        self._function_names: Iterator[str] = iter(())
+        self._borrowed: Collection[Buffer] = ()
 
     def source(self) -> str:
         return str(self._dialect.source(self._expr.uses, self._definitions))
@@ -103,8 +109,9 @@ class _Printer:
         self._streamed = stored - {load.buffer for load in loads(*used)}
         is_outlined = len(vectors) >= _OUTLINED_ACCESSES and self._is_one_task(kernel)
         task = self._names.declare((kernel, "task"), f"{name}_task") if is_outlined else None
+        self._function_names = (f"{name}__part{number}" for number in itertools.count(1))
         with self._names.scope():
-            params = self._parameters(kernel)
+            params = self._parameters([binding.param for binding in kernel.bindings], kernel.body)
             # Some dialects declare shared memory only at the top of a kernel.
             shared = [a.buffer for a in allocations(kernel.body) if a.buffer.scope == "shared" and not a.offset]
             arrays = [self._array(buffer) for buffer in shared if not buffer.is_dynamic]
@@ -117,6 +124,9 @@ class _Printer:
                     positions[axis.var] = dialect.cast(axis.var.dtype, text) if dialect.casts_are_calls else text
             if task:
                 body = self._outlined(task, kernel, params, positions)
+            elif not self._capabilities.has_blocks and borrowed_arrays(kernel.body)[0]:
+                function, given = self._host_function(kernel.body)
+                body = [dialect.statement(dialect.call(function, [dialect.addresses(given)]))]
             else:
                 body = [*(self._let(var, value) for var, value in positions.items()), *self._statements(kernel.body)]
         block = [int_value(extent) for extent in kernel.block]
@@ -144,26 +154,51 @@ class _Printer:
         args = [*(self._names[binding.param] for binding in kernel.bindings), *positions.values()]
         return [f"{self._dialect.call(name, args)};"]
 
-    def _parameters(self, kernel: Kernel) -> list[str]:
+    def _host_function(self, body: Body, loop: For | None = None) -> tuple[str, list[str]]:
+        """Defines a function for a kernel's body, or for a piece of a loop. Gives its name, and what to pass it."""
+        name, names = next(self._function_names), self._names
+        given = [item for item in free_in(body) if not (loop and item is loop.var)]
+        offsets, nbytes = borrowed_arrays(body)
+        self._expr.uses.has_borrowed_arrays |= bool(offsets)
+        # A variable that is only read is passed by value, and one that is written by its address.
+        cells = {item for item in given if isinstance(item, Buffer) and not item.shape}
+        written = cells.intersection(written_buffers(body))
+        types = [item.dtype if isinstance(item, Var) or item in cells - written else None for item in given]
+        addresses = [f"&{names[item]}" if isinstance(item, Var) or item in cells else names[item] for item in given]
+        outer, self._borrowed = self._borrowed, offsets
+        with names.scope():
+            params = self._parameters([*given, *offsets], body, by_value=cells - written)
+            with names.respelled({cell: f"(*{names[cell]})" for cell in written}):
+                if loop:
+                    first, last = Var("first", loop.var.dtype), Var("last", loop.var.dtype)
+                    params += map(self._scalar_parameter, (first, last))
+                    body = (replace(loop, start=first, stop=last, kind="serial"),)
+                lines = self._statements(body)
+        self._borrowed = outer
+        self._definitions.append(
+            self._dialect.outline(name, params, lines, types, list(offsets.values()), nbytes, loop is not None)
+        )
+        return name, addresses
+
+    def _parameters(self, items: Sequence[Buffer | Var], body: Body, by_value: Collection[Buffer] = ()) -> list[str]:
+        """What has a name already keeps it."""
         # An external function may take a pointer that is not const even to read through it.
-        calls = [expr for expr in expressions(kernel.body) if not isinstance(expr, Instruction)]
+        calls = [expr for expr in expressions(body) if not isinstance(expr, Instruction)]
         lent = [node.buffer for node in postorder(calls) if isinstance(node, Address)]
-        written = {*written_buffers(kernel.body), *lent}
+        written = {*written_buffers(body), *lent}
         # What other threads write before a barrier must not be promised to be this thread's alone.
         is_exchanged = any(
-            isinstance(stmt, Atomic) or (isinstance(stmt, Barrier) and stmt.covers_global)
-            for stmt in statements(kernel.body)
+            isinstance(stmt, Atomic) or (isinstance(stmt, Barrier) and stmt.covers_global) for stmt in statements(body)
         )
         params = []
-        for param in (binding.param for binding in kernel.bindings):
-            if isinstance(param, Var):
-                params.append(self._scalar_parameter(param))
+        for item in items:
+            name = self._names[item] if item in self._names else self._names.declare(item, item.name)
+            if isinstance(item, Var) or item in by_value:
+                params.append(str(self._dialect.scalar_parameter(item.dtype, name)))
             else:
-                self._expr.uses.types[param.dtype] = None
-                name, is_written = self._names.declare(param, param.name), param in written
-                params.append(
-                    self._dialect.buffer_parameter(param.dtype, name, is_written, not (is_written and is_exchanged))
-                )
+                self._expr.uses.types[item.dtype] = None
+                is_exclusive = not (item in written and is_exchanged)
+                params.append(self._dialect.buffer_parameter(item.dtype, name, item in written, is_exclusive))
         return params
 
     def _scalar_parameter(self, var: Var) -> str:
@@ -199,7 +234,7 @@ class _Printer:
                 )
                 value = self._expr(first.value) if is_set and isinstance(first, Store) and pending.pop() else None
                 lines.append(self._dialect.variable(buffer.dtype, self._names.declare(buffer, buffer.name), value))
-            elif buffer.scope == "local":
+            elif buffer.scope == "local" and buffer not in self._borrowed:
                 lines.append(self._array(buffer))
         return lines
 
@@ -209,6 +244,11 @@ class _Printer:
                 return self._let(stmt.var, self._expr(stmt.value))
             case Store():
                 return self._store(stmt)
+            case For() if is_parallel(stmt):
+                self._expr.uses.has_parallel_loops = True
+                ends = self._expr(stmt.start), self._expr(stmt.stop)
+                function = self._host_function(stmt.body, stmt)
+                return str(self._dialect.parallel_loop(*function, *ends, stmt.kind == "strided", self._is_in_team))
             case For():
                 start, stop = self._expr(stmt.start), self._expr.bound(stmt.stop)
                 with self._names.scope():

@@ -23,7 +23,7 @@ from kernelgen.backends.cpu.device import with_entry_points
 from kernelgen.backends.cpu.features import Processor
 from kernelgen.backends.cpu.flags import convention_flags
 from kernelgen.errors import ArgumentError, CompileError
-from kernelgen.templates.loader import macros
+from kernelgen.templates.loader import macros, render
 
 Options = str | Sequence[PathLike] | None
 
@@ -83,7 +83,10 @@ def _export(module: Module, path: Path, cc: PathLike | None, options: list[str],
         (folder / "weights").write_bytes(weights)
         launcher = make_launcher(contents, prefix, folder / "weights")
         units = [(launcher.source, [*_LAUNCHER_FLAGS, *conventions])]
-        units += [(with_entry_points(each.variant, each.entry_prefix), flags) for each in variants]
+        lender = f"kg__{prefix}_lent"
+        units += [(with_entry_points(each.variant, each.entry_prefix, lender), flags) for each in variants]
+        if any(lender in source for source, _ in units):
+            units.append((render("c_threads", name=lender, is_public=False), [*_LAUNCHER_FLAGS, *conventions]))
 
         def compile_unit(number: int) -> str:
             (source, unit_flags), file = units[number], folder / f"unit{number}.c"
@@ -143,10 +146,11 @@ def _compiler_for(target: Target, cc: PathLike | None) -> Compiler:
 
 def _needs(compiler: Compiler, target: Target, flags: Sequence[str]) -> Processor:
     needs = compiler.processor(flags)
-    if target.mattr or not processors.is_native(target.attrs) or not processors.host_features():
+    if target.mattr or not processors.is_native(target.attrs):
         return needs
     # The compiler may know extensions of this processor that the system is too old to list.
-    return needs._replace(features=tuple(name for name in needs.features if name in processors.host_features()))
+    unlisted = set(filter(processors.can_detect, needs.features)) - processors.host_features()
+    return needs._replace(features=tuple(name for name in needs.features if name not in unlisted))
 
 
 def _joined(saved: dict[Path, Contents]) -> Contents:

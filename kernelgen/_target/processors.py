@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import platform
 import re
 import sys
@@ -18,6 +19,10 @@ _WITH_AVX = re.compile(
     r"core(i7)?-avx.*|.*bridge|haswell|broadwell|.*lake.*|.*forest|grandridge|znver\d|bdver\d|btver2|x86-64-v3"
 )
 _WITH_F16C = re.compile(r"core-avx2|haswell|broadwell|skx|.*lake.*|.*rapids.*|.*forest|znver\d|x86-64-v[34]")
+# NumPy asks the processor itself for these, on every system.
+_NUMPY_FEATURES = {"fma": "FMA3", "sse4_1": "SSE41", "sse4_2": "SSE42"} | {
+    name: name.upper() for name in ("avx", "avx2", "f16c", "avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl")
+}
 
 
 def host_machine() -> str:
@@ -66,13 +71,27 @@ def has_half_conversions(options: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    """This processor's extensions, as Linux names them. Empty on a system that does not list them."""
+    """This processor's extensions, as Linux names them. Other systems are asked about fewer: see `can_detect`."""
+    return _listed_features() or frozenset(name for name, key in _NUMPY_FEATURES.items() if _numpy_finds(key))
+
+
+def can_detect(feature: str) -> bool:
+    """Whether `host_features` would have it, if the processor did."""
+    return bool(_listed_features()) or feature in _NUMPY_FEATURES
+
+
+@functools.cache
+def _listed_features() -> frozenset[str]:
     try:
         with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
             listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
         return frozenset()
     return frozenset(listed.partition(":")[2].split())
+
+
+def _numpy_finds(key: str) -> bool:
+    return bool(importlib.import_module("numpy._core._multiarray_umath").__cpu_features__.get(key))
 
 
 def thread_stack_bytes() -> int:

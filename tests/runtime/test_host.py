@@ -189,8 +189,7 @@ def test_a_compiler_without_openmp_will_do(compiler_log):
     a, b, c = np.ones((3, 2, 2), np.int16)
     doubling("int16")(a, b, c)
     assert (b == 2).all()
-    [command] = compiler_log()
-    assert command.startswith("-w ")
+    assert {command.split()[0] for command in compiler_log()} == {"-w"}
 
 
 def test_the_cache_is_for_one_processor(compiler_log, monkeypatch):
@@ -226,6 +225,19 @@ def test_code_for_another_processor_is_refused_at_the_call(monkeypatch):
     attribute, name = {"x86_64": ("+avx2", "avx2"), "aarch64": ("+v8.2a", "atomics")}[processors.host_machine()]
     with pytest.raises(kg.DeviceError, match=f"needs a processor with .*{name}"):
         add_and_reverse(f"llvm -mattr={attribute}")(*arrays)
+
+
+def test_a_system_that_lists_no_extensions_still_gets_wide_vectors(monkeypatch):
+    listed = processors.vector_bytes({}), processors.has_half_conversions({})
+    monkeypatch.setattr(processors, "_listed_features", frozenset)
+    monkeypatch.setattr(processors, "host_features", processors.host_features.__wrapped__)
+    assert (processors.vector_bytes({}), processors.has_half_conversions({})) == listed
+    assert features.Processor(processors.host_machine(), ("beyond NumPy",)).why_not_here() is None
+
+
+def test_a_wide_literal_meets_a_vector():
+    x = np.arange(4096)
+    assert (kg.jit(lambda x: x + kg.ops.arange(4096).astype("int64") * 2**40, target="c")(x) == x + (x << 40)).all()
 
 
 @pytest.mark.parametrize(
