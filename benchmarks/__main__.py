@@ -18,7 +18,7 @@ THREAD_COUNTS = (
 )
 # These keep OpenBLAS from choosing its best kernels.
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-PEERS = ("numpy", "torch", "onnxruntime", "halide", "tinygrad")
+PEERS = ("numpy", "torch", "torch.compile", "onnxruntime", "halide", "tinygrad")
 
 
 def positive(text: str) -> int:

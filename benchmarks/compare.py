@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from benchmarks.contestants import Contestant, Prepared
-from benchmarks.results import OWN, Comparison
-from benchmarks.timing import batched, interleave
+from benchmarks.contestants import Contestant, Prepared, PyTorch
+from benchmarks.results import COMPILED, OWN, Comparison
+from benchmarks.timing import interleave
 from benchmarks.workload import Array, BenchmarkError, Workload
 
 # Of the largest expected value. float32 sums of a few thousand terms stay inside it; TF32 and float16 do not.
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "uint8": 0.0}
 TRIALS = 3
-# A wrong result costs these their cell, and anyone else the row.
-OTHER_COMPILERS = ("Halide", "tinygrad")
+# A wrong result or a failure costs these their cell, and anyone else the row.
+OTHER_COMPILERS = ("Halide", "tinygrad", COMPILED)
 
 
 def check(who: str, actual: Array, expected: Array, scale: float = 0.0) -> None:
@@ -31,7 +31,7 @@ def check(who: str, actual: Array, expected: Array, scale: float = 0.0) -> None:
 def fastest(candidates: Sequence[Prepared]) -> Prepared:
     if len(candidates) == 1:
         return candidates[0]
-    samplers = [batched(candidate.call, candidate.wait) for candidate in candidates]
+    samplers = [candidate.sampler() for candidate in candidates]
     trials = np.array([[sample() for sample in samplers] for _ in range(TRIALS)])
     return candidates[int(trials.min(axis=0).argmin())]
 
@@ -41,26 +41,39 @@ def unmeasured(workload: Workload) -> Comparison:
     return Comparison(workload.name, workload.kind, workload.dtype, workload.operations, read, written)
 
 
+def _right_ways(
+    contestant: Contestant, workload: Workload, arrays: Sequence[Array], expected: Array, notes: dict[str, str]
+) -> Iterator[Prepared]:
+    def leave_out(error: BenchmarkError, note: str, detail: str = "") -> None:
+        # cuDNN chooses its method by timing, and some methods are less exact.
+        if contestant.name not in OTHER_COMPILERS and not (isinstance(contestant, PyTorch) and contestant.clock):
+            raise error
+        print(f"Left out: {error} {detail}", file=sys.stderr)
+        notes[contestant.name] = note
+
+    try:
+        candidates = list(contestant.prepare(workload, arrays))
+    except BenchmarkError as error:
+        return leave_out(error, "failed")
+    for candidate in candidates:
+        try:
+            check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected, workload.scale)
+        except BenchmarkError as error:
+            leave_out(error, "wrong", candidate.note)
+        else:
+            yield candidate
+
+
 def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) -> Comparison:
     arrays = workload.arrays()
     expected = workload.reference(arrays[:-1])
-    row, samplers = unmeasured(workload), {}
+    row, chosen = unmeasured(workload), {}
     for contestant in contestants:
-        candidates = []
-        for candidate in contestant.prepare(workload, arrays):
-            try:
-                check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected, workload.scale)
-                candidates.append(candidate)
-            except BenchmarkError as error:
-                if contestant.name not in OTHER_COMPILERS:
-                    raise
-                print(f"Left out: {error} {candidate.note}", file=sys.stderr)
-                row.notes[contestant.name] = "wrong"
-        if candidates:
-            chosen = fastest(candidates)
-            samplers[contestant.name] = batched(chosen.call, chosen.wait)
-            row.notes[contestant.name] = chosen.note
+        if candidates := list(_right_ways(contestant, workload, arrays, expected, row.notes)):
+            best = chosen[contestant.name] = fastest(candidates)
+            row.notes[contestant.name] = best.note
             if contestant.name == OWN:
-                row.workspaces = list(chosen.workspaces)
-    row.timings = interleave(samplers, rounds)
+                row.workspaces, row.sets = list(best.workspaces), best.sets
+    samplers = {name: each.sampler() for name, each in chosen.items()}
+    row.timings = interleave(samplers, rounds, pauses=not all(each.clock for each in chosen.values()))
     return row

@@ -12,10 +12,14 @@ from typing import Any, Protocol
 import numpy as np
 
 import kernelgen as kg
-from benchmarks.results import OWN
+from benchmarks.device_clock import DeviceClock, clock_for, in_rotation
+from benchmarks.results import COMPILED, OWN
 from benchmarks.rows.models import RUNTIME, Model
 from benchmarks.rows.scheduled import ByHand
-from benchmarks.workload import Array, Spelling, Workload
+from benchmarks.timing import Sampler, batched
+from benchmarks.workload import Array, BenchmarkError, Spelling, Workload
+
+Arrays = Sequence[kg.nd.NDArray]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Prepared:
     note: str = ""
     # The name and the bytes of each.
     workspaces: Sequence[tuple[str, int]] = ()
+    # None where the host's clock times it.
+    clock: DeviceClock | None = None
+    # Of its arrays, which `call` uses in rotation. `read_output` reads what the first call wrote.
+    sets: int = 1
+
+    def sampler(self) -> Sampler:
+        return self.clock.batched(self.call) if self.clock else batched(self.call, self.wait)
 
     def first_result(self) -> Array:
         self.call()
@@ -45,6 +56,11 @@ class Contestant(Protocol):
         """Each way that it has to run the row, on copies of its own. The last array is the output."""
 
 
+def _sets_of(arrays: Sequence[Array], clock: DeviceClock | None, copy: Callable[[Array], Any]) -> list[list[Any]]:
+    count = clock.sets_for(sum(array.nbytes for array in arrays)) if clock else 1
+    return [list(map(copy, arrays)) for _ in range(count)]
+
+
 class Kernelgen:
     """A spelling is a function for `kg.jit`, or `ByHand`."""
 
@@ -52,7 +68,7 @@ class Kernelgen:
 
     def __init__(self, target: str) -> None:
         self.target = target
-        self.device = kg.device(target)
+        self.device, self.clock = kg.device(target), clock_for(target)
         self.description = f"{target} on {self.device.device_name}, {self.device.multi_processor_count} compute units"
 
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
@@ -60,9 +76,10 @@ class Kernelgen:
             yield self.load(workload, arrays[:-1])
             return
         for spelling in workload.spelled_for(OWN):
-            copies = [kg.nd.array(array, self.device) for array in arrays]
-            call, module = self.build(spelling, copies)
-            yield Prepared(call, self.device.sync, copies[-1].numpy, workspaces=_workspaces(module))
+            sets = _sets_of(arrays, self.clock, lambda array: kg.nd.array(array, self.device))
+            bind, module = self.build(spelling, sets[0])
+            call, read = in_rotation(list(map(bind, sets))), sets[0][-1].numpy
+            yield Prepared(call, self.device.sync, read, "", _workspaces(module), self.clock, len(sets))
 
     def build_model(self, mod: Any, params: Any) -> Any:
         return kg.graph.build(mod, self.target, params=params)
@@ -72,13 +89,16 @@ class Kernelgen:
         module.set_input(**model.named(inputs))
         return Prepared(module.run, self.device.sync, lambda: module.get_output(0).numpy())
 
-    def build(self, spelling: Spelling, arrays: Sequence[kg.nd.NDArray]) -> tuple[Callable[[], object], Any]:
-        """The call, and the module behind it."""
+    def build(self, spelling: Spelling, examples: Arrays) -> tuple[Callable[[Arrays], Callable[[], object]], Any]:
+        """What gives the call for some arrays, and the module behind it."""
         if isinstance(spelling, ByHand):
             module = kg.build(*spelling(self.target), self.target)
-            return partial(module, *arrays), module
-        jitted = kg.jit(spelling, target=self.target)
-        return partial(jitted, *arrays[:-1], out=arrays[-1]), jitted.module(*arrays[:-1])
+            return lambda arrays: partial(module, *arrays), module
+        jitted = self.jit(spelling, examples[:-1])
+        return lambda arrays: partial(jitted, *arrays[:-1], out=arrays[-1]), jitted.module(*examples[:-1])
+
+    def jit(self, spelling: Spelling, inputs: Arrays) -> Any:
+        return kg.jit(spelling, target=self.target)
 
 
 def _workspaces(module: Any) -> list[tuple[str, int]]:
@@ -112,22 +132,53 @@ class PyTorch:
 
         self.torch = torch
         on_gpu = kg.target.Target(target).kind.name == "cuda" and torch.cuda.is_available()
-        self.device = "cuda" if on_gpu else "cpu"
+        self.device = f"cuda:{kg.device(target).device_id}" if on_gpu else "cpu"
+        self.clock, self.wait = None, torch.cpu.synchronize
+        hardware = f"{torch.get_num_threads()} CPU threads"
         if on_gpu:
+            self.clock, self.wait = clock_for(target), partial(torch.cuda.synchronize, self.device)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
             torch.backends.cudnn.benchmark = True
-        hardware = f"{torch.cuda.get_device_name()}, TF32 off" if on_gpu else f"{torch.get_num_threads()} CPU threads"
+            hardware = f"{torch.cuda.get_device_name(self.device)}, with cuBLAS and cuDNN, TF32 off"
         self.description = f"{torch.__version__} on {hardware}"
 
+    def tensor(self, array: Array) -> Any:
+        return self.torch.tensor(array, device=self.device)
+
+    def function(self, spelling: Spelling) -> Callable[..., Any]:
+        return partial(spelling, self.torch)
+
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
-        inputs = [self.torch.tensor(array, device=self.device) for array in arrays[:-1]]
         for spelling in workload.spelled_for(self.name):
-            output = self.torch.tensor(arrays[-1], device=self.device)
-            call = partial(spelling, self.torch, *inputs, output)
+            function, sets = self.function(spelling), _sets_of(arrays, self.clock, self.tensor)
+            call, output = in_rotation([partial(function, *tensors) for tensors in sets]), sets[0][-1]
             result = call()
             allocates = result is not None and result is not output
             read = partial((result if allocates else output).numpy, force=True)
-            yield Prepared(call, getattr(self.torch, self.device).synchronize, read, "allocates" if allocates else "")
+            yield Prepared(call, self.wait, read, "allocates" if allocates else "", (), self.clock, len(sets))
+
+
+class TorchCompile(PyTorch):
+    """A spelling takes the `torch` module and the inputs, and gives the result."""
+
+    name = COMPILED
+
+    def __init__(self, target: str) -> None:
+        super().__init__(target)
+        self.description += ", in its default mode"
+
+    def function(self, spelling: Spelling) -> Callable[..., Any]:
+        torch = self.torch
+        # Rows share code, and after a few compilations of the same code it would go back to running eagerly.
+        torch.compiler.reset()
+        compiled = torch.compile(lambda *inputs: spelling(torch, *inputs), fullgraph=True, dynamic=False)
+        return lambda *tensors: compiled(*tensors[:-1])
+
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        try:
+            yield from super().prepare(workload, arrays)
+        except self.torch._dynamo.exc.TorchDynamoException as error:
+            raise BenchmarkError(f"{self.name} failed on {workload.name}: {error}") from None
 
 
 class OnnxRuntime:

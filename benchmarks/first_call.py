@@ -74,8 +74,8 @@ def _measure(name: str, target: str) -> float:
     arrays = [kg.nd.array(array, contestant.device) for array in workload.arrays()]
     contestant.device.sync()
     start = time.perf_counter()
-    call, _ = contestant.build(workload.spelled_for(contestant.name)[0], arrays)
-    call()
+    bind, _ = contestant.build(workload.spelled_for(contestant.name)[0], arrays)
+    bind(arrays)()
     contestant.device.sync()
     return time.perf_counter() - start
 

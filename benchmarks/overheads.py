@@ -6,19 +6,24 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import kernelgen as kg
 from benchmarks import schedules
 from benchmarks.compare import check
+from benchmarks.contestants import Contestant, Prepared, PyTorch
+from benchmarks.device_clock import clock_for
 from benchmarks.results import Overhead
 from benchmarks.timing import Sampler, interleave, seconds_for
+from benchmarks.workload import Array
 
 ROOT = Path(__file__).parent.parent
+LAUNCH = "overhead-launch"
 QUEUED_CALLS = 1000
 SHORT_CHAIN, LONG_CHAIN = 20, 200
 
@@ -93,21 +98,38 @@ def calling(target: str, name: str, rounds: int) -> Overhead:
     return Overhead(name, extra * 1e6, "us", "a checked call, less a bare pyopencl launch", timings)
 
 
-def launching(target: str, name: str, rounds: int) -> Overhead:
-    """The wait is timed too, since these back ends leave part of each launch for later."""
-    device = kg.device(target)
-    module = kg.build(*schedules.vector_add(64, target), target)
-    a, b, c = (kg.nd.array(np.full(64, value, np.float32), device) for value in (1, 2, 0))
+def small_calls(target: str, peers: Sequence[Contestant]) -> Iterator[tuple[str, Prepared]]:
+    """Ways to add two short vectors on the device. The first is a module with kernelgen's own arrays."""
+    device, values = kg.device(target), [np.full(64, value, np.float32) for value in (1, 2, 0)]
+    module, jitted = kg.build(*schedules.vector_add(64, target), target), kg.jit(lambda a, b: a + b, target=target)
 
-    def launch_and_wait() -> None:
-        for _ in range(QUEUED_CALLS):
-            module(a, b, c)
-        device.sync()
+    def ways(arrays: str, copy: Callable[[Array], Any], read: Callable[[Any], Array]) -> Iterator[tuple[str, Prepared]]:
+        a, b, c = map(copy, values)
+        yield f"module, {arrays}", Prepared(partial(module, a, b, c), device.sync, partial(read, c))
+        yield f"kg.jit, {arrays}", Prepared(partial(jitted, a, b), device.sync, lambda: read(jitted(a, b)))
 
-    timings = interleave({name: lambda: seconds_for(launch_and_wait) / QUEUED_CALLS}, rounds)
-    check("the sum of two vectors", c.numpy(), np.full(64, 3.0))
+    yield from ways("own arrays", lambda array: kg.nd.array(array, device), kg.nd.NDArray.numpy)
+    for peer in peers:
+        if isinstance(peer, PyTorch) and peer.device.startswith(device.kind):
+            if peer.name == PyTorch.name:
+                yield from ways("tensors", peer.tensor, lambda tensor: tensor.numpy(force=True))
+            call = partial(peer.function(lambda torch, a, b, *out: a + b), *map(peer.tensor, values))
+            yield peer.name, Prepared(call, peer.wait, partial(call().numpy, force=True))
+
+
+def launching(target: str, peers: Sequence[Contestant], name: str, rounds: int) -> Overhead:
+    """By the host's clock. The wait is timed too, since these back ends leave part of each launch for later."""
+
+    def launch_and_wait(prepared: Prepared) -> float:
+        return queueing(prepared.call, lambda: None)() + seconds_for(prepared.wait) / QUEUED_CALLS
+
+    samplers = {}
+    for way, prepared in small_calls(target, peers):
+        check(f"the sum of two vectors ({way})", prepared.first_result(), np.full(64, 3.0))
+        samplers[way] = partial(launch_and_wait, prepared)
+    timings = interleave(samplers, rounds, pauses=not clock_for(target))
     meaning = f"one of {QUEUED_CALLS:,} queued calls of a small kernel, with its share of the wait"
-    return Overhead(name, timings[name].median * 1e6, "us", meaning, timings)
+    return Overhead(name, next(iter(timings.values())).median * 1e6, "us", meaning, timings)
 
 
 def calling_on_host(target: str, wrap: Callable[[np.ndarray], object], name: str, rounds: int) -> Overhead:
@@ -143,7 +165,7 @@ def simulating(name: str, rounds: int) -> Overhead:
     return Overhead(name, timings[name].median, "s", "a 64 x 64 x 64 shared-memory matmul on sim", timings)
 
 
-def overheads_for(target: str) -> dict[str, Callable[[str, int], Overhead]]:
+def overheads_for(target: str, peers: Sequence[Contestant] = ()) -> dict[str, Callable[[str, int], Overhead]]:
     """Each takes its own name and a number of rounds."""
     overheads: dict[str, Callable[[str, int], Overhead]] = {
         "overhead-import": importing,
@@ -154,7 +176,7 @@ def overheads_for(target: str) -> dict[str, Callable[[str, int], Overhead]]:
     if kg.target.Target(target).kind.name == "opencl":
         overheads["overhead-call"] = partial(calling, target)
     if kg.device(target) != kg.cpu() and kg.device(target).kind != "sim":
-        overheads["overhead-launch"] = partial(launching, target)
+        overheads[LAUNCH] = partial(launching, target, peers)
     if kg.device(target) == kg.cpu():
         overheads["overhead-call"] = partial(calling_on_host, target, kg.nd.array)
         overheads["overhead-call-numpy"] = partial(calling_on_host, target, np.asarray)

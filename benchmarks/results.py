@@ -14,7 +14,7 @@ from benchmarks.timing import Timing
 from benchmarks.workload import BenchmarkError, Kind
 
 FORMAT = 1
-OWN, TUNED = "kernelgen", "tuned"
+OWN, TUNED, COMPILED = "kernelgen", "tuned", "torch.compile"
 DEFAULT_STAYS = "default"
 BASELINES = ("NumPy", "PyTorch")
 
@@ -39,6 +39,8 @@ class Comparison:
     peak_memory: int | None = None
     # Why the row has no timings.
     failure: str = ""
+    # Of its arrays, used in rotation.
+    sets: int = 1
 
     @property
     def bytes(self) -> int:
@@ -88,7 +90,7 @@ class Roofline:
         if OWN not in row.timings or row.kind == "half matmul":
             return None
         # A smaller footprint is at least as fast, so the bound errs against kernelgen.
-        level = [self.bandwidths[0], *(one for one in self.bandwidths if one.footprint <= row.bytes)][-1]
+        level = [self.bandwidths[0], *(one for one in self.bandwidths if one.footprint <= row.bytes * row.sets)][-1]
         copied = 2 * min(row.bytes_read, row.bytes_written)
         traffic = copied / level.copy + (row.bytes - copied) / level.read
         arithmetic = row.operations / self.peak if row.dtype == "float32" else 0

@@ -14,13 +14,14 @@ import numpy as np
 import kernelgen as kg
 from benchmarks import timing
 from benchmarks.contestants import Contestant, PyTorch
+from benchmarks.device_clock import clock_for
 from benchmarks.results import Bandwidth, Roofline
 from benchmarks.schedules import GPU_THREADS, is_cpu
 from kernelgen import te
 from kernelgen.backends._tools import work_folder
 from kernelgen.backends.cpu.compiler import compile_for_host
 
-# Does some work, waits for it, and gives its amount.
+# Does some work, and gives its amount in a second.
 Probe = Callable[[], float]
 
 FOOTPRINTS = tuple(2**power for power in range(19, 30))
@@ -31,14 +32,14 @@ GPU_UNROLLED, GPU_THREADS_PER_UNIT = 128, 8192
 
 def _best_rates(groups: Sequence[Sequence[Probe]], rounds: int) -> list[float]:
     """A limit is the best that any probe of a group ever did. Noise only lowers a sample."""
-
-    def rate(probe: Probe) -> float:
-        start = time.perf_counter()
-        return probe() / (time.perf_counter() - start)
-
     time.sleep(timing.PAUSE_SECONDS)
-    samples = [[max(map(rate, group)) for group in groups] for _ in range(1 + rounds)]
+    samples = [[max(probe() for probe in group) for group in groups] for _ in range(1 + rounds)]
     return [max(column) for column in zip(*samples, strict=True)]
+
+
+def _rate(work: Callable[..., float], *arguments: object) -> float:
+    start = time.perf_counter()
+    return work(*arguments) / (time.perf_counter() - start)
 
 
 def _on_cpu(rounds: int) -> Roofline:
@@ -53,9 +54,9 @@ def _on_cpu(rounds: int) -> Roofline:
     data = np.ones(FOOTPRINTS[-1] // 4 + 16, np.float32)
     start = ctypes.c_void_p(data.ctypes.data + -data.ctypes.data % 64)
 
-    groups: list[list[Probe]] = [[partial(library.multiply_add, ctypes.c_size_t(STEPS))] * 16]
+    groups: list[list[Probe]] = [[partial(_rate, library.multiply_add, ctypes.c_size_t(STEPS))] * 16]
     for size in FOOTPRINTS:
-        stream = partial(library.stream, start, ctypes.c_size_t(size), ctypes.c_size_t(max(1, TRAFFIC // size)))
+        stream = partial(_rate, library.stream, start, ctypes.c_size_t(size), ctypes.c_size_t(max(1, TRAFFIC // size)))
         groups += [[partial(stream, way) for way in ways] for ways in ((0, 1), (2, 3))]  # reads, then copies
     peak, *rates = _best_rates(groups, rounds)
     return Roofline(peak, list(map(Bandwidth, FOOTPRINTS, rates[::2], rates[1::2])))
@@ -100,32 +101,32 @@ def _gpu_multiply_adds(target: str, length: int, steps: int) -> Callable[[], obj
 
 def _on_gpu(target: str, peers: Sequence[Contestant], rounds: int) -> Roofline:
     """Reading is taken to be as fast as copying."""
-    device = kg.device(target)
+    device, clock = kg.device(target), clock_for(target)
 
-    def probe(call: Callable[[], object], wait: Callable[[], object], count: int, work: int) -> Probe:
+    def probe(call: Callable[[], object], count: int, work: int) -> Probe:
         def run() -> float:
             for _ in range(count):
                 call()
-            wait()
+            device.sync()
             return count * work
 
-        return run
+        return (lambda: work / clock.seconds_per_call(call, count)) if clock else partial(_rate, run)
 
     # Vulkan and OpenGL do not say how many cores a GPU has.
     length, steps = (device.multi_processor_count or 128) * GPU_THREADS_PER_UNIT, STEPS // 8
-    groups = [[probe(_gpu_multiply_adds(target, length, steps), device.sync, 1, 2 * length * steps)]]
+    groups = [[probe(_gpu_multiply_adds(target, length, steps), 1, 2 * length * steps)]]
     for size in FOOTPRINTS:
         count = min(256, 16 * TRAFFIC // size)
         try:
-            groups.append([probe(_gpu_copy(target, size // 8), device.sync, count, size)])
+            groups.append([probe(_gpu_copy(target, size // 8), count, size)])
         except (kg.DeviceError, kg.ScheduleError):  # its buffers or its grids end here
             if size == FOOTPRINTS[0]:
                 raise
             break
         for peer in peers:
-            if isinstance(peer, PyTorch) and peer.device == "cuda":
-                to, source = peer.torch.zeros((2, size // 8), device="cuda")
-                groups[-1].append(probe(partial(to.copy_, source), peer.torch.cuda.synchronize, count, size))
+            if isinstance(peer, PyTorch) and peer.name == PyTorch.name and peer.clock:
+                to, source = peer.torch.zeros((2, size // 8), device=peer.device)
+                groups[-1].append(probe(partial(to.copy_, source), count, size))
     peak, *rates = _best_rates(groups, rounds)
     return Roofline(peak, list(map(Bandwidth, FOOTPRINTS, rates, rates)))
 

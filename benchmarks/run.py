@@ -7,18 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import kernelgen as kg
 from benchmarks.compare import compare, unmeasured
-from benchmarks.contestants import Contestant, Kernelgen, NumPy, OnnxRuntime, PyTorch
+from benchmarks.contestants import Contestant, Kernelgen, NumPy, OnnxRuntime, PyTorch, TorchCompile
 from benchmarks.first_call import first_call, model_costs
 from benchmarks.halide_peer import Halide
 from benchmarks.machine import describe_machine
 from benchmarks.models import missing_packages
-from benchmarks.overheads import overheads_for
+from benchmarks.overheads import LAUNCH, overheads_for
 from benchmarks.plot import plot
 from benchmarks.report import report
-from benchmarks.results import Comparison, Results, load, save
+from benchmarks.results import COMPILED, Comparison, Results, load, save
 from benchmarks.roofline import measure_roofline
-from benchmarks.rows import BY_NAME, SMALL_WORKLOADS, WORKLOADS
+from benchmarks.rows import BY_NAME, GPU_WORKLOADS, SMALL_WORKLOADS, WORKLOADS
 from benchmarks.schedules import is_cpu
 from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.tuned import Tuned
@@ -30,6 +31,7 @@ ROOFLINE, ROOFLINE_ROUNDS = "roofline", 8
 PEERS: dict[str, Callable[[str], Contestant]] = {
     "numpy": lambda target: NumPy(),
     "torch": PyTorch,
+    COMPILED: TorchCompile,
     "onnxruntime": lambda target: OnnxRuntime(),
     "halide": Halide,
     "tinygrad": Tinygrad,
@@ -60,9 +62,10 @@ def without_unavailable_models(names: list[str], is_asked: bool) -> list[str]:
 def peers_for(target: str, names: Sequence[str] | None) -> list[Contestant]:
     """A peer that was asked for must run. Of the others, those that can do."""
     peers = []
-    for name in PEERS if names is None else names:
+    usual = [name for name in PEERS if name != COMPILED or kg.device(target).kind == "cuda"]
+    for name in usual if names is None else names:
         try:
-            if not importlib.util.find_spec(name):
+            if not importlib.util.find_spec(name.partition(".")[0]):
                 raise BenchmarkError(f"{name} is not installed")
             peers.append(PEERS[name](target))
         except BenchmarkError as error:
@@ -73,13 +76,14 @@ def peers_for(target: str, names: Sequence[str] | None) -> list[Contestant]:
 
 
 def measure_row(workload: Workload, contestants: Sequence[Contestant], options: Namespace) -> Comparison:
-    """A row that fails is reported, and leaves the others to run."""
+    """A row that fails is reported, and leaves the others to run, unless it has left the device unusable."""
     try:
         row = compare(workload, contestants, options.rounds)
         if options.full and workload.kind == "model":
             return replace(row, **model_costs(row.name, options.target))
         return replace(row, first_call=first_call(row.name, options.target)) if options.full else row
     except (BenchmarkError, KernelgenError) as error:
+        kg.device(options.target).sync()
         return replace(unmeasured(workload), failure=str(error))
 
 
@@ -88,15 +92,16 @@ def measure(options: Namespace) -> Results:
     options.full |= not words
     is_gpu = not is_cpu(target)
     offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
-    measures = overheads_for(target)
-    chosen = choose([*(one.name for one in offered if is_gpu or one.kind != "half matmul"), *measures, ROOFLINE], words)
+    names = [one.name for one in offered if is_gpu or (one.kind != "half matmul" and one not in GPU_WORKLOADS)]
+    chosen = choose([*names, *overheads_for(target), ROOFLINE], words)
     chosen = without_unavailable_models(chosen, is_asked=bool(words))
     contestants: list[Contestant] = [Kernelgen(target)]
     if options.tune:
         contestants.append(Tuned(target, options.tune, options.json.parent / "tuning"))
     has_workloads = not BY_NAME.keys().isdisjoint(chosen)
-    if has_workloads or (is_gpu and ROOFLINE in chosen):
+    if has_workloads or (is_gpu and not {ROOFLINE, LAUNCH}.isdisjoint(chosen)):
         contestants += peers_for(target, options.peers)
+    measures = overheads_for(target, contestants)
 
     date = datetime.now(UTC).isoformat(timespec="seconds")
     descriptions = {contestant.name: contestant.description for contestant in contestants}
@@ -111,7 +116,7 @@ def measure(options: Namespace) -> Results:
     ):
         chosen.append(ROOFLINE)
     for name in chosen:
-        print(f"Measuring {name}", file=sys.stderr)
+        print(f"Measuring {name}", file=sys.stderr, flush=True)
         if name == ROOFLINE:
             roofline = measure_roofline(target, contestants, min(options.rounds, ROOFLINE_ROUNDS))
             results.roofline = roofline.or_better(results.roofline)

@@ -59,12 +59,12 @@ def _turns(count: int, round_number: int) -> list[int]:
     return turns[::-1] if count % 2 and round_number // count % 2 else turns
 
 
-def interleave(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, Timing]:
-    """One more round comes first, to warm up."""
+def interleave(samplers: Mapping[str, Sampler], rounds: int, pauses: bool = True) -> dict[str, Timing]:
+    """One more round comes first, to warm up. Work on a GPU needs no pauses, which would only let its clock drop."""
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for round_number in range(1 + rounds):
         for name in (names[turn] for turn in _turns(len(names), round_number)):
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS if pauses else 0)
             samples[name].append(samplers[name]())
     return {name: Timing.of(taken[1:]) for name, taken in samples.items()}

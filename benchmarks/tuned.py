@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import kernelgen as kg
-from benchmarks.contestants import Kernelgen, Prepared
+from benchmarks.contestants import Arrays, Kernelgen, Prepared
 from benchmarks.first_call import CACHES
 from benchmarks.results import DEFAULT_STAYS, OWN, TUNED
 from benchmarks.rows.scheduled import ByHand
@@ -38,10 +37,9 @@ class Tuned(Kernelgen):
             for prepared in super().prepare(workload, arrays):
                 yield replace(prepared, note=self._note)
 
-    def build(self, spelling: Spelling, arrays: Sequence[kg.nd.NDArray]) -> tuple[Callable[[], object], Any]:
-        self._tune(spelling, *arrays[:-1])
-        jitted = kg.jit(spelling, target=self.target, log=self._log)
-        return partial(jitted, *arrays[:-1], out=arrays[-1]), jitted.module(*arrays[:-1])
+    def jit(self, spelling: Spelling, inputs: Arrays) -> Any:
+        self._tune(spelling, *inputs)
+        return kg.jit(spelling, target=self.target, log=self._log)
 
     def build_model(self, mod: Any, params: Any) -> Any:
         self._tune(mod, params=params)

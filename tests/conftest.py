@@ -14,6 +14,8 @@ TOOLS = (
     "clblast",
     "cuda",
     "cuda-double",
+    "cuda-torch",
+    "cupy",
     "dask",
     "long-models",
     "long-tuning",

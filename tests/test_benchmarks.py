@@ -2,19 +2,22 @@
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import halide_peer, overheads, report, results, roofline, timing
+from benchmarks import device_clock, halide_peer, overheads, report, results, roofline, sweep, timing
 from benchmarks.compare import check, compare
-from benchmarks.contestants import Kernelgen, NumPy, PyTorch
+from benchmarks.contestants import Kernelgen, NumPy, PyTorch, TorchCompile
 from benchmarks.first_call import first_call
 from benchmarks.goals import goals
 from benchmarks.plot import plot
@@ -25,6 +28,9 @@ from benchmarks.run import choose
 from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.workload import BenchmarkError
 from kernelgen import te
+from kernelgen._autoschedule.gpu.device import Gpu
+from kernelgen._autoschedule.gpu.tilings import Problem, Tiling, cycles
+from kernelgen.target import Target
 
 each_workload = pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.name)
 
@@ -136,6 +142,85 @@ def test_numpy_is_right(workload):
 @each_workload
 def test_pytorch_is_right(workload, target):
     assert_right(PyTorch(target), workload)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("name", [one.name for one in SMALL_WORKLOADS if one.spelled_for("torch.compile")])
+def test_torch_compile_is_right(name, monkeypatch):
+    """Inductor takes many seconds on a processor, so only one row goes all the way through it."""
+    peer = TorchCompile("c")
+    if name != "small-chain":
+        monkeypatch.setattr(peer.torch, "compile", partial(peer.torch.compile, backend="eager"))
+    assert_right(peer, BY_NAME[name])
+
+
+@pytest.mark.needs("torch")
+def test_a_function_that_torch_cannot_compile_costs_only_its_cell():
+    workload = BY_NAME["small-chain"]
+    spellings = {**workload.spellings, "torch.compile": lambda torch, a, b: a if (a + b).sum() > 0 else b}
+    row = compare(replace(workload, spellings=spellings), [NumPy(), TorchCompile("c")], rounds=1)
+    assert (list(row.timings), row.notes["torch.compile"]) == (["NumPy"], "failed")
+
+
+@pytest.mark.needs("torch")
+def test_a_launch_is_timed_with_tensors_and_beside_pytorch(monkeypatch):
+    monkeypatch.setattr(overheads, "QUEUED_CALLS", 2)
+    peers = [NumPy(), PyTorch("c"), TorchCompile("c")]
+    monkeypatch.setattr(peers[2].torch, "compile", partial(peers[2].torch.compile, backend="eager"))
+    ours = [f"{way}, {arrays}" for arrays in ("own arrays", "tensors") for way in ("module", "kg.jit")]
+    assert list(overheads.launching("c", peers, "launch", 1).timings) == [*ours, "PyTorch", "torch.compile"]
+
+
+def test_a_gpu_is_timed_without_the_host_and_on_more_data_than_its_cache_holds(monkeypatch):
+    """On a model of a queue, where a call costs the host 10 and the device 1, and a delay costs them 1 and 40."""
+    now = SimpleNamespace(host=0, device=0)
+
+    def queue(on_host, on_device):
+        now.host += on_host
+        now.device = max(now.device, now.host) + on_device
+
+    def sync():
+        now.host = max(now.host, now.device)
+
+    def between_events(device, run):
+        start = max(now.device, now.host)
+        run()
+        sync()
+        return now.device - start
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now.host)
+    monkeypatch.setattr(device_clock, "seconds_on", between_events)
+    monkeypatch.setattr(device_clock, "cache_bytes", lambda device: 1000)
+    clock = device_clock.DeviceClock(SimpleNamespace(sync=sync))
+    clock._delay = partial(queue, 1, 40), 40
+    assert clock.batched(partial(queue, 10, 1), batch_seconds=50)() == 1
+    assert [clock.sets_for(nbytes) for nbytes in (300, 10**6)] == [8, 2]
+    call = device_clock.in_rotation([partial(str, number) for number in range(3)])
+    assert "".join(call() for _ in range(5)) == "01201"
+
+
+@pytest.mark.needs("cuda")
+def test_a_row_on_a_gpu_uses_its_arrays_in_rotation_and_does_not_pause(monkeypatch):
+    monkeypatch.setattr(device_clock, "BATCH_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "PAUSE_SECONDS", -1)
+    row = compare(BY_NAME["small-softmax"], [Kernelgen("cuda")], rounds=2)
+    assert row.sets > 1 and row.timings["kernelgen"].median > 0
+
+
+@pytest.mark.needs("cuda")
+def test_the_sweep_saves_what_a_fit_needs_and_reaches_tiles_that_a_search_is_not_offered(tmp_path):
+    sweep.sweep_row("small-matmul", "cuda", path := tmp_path / "tiles.jsonl", math.inf, most=2)
+    default, other = sweep.load(path)
+    assert (default["is_default"], other["is_default"]) == (True, False)
+    assert default["decisions"] != other["decisions"] and len(other["seconds"]) == sweep.SAMPLES
+    with Target(other["target"]):
+        model = other["model"]
+        assert cycles(Gpu(), Problem(**model["problem"]), Tiling(**model["tiling"]), model["pieces"]) == model["cycles"]
+
+    first = sweep.Candidate(BY_NAME["matmul-1024"], Target("cuda"), {})
+    last = [wanted for wanted in first.others() if list(wanted) == ["kernel0.tile"]][-1]
+    assert last["kernel0.tile"] not in first.made["kernel0.tile"].options
+    assert last.items() <= sweep.Candidate(BY_NAME["matmul-1024"], Target("cuda"), last).taken.items()
 
 
 def test_the_fastest_spelling_of_a_peer_is_the_one_timed(monkeypatch):

@@ -2,13 +2,20 @@
 
 from dataclasses import replace
 
-from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise
+from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise, in_a_batch
 from benchmarks.rows.gradients import convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
 from benchmarks.rows.models import minilm, resnet18
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
 from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
 from benchmarks.rows.streams import chain, layer_norm, softmax, sums
+
+# It takes these sizes to fill a large GPU. A processor sits them out.
+GPU_WORKLOADS = (
+    matmul("matmul-4096", 4096, 4096, 4096),
+    in_a_batch(convolution("conv-batch", 64, 64, size=56, window=3), 32),
+    attention("attention-batch", 96, 512, 64),
+)
 
 WORKLOADS = (
     *(matmul(f"matmul-{size}", size, size, size) for size in (256, 512, 1024, 2048)),
@@ -42,6 +49,7 @@ WORKLOADS = (
     edges("image-edges", 3000, 4000),
     attention("attention", 12, 512, 64),
     chain("chain", 2**24),
+    *GPU_WORKLOADS,
     *matmul_backward("backward-matmul", 1024, 1024, 1024),
     *matmul_backward("backward-dense", 128, 3072, 768),
     *convolution_backward("backward-conv-stem", 8, 3, 64, size=224, window=7, stride=2),
@@ -74,6 +82,7 @@ SMALL_WORKLOADS = tuple(
         matrix_vector("matrix-vector", 19, 40),
         convolution("conv-3x3-strided", 3, 4, size=9, window=3, stride=2),
         convolution("conv-1x1-strided", 3, 4, size=8, window=1, stride=2),
+        in_a_batch(convolution("conv-batch", 3, 4, size=6, window=3), 2),
         convolution_in_te("conv-te", 4, size=8),
         depthwise("depthwise", 3, size=8),
         softmax("softmax", 5, 40),

@@ -1,4 +1,4 @@
-"""Convolutions of one NCHW image, padded by half a window. The weights are an input of every call."""
+"""Convolutions of NCHW images, padded by half a window. The weights are an input of every call."""
 
 from __future__ import annotations
 
@@ -42,9 +42,27 @@ def convolution(name: str, channels: int, filters: int, size: int, window: int, 
             "kernelgen": lambda x, w: kg.ops.nn.conv2d(x, w, strides=stride, padding=padding),
             "NumPy": in_numpy,
             "PyTorch": (in_torch, as_matmul) if window == 1 else in_torch,
+            "torch.compile": lambda torch, x, w: torch.conv2d(x, w, None, stride, padding),
             "Halide": in_halide.convolution(channels, size, window, stride),
             "tinygrad": lambda x, w: x.conv2d(w, stride=stride, padding=padding),
         },
+    )
+
+
+def in_a_batch(one: Workload, batch: int) -> Workload:
+    """A convolution with a window of more than one element, of several images."""
+
+    def in_numpy(x: Array, w: Array, out: Array) -> None:
+        for n in range(batch):
+            one.spelled_for("NumPy")[0](x[n : n + 1], w, out[n : n + 1])
+
+    (_, *image), weights = one.inputs
+    return replace(
+        one,
+        inputs=((batch, *image), weights),
+        output=(batch, *one.output[1:]),
+        operations=batch * one.operations,
+        spellings={**one.spellings, "NumPy": in_numpy, "Halide": ()},
     )
 
 

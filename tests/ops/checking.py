@@ -11,6 +11,9 @@ import kernelgen as kg
 from kernelgen import ops, te
 from tests.conformance.harness import build, poison
 
+# For the tests that name no target. `make gpu-check` sets it.
+DEFAULT_TARGET = None
+
 
 def normal(*shape, dtype="float32", seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
@@ -49,7 +52,7 @@ class Batch:
     """Collects results, and at the end of its `with` block builds and checks them together."""
 
     def __init__(self, target=None, **names):
-        self.target, self.names = target, names
+        self.target, self.names = target or DEFAULT_TARGET, names
         self.inputs, self.results, self._tensors = {}, [], {}
         self._context = contextlib.ExitStack()
 
