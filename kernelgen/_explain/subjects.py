@@ -52,7 +52,7 @@ def cases_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
 
 
 def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Case]:
-    if not (args or kwargs) and (seen := function._memory.specialisations.values()):
+    if not (args or kwargs) and (seen := function._memory.builds.values()):
         modules = [module for each in seen for module in list(each._modules.values()) or [each.module()]]
         return [Case(module._artifacts[0], module._target) for module in modules]
     try:

@@ -15,6 +15,7 @@ from kernelgen._interop.dlpack import view_through_dlpack
 from kernelgen._interop.views import View, element_type
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import HostArray, Layout
+from kernelgen._subclasses import refuse_subclass
 from kernelgen.errors import ArgumentError
 
 
@@ -132,8 +133,9 @@ def _empty_in_pyopencl(array: Any, layout: Layout) -> Any:
 
 
 NUMPY, BY_PROTOCOL = Library(np.asarray), Library(_view_by_protocol)
+PYTORCH = Library(_view_of_tensor, _as_tensor, _empty_tensor, _count_write)
 _LIBRARIES = {
-    ("torch", "Tensor"): Library(_view_of_tensor, _as_tensor, _empty_tensor, _count_write),
+    ("torch", "Tensor"): PYTORCH,
     ("pyopencl.array", "Array"): Library(_view_of_pyopencl, empty_like=_empty_in_pyopencl),
     ("pycuda.gpuarray", "GPUArray"): Library(_view_of_gpuarray, empty_like=_empty_gpuarray),
     ("cupy", "ndarray"): Library(_view_by_protocol, empty_like=_empty_in_cupy),
@@ -145,6 +147,8 @@ def library_of(value: object) -> Library | None:
     """None if the value is not an array. Ours count as another library's."""
     cls: type = type(value)
     if library := _library_of_class(cls):
+        if library is NUMPY:
+            refuse_subclass(value)
         return library
     return BY_PROTOCOL if any(name in getattr(value, "__dict__", ()) for name in _PROTOCOLS) else None
 
@@ -152,8 +156,6 @@ def library_of(value: object) -> Library | None:
 @functools.lru_cache(maxsize=256)
 def _library_of_class(cls: type) -> Library | None:
     if issubclass(cls, np.ndarray):
-        if hasattr(cls, "filled"):
-            raise ArgumentError("A kernel would ignore the mask of a masked array. Pass array.filled(value).")
         return NUMPY
     for (module, name), library in _LIBRARIES.items():
         if issubclass(cls, getattr(sys.modules.get(module), name, ())):

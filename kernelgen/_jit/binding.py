@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from kernelgen._jit.signature import Dynamic
@@ -24,8 +25,19 @@ class _CallError(ArgumentError, TypeError):
     """Also a TypeError, as from any other function."""
 
 
+def _owner_of_defaults(function: Any) -> FunctionType | None:
+    while inner := next(
+        filter(None, (getattr(function, name, None) for name in ("__func__", "__wrapped__"))), None
+    ) or (isinstance(function, functools.partial) and function.func):
+        function = inner
+    function = function if isinstance(function, FunctionType) else type(function).__call__
+    return function if isinstance(function, FunctionType) else None
+
+
 class Parameters:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._owner = _owner_of_defaults(function)
+        self._defaults = self._current_defaults()
         try:
             self.signature = inspect.signature(function)
         except ValueError:
@@ -38,6 +50,15 @@ class Parameters:
         # A partial's keywords look like defaults, but it passes them itself, as they are.
         self._fixed = function.keywords if isinstance(function, functools.partial) else {}
         self._orders: dict[tuple[Any, ...], tuple[list[int], list[Any], tuple[str, ...]]] = {}
+
+    def is_outdated(self) -> bool:
+        """Whether the function has been given other defaults."""
+        now = self._current_defaults()
+        return len(now) != len(self._defaults) or not all(map(operator.is_, now, self._defaults))
+
+    def _current_defaults(self) -> tuple[Any, ...]:
+        owner = self._owner
+        return (owner.__defaults__, *(owner.__kwdefaults__ or {}).values()) if owner else ()
 
     def __contains__(self, name: str) -> bool:
         return name in self.signature.parameters

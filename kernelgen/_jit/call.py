@@ -16,7 +16,8 @@ from kernelgen._interop.views import View
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.walk import variables
 from kernelgen._jit.arrays import coincide, copy_into, overlap
-from kernelgen._jit.signature import Signature, is_group
+from kernelgen._jit.reading import Reading
+from kernelgen._jit.signature import Fixed, Group, Signature, is_group, leaves
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assemble
 from kernelgen._runtime import ndarray
@@ -32,16 +33,16 @@ _numpy_type = functools.cache(lambda dtype: dtype.numpy())
 
 
 class Call:
-    def __init__(self, specialisation: Specialisation, signature: Signature) -> None:
-        traced, device = specialisation.traced, specialisation.device
+    def __init__(self, reading: Reading, specialisation: Specialisation, signature: Signature) -> None:
+        traced, device, self.holds = reading.traced, specialisation.device, reading.holds
         self._specialisation, self._device, self._name = specialisation, device, traced.name
         self._read_scalars, self._result = traced.read_scalars, traced.result
         sizes = {traced.sizes[name]._node: value for name, value in signature.sizes.items()}
         self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
-        self._constants = specialisation.constants
+        self._constants = reading.constants(device)
         self._is_on_host = device.kind == "cpu"
         self._copies_in = not self._is_on_host and any(kind is not device for kind in signature.kinds)
-        self._kind = _result_kind(signature.kinds, device)
+        self._kind = _result_kind(signature.given_kinds, device)
         self._hands_over = self._kind is not device and not (self._kind is NUMPY and self._is_on_host)
         self._makers = [self._maker(layout) for layout in self._layouts]
 
@@ -80,7 +81,7 @@ class Call:
         return array._layout.device is self._device if isinstance(array, NDArray) else self._is_on_host
 
     def _run_into(self, args: list[Any], out: Any) -> list[Any]:
-        given = [out] if type(out) in _PLAIN else list(_flattened(out))
+        given = [out] if type(out) in _PLAIN else list(_flattened(out, self._result, self._name))
         is_plain = list(map(_plain_layout, given)) == self._layouts
         if not is_plain and any(map(_is_foreign, self._counted(given))):
             return self._run_into_foreign(args, given)
@@ -183,13 +184,17 @@ class Call:
 class BorrowingCall(Call):
     """One that is given other libraries' arrays on a device, and gives such arrays back."""
 
-    def __init__(self, specialisation: Specialisation, signature: Signature) -> None:
-        super().__init__(specialisation, signature)
+    def __init__(self, reading: Reading, specialisation: Specialisation, signature: Signature) -> None:
+        super().__init__(reading, specialisation, signature)
         if self._constants:  # they were copied on the device's own queue
             self._device.sync()
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
-        given = [None] * len(self._layouts) if out is None else self._counted(list(_flattened(out)))
+        given = (
+            [None] * len(self._layouts)
+            if out is None
+            else self._counted(list(_flattened(out, self._result, self._name)))
+        )
         outputs = [
             self._new(arrays, layout) if each is None else each
             for each, layout in zip(given, self._layouts, strict=True)
@@ -235,9 +240,33 @@ def _result_kind(kinds: Sequence[Library | Device], device: Device) -> Library |
     return min(kinds, key=lambda kind: (not isinstance(kind, Device), kind is NUMPY), default=NUMPY)
 
 
-def _flattened(out: Any) -> Iterator[Any]:
+def _flattened(out: Any, result: Any, name: str) -> Iterator[Any]:
+    """In the order of the outputs. Dicts and named tuples are matched with the result's by key."""
     if not is_group(out):
         yield out
         return
-    for item in out.values() if isinstance(out, dict) else out:
-        yield from _flattened(item)
+    forms = (
+        dict(zip(_keys(result.cls, result.keys, result.items), result.items, strict=True))
+        if isinstance(result, Group)
+        else {}
+    )
+    wanted = {key: form for key, form in forms.items() if not all(isinstance(leaf, Fixed) for leaf in leaves([form]))}
+    items = dict(
+        zip(
+            _keys(type(out), out if isinstance(out, dict) else None, out),
+            out.values() if isinstance(out, dict) else out,
+            strict=True,
+        )
+    )
+    if isinstance(out, dict) or (hasattr(out, "_fields") and all(isinstance(key, str) for key in forms)):
+        if not (isinstance(result, Group) and wanted.keys() <= items.keys() <= forms.keys()):
+            raise ArgumentError(f"{name} returns tensors under {list(wanted)}, but out= has the keys {list(items)}.")
+        pairs = [(items[key], form) for key, form in wanted.items()]
+    else:
+        pairs = list(zip(out, wanted.values() if len(wanted) == len(out) else [None] * len(out), strict=True))
+    for item, form in pairs:
+        yield from _flattened(item, form, name)
+
+
+def _keys(cls: type, keys: Any, items: Sequence[Any]) -> Any:
+    return keys if keys is not None else getattr(cls, "_fields", range(len(items)))

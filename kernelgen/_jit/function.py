@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
@@ -16,9 +15,12 @@ from kernelgen._interop.libraries import is_under_torch_compile, library_of, out
 from kernelgen._interop.views import View
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, Call
-from kernelgen._jit.signature import IsTracedError, Signature, describe
+from kernelgen._jit.reach import Wrapper
+from kernelgen._jit.reading import Reader, Reading
+from kernelgen._jit.signature import IsTracedError, Signature, describe, is_group, leaves, map_group
 from kernelgen._jit.specialisation import Scheduler, Specialisation
-from kernelgen._jit.tracing import Traced
+from kernelgen._jit.tracing import Roots, Traced
+from kernelgen._locks import reentrant_lock
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device, cpu, device
 from kernelgen._runtime.module import Module
@@ -27,6 +29,7 @@ from kernelgen._schedule.replay import replay, trace_to_json
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.constants import constant
+from kernelgen._tensor.stored import definition_to_json, digest
 from kernelgen._tuning.log import Log, PathLike, Record
 from kernelgen._tuning.lookup import chosen_schedule, tuned_schedule
 from kernelgen._tuning.task import Task
@@ -34,17 +37,21 @@ from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
 
 MAX_SIGNATURES = 256
-_MAX_CALLS = 1024
+_MAX_CALLS, _MAX_READINGS = 1024, 8
 
 
 class _Memory:
     """What has been worked out for a function, or for a method of one object."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Parameters, name: str) -> None:
         self.parameters = parameters
         self.calls: dict[tuple[Any, ...], Call] = {}
-        self.specialisations: MemoryCache[Specialisation] = MemoryCache(MAX_SIGNATURES)
-        self.lock = threading.RLock()
+        self.reader = Reader(name)
+        # By signature, the latest first.
+        self.readings: MemoryCache[list[Reading]] = MemoryCache(MAX_SIGNATURES)
+        # By signature and definition.
+        self.builds: MemoryCache[Specialisation] = MemoryCache(MAX_SIGNATURES)
+        self.lock = reentrant_lock()
         # What `kg.tune` has chosen, by definition and device.
         self.tuned: dict[tuple[str, Device], Record] = {}
 
@@ -52,6 +59,7 @@ class _Memory:
 class _Example(NamedTuple):
     """A call that is looked at, and not run."""
 
+    reading: Reading
     specialisation: Specialisation
     signature: Signature
     arrays: list[Any]
@@ -60,14 +68,14 @@ class _Example(NamedTuple):
     def inputs(self) -> list[Any]:
         """The module's arrays before its outputs, as NumPy's or ours."""
         given = [host_copy(each) if isinstance(each, View) else each for each in self.arrays]
-        return given + [tensor.op._values for tensor in self.specialisation.traced.constants]
+        return given + [tensor.op._values for tensor in self.reading.traced.constants]
 
     def floats(self) -> list[Any]:
-        read = self.specialisation.traced.read_scalars
+        read = self.reading.traced.read_scalars
         return read(list(self.scalars)) if read else []
 
 
-class Jitted:
+class Jitted(Wrapper):
     """A function of tensors that is called with arrays. `jit` makes one."""
 
     __name__: str
@@ -85,7 +93,7 @@ class Jitted:
         self._function, self._scheduler = function, schedule
         self._log = None if log is None else Log(log).path
         self._target = target if target is None or isinstance(target, Device) else Target(target)
-        self._memory = _Memory(parameters := Parameters(function, self.__name__))
+        self._memory = _Memory(parameters := Parameters(function, self.__name__), self.__name__)
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
         if "out" in parameters:
             raise ArgumentError(
@@ -100,23 +108,26 @@ class Jitted:
         memory = self._memory
         arrays: list[Any] = []
         scalars: list[Any] = []
+        roots = [self._function]
         values, keywords = (
-            (args, ()) if len(args) == memory.parameters.count and not kwargs else memory.parameters.bind(args, kwargs)
+            (args, ()) if len(args) == memory.parameters.count and not kwargs else self._bind(args, kwargs)
         )
         try:
-            key = (describe(values, arrays, scalars), keywords, None if arrays else _device_of(out))
+            key = (describe(values, arrays, scalars, roots), keywords, None if arrays else _device_of(out))
         except IsTracedError:
             pass
         else:
-            return (memory.calls.get(key) or self._prepare(key)).run(arrays, scalars, out)
+            call = memory.calls.get(key)
+            if call is None or not call.holds(roots, arrays, scalars):
+                call = self._prepare(key, roots, arrays, scalars)
+            return call.run(arrays, scalars, out)
         return self._inline(args, kwargs, out)
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
         """A copy of the schedule that a call with these arguments runs."""
         found = self._specialisation(args, kwargs)
-        return replay(
-            trace_to_json(found.schedule, found.traced.args), found.schedule.outputs, found.traced.args, allow_code=True
-        )
+        stored = trace_to_json(found.schedule, found.task.args)
+        return replay(stored, found.schedule.outputs, found.task.args, allow_code=True)
 
     def module(self, /, *args: Any, **kwargs: Any) -> Module:
         """The module that such a call runs. It takes the arrays, any constants, the floats, and then the outputs."""
@@ -147,7 +158,15 @@ class Jitted:
             weakref.finalize(instance, self._of_objects.pop, id(instance), None).atexit = False
         except TypeError:
             held = instance
-        return self._of_objects.setdefault(id(instance), (_Memory(Parameters(method, self.__name__)), held))
+        return self._of_objects.setdefault(
+            id(instance), (_Memory(Parameters(method, self.__name__), self.__name__), held)
+        )
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
+        memory = self._memory
+        if memory.parameters.is_outdated():
+            memory.parameters = Parameters(self._function, self.__name__)
+        return memory.parameters.bind(args, kwargs)
 
     def _inline(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
         def traced(value: Any) -> Any:
@@ -161,40 +180,75 @@ class Jitted:
         return self._for_call(args, kwargs).specialisation
 
     def _for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_tuning: bool = False) -> _Example:
-        values, keywords = self._memory.parameters.bind(args, kwargs)
-        arrays, scalars = list[Any](), list[Any]()
+        values, keywords = self._bind(args, kwargs)
+        roots, arrays, scalars = [self._function], list[Any](), list[Any]()
         try:
-            described = describe(values, arrays, scalars)
+            key = describe(values, arrays, scalars, roots), keywords, None
         except IsTracedError:
             raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
-        return _Example(*self._specialise(described, keywords, None, is_tuning), arrays, scalars)
+        return _Example(*self._specialise(key, roots, arrays, scalars, is_tuning), arrays, scalars)
 
-    def _prepare(self, key: tuple[Any, ...]) -> Call:
-        specialisation, signature = self._specialise(*key)
-        calls, call = self._memory.calls, (BorrowingCall if signature.borrows else Call)(specialisation, signature)
+    def _prepare(self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any]) -> Call:
+        reading, specialisation, signature = self._specialise(key, roots, arrays, scalars)
+        calls = self._memory.calls
         if len(calls) >= _MAX_CALLS:
             calls.clear()
-        return calls.setdefault(key, call)
+        call = calls[key] = (BorrowingCall if signature.borrows else Call)(reading, specialisation, signature)
+        return call
 
     def _specialise(
-        self, described: Sequence[Any], keywords: tuple[str, ...], home: Device | None, is_tuning: bool = False
-    ) -> tuple[Specialisation, Signature]:
-        memory = self._memory
+        self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any], is_tuning: bool = False
+    ) -> tuple[Reading, Specialisation, Signature]:
+        """Also appends the captured values to the call's own."""
+        memory, (described, keywords, home) = self._memory, key
         signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic)
         if home is not None and not signature.kinds:
-            signature.kinds.append(home)
+            signature.kinds = signature.given_kinds = [home]
         where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))
-
-        def trace() -> Specialisation:
-            traced = Traced(self._function, self.__name__, signature.arguments, keywords)
-            scheduler = Task.schedule if is_tuning else self._schedule_of
-            return Specialisation(traced, scheduler, Target.current(allow_none=False), where)
-
-        if is_tuning:
-            return self._target_on(where)._run_in_force(trace), signature
-        key, known = (signature.arguments, keywords, where), memory.specialisations
         with memory.lock:
-            return known.get(key) or known.put(key, self._target_on(where)._run_in_force(trace)), signature
+            reading = self._read(signature.arguments, keywords, where, roots, arrays, scalars)
+            signature.capture(reading.described, reading.passed_names)
+            if elsewhere := [f"{name} is on {home}" for home, name in signature.devices.items() if home is not where]:
+                raise ArgumentError(f"{self.__name__} runs on {where}, but {elsewhere[0]}. Give kg.jit that target.")
+            traced = reading.traced
+
+            def build(scheduler: Callable[[Task], Schedule]) -> Specialisation:
+                return self._target_on(where)._run_in_force(
+                    lambda: Specialisation(traced, scheduler, Target.current(allow_none=False), where)
+                )
+
+            if is_tuning:
+                return reading, build(Task.schedule), signature
+            if reading.specialisation is None:
+                same = signature.arguments, keywords, where, digest(definition_to_json(traced.outputs, traced.args))
+                reading.specialisation = memory.builds.get(same) or memory.builds.put(same, build(self._schedule_of))
+            return reading, reading.specialisation, signature
+
+    def _read(
+        self,
+        arguments: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        where: Device,
+        roots: list[Any],
+        arrays: list[Any],
+        scalars: list[Any],
+        may_pass: bool = True,
+    ) -> Reading:
+        """An earlier trace that still holds, or a new one."""
+        memory, key = self._memory, (arguments, keywords, where, may_pass)
+
+        def trace(made: Roots, captured: Sequence[Any]) -> Traced:
+            return self._target_on(where)._run_in_force(
+                lambda: Traced(made, self.__name__, arguments, keywords, captured)
+            )
+
+        with memory.lock:
+            known = memory.readings.get(key) or []
+            reading = next((each for each in known if each.holds(roots, arrays, scalars)), None)
+            reading = reading or memory.reader.read(roots, trace, arrays, scalars, may_pass)
+            others = [each for each in known if each is not reading and each.is_worth_keeping]
+            memory.readings.put(key, [reading, *others][:_MAX_READINGS])
+            return reading
 
     def _schedule_of(self, task: Task) -> Schedule:
         if self._scheduler is not None:
@@ -208,7 +262,7 @@ class Jitted:
         if self._scheduler is not None:
             raise ArgumentError(f"{self.__name__} has a schedule= of its own. To tune that, write it as a template.")
         call = self._for_call(args, kwargs, is_tuning=True)
-        traced = call.specialisation.traced
+        traced = call.reading.traced
         known: dict[Any, Any] = {traced.sizes[name]._node: size for name, size in call.signature.sizes.items()}
         floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
         known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, call.floats(), strict=True)}
@@ -218,7 +272,7 @@ class Jitted:
         memory = self._memory
         with memory.lock:
             memory.tuned[task.definition, task.device] = choice
-            memory.specialisations = MemoryCache(MAX_SIGNATURES)
+            memory.readings, memory.builds = MemoryCache(MAX_SIGNATURES), MemoryCache(MAX_SIGNATURES)
             memory.calls = {}
 
     def _device(self, homes: Mapping[Device, str]) -> Device:
@@ -243,8 +297,12 @@ class Jitted:
         return stated._completed_by(where._target()) if is_elsewhere else resolve_target(stated)
 
 
+def _form_of(out: Any) -> Any:
+    return map_group(out, _form_of) if is_group(out) else out
+
+
 def _device_of(out: Any) -> Device | None:
-    first = out[0] if isinstance(out, tuple | list) and out else out
+    first = next(leaves([_form_of(out)]), None)
     if first is None or isinstance(first, NDArray):
         return None if first is None else first.device
     seen = (library := library_of(first)) and library.view(first)

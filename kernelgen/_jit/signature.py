@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._dtype import INT32, INT64, DType, parse_dtype
-from kernelgen._interop.libraries import NUMPY, Library, library_of
+from kernelgen._interop.libraries import NUMPY, PYTORCH, Library, library_of
 from kernelgen._interop.views import View
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import HostArray, Layout, NDArray
@@ -34,6 +34,7 @@ class Array(NamedTuple):
     shape: tuple[int | Size, ...]
     # The axes from the largest stride to the smallest, if the array is a transposed view.
     order: tuple[int, ...] | None
+    is_from_pytorch: bool = False
 
 
 class Scalar(NamedTuple):
@@ -61,15 +62,26 @@ class Fixed(NamedTuple):
     value: Any
 
 
+class Held(NamedTuple):
+    """An object that the function may look into. What it reads there is checked like a global."""
+
+    cls: type
+    # Among the roots of the call.
+    position: int
+    # The object, if it is hashable, so that a call finds its own trace at once.
+    key: Hashable = None
+
+
 class IsTracedError(Exception):
     """An argument is a tensor or an expression, so the call is part of a definition."""
 
 
-def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
-    """Also appends the arrays, as NumPy's, ours or views, and the values that are passed at run time.
+def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots: list[Any]) -> tuple[Any, ...]:
+    """Also appends the arrays, as NumPy's, ours or views, the values that are passed at run time, and other objects.
 
     Our array is described by its `Layout`, and any other by `(kind, dtype, shape, order)`. A Python float is `float`,
-    a NumPy float `(dtype,)`, a container a `Group`, and a value that is fixed for the build `(cls, value)`.
+    a NumPy float `(dtype,)`, a container a `Group`, a value that is fixed for the build `(cls, value)`, and any other
+    object is `Held`.
     """
     described: list[Any] = []
     for value in values:
@@ -85,7 +97,7 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any]) -> tu
         elif cls is int or cls is str or cls is bool or value is None:
             described.append((cls, value))
         else:
-            described.append(_describe_other(value, arrays, scalars))
+            described.append(_describe_other(value, arrays, scalars, roots))
     return tuple(described)
 
 
@@ -99,14 +111,14 @@ def _describe_host(kind: Library, array: HostArray, arrays: list[Any]) -> tuple[
     return kind, array.dtype, array.shape, None
 
 
-def _describe_view(view: View, arrays: list[Any]) -> tuple[Any, ...]:
+def _describe_view(kind: Library, view: View, arrays: list[Any]) -> tuple[Any, ...]:
     order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
     is_transposed = not view.is_dense and view.transposed(order).is_dense
     arrays.append(view.transposed(order) if is_transposed else view)
-    return view.device, view.dtype, view.shape, order if is_transposed else None
+    return view.device, view.dtype, view.shape, order if is_transposed else None, kind is PYTORCH
 
 
-def _describe_other(value: Any, arrays: list[Any], scalars: list[Any]) -> Any:
+def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: list[Any]) -> Any:
     cls: type = type(value)
     if isinstance(value, np.generic):
         if not isinstance(value, np.floating) and value.dtype.name != "bfloat16":
@@ -117,24 +129,42 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any]) -> Any:
         raise IsTracedError
     if kind := library_of(value):
         seen = kind.view(value)
-        return _describe_view(seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
+        return _describe_view(kind, seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
     if is_group(value):
         keys = tuple(value) if isinstance(value, dict) else None
-        return Group(cls, keys, describe(value if keys is None else value.values(), arrays, scalars))
+        watch_group(cls, keys, roots)
+        return Group(cls, keys, describe(value if keys is None else value.values(), arrays, scalars, roots))
+    return hold(value, roots)
+
+
+def watch_group(cls: type, keys: tuple[Hashable, ...] | None, roots: list[Any]) -> None:
+    """Keys may be equal but differ, and a named tuple may have methods."""
+    if keys is None:
+        if cls is not tuple and cls is not list:
+            roots.append(cls)
+    elif not all(type(key) is str for key in keys):
+        roots.append(dict.fromkeys(keys))
+
+
+def hold(value: Any, roots: list[Any]) -> Held:
+    cls: type = type(value)
+    roots.append(value)
     try:
         hash(value)
     except TypeError:
-        raise ArgumentError(
-            f"A jitted function cannot take a {cls.__name__}, which is not hashable. It takes arrays, numbers, "
-            "lists, tuples and dicts of them, and hashable values such as a frozen dataclass."
-        ) from None
-    return cls, value
+        if not (hasattr(value, "__dict__") or hasattr(cls, "__slots__")):
+            raise ArgumentError(
+                f"A jitted function cannot take a {cls.__name__}, which is not hashable. It takes arrays, numbers, "
+                "lists, tuples and dicts of them, hashable values, and objects with attributes."
+            ) from None
+        return Held(cls, len(roots) - 1)
+    return Held(cls, len(roots) - 1, value)
 
 
 def is_group(value: object) -> bool:
     return (
         type(value) in (tuple, list)
-        or isinstance(value, dict)
+        or (isinstance(value, dict) and type(value).__getitem__ is dict.__getitem__)
         or (isinstance(value, tuple) and hasattr(value, "_make"))
     )
 
@@ -176,10 +206,19 @@ class Signature:
             self._generalise(each, name, dynamic.get(name) or dynamic.get(parameter, {}))
             for each, (parameter, name) in zip(described, names, strict=True)
         )
+        # Those of the arguments themselves, which decide that of the results.
+        self.given_kinds = list(self.kinds)
+
+    def capture(self, described: Sequence[Any], names: Sequence[str]) -> None:
+        """Adds values that the function reads by itself, and kernels are passed."""
+        for each, name in zip(described, names, strict=True):
+            self._generalise(each, name, {})
 
     def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
         if isinstance(described, Group):
             return described._replace(items=tuple(self._generalise(*each, axes) for each in described.named(name)))
+        if isinstance(described, Held):
+            return described._replace(key=None)
         if isinstance(described, Layout):
             self.kinds.append(described.device)
             if described.device.kind != "cpu":
@@ -189,12 +228,14 @@ class Signature:
             return Scalar(name, None if described is float else _dtype(described[0], name))
         if len(described) == 2:
             return Fixed(*described)
-        kind, dtype, shape, order = described
+        kind, dtype, shape, order, *is_from_pytorch = described
         self.kinds.append(kind)
         if isinstance(kind, Device):
             self.devices.setdefault(kind, name)
             self.borrows = True
-        return Array(name, _dtype(dtype, name), self._shape(shape, name, axes), order)
+        return Array(
+            name, _dtype(dtype, name), self._shape(shape, name, axes), order, kind is PYTORCH or any(is_from_pytorch)
+        )
 
     def _shape(self, shape: tuple[int, ...], name: str, axes: Mapping[int, str | None]) -> tuple[int | Size, ...]:
         general: list[int | Size] = list(shape)

@@ -1,10 +1,9 @@
-"""A jitted function for one signature and target: its definition, its schedule and its modules."""
+"""A definition that a jitted function has made, on one target: its schedule and its modules."""
 
 from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +12,10 @@ from kernelgen._ir.expr import Var, int_value
 from kernelgen._ir.walk import variables
 from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
+from kernelgen._locks import reentrant_lock
 from kernelgen._origin import user_origin
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.module import Module
-from kernelgen._runtime.ndarray import NDArray, array
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target
 from kernelgen._tensor.tensor import Tensor
@@ -32,7 +31,7 @@ _TYPICAL_ELEMENTS, _LEAST_TYPICAL_SIZE = 2**20, 512
 
 class Specialisation:
     def __init__(self, traced: Traced, scheduler: Callable[[Task], Schedule], target: Target, device: Device) -> None:
-        self.traced, self.target, self.device = traced, target, device
+        self.target, self.device = target, device
         self.task = Task(traced.name, traced.outputs, traced.args, target, typical=typical_sizes(traced), place=device)
         self.schedule = scheduler(self.task)
         if not isinstance(self.schedule, Schedule):
@@ -41,11 +40,7 @@ class Specialisation:
             )
         self._modules: dict[tuple[Pair, ...], Module] = {}
         self._is_safe: dict[Pair, bool] = {}
-        self._lock = threading.RLock()
-
-    @functools.cached_property
-    def constants(self) -> list[NDArray]:
-        return [array(tensor.op._values, self.device) for tensor in self.traced.constants]
+        self._lock = reentrant_lock()
 
     def module(self, merged: tuple[Pair, ...] = ()) -> Module:
         """Where an input is `merged` with an output, the module takes only the output, and updates it in place."""
@@ -66,7 +61,7 @@ class Specialisation:
 
     @functools.cached_property
     def _build(self) -> CachedBuild:
-        return CachedBuild(self.schedule, self.traced.args, self.target, self.traced.name)
+        return CachedBuild(self.schedule, self.task.args, self.target, self.task.name)
 
     def _prove(self, pair: Pair) -> tuple[Any, ...]:
         return (in_place.is_safe(self._build.program, *pair),)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,36 @@ import numpy as np
 from kernelgen import ops
 from kernelgen._ir.expr import Var
 from kernelgen._jit.floats import Tape
-from kernelgen._jit.signature import Array, Fixed, Group, Scalar, Size, is_group, leaves, map_group, regroup
+from kernelgen._jit.signature import Array, Fixed, Group, Held, Scalar, Size, is_group, leaves, map_group, regroup
 from kernelgen._origin import Origin, user_origin
 from kernelgen._tensor.constants import constant
 from kernelgen._tensor.declare import compute, placeholder, var
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first
 from kernelgen.errors import DefinitionError
+
+# Gives the function and the objects that it is passed, with stand-ins for the captured values.
+Roots = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Traced:
-    """A module for it takes `args`: the arrays of the call, the constants, the scalars, and then the outputs."""
+    """A module for it takes `args`: the call's arrays and the captured ones, constants, scalars, and then outputs."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, arguments: Sequence[Any], keywords: Sequence[str]
+        self, roots: Roots, name: str, arguments: Sequence[Any], keywords: Sequence[str], captured: Sequence[Any] = ()
     ) -> None:
         self.name = name
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.sizes: dict[str, Any] = {}
-        self._tape, self._scalar_count = Tape(sum(isinstance(leaf, Scalar) for leaf in leaves(arguments))), 0
-        values = [self._stand_in(argument) for argument in arguments]
+        forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, Array | Scalar)]
+        self._tape, self._scalar_count = Tape(sum(isinstance(form, Scalar) for form in forms)), 0
+        stand_ins = list(map(self._stand_in, forms))
+        function, *_ = objects = roots(stand_ins[len(forms) - len(captured) :])
+        unplaced = iter(stand_ins)
+        values = [_argument(argument, unplaced, objects) for argument in arguments]
         split = len(values) - len(keywords)
         # The function's result, with the position of an output in place of each tensor.
         self.result = self._collect(_run(function, values[:split], dict(zip(keywords, values[split:], strict=True))))
@@ -44,6 +51,7 @@ class Traced:
                 )
             )
         stages = producers_first([output.op for output in self.outputs])
+        self._drop_unread(captured, stages)
         given = {tensor.op for tensor in self.inputs}
         given |= {state.op for op in stages if isinstance(op, ScanOp) for state in op.state_placeholder}
         self.constants = [op.output(0) for op in stages if isinstance(op, PlaceholderOp) and op not in given]
@@ -66,11 +74,15 @@ class Traced:
                 raise DefinitionError(user_origin(self.name).explain(rule, "Pass a float, or use dynamic= for a size."))
         return sorted((variable for variable in used if variable in positions), key=positions.__getitem__)
 
-    def _stand_in(self, argument: Any) -> Any:
-        if isinstance(argument, Group):
-            return regroup(argument, [self._stand_in(item) for item in argument.items])
-        if isinstance(argument, Fixed):
-            return argument.value
+    def _drop_unread(self, captured: Sequence[Any], stages: Sequence[Operation]) -> None:
+        positions = [position for position, form in enumerate(captured) if isinstance(form, Array)]
+        count, read = len(self.inputs) - len(positions), set(stages)
+        tensors = dict(zip(positions, self.inputs[count:], strict=True))
+        # Of the captured arrays that no kernel needs.
+        self.unread = [position for position, tensor in tensors.items() if tensor.op not in read]
+        self.inputs[count:] = [tensor for tensor in tensors.values() if tensor.op in read]
+
+    def _stand_in(self, argument: Array | Scalar) -> Any:
         if isinstance(argument, Scalar):
             self._scalar_count += 1
             return self._tape.value(self._scalar_count - 1, argument.name, argument.dtype)
@@ -105,11 +117,25 @@ class Traced:
         return len(self.outputs) - 1
 
 
+def _argument(form: Any, stand_ins: Iterator[Any], objects: Sequence[Any]) -> Any:
+    if isinstance(form, Group):
+        return regroup(form, [_argument(item, stand_ins, objects) for item in form.items])
+    if isinstance(form, Held):
+        return objects[form.position]
+    return form.value if isinstance(form, Fixed) else next(stand_ins)
+
+
 def assemble(result: Any, outputs: Sequence[Any]) -> Any:
     """What the function returned, with arrays in place of its tensors."""
     if isinstance(result, int):
         return outputs[result]
     return regroup(result, [assemble(x, outputs) for x in result.items]) if isinstance(result, Group) else result.value
+
+
+def wants_a_tensor(error: Exception) -> bool:
+    """Whether it comes from NumPy's being given a tensor, as for an index."""
+    is_conversion = any(frame.f_code.co_name == "__array__" for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, DefinitionError) and (is_conversion or isinstance(error.__cause__, IndexError))
 
 
 def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -6,12 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._origin import user_origin
+from kernelgen._subclasses import refuse_subclass
 from kernelgen._tensor.declare import placeholder
 from kernelgen._tensor.tensor import Tensor
+from kernelgen.errors import ArgumentError, DefinitionError
+
+# An array this small is written into the kernel's source. A larger one is an input that keeps its values.
+MOST_LITERALS = 16
 
 
 def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
     """A placeholder that keeps a copy of its values. `jit` passes them itself; `build` takes it like any input."""
+    require_plain(values)
     tensor = placeholder(values.shape, values.dtype, name)
     tensor.op._values = np.array(values, values.dtype.newbyteorder("="), order="C")
     return tensor
+
+
+def require_plain(values: object) -> None:
+    try:
+        refuse_subclass(values)
+    except ArgumentError as error:
+        raise DefinitionError(user_origin(type(values).__name__).explain(str(error))) from None

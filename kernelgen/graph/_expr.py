@@ -12,6 +12,7 @@ from kernelgen import ops
 from kernelgen._dtype import parse_dtype
 from kernelgen._origin import Origin, user_origin
 from kernelgen._runtime.ndarray import HostArray, NDArray, array
+from kernelgen._subclasses import refuse_subclass
 from kernelgen._tensor.expression import PrimExpr
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._operator import Operand, Operator, map_leaves
@@ -178,6 +179,7 @@ def host_array(data: Any, what: str) -> HostArray:
     """The values of a NumPy array, an NDArray, a PyTorch tensor or a list, shared where they can be."""
     if isinstance(data, Constant):
         return data._values
+    refuse_subclass(data)
     is_on_host = isinstance(data, NDArray) and data.device.kind == "cpu"
     try:
         values = data._host_view() if is_on_host else np.asarray(data.detach() if hasattr(data, "detach") else data)

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelgen._dtype import INT32, INT64
-from kernelgen._interop.libraries import refuse_tangent
+from kernelgen._interop.libraries import PYTORCH, refuse_tangent
 from kernelgen._interop.views import element_type
-from kernelgen._jit.signature import Array, Fixed, Group, Size, is_group, map_group, regroup
-from kernelgen.errors import ArgumentError
+from kernelgen._jit.signature import (
+    Array,
+    Fixed,
+    Group,
+    Held,
+    Scalar,
+    Size,
+    hold,
+    is_group,
+    map_group,
+    regroup,
+    watch_group,
+)
+from kernelgen._jit.state import on_host
 
 
-def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any]) -> Any:
-    """What a build depends on in an argument. Its tensors and floats go to the lists."""
+def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any], roots: list[Any]) -> Any:
+    """What a build depends on in an argument. Its tensors, floats and other objects go to the lists."""
     if isinstance(value, torch.Tensor):
         refuse_tangent(value)
         tensors.append(value)
@@ -26,24 +39,43 @@ def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], float
             else int(n)
             for d, n in enumerate(value.shape)
         )
-        return Array(name, element_type(value.dtype, value), shape, None)
+        return Array(name, element_type(value.dtype, value), shape, None, True)
     if isinstance(value, float | torch.SymFloat):
         floats.append(float(value))
         return float
     if is_group(value):
         group = map_group(value, lambda item: item)
-        return group._replace(items=tuple(flatten_argument(*each, axes, tensors, floats) for each in group.named(name)))
+        watch_group(group.cls, group.keys, roots)
+        items = (flatten_argument(*each, axes, tensors, floats, roots) for each in group.named(name))
+        return group._replace(items=tuple(items))
     value = int(value) if isinstance(value, torch.SymInt) else value
-    if getattr(value, "__hash__", None) is None:
-        raise ArgumentError(
-            f"An operator takes tensors, numbers and hashable values, but {name} is a {type(value).__name__}."
-        )
-    return Fixed(type(value), value)
+    if type(value) in (int, bool, str, type(None)):
+        return Fixed(type(value), value)
+    return hold(value, roots)._replace(key=None)
 
 
-def restore_argument(form: Any, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
+def passed_as(value: Any, like: Any, must_last: bool) -> Any:
+    """A captured value as an operator takes it. What `must_last` until the backward pass is a copy."""
+    if isinstance(value, float | np.floating | torch.Tensor):
+        return float(value) if isinstance(value, np.floating) else value
+    values = on_host(value)
+    if must_last or not (values.flags.c_contiguous and values.flags.writeable and values.dtype.isnative):
+        values = np.array(values, values.dtype.newbyteorder("="), order="C")
+    return PYTORCH.wrap(values).to(like.device)
+
+
+def with_scalars(form: Any, names: Iterator[str]) -> Any:
+    """As a trace takes it."""
     if isinstance(form, Group):
-        return regroup(form, [restore_argument(item, tensors, floats) for item in form.items])
+        return form._replace(items=tuple(with_scalars(item, names) for item in form.items))
+    return Scalar(next(names), None) if form is float else form
+
+
+def restore_argument(form: Any, tensors: Iterator[Any], floats: Iterator[Any], roots: Sequence[Any]) -> Any:
+    if isinstance(form, Group):
+        return regroup(form, [restore_argument(item, tensors, floats, roots) for item in form.items])
+    if isinstance(form, Held):
+        return roots[form.position]
     return form.value if isinstance(form, Fixed) else next(floats if form is float else tensors)
 
 

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import itertools
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from kernelgen._jit.function import Jitted
+from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import Array, leaves
 from kernelgen._jit.tracing import assemble
+from kernelgen._locks import reentrant_lock
 from kernelgen._runtime.device import Device
 from kernelgen._tensor.stored import fingerprint
 from kernelgen.errors import ArgumentError
-from kernelgen.torch._forms import flatten_argument, flatten_result, restore_argument
+from kernelgen.torch._forms import flatten_argument, flatten_result, passed_as, restore_argument, with_scalars
 from kernelgen.torch._passes import Backward, Mask, Pass, Saving, distinct
 from kernelgen.torch._sizes import output_shapes
 
 _SCHEMA = "(Tensor[] tensors, float[] floats, str variant) -> Tensor[]"
 
 _names: set[str] = set()
-_lock = threading.RLock()
+_lock = reentrant_lock()
 
 
 def register(jitted: Jitted, name: str | None) -> Callable[..., Any]:
@@ -77,6 +78,8 @@ class _Variant:
         is_needed = any(wanted) and any(output._buffer.dtype.is_float for output in forward.traced.outputs)
         self.backward = Backward(forward, wanted, may_save) if is_needed else None
         self.running = self.backward.saving if self.backward else forward
+        # Raises if the function no longer reads what it did. Derivatives have no need of it.
+        self.check: Callable[[], None] = lambda: None
 
 
 class _Groupings:
@@ -89,56 +92,104 @@ class _Operator:
         self.groupings = _Groupings()
         # The variant and the number of each kind of call.
         self._calls: dict[Any, tuple[str, int]] = {}
+        self._readings: dict[Any, Reading] = {}
         self._variants: dict[str, _Variant] = {}
         self._op = torch.library.custom_op(name, self._run, mutates_args=(), schema=_SCHEMA)
         self._op.register_fake(self._fake)
         self._op.register_autograd(self._backward, setup_context=self._remember)
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
-        parameters, dynamic = self._jitted._memory.parameters, self._jitted._dynamic
-        values, keywords = parameters.bind(args, kwargs)
-        tensors, floats = list[Any](), list[Any]()
+        jitted = self._jitted
+        parameters, dynamic = jitted._memory.parameters, jitted._dynamic
+        values, keywords = jitted._bind(args, kwargs)
+        tensors, floats, roots = list[Any](), list[Any](), [jitted._function]
         form = tuple(
-            flatten_argument(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats)
+            flatten_argument(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats, roots)
             for value, (parameter, name) in zip(values, parameters.names(len(values), keywords), strict=True)
         )
         if not tensors:
-            raise ArgumentError(f"{self._jitted.__name__} is an operator of PyTorch, so it needs a tensor.")
-        key = form, keywords, tensors[0].device, _mask(tensors)
-        variant, number = self._calls.get(key) or self._prepare(*key)
+            raise ArgumentError(f"{jitted.__name__} is an operator of PyTorch, so it needs a tensor.")
+        first = tensors[0]
+        where = jitted._device({Device("cuda", first.device.index): "a tensor"} if first.device.type == "cuda" else {})
+        # A compiled graph would keep the captured values that it was passed.
+        is_eager = type(first) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+        reading, must_last = self._reading(form, keywords, where, roots, is_eager), any(_mask(tensors))
+        captured = tuple(
+            flatten_argument(passed_as(value, first, must_last), name, {}, tensors, floats, [])
+            for value, name in zip(reading.check(roots) or (), reading.names, strict=True)
+        )
+        key = reading, form, captured, keywords, where, _mask(tensors)
+        variant, number = self._calls.get(key) or self._calls.setdefault(key, self._prepare(roots, *key))
         return number, self._op(tensors, floats, variant)
 
-    def _prepare(self, form: tuple[Any, ...], keywords: Sequence[str], device: Any, wanted: Mask) -> tuple[str, int]:
+    def _reading(self, form: Any, keywords: Any, where: Device, roots: list[Any], may_pass: bool) -> Reading:
+        key = form, keywords, where, may_pass
+        if (known := self._readings.get(key)) and known.holds(roots, [], []):
+            return known
+        names = (f"x{position}" for position in itertools.count())
+        arguments = tuple(with_scalars(each, names) for each in form)
+        for _ in range(2):  # the first trace may fill a cache
+            if (reading := self._jitted._read(arguments, keywords, where, roots, [], [], may_pass)).is_lasting:
+                self._readings[key] = reading
+                return reading
+        raise ArgumentError(
+            f"{self._jitted.__name__} changes a global, a cell or an attribute each time that it runs, which an "
+            "operator cannot do. Make the change outside."
+        )
+
+    def _prepare(
+        self,
+        roots: list[Any],
+        reading: Reading,
+        form: tuple[Any, ...],
+        captured: tuple[Any, ...],
+        keywords: Sequence[str],
+        where: Device,
+        wanted: Mask,
+    ) -> tuple[str, int]:
         jitted, count = self._jitted, len(form) - len(keywords)
         # Known once the function has been traced.
         grouping: Any = None
 
-        def called(function: Callable[..., Any], tensors: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
+        def check() -> None:
+            if reading.check(roots) is None:
+                raise ArgumentError(
+                    f"Something that {jitted.__name__} reads has changed since the forward pass, or since "
+                    "torch.compile traced it. Pass what changes as an argument."
+                )
+
+        def called(tensors: Sequence[Any], floats: Sequence[Any], is_traced: bool) -> list[Any]:
             nonlocal grouping
-            arrays, scalars, outputs = iter(tensors), iter(floats), list[Any]()
-            values = [restore_argument(each, arrays, scalars) for each in form]
-            result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+            arrays, scalars, outputs, objects = iter(tensors), iter(floats), list[Any](), [jitted, *roots[1:]]
+            if is_traced:
+                check()
+                own = [restore_argument(each, arrays, scalars, roots) for each in (*form, *captured)]
+                arrays, scalars, objects = (
+                    iter(tensors),
+                    iter(floats),
+                    list(reading.roots_with(roots, own[len(form) :])),
+                )
+            values = [restore_argument(each, arrays, scalars, objects) for each in form]
+            result = objects[0](*values[:count], **dict(zip(keywords, values[count:], strict=True)))
             grouping = flatten_result(result, outputs)
             return outputs
 
-        inputs = [each for each in leaves(form) if isinstance(each, Array)]
-        floats = sum(each is float for each in leaves(form))
-        where = jitted._device({Device("cuda", device.index): "a tensor"} if device.type == "cuda" else {})
-        forward = Pass(
-            lambda t, f: distinct(t, called(jitted._function, t, f)), inputs, floats, jitted, where, jitted.__name__
-        )
+        inputs = [each for each in leaves((*form, *captured)) if isinstance(each, Array)]
+        floats = sum(each is float for each in leaves((*form, *captured)))
+        forward = Pass(lambda t, f: distinct(t, called(t, f, True)), inputs, floats, jitted, where, jitted.__name__)
         # The function itself has its own schedule, if it has been given one or tuned.
-        forward.run = lambda values: called(jitted, values[: len(inputs)], values[len(inputs) :])
+        forward.run = lambda values: called(values[: len(inputs)], values[len(inputs) :], False)
         is_scheduled = jitted._scheduler or jitted._log or jitted._memory.tuned
         with _lock:
             variant = _Variant(forward, wanted, "outputs" if is_scheduled else "stages")
+            variant.check = check
             # PyTorch keeps compiled graphs on disk by this name, with the shapes of the results.
             traced = variant.running.traced
             number = len(self._variants)
             name = f"{fingerprint(traced.outputs, traced.args)[:16]}-{number}"
             setattr(self.groupings, f"of_{number}", grouping)
             self._variants[name] = variant
-            return self._calls.setdefault((form, keywords, device, wanted), (name, number))
+            return name, number
 
     def _variant(self, name: str) -> _Variant:
         """A name is that of a call, then for each order of derivative, a slash and the inputs that need a gradient."""
@@ -156,7 +207,8 @@ class _Operator:
 
     def _run(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
         arrays = [tensor.detach().resolve_neg() for tensor in tensors]
-        return self._variant(variant).running.run([*arrays, *floats])
+        (found := self._variant(variant)).check()
+        return found.running.run([*arrays, *floats])
 
     def _fake(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
         running = self._variant(variant).running

@@ -23,6 +23,15 @@ Mask = tuple[bool, ...]
 Saving = Literal["nothing", "outputs", "stages"]
 
 
+class _Flat:
+    def __init__(self, body: Body, tensors: int, name: str) -> None:
+        self._body, self._tensors, self.__name__ = body, tensors, name
+
+    def __call__(self, **values: Any) -> list[Tensor]:
+        given = list(values.values())
+        return self._body(given[: self._tensors], given[self._tensors :])
+
+
 class Pass:
     """`inputs` say which sizes are symbolic. `run` takes arrays and floats, and gives a list of arrays."""
 
@@ -32,12 +41,8 @@ class Pass:
         self.body, self.inputs, self.floats, self.name = body, inputs, floats, name
         self._like, self._device = like, device
         names = [f"x{position}" for position in range(len(inputs) + floats)]
-
-        def flat(**values: Any) -> list[Tensor]:
-            given = list(values.values())
-            return body(given[: len(inputs)], given[len(inputs) :])
-
-        flat.__name__ = name
+        # The operator checks what the user's function reads, so this must not look into the body.
+        flat = _Flat(body, len(inputs), name)
         symbolic = [{d: n.name for d, n in enumerate(each.shape) if not isinstance(n, int)} for each in inputs]
         jitted = Jitted(flat, like._target, dict(zip(names, symbolic, strict=False)), None, like._log)
         self.run: Callable[[Sequence[Any]], list[Any]] = lambda values: jitted(**dict(zip(names, values, strict=True)))
@@ -47,7 +52,7 @@ class Pass:
     def traced(self) -> Traced:
         arguments = [*self.inputs, *(Scalar(name, None) for name in self._names[len(self.inputs) :])]
         with self._like._target_on(self._device):
-            return Traced(self._flat, self.name, arguments, self._names)
+            return Traced(lambda _: [self._flat], self.name, arguments, self._names)
 
     def derived(self, body: Body, more_inputs: Sequence[Tensor], name: str) -> Pass:
         """A pass that takes these inputs, and then arrays like some tensors."""
@@ -60,7 +65,7 @@ def _like(tensor: Tensor, name: str) -> Array:
         Size(f"{name}.{d}", value_type(extent)) if (fixed := int_value(extent)) is None else fixed
         for d, extent in enumerate(tensor._buffer.shape)
     )
-    return Array(name, tensor._buffer.dtype, shape, None)
+    return Array(name, tensor._buffer.dtype, shape, None, True)
 
 
 class Backward:

@@ -140,14 +140,15 @@ def test_a_function_without_arrays_runs_where_its_output_is(device):
     assert [call._device for call in count._memory.calls.values()] == [kg.cpu(), device]
 
 
-def test_constants_are_copied_when_they_are_traced(target):
-    weights = random(5)
-    original = weights.copy()
+@pytest.mark.parametrize("size", [5, 50])
+def test_a_captured_array_is_read_at_each_call(target, size):
+    weights, x = random(size), random(size) * 3
     weighted = kg.jit(lambda x: (weights * x, add(x, weights), weights), target)
-    for _ in range(2):
-        for result, expected in zip(weighted(original), [original**2, original * 2, original], strict=True):
+    for _ in range(3):
+        for result, expected in zip(weighted(x), [weights * x, weights + x, weights], strict=True):
             assert_array_equal(result, expected)
-        weights[:] = 0
+            assert not np.shares_memory(result, weights)
+        weights += 1
 
 
 def test_operators_on_whole_tensors():
@@ -205,12 +206,12 @@ def test_a_small_first_call_does_not_make_a_serial_schedule():
     assert ".parallel(" in str(anything.schedule(random(2), random(2)))
 
 
-def test_many_threads_make_one_build(target):
-    traces, start = [], threading.Barrier(6)
+def test_many_threads_make_one_build(target, capsys):
+    start = threading.Barrier(6)
 
     @kg.jit(target=target)
     def double(x):
-        traces.append(kg.target.Target.current().kind.name)
+        print(kg.target.Target.current().kind.name)
         return add(x, x)
 
     def call(seed):
@@ -220,7 +221,7 @@ def test_many_threads_make_one_build(target):
     with ThreadPoolExecutor(6) as pool:
         for seed, result in enumerate(pool.map(call, range(6))):
             assert_array_equal(result, (random(9) + seed) * 2)
-    assert traces == [target.split()[0]] and kg.target.Target.current() is None
+    assert capsys.readouterr().out.split() == [target.split()[0]] and kg.target.Target.current() is None
     assert len(double.module(random(9))["double"]._executors) == 1
 
 
@@ -306,7 +307,7 @@ MISUSES = {
     "returns a map": lambda: kg.jit(lambda x: map(abs, [x]))(X),
     "placeholder W is not an argument": lambda: kg.jit(lambda x: add(x, te.placeholder((64,), name="W")))(X),
     "variable v is not an argument": lambda: kg.jit(lambda x: mapped(lambda a: a + te.var("v"), x))(X),
-    "Make it a tensor first": lambda: kg.jit(lambda x: te.compute(x.shape, lambda i: x[i] * X[i]))(X),
+    "Make it a tensor first": lambda: kg.jit(lambda x: te.compute(x.shape, lambda i: x[i] * np.ones(64)[i]))(X),
     "must return a schedule": lambda: kg.jit(add, schedule=lambda outputs: None)(X, X),
 }
 

@@ -1,0 +1,102 @@
+"""The names that some code mentions, which bound what it can read. Only its bytecode is looked at."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Hashable
+from types import CodeType
+
+from kernelgen._origin import Origin
+
+# What is taken from a value: some constant subscripts, and DOT for attributes. None is anything at all.
+Uses = frozenset[Hashable] | None
+DOT = object()
+COMPARISONS = frozenset(["__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__"])
+
+_GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CELLS = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTES = (*_DOTS, "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def joined(a: Uses, b: Uses) -> Uses:
+    return None if a is None or b is None else a | b
+
+
+class Mentions:
+    def __init__(self) -> None:
+        self.globals: set[str] = set()
+        # Strings count too, since getattr and match take them for attributes.
+        self.attributes: set[str] = set()
+        # The level and the name of each import.
+        self.imports: set[tuple[int, str]] = set()
+        # By the name of a global, a cell or an attribute.
+        self.uses: dict[str, Uses] = {}
+        self.places: dict[str, Origin] = {}
+        # Whether `is` compares with more than a constant.
+        self.tests_identity = False
+        # Whether it may make an object of a class that it does not name.
+        self.constructs = False
+
+    def add(self, other: Mentions) -> None:
+        self.globals |= other.globals
+        self.attributes |= other.attributes
+        self.imports |= other.imports
+        self.tests_identity |= other.tests_identity
+        self.constructs |= other.constructs
+        for name, uses in other.uses.items():
+            self._use(name, uses)
+        for name, place in other.places.items():
+            self.places.setdefault(name, place)
+
+    def _use(self, name: str, uses: Uses) -> None:
+        self.uses[name] = joined(self.uses.get(name, frozenset()), uses)
+
+
+def mentions_of(code: CodeType) -> Mentions:
+    """Those of a function's code, and of the functions that it defines."""
+    return _mentions(code, code.co_filename)  # code from two files can be equal
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentions(code: CodeType, file: str) -> Mentions:
+    found = Mentions()
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for position, step in enumerate(steps):
+        kind, name = step.opname, step.argval
+        if kind in (*_GLOBALS, *_CELLS, *_ATTRIBUTES):
+            found._use(name, _uses(steps[position + 1 : position + 3]) if "LOAD" in kind else None)
+            line = step.positions and step.positions.lineno
+            found.places.setdefault(name, Origin(file, line or code.co_firstlineno, name))
+            if kind not in _CELLS:
+                (found.globals if kind in _GLOBALS else found.attributes).add(name)
+        elif kind == "IMPORT_NAME":
+            found.imports.add((steps[position - 2].argval, name))
+        elif kind == "IS_OP":
+            found.tests_identity |= (
+                steps[position - 1].opname not in _CONSTANTS and steps[position - 1].argval != "__class__"
+            )
+        elif kind == "MATCH_CLASS":
+            found.attributes.add("__match_args__")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            found.add(mentions_of(constant))
+        for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
+            for name in filter(str.isidentifier, text.split(".") if isinstance(text, str) else ()):
+                found.attributes.add(name)
+                found._use(name, None)
+    found.tests_identity |= "id" in found.globals
+    names_class = "cls" in code.co_varnames or not found.uses.keys().isdisjoint(["type", "__class__", "replace"])
+    found.constructs |= names_class and code.co_name not in COMPARISONS
+    return found
+
+
+def _uses(following: list[dis.Instruction]) -> Uses:
+    first, last = following[0], following[-1]
+    if first.opname in _DOTS:
+        return frozenset([DOT])
+    is_subscript = last.opname == "BINARY_SUBSCR" or (last.opname == "BINARY_OP" and last.argrepr == "[]")
+    is_constant = first.opname in _CONSTANTS and isinstance(first.argval, int | str)
+    return frozenset([first.argval]) if is_subscript and is_constant else None

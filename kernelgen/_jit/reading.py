@@ -1,0 +1,250 @@
+"""A trace of a function, with the test of whether all that the function reads is still as it was.
+
+The function is first traced as it is, and that trace holds only while every value that it can reach stays the same.
+If it reaches large arrays, or floats that have been seen to change, a copy of it is then traced with tensors in their
+place. Where that works they are passed like arguments, and may change freely.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen._jit import effects, state
+from kernelgen._jit.reach import Reach
+from kernelgen._jit.signature import Signature, describe
+from kernelgen._jit.specialisation import Specialisation
+from kernelgen._jit.state import Node
+from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
+from kernelgen._origin import user_origin
+from kernelgen._runtime.device import Device
+from kernelgen._runtime.ndarray import NDArray, array
+from kernelgen._tensor.constants import MOST_LITERALS
+from kernelgen._tensor.stored import fingerprint
+from kernelgen._tensor.tensor import producers_first
+from kernelgen.errors import KernelgenError
+
+# Traces, given the forms of the captured values that are passed, and how to make the roots from stand-ins for them.
+Tracer = Callable[[Roots, Sequence[Any]], Traced]
+
+_MOST_ATTEMPTS, _TRACES_BEFORE_WARNING = 24, 1000
+_MOST_BYTES_KEPT = 2**20
+
+
+class Reading:
+    def __init__(self, traced: Traced, check: state.Check | None, passed: Sequence[Node] = (), kept: int = 0) -> None:
+        """Without a check it serves one call. `kept` counts the bytes of arrays that the check compares."""
+        self.traced, self.check = traced, check or _never
+        self.is_lasting = check is not None
+        # Once it has failed, in case the state returns.
+        self.is_worth_keeping = self.is_lasting and kept <= _MOST_BYTES_KEPT
+        self.specialisation: Specialisation | None = None
+        self._constants: list[NDArray] | None = None
+        self.names, self._paths = [_identifier(node) for node in passed], [node.path for node in passed]
+        self._used = [position for position in range(len(passed)) if position not in traced.unread]
+        # Of the values that kernels are passed, and of those whose shapes alone were read.
+        self.described, self._unread = self._describe([node.value for node in passed], [], [])
+
+    def holds(self, roots: Sequence[Any], arrays: list[Any], scalars: list[Any]) -> bool:
+        """If it does, the captured values are appended to a call's own."""
+        values = self.check(roots)
+        if not values:
+            return values is not None
+        counts = len(arrays), len(scalars)
+        try:
+            if self._describe(values, arrays, scalars) == (self.described, self._unread):
+                return True
+        except Exception:  # the next trace will say what is wrong with the value
+            pass
+        del arrays[counts[0] :], scalars[counts[1] :]
+        return False
+
+    def constants(self, device: Device) -> list[NDArray]:
+        if self._constants is None:
+            self._constants = [array(tensor.op._values, device) for tensor in self.traced.constants]
+        return self._constants
+
+    @property
+    def passed_names(self) -> list[str]:
+        return [self.names[position] for position in self._used]
+
+    def roots_with(self, roots: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
+        """For another trace, while the check passes."""
+        if not values:
+            return roots
+        nodes = Reach(roots).nodes
+        by_path = {node.path: node for node in nodes}
+        copied: Sequence[Any] = state.replaced(
+            nodes, dict(zip(map(by_path.__getitem__, self._paths), values, strict=True))
+        )
+        return copied
+
+    def _describe(self, values: Sequence[Any], arrays: list[Any], scalars: list[Any]) -> tuple[Any, Any]:
+        if not self.traced.unread:
+            return describe(values, arrays, scalars, []), ()
+        used, unread = ([values[k] for k in positions] for positions in (self._used, self.traced.unread))
+        return describe(used, arrays, scalars, []), describe(unread, [], [], [])
+
+
+class Reader:
+    """Makes the readings of one function, and learns from them which values change."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._retraces = name, 0
+        # By path.
+        self._last: dict[str, Any] = {}
+        self._changing: set[str] = set()
+
+    def read(
+        self, roots: Sequence[Any], trace: Tracer, arrays: list[Any], scalars: list[Any], may_pass: bool = True
+    ) -> Reading:
+        """Also appends the captured values to a call's own."""
+        reach = Reach(roots)
+        self._compare(reach)
+        check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
+        traced: Traced | None = None
+        failure: Exception | None = None
+        try:
+            traced = trace(lambda _: roots, ())
+        except Exception as error:
+            failure = error
+        is_pure = check(roots) is not None
+        if not is_pure:
+            effects.refuse_kept_tensors(reach, roots, self._name)
+        if any(a != b for a, b in zip(drawn, effects.generator_states(reach), strict=False)):
+            effects.refuse_random(reach, self._name)
+        if traced is not None and not (is_pure and reach.is_complete):
+            return Reading(traced, None)
+        if traced is not None and effects.may_make_generators(reach) and not _agree(traced, trace(lambda _: roots, ())):
+            effects.refuse_random(reach, self._name)
+        nodes = state.replaceable(reach.nodes) if may_pass and is_pure else []
+        wanted = [node for node in nodes if node.path in self._changing or _size(node.value) > MOST_LITERALS]
+        if traced is not None:
+            traced, passed = _pass_most(reach, trace, traced, wanted)
+        else:
+            assert failure is not None
+            traced, passed = self._pass_instead(reach, trace, failure, wanted, nodes)
+        kept = sum(
+            node.value.nbytes for node in set(reach.nodes).difference(passed) if isinstance(node.value, np.ndarray)
+        )
+        reading = Reading(traced, state.checker(reach.nodes, passed) if passed else check, passed, kept)
+        reading._describe([node.value for node in passed], arrays, scalars)
+        return reading
+
+    def _pass_instead(
+        self, reach: Reach, trace: Tracer, failure: Exception, wanted: list[Node], nodes: list[Node]
+    ) -> tuple[Traced, list[Node]]:
+        """A tensor can index a captured array, or meet one of another library, only if that is a tensor too."""
+        foreign = [node for node in nodes if _size(node.value) == math.inf]
+        arrays = [node for node in nodes if _size(node.value) or node in wanted]
+        if not (reach.is_complete and arrays and (foreign or wants_a_tensor(failure))):
+            raise failure
+        first: Exception | None = None
+        for passed in [arrays, wanted, foreign, *([*foreign, node] for node in arrays if node not in foreign)][
+            :_MOST_ATTEMPTS
+        ]:
+            try:
+                return _trace_copy(reach, trace, passed, self._name), passed
+            except Exception as error:
+                first = first or (error if isinstance(error, KernelgenError) else None)
+        raise first or failure
+
+    def _compare(self, reach: Reach) -> None:
+        changed = []
+        for node in reach.nodes:
+            if isinstance(node.value, int | float | np.number | np.ndarray) and node.tests:
+                now = (
+                    hash(node.tests[0][1]) if _size(node.value) in range(1, MOST_LITERALS + 1) else _number(node.value)
+                )
+                if self._last.setdefault(node.path, now) != now:
+                    changed.append(node.name)
+                    self._last[node.path] = now
+                    self._changing.add(node.path)
+        self._retraces += bool(changed)
+        if changed and self._retraces == _TRACES_BEFORE_WARNING:
+            user_origin(self._name).warn(
+                f"{self._name} is slow, because it is traced again whenever {changed[0]} changes.",
+                "Pass that as an argument, as a float or an array.",
+            )
+
+
+def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[Node]) -> tuple[Traced, list[Node]]:
+    """Tries all at once, and halves a group that holds a value which the function needs to know."""
+    passed, best = list[Node](), traced
+    groups = [sorted(wanted, key=lambda node: -_size(node.value))] if wanted else []
+    for group in groups:
+        try:
+            attempt = _trace_copy(reach, trace, passed + group)
+        except Exception:
+            attempt = None
+        if attempt is not None and _is_alike(traced, attempt):
+            passed, best = passed + group, attempt
+        elif len(group) > 1 and len(groups) < _MOST_ATTEMPTS:
+            groups += group[: len(group) // 2], group[len(group) // 2 :]
+    return best, passed
+
+
+def _trace_copy(reach: Reach, trace: Tracer, passed: Sequence[Node], name: str = "") -> Traced:
+    """With a name, the function is not yet known to leave its state alone."""
+    names = [(_identifier(node),) * 2 for node in passed]
+    forms = Signature(describe([node.value for node in passed], [], [], []), names, {}).arguments
+    watched: list[tuple[Any, Reach, state.Check]] = []
+
+    def roots(stand_ins: Sequence[Any]) -> Any:
+        copied = state.replaced(reach.nodes, dict(zip(passed, stand_ins, strict=True)))
+        if name:
+            watched.append((copied, seen := Reach(copied), state.checker(seen.nodes)))
+        return copied
+
+    drawn, traced = effects.generator_states(reach), trace(roots, forms)
+    for copied, seen, check in watched:
+        if drawn != effects.generator_states(reach)[: len(drawn)]:
+            effects.refuse_random(reach, name)
+        if check(copied) is None:
+            effects.refuse_kept_tensors(seen, copied, name)
+            effects.refuse_changes(name)
+    return traced
+
+
+def _is_alike(first: Traced, second: Traced) -> bool:
+    """Whether the second trace took the first one's branches, as far as its results and lines can tell."""
+
+    def results(traced: Traced) -> list[Any]:
+        return [repr(traced.result), *((output.dtype, str(output.shape)) for output in traced.outputs)]
+
+    def lines(traced: Traced) -> set[tuple[Any, ...]]:
+        stages = producers_first([output.op for output in traced.outputs])
+        return {op._origin[:2] for op in stages if op.input_tensors}
+
+    return results(first) == results(second) and lines(first) <= lines(second)
+
+
+def _agree(first: Traced, second: Traced) -> bool:
+    def whole(traced: Traced) -> list[Any]:
+        constants = [tensor.op._values.tobytes() for tensor in traced.constants]
+        return [fingerprint(traced.outputs, traced.args), repr(traced.result), constants]
+
+    return whole(first) == whole(second)
+
+
+def _size(value: object) -> float:
+    """Of a value that could be passed. Another library's array must be."""
+    return (
+        value.size if isinstance(value, np.ndarray) else 0 if isinstance(value, int | float | np.generic) else math.inf
+    )
+
+
+def _number(value: object) -> object:
+    return None if isinstance(value, np.ndarray) else hash(value) if value == value else "nan"
+
+
+def _identifier(node: Node) -> str:
+    return re.sub(r"[^\w.]", "_", node.name).strip(".") or "captured"
+
+
+def _never(roots: Sequence[Any]) -> None:
+    return None
