@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +16,11 @@ _HARMLESS |= {"__reduce__", "__reduce_ex__", "__setstate__", "__getstate__", "__
 
 def refuse_subclass(value: object) -> None:
     """Raises for a masked array, a matrix, an array with units and their like, in lists too."""
+    cls: Any = type(value)
     if isinstance(value, list | tuple):
         for item in value if value and not isinstance(value[0], int | float) else ():
             refuse_subclass(item)
-    elif isinstance(value, np.ndarray) and type(value) is not np.ndarray and (rule := _objection(type(value))):
+    elif isinstance(value, np.ndarray) and type(value) is not np.ndarray and (rule := _objection(cls)):
         raise ArgumentError(rule)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelgen import _locks
 from kernelgen._origin import Origin
 from kernelgen._runtime.backend import HostBytes, Memory
 from kernelgen.errors import DeviceError
@@ -29,7 +30,7 @@ class Flag(NamedTuple):
 class LoopGuard:
     def __init__(self, device_name: str, read: Transfer, write: Transfer) -> None:
         self._device_name, self._read, self._write = device_name, read, write
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
         # The flags of the kernels that have been launched since the last check, and by whom.
         self._unread: dict[Flag, set[threading.Thread]] = {}
         # One thread may find what spoils the results of another, which must then hear of it too.

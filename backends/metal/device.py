@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import math
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ import Metal
 import numpy as np
 import objc
 
+from kernelgen import _locks
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._target.target import Target
@@ -58,7 +58,7 @@ class MetalDevice(BackendDevice):
         self._queue = handle.newCommandQueue()
         # The command buffers whose outcome has not been seen, oldest first.
         self._pending: collections.deque[Any] = collections.deque()
-        self._lock = threading.RLock()
+        self._lock = _locks.reentrant_lock()
 
     def submit(self, make_encoder: str, encode: Callable[[Any], None]) -> None:
         # Without a pool, a thread would keep every command buffer, and the memory that it used.

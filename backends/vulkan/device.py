@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import NamedTuple
 
+from kernelgen import _locks
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendKernel, HostBytes
 from kernelgen._target.target import Target
@@ -48,7 +48,7 @@ class VulkanDevice(ShaderDevice):
         super().__init__(hardware.info, hardware.largest_buffer)
         self.hardware = hardware
         self._opened: Opened | None = None
-        self._opening, self._staging_lock = threading.Lock(), threading.Lock()
+        self._opening, self._staging_lock = _locks.lock(), _locks.lock()
 
     def opened(self) -> Opened:
         if self._opened is None:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import itertools
 import struct
-import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from kernelgen import _locks
 from kernelgen._dtype import HANDLE, DType, Number
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class _InternTable:
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, weakref.ref[Any]] = {}
-        self._lock, self._sweep_at = threading.RLock(), self._LEAST_SWEPT
+        self._lock, self._sweep_at = _locks.reentrant_lock(), self._LEAST_SWEPT
 
     def add(self, key: Hashable, node: Node) -> Node:
         with self._lock:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from kernelgen._jit.signature import Dynamic
@@ -26,10 +26,11 @@ class _CallError(ArgumentError, TypeError):
 
 
 def _owner_of_defaults(function: Any) -> FunctionType | None:
-    while inner := next(
-        filter(None, (getattr(function, name, None) for name in ("__func__", "__wrapped__"))), None
-    ) or (isinstance(function, functools.partial) and function.func):
-        function = inner
+    while True:
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if not isinstance(function, functools.partial | MethodType):
+            break
+        function = getattr(function, "func", function)
     function = function if isinstance(function, FunctionType) else type(function).__call__
     return function if isinstance(function, FunctionType) else None
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Hashable
 from types import CodeType
+from typing import Any
 
 from kernelgen._origin import Origin
 
 # What is taken from a value: some constant subscripts, and DOT for attributes. None is anything at all.
-Uses = frozenset[Hashable] | None
+Uses = frozenset[Any] | None
 DOT = object()
 COMPARISONS = frozenset(["__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__"])
 

@@ -142,7 +142,7 @@ def _copy(value: Any) -> Any:
         new.__kwdefaults__ = value.__kwdefaults__
         return functools.update_wrapper(new, value)
     base = next(base for base in (ModuleType, SimpleNamespace, object) if isinstance(value, base))
-    new = base.__new__(type(value))  # type: ignore[call-overload]
+    new = base.__new__(type(value))
     if type(value).__dictoffset__:
         vars(new).update(vars(value))
     for slot in slots_of(type(value)):
@@ -210,7 +210,7 @@ def _is_unchanged(array: Any, before: tuple[Any, ...]) -> bool:
         return False
     values = array if cls is np.ndarray else on_host(array)
     # startswith compares with an array's memory where it lies.
-    return values.shape == shape and values.dtype == dtype and contents.startswith(values.ravel())
+    return bool(values.shape == shape and values.dtype == dtype and contents.startswith(values.ravel()))
 
 
 def _is_same(a: object, b: object) -> bool:

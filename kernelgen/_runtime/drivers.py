@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
-import threading
 from collections.abc import Sequence
 
+from kernelgen import _locks
 from kernelgen._runtime.backend import Backend, BackendDevice
 from kernelgen._target.entry_points import added_backend
 from kernelgen._target.kinds import DEVICE_TYPES
@@ -18,7 +18,7 @@ _listed: dict[str, Sequence[BackendDevice] | str] = {}
 _bound_to_process: set[str] = set()
 # What a child inherited. It is kept, because releasing it would call the parent's driver.
 _inherited: list[object] = []
-_lock = threading.RLock()
+_lock = _locks.reentrant_lock()
 
 
 def find_backend(kind: str) -> Backend:
@@ -57,8 +57,6 @@ def _list(kind: str) -> Sequence[BackendDevice] | str:
 
 
 def _disown_devices() -> None:
-    global _lock
-    _lock = threading.RLock()
     for kind in _bound_to_process:
         _inherited.append(_listed.get(kind))
         _listed[kind] = (

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kernelgen import _locks
 from kernelgen._ir.artifact import Artifact, Variant
 from kernelgen._ir.expr import Buffer, int_value
 from kernelgen._ir.model import Invoke, Model
@@ -41,7 +41,7 @@ class Library(Module):
         super().__init__(artifacts, target, precompiled)
         self._model, self._weights, self._name = model, list(map(_read_only, weights)), name
         self._placed: dict[Device, list[NDArray]] = {}
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
 
     @property
     def entry_name(self) -> str:

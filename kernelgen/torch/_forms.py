@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kernelgen._dtype import INT32, INT64
-from kernelgen._interop.libraries import PYTORCH, refuse_tangent
+from kernelgen._interop.libraries import PYTORCH, library_of, refuse_tangent
 from kernelgen._interop.views import element_type
 from kernelgen._jit.signature import (
     Array,
@@ -25,6 +25,7 @@ from kernelgen._jit.signature import (
     watch_group,
 )
 from kernelgen._jit.state import on_host
+from kernelgen.errors import ArgumentError
 
 
 def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any], roots: list[Any]) -> Any:
@@ -51,6 +52,8 @@ def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], float
     value = int(value) if isinstance(value, torch.SymInt) else value
     if type(value) in (int, bool, str, type(None)):
         return Fixed(type(value), value)
+    if library_of(value):
+        raise ArgumentError(f"An operator takes PyTorch's tensors, but {name} is a {type(value).__name__}.")
     return hold(value, roots)._replace(key=None)
 
 

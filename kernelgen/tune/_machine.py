@@ -6,12 +6,12 @@ import contextlib
 import os
 import platform
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from kernelgen import _locks
 from kernelgen._runtime.cache import cache_folder
 from kernelgen.errors import DeviceError
 from kernelgen.tune._recipe import Json
@@ -51,7 +51,7 @@ class Machine:
     def __init__(self) -> None:
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self._is_closed = _locks.lock(), False
 
     def perform(self, job: Json) -> Json:
         """The answer has an `outcome`: "ok", a cause of failure, "elsewhere" or "needs examples"."""

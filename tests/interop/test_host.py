@@ -145,7 +145,8 @@ def test_tensors_and_their_dtypes_outside_a_call(torch):
     with pytest.raises(kg.ArgumentError, match="requires a gradient"):
         kg.nd.array(torch.ones(2, requires_grad=True))
     with pytest.raises(kg.DefinitionError, match=r"(?s)not torch\.Tensor.*pass an array as an argument"):
-        kg.jit(lambda x: halves * x, "sim")(halves)
+        halves * kg.te.placeholder((2,))
+    assert torch.equal(kg.jit(lambda x: halves * x, "sim")(halves), halves * halves)
 
 
 @pytest.mark.needs("torch")

@@ -10,6 +10,7 @@ import itertools
 import logging
 import os
 import random as pythons_random
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -332,3 +333,42 @@ def test_an_operator_of_pytorch_sees_changes():
         result.backward()
     with pytest.raises(kg.ArgumentError, match=r"since torch\.compile"):
         compiled(x)
+
+
+FORK = """
+import os, sys, threading
+import numpy as np
+import kernelgen as kg
+from kernelgen import _cached_build
+
+parent, inside, forked, lower = os.getpid(), threading.Event(), threading.Event(), _cached_build._lower
+
+def wait():
+    if os.getpid() == parent:
+        inside.set()
+        forked.wait()
+
+def function(x):
+    import slow_to_import
+    return x + 1
+
+sys.wait = wait if sys.argv[1] == "import" else lambda: None
+_cached_build._lower = lambda *args: wait() or lower(*args)
+jitted = kg.jit(function, "sim")
+(thread := threading.Thread(target=jitted, args=[np.ones(3)])).start()
+inside.wait()
+if (child := os.fork()) == 0:
+    __import__("signal").alarm(60)
+    os._exit(int(jitted(np.ones(3)).sum()))
+forked.set()
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.parametrize("moment", ["import", "lowering"])
+def test_a_fork_during_another_threads_first_call(moment, tmp_path):
+    (tmp_path / "slow_to_import.py").write_text("import sys; sys.wait()")
+    (tmp_path / "fork.py").write_text(FORK)
+    environment = os.environ | {"KERNELGEN_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, tmp_path / "fork.py", moment]
+    assert subprocess.run(command, env=environment, capture_output=True, timeout=120).stdout.split() == [b"6"]
