@@ -21,6 +21,9 @@ from kernelgen._target.capabilities import Capabilities
 Owners = dict[Buffer, list[tuple[Expr, Expr]]]
 
 _DYNAMIC_ALIGNMENT = 16
+# A GPU's driver reserves a kernel's local memory for every thread that can be resident, however few are launched.
+# An H100 has about this many, for which these bytes each come to 2 GiB.
+_RESIDENT_THREADS, _MOST_RESERVED_BYTES = 1 << 18, 8 << 10
 
 
 def size_in_bytes(buffer: Buffer) -> float:
@@ -48,7 +51,26 @@ def choose_spills(kernel: Kernel, capabilities: Capabilities) -> list[Buffer]:
             spilled.append(buffer)
         else:
             room[buffer.scope] -= size_in_bytes(buffer)
-    return spilled
+    kept = [buffer for buffer in buffers if buffer.scope == "local" and buffer not in spilled]
+    return spilled + _cheaper_in_a_workspace(kept, kernel, capabilities)
+
+
+def _cheaper_in_a_workspace(local: Sequence[Buffer], kernel: Kernel, capabilities: Capabilities) -> list[Buffer]:
+    """The largest of some local buffers, where the driver would reserve much more for them than the launch needs."""
+    threads, total = make.product([*kernel.grid, *kernel.block]), sum(map(size_in_bytes, local))
+    is_reserved = capabilities.is_gpu and capabilities.has_pointers and total <= local_bytes_limit(kernel, capabilities)
+    if not is_reserved or (int_value(threads) or 0) > _RESIDENT_THREADS or not _is_fixed_for_a_call([threads]):
+        return []
+    moved = []
+    for buffer in sorted(local, key=size_in_bytes, reverse=True):
+        if total > _MOST_RESERVED_BYTES:
+            moved.append(buffer)
+            total -= size_in_bytes(buffer)
+    return moved
+
+
+def _is_fixed_for_a_call(extents: Sequence[Expr]) -> bool:
+    return all(var.is_from_host and not var.dtype.is_index for var in variables(*extents))
 
 
 def launch_owners(kernel: Kernel, buffers: Sequence[Buffer]) -> Owners:
@@ -62,7 +84,7 @@ def spill(kernel: Kernel, owners: Owners) -> tuple[Kernel, list[Buffer]]:
     moved = {}
     for buffer, copies in owners.items():
         extents = [*(count for _, count in copies), *buffer.shape]
-        if not all(var.is_from_host and not var.dtype.is_index for var in variables(*extents)):
+        if not _is_fixed_for_a_call(extents):
             rule = f"{buffer.name} does not fit on the chip, and the memory for it would change from launch to launch."
             raise refuse(kernel.origin, rule, "Give it a small constant size.")
         moved[buffer] = Buffer(buffer.name, buffer.dtype, tuple(make.op("max", extent, 0) for extent in extents))
