@@ -14,7 +14,7 @@ from kernelgen._runtime.module import Module, PathLike
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen._runtime.timing import Timing
 from kernelgen._target.target import Target, TargetLike
-from kernelgen.backends import backend_for
+from kernelgen.backends import backend_for, resolve_target
 from kernelgen.errors import KernelgenError
 
 __all__ = ["Device", "Module", "NDArray", "Timing", "convert", "create_shared", "enabled", "load_module"]
@@ -24,7 +24,7 @@ def enabled(kind: TargetLike) -> bool:
     """Whether kernels for a kind of target can be built and run on this machine. Never raises."""
     try:
         target = Target("c" if kind == "cpu" else kind)
-        backend_for(target).check_compiler(target)
+        backend_for(target).check_compiler(resolve_target(target))
         return device(kind).exist
     except KernelgenError:
         return False

@@ -27,7 +27,7 @@ class CudaBackend(Backend):
     def check_compiler(self, target: Target) -> str:
         from kernelgen.backends.cuda.compiler import find_compiler
 
-        return find_compiler().identity.partition("\n")[0]
+        return find_compiler(target.arch, is_for_this_driver="device_name" in target.attrs).name
 
     def compile(self, source: str, target: Target) -> bytes:
         """A cubin for the target's `arch`."""

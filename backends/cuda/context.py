@@ -1,89 +1,77 @@
-"""A CUDA context, and the objects that live in it. Importing this file imports pycuda."""
+"""A CUDA context, which is current only for the length of each call. Importing this file imports pycuda."""
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import os
+import sys
 import threading
-import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pycuda import driver
 
+from kernelgen.backends.cuda import raw
 from kernelgen.errors import DeviceError
-
-
-def _never_destroy(value: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 class Context:
     """The context that is given, or else a device's primary one, retained at its first use."""
 
+    # A module's names may be gone by the time that it is true.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, handle: Any, name: str, given: Any = None) -> None:
-        self._handle, self._name = handle, name
-        self._primary, self._is_given = given, given is not None
+        self._handle, self._name, self._wrapper = handle, name, given
         self._lock = threading.Lock()
-        self._pid = os.getpid()
+        self._is_given, self._pid = given is not None, os.getpid()
 
     @property
     def handle(self) -> int:
-        return int((self._primary or self._retain()).handle)
+        return int((self._wrapper or self._retain()).handle)
+
+    @property
+    def is_live(self) -> bool:
+        """False in a forked child and once the process is ending, where nothing may call the driver."""
+        return not self._is_finalizing() and self._pid == os.getpid()
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
-        """Calls pycuda with this context current, and turns its errors into `DeviceError`."""
+        """Calls the driver with this context current, and turns pycuda's errors into `DeviceError`."""
         # pycuda aborts if a thread ends with a context on its stack. Ctrl-C can strike inside a
         # context manager's methods and skip the pop, but not between these statements.
         try:
-            primary, is_pushed = self._primary or self._retain(), True
+            wrapper, is_pushed = self._wrapper or self._retain(), True
             try:
                 try:
-                    primary.push()
+                    wrapper.push()
                 except driver.Error:
                     is_pushed = False
                     raise
                 return function(*args)
             finally:
                 if is_pushed:
-                    driver.Context.pop()
+                    wrapper.pop()
         except driver.Error as error:
             raise DeviceError(f"The CUDA driver of {self._name} failed: {error}") from None
 
-    def release(self, holder: list[Any]) -> None:
-        if os.getpid() != self._pid:  # a forked child must never call the driver, even at exit
-            _never_destroy(holder)
-            return
-        try:
-            self.call(holder.clear)
-        except DeviceError:
-            if not self._is_given:
-                raise
-            _never_destroy(holder)  # the context's owner has ended it, and all that was in it
+    def release(self, function: Callable[..., Any], *args: object) -> None:
+        """For a finalizer, which may run on any thread and at any time."""
+        if self.is_live:
+            # A context that its owner has ended, or that a fault has ruined, has nothing left to release.
+            with contextlib.suppress(DeviceError):
+                self.call(raw.beside_captures, function, *args)
 
     def _retain(self) -> Any:
         with self._lock:
-            if self._primary is None:
-                self._primary = self._handle.retain_primary_context()
-                # pycuda's destructor would call cuCtxDetach, on a context that other libraries share.
-                _never_destroy(self._primary)
-            return self._primary
+            if self._wrapper is None:
+                # pycuda ends a context only from the thread that made its wrapper. Other libraries share this one,
+                # and a forked child must not call the driver, so the wrapper is made on a thread that then ends.
+                with ThreadPoolExecutor(1) as passing:
+                    self._wrapper = passing.submit(self._handle.retain_primary_context).result()
+            return self._wrapper
 
-
-class Resource:
-    """Holds a pycuda object, and destroys it under its context, on whichever thread drops it."""
-
-    def __init__(self, context: Context, make: Callable[..., Any], *args: object) -> None:
-        self._holder = [context.call(make, *args)]
-        weakref.finalize(self, context.release, self._holder)
-
-    @classmethod
-    def at(cls, address: int) -> Resource:
-        """Memory that is another library's."""
-        borrowed = object.__new__(cls)
-        borrowed._holder = [address]
-        return borrowed
-
-    @property
-    def handle(self) -> Any:
-        return self._holder[0]
+    def abandon(self) -> None:
+        """Once it is not live. pycuda then drops what is left in the primary context without calling the driver."""
+        if self._wrapper and not self._is_given:
+            self._wrapper.detach()

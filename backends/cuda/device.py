@@ -7,15 +7,15 @@ of another stream or context.
 from __future__ import annotations
 
 import copy
-import functools
+import os
 import string
 import struct
-import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pycuda import driver
 
+from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
 from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.device import Device
@@ -23,10 +23,14 @@ from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.scalars import struct_format
 from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
-from kernelgen.backends.cuda import raw
-from kernelgen.backends.cuda.compiler import compile_cubin
-from kernelgen.backends.cuda.context import Context, Resource
+from kernelgen.backends.cuda import compiler, raw
+from kernelgen.backends.cuda.context import Context
+from kernelgen.backends.cuda.memory import Block, Pool
+from kernelgen.backends.cuda.streams import CapturedStream, Streams
 from kernelgen.errors import DeviceError
+
+# The share of a device's memory that the pool may keep idle. Other libraries cannot ask it to give way.
+_IDLE_SHARE = 1 / 16
 
 
 def list_devices() -> list[CudaDevice]:
@@ -80,63 +84,100 @@ def _describe(handle: Any) -> DeviceInfo:
         "max_dynamic_shared_memory_per_block": attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         "thread_warp_size": attribute("WARP_SIZE"),
     }
-    return DeviceInfo(options["device_name"], f"{major}.{minor}", options["num-cores"], Target(options))
+    name, cores = options["device_name"], options["num-cores"]
+    return DeviceInfo(name, f"{major}.{minor}", cores, Target(options), attribute("L2_CACHE_SIZE"))
 
 
-# All of which any pointer is a part.
-ADDRESS_SPACE = Resource.at(0)
-
-
-class _Code(Resource):
+class _Code:
     def __init__(self, context: Context, cubin: bytes) -> None:
-        super().__init__(context, driver.module_from_buffer, cubin)
-        self._context, self._cubin = context, cubin
-        self._for_streams: Resource | None = None
-        self._lock = threading.Lock()
+        self._context, self.handle = context, None
+        self.handle = context.call(raw.load_module, cubin)
 
-    def function_for_streams(self, name: str, dynamic_shared_bytes: int) -> Any:
-        with self._lock:
-            self._for_streams = self._for_streams or Resource(self._context, raw.Module, self._cubin)
-        return self._context.call(self._for_streams.handle.function, name, dynamic_shared_bytes)
+    def __del__(self) -> None:
+        if self.handle:
+            self._context.release(raw.unload_module, self.handle)
+
+
+def _note_use(stream: int, memories: Sequence[object]) -> None:
+    """Of work that goes to another library's stream."""
+    if type(stream) is CapturedStream:
+        stream.held += memories
+    for memory in memories:
+        if type(memory) is Block and (memory.allocation.stream != stream or type(stream) is CapturedStream):
+            memory.is_reusable = False
+
+
+def _refuse_if_captured(stream: raw.Stream, reason: str, remedy: str) -> None:
+    if type(stream) is CapturedStream:
+        raise stream.refusal(reason, remedy)
 
 
 class CudaDevice(SharingDevice):
+    """Its memory is addresses: a `Block` if it is ours, and else a plain int."""
+
     # That of the widest load.
     alignment = 16
 
     def __init__(self, handle: Any, context: Any = None) -> None:
         super().__init__()
         self.info = _describe(handle)
-        self._context = Context(handle, self.info.name, context)
+        self._context, self._streams = Context(handle, self.info.name, context), Streams()
+        has_pool = os.environ.get("KERNELGEN_MEMORY_POOL", "").strip() != "0"
+        self._pool = Pool(self._context, int(handle.total_memory() * _IDLE_SHARE) if has_pool else 0)
 
-    def allocate(self, nbytes: int) -> Resource:
-        return Resource(self._context, driver.mem_alloc, nbytes)
+    def allocate(self, nbytes: int) -> Block:
+        return self._pool.allocate(nbytes, self.current.queue)
 
-    def write(self, memory: Resource, source: HostBytes) -> None:
+    def write(self, memory: int, source: HostBytes) -> None:
         if (stream := self.current.queue) is None:
-            self._context.call(driver.memcpy_htod, int(memory.handle), source)
-        else:
-            self._context.call(raw.copy, "HtoD", int(memory.handle), address_of(source), source.nbytes, stream)
+            self._context.call(driver.memcpy_htod, memory, source)
+            return
+        _refuse_if_captured(stream, "it copies an array from the host", "Pass it as an array on the device.")
+        self._context.call(raw.copy, "HtoD", memory, address_of(source), source.nbytes, stream)
 
-    def read(self, memory: Resource, destination: HostBytes) -> None:
+    def read(self, memory: int, destination: HostBytes) -> None:
         if (stream := self.current.queue) is None:
-            self._context.call(driver.memcpy_dtoh, destination, int(memory.handle))
-        else:
-            self._context.call(
-                raw.copy, "DtoH", address_of(destination), int(memory.handle), destination.nbytes, stream
-            )
+            self._context.call(driver.memcpy_dtoh, destination, memory)
+            return
+        _refuse_if_captured(stream, "it copies an array to the host", "Keep its arrays on the device.")
+        self._context.call(raw.copy, "DtoH", address_of(destination), memory, destination.nbytes, stream)
 
-    def copy(self, destination: Resource, source: Resource, nbytes: int) -> None:
-        self._context.call(raw.copy, "DtoD", int(destination.handle), int(source.handle), nbytes, self.current.queue)
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        if (stream := self.current.queue) is not None:
+            _note_use(stream, (destination, source))
+        self._context.call(raw.copy, "DtoD", destination, source, nbytes, stream)
 
     def synchronize(self) -> None:
+        _refuse_if_captured(self.current.queue, "it waits for the device", "Call it outside the graph.")
         self._context.call(driver.Context.synchronize)
+        self._streams.release_ended_graphs()
 
-    def locate(self, memory: Resource) -> tuple[Hashable, int]:
-        return None, int(memory.handle)
+    def seconds(self, run: Callable[[], object]) -> float:
+        def measure() -> float:
+            start, end = driver.Event(), driver.Event()
+            try:
+                start.record()
+                run()
+                return float(end.record().synchronize().time_since(start)) / 1e3
+            finally:
+                del start, end  # while their context is current
 
-    def part(self, memory: Resource, start: int, nbytes: int) -> Resource:
-        return Resource.at(int(memory.handle) + start)
+        seconds: float = self._context.call(measure)
+        return seconds
+
+    def locate(self, memory: int) -> tuple[Hashable, int]:
+        return None, int(memory)
+
+    def part(self, memory: int, start: int, nbytes: int) -> int:
+        return memory + start
+
+    def lend(self, memory: int) -> None:
+        if type(memory) is Block:
+            memory.is_reusable = False
+
+    def identify(self, queue: int) -> int:
+        stream: int = self._context.call(self._streams.identify, queue)
+        return stream
 
     def order(self, first: raw.Stream, then: raw.Stream) -> None:
         self._context.call(raw.order, first, then)
@@ -145,11 +186,16 @@ class CudaDevice(SharingDevice):
         self._context.call(raw.finish, queue)
 
     def load(self, source: str, target: Target) -> _Code:
-        return _Code(self._context, compile_cubin(source, self._arch_for(target)))
+        _refuse_if_captured(self.current.queue, "this is its first call", "Call it once before the capture.")
+        arch = self._arch_for(target)
+        compiler.find_compiler(arch, is_for_this_driver=True)
+        return _Code(self._context, compiler.compile_cubin(source, arch))
 
     def load_binary(self, binary: bytes, target: Target) -> _Code | None:
-        is_suited = target.arch == self._arch_for(target)
-        return _Code(self._context, binary) if is_suited else None
+        try:
+            return _Code(self._context, binary) if target.arch == self._arch_for(target) else None
+        except DeviceError:  # it is from a newer CUDA than this driver's
+            return None
 
     def _arch_for(self, target: Target) -> str:
         # A cubin runs on one architecture, so the device's decides. The target's may add a suffix: sm_90a.
@@ -162,30 +208,20 @@ class CudaDevice(SharingDevice):
 
 class CudaKernel(BackendKernel):
     def __init__(self, device: CudaDevice, code: _Code, kernel: Kernel) -> None:
-        self._context, self._current, self._code, self._name = device._context, device.current, code, kernel.name
-        self._max_shared_bytes = device.info.target._capabilities.max_dynamic_shared_bytes
-        # The dynamic shared memory of a launch, and the most that the kernel has opted in to.
-        self._shared_bytes = self._room = 0
-        # pycuda keeps a module loaded for as long as one of its functions lives.
-        self._function = Resource(self._context, code.handle.get_function, kernel.name)
-        self._function.handle.prepare(struct_format(kernel))
-        self._pack = struct.Struct(struct_format(kernel)).pack
-        self._for_streams: Any = None
+        self._call, self._current, self._code = device._context.call, device.current, code
+        self._function = self._call(raw.find_function, code.handle, kernel.name)
+        self._pack, self._shared_bytes = struct.Struct(struct_format(kernel)).pack, 0
+        if kernel.dynamic_shared_bytes is not ZERO:
+            # It takes all there is, since other threads may launch it with other sizes.
+            most = device.info.target._capabilities.max_dynamic_shared_bytes
+            self._call(raw.allow_shared_memory, self._function, most)
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
-        # A kernel must opt in to more than 48 KiB. It takes all there is, since other threads may launch it too.
-        function, attributes = self._function.handle, driver.function_attribute
-        room = self._max_shared_bytes - self._context.call(function.get_attribute, attributes.SHARED_SIZE_BYTES)
-        self._context.call(function.set_attribute, attributes.MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
         sized = copy.copy(self)
-        sized._shared_bytes, sized._room, sized._for_streams = nbytes, room, None
+        sized._shared_bytes = nbytes
         return sized
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
-        values = [int(arg.handle) if type(arg) is Resource else arg.item() for arg in args]
-        if (stream := self._current.queue) is None:
-            launch = functools.partial(self._function.handle.prepared_async_call, shared_size=self._shared_bytes)
-            self._context.call(launch, grid, block, None, *values)
-            return
-        self._for_streams = self._for_streams or self._code.function_for_streams(self._name, self._room)
-        self._context.call(raw.launch, self._for_streams, grid, block, self._shared_bytes, stream, self._pack(*values))
+        if (stream := self._current.queue) is not None:
+            _note_use(stream, (self._code, *args))
+        self._call(raw.launch, self._function, grid, block, self._shared_bytes, stream, self._pack(*args))

@@ -1,6 +1,7 @@
-"""The calls of the driver that pycuda lacks: it takes no stream that it did not make, and asks nothing of a pointer.
+"""The calls of the driver that pycuda lacks.
 
-All need a current context. A stream is its handle, and None is the legacy default stream.
+It launches and copies only on streams that it made, does not give out the handles of its functions, and knows
+nothing of graphs or of a pointer's owner. Most of these need a current context.
 """
 
 from __future__ import annotations
@@ -8,19 +9,27 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import threading
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelgen._runtime.backend import Extents
 from kernelgen.errors import DeviceError
 
+# A handle. None is the legacy default stream.
 Stream = int | None
+Result = TypeVar("Result")
 
 # From cuda.h.
+PER_THREAD_STREAM = 2
 _POINTER_CONTEXT, _POINTER_DEVICE_ORDINAL = 1, 9
 _EVENT_DISABLE_TIMING = 2
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_SHARED_SIZE_BYTES, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 1, 8
 _LAUNCH_BUFFER_POINTER, _LAUNCH_BUFFER_SIZE = 1, 2
+_CAPTURE_MODE_RELAXED = 2
+_NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
+_MAX_PARAMETER_BYTES = 32764
 
 
 @functools.cache
@@ -28,11 +37,26 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def _failure(name: str, status: int) -> DeviceError:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return DeviceError(f"The CUDA driver failed in {name}: {(text.value or b'').decode(errors='replace') or status}")
+
+
 def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
-        text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
-        raise DeviceError(f"The CUDA driver failed in {name}: {(text.value or b'').decode(errors='replace') or status}")
+        raise _failure(name, status)
+
+
+@functools.cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None with no driver. This does not start it."""
+    version = c_int()
+    try:
+        _library().cuDriverGetVersion(byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def owner_of(address: int) -> tuple[int, int | None]:
@@ -72,26 +96,71 @@ def copy(direction: str, to: int, source: int, nbytes: int, stream: Stream) -> N
         finish(stream)
 
 
-class Module:
-    """A cubin that is loaded once more, since pycuda does not give out the handles of its functions."""
+def capture_of(stream: int) -> tuple[int, c_void_p] | None:
+    """The number of the capture that a stream is in, which no other ever has, and its graph."""
+    status, number, graph = c_int(), c_uint64(), c_void_p()
+    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), byref(graph), None, None)
+    if status.value and not graph:
+        raise DeviceError("This stream is being captured in a graph, and an earlier call has spoilt the capture.")
+    return (number.value, graph) if status.value else None
 
-    def __init__(self, cubin: bytes) -> None:
-        self._handle = c_void_p()
-        _call("cuModuleLoadDataEx", byref(self._handle), cubin, 0, None, None)
 
-    def function(self, name: str, dynamic_shared_bytes: int) -> c_void_p:
-        function = c_void_p()
-        _call("cuModuleGetFunction", byref(function), self._handle, name.encode())
-        if dynamic_shared_bytes:
-            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_shared_bytes)
-        return function
+def call_when_destroyed(graph: c_void_p, function: Any, argument: c_void_p) -> None:
+    """A thread of the driver calls a C function once the graph and all its instances are gone, and have finished."""
+    token = c_void_p()
+    _call("cuUserObjectCreate", byref(token), argument, function, 1, _NO_DESTRUCTOR_SYNC)
+    _call("cuGraphRetainUserObject", graph, token, 1, _MOVE_REFERENCE)
 
-    def __del__(self, library: Any = _library) -> None:
-        if self._handle:
-            library().cuModuleUnload(self._handle)
+
+def beside_captures(function: Callable[..., Result], *args: object) -> Result:
+    """For allocating and freeing, which would otherwise spoil a capture that any thread has begun."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        return function(*args)
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def load_module(cubin: bytes) -> c_void_p:
+    module = c_void_p()
+    _call("cuModuleLoadDataEx", byref(module), cubin, 0, None, None)
+    return module
+
+
+def unload_module(module: c_void_p) -> None:
+    _call("cuModuleUnload", module)
+
+
+def find_function(module: c_void_p, name: str) -> c_void_p:
+    function = c_void_p()
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
+    return function
+
+
+def allow_shared_memory(function: c_void_p, nbytes: int) -> None:
+    """A kernel must opt in to more than 48 KiB. `nbytes` counts its static arrays too."""
+    static = c_int()
+    _call("cuFuncGetAttribute", byref(static), _SHARED_SIZE_BYTES, function)
+    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes - static.value)
+
+
+class _Parameters(threading.local):
+    """Where a thread packs a launch's arguments. The driver has copied them when the launch returns."""
+
+    def __init__(self) -> None:
+        packed, size = ctypes.create_string_buffer(_MAX_PARAMETER_BYTES), c_size_t()
+        fields = _LAUNCH_BUFFER_POINTER, ctypes.addressof(packed), _LAUNCH_BUFFER_SIZE, ctypes.addressof(size), None
+        self.parts = memoryview(packed).cast("B"), size, (c_void_p * len(fields))(*fields)
+
+
+_parameters = _Parameters()
 
 
 def launch(function: c_void_p, grid: Extents, block: Extents, shared_bytes: int, stream: Stream, args: bytes) -> None:
-    size, packed = c_size_t(len(args)), ctypes.cast(c_char_p(args), c_void_p)
-    extra = (c_void_p * 5)(_LAUNCH_BUFFER_POINTER, packed, _LAUNCH_BUFFER_SIZE, ctypes.addressof(size), None)
-    _call("cuLaunchKernel", function, *grid, *block, shared_bytes, c_void_p(stream), None, extra)
+    packed, size, extra = _parameters.parts
+    size.value = len(args)
+    packed[: len(args)] = args
+    handle = None if stream is None else c_void_p(stream)
+    if status := _library().cuLaunchKernel(function, *grid, *block, shared_bytes, handle, None, extra):
+        raise _failure("cuLaunchKernel", status)

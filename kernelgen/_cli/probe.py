@@ -19,7 +19,7 @@ from kernelgen._build import build
 from kernelgen._cli.devices import describe
 from kernelgen._runtime.device import Device, device
 from kernelgen._target.target import Target
-from kernelgen.backends import backend_for
+from kernelgen.backends import backend_for, resolve_target
 from kernelgen.errors import KernelgenError
 
 PATIENCE_SECONDS = 120
@@ -84,7 +84,7 @@ def _examine(kind: str) -> Iterator[Finding]:
             finding["devices"].append(describe(present)["name"])
 
     def find_compiler() -> None:
-        finding["compiler"] = backend_for(Target(kind)).check_compiler(Target(kind))
+        finding["compiler"] = backend_for(Target(kind)).check_compiler(resolve_target(kind))
 
     def run_kernel() -> None:
         _run_kernel(device(kind))

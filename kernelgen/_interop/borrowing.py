@@ -9,10 +9,11 @@ from typing import Any
 
 from kernelgen._interop.views import View
 from kernelgen._runtime.arguments import repeats_elements
+from kernelgen._runtime.backend import CapturedQueue, CaptureError
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import HostArray, NDArray, empty
-from kernelgen._runtime.sharing import Queue, sharing_driver
-from kernelgen.errors import ArgumentError
+from kernelgen._runtime.sharing import Queue, SharingDevice, sharing_driver
+from kernelgen.errors import ArgumentError, DeviceError
 
 
 @contextlib.contextmanager
@@ -22,7 +23,7 @@ def borrowed(device: Device, arrays: Sequence[Any], written: Sequence[int], name
     outputs = {position: views[position] for position in written if position in views}
     _check(device, list(views.values()), list(outputs.values()), name)
     has_own = any(isinstance(each, NDArray) and each.device is device for each in arrays)
-    with queued_with(device, list(views.values()), has_own, list(outputs.values())):
+    with queued_with(device, list(views.values()), has_own, list(outputs.values()), name):
         lent, copies = list(arrays), {}
         for position, view in views.items():
             if view.is_usable:
@@ -67,26 +68,40 @@ def _copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     strided.copy(view, dense, is_into_view)
 
 
+def order_unless_captured(driver: SharingDevice, first: Queue, then: Queue) -> None:
+    """Nothing runs during a capture, and whoever replays a graph orders it with the work outside."""
+    if isinstance(first, CapturedQueue) == isinstance(then, CapturedQueue):
+        driver.order(first, then)
+
+
 @contextlib.contextmanager
-def queued_with(device: Device, views: Sequence[View], has_own: bool, outputs: Sequence[View] = ()) -> Iterator[None]:
+def queued_with(
+    device: Device, views: Sequence[View], has_own: bool, outputs: Sequence[View] = (), name: str = "A copy"
+) -> Iterator[None]:
     """Work inside goes to the first view's queue, after all that the arrays' queues have had and before what they get.
 
     `has_own` says that an array of ours takes part, so that the device's own queue is among them.
     """
     driver = sharing_driver(device)
-    homes: list[Queue] = [queue for view in views for queue in view.queues or [None]]
-    if has_own:
+    current, before = driver.current, driver.current.queue
+    named = dict.fromkeys([queue for view in views for queue in view.queues])
+    homes = [None if queue is None else driver.identify(queue) for queue in named]
+    # Work that went beside a capture would be missing from its graph.
+    captured = [home for home in homes if isinstance(home, CapturedQueue)]
+    queue = next(filter(driver.is_in_order, captured or homes), None)
+    is_unknown = not all(view.queues for view in views)
+    if None not in named and (has_own or is_unknown or current.is_timed):
         homes.append(None)
-    named = (queue for view in views for queue in view.queues)
-    queue, before = next(filter(driver.is_in_order, named), None), driver.current.queue
-    others = [home for home in dict.fromkeys(homes) if home != queue]
+    others = [home for home in homes if home != queue]
     for home in others:
-        driver.order(home, queue)
-    driver.current.queue = queue
+        order_unless_captured(driver, home, queue)
+    current.queue = queue
     try:
         if events := [event for view in views for event in view.events or ()]:
             driver.wait_for(events)
         yield
+    except CaptureError as error:
+        raise DeviceError(f"{name} {error}") from None
     finally:
         try:
             if with_events := [view for view in outputs if view.events is not None]:
@@ -94,12 +109,13 @@ def queued_with(device: Device, views: Sequence[View], has_own: bool, outputs: S
                 for view in with_events:
                     view.owner.add_event(done)
         finally:
-            driver.current.queue = before
+            current.queue = before
         for home in others:
-            driver.order(queue, home)
+            order_unless_captured(driver, queue, home)
+        has_faults = not captured and bool(device._faults.of_this_thread())
         # A library whose queue is not known could otherwise read too early, or free too early.
-        if device._unread_faults or not all(view.queues for view in views):
+        if has_faults or (is_unknown and not captured):
             driver.finish(queue)
     # Its own synchronisation would not report an index that was out of range.
-    if device._unread_faults:
-        device.sync()
+    if has_faults:
+        device._faults.check()

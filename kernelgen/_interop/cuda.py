@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import operator
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from kernelgen._dtype import DType
 from kernelgen._interop.views import View, element_type, row_major_strides
 from kernelgen._runtime.device import Device, cuda
 from kernelgen._runtime.ndarray import NDArray
-from kernelgen._runtime.sharing import Queue
+from kernelgen._runtime.sharing import Queue, sharing_driver
 from kernelgen.errors import ArgumentError, DeviceError
 
 # In this interface and in DLPack.
@@ -24,6 +25,7 @@ def queue_of(stream: int) -> Queue:
     return None if stream in (0, LEGACY_STREAM) else stream
 
 
+@functools.cache
 def _backend() -> Any:
     cuda()._driver()  # says what to install, if pycuda or the driver is missing
     return importlib.import_module("kernelgen.backends.cuda.device")
@@ -46,7 +48,8 @@ def view_at(
     except DeviceError as error:
         raise ArgumentError(f"The memory of this {type(owner).__name__} cannot be used. {error}") from None
     steps = row_major_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
-    return View(device, backend.ADDRESS_SPACE, address, dtype, shape, steps, is_writable, owner, queues)
+    # Its memory is the whole space of addresses.
+    return View(device, 0, address, dtype, shape, steps, is_writable, owner, queues)
 
 
 def view_through_interface(array: Any, interface: Any) -> View:
@@ -68,11 +71,18 @@ def view_through_interface(array: Any, interface: Any) -> View:
     return view_at(address, element_type(dtype, array), shape, strides, not is_read_only, array, queues)
 
 
+def lent_address(array: NDArray) -> int:
+    array._check_if_unread()
+    driver = sharing_driver(array.device)
+    driver.lend(array._memory)
+    return driver.locate(array._memory)[1]
+
+
 def interface_of(array: NDArray) -> dict[str, Any]:
     layout = array._layout
     if layout.dtype.scalar.is_small_float and layout.dtype.numpy().kind != "f":
         raise AttributeError("__cuda_array_interface__ cannot describe bfloat16. DLPack can.")
-    address = array.device._driver().locate(array._memory)[1] if layout.nbytes else 0
+    address = lent_address(array) if layout.nbytes else 0
     return {
         "version": 3,
         "data": (address, not layout.is_writable),

@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelgen._dtype import DType
 from kernelgen._interop import cuda
+from kernelgen._interop.borrowing import order_unless_captured
 from kernelgen._interop.views import View, array_at, element_type, row_major_strides
 from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.ndarray import HostArray, NDArray, array
@@ -161,6 +162,7 @@ def _handed_over(shared: NDArray, stream: Any) -> int:
         raise BufferError(f"Memory is shared on the host, CUDA and OpenCL, and this array is on {device}.")
     if stream not in (None, _NO_SYNCHRONISATION) and (device.kind != "cuda" or type(stream) is not int or stream < 1):
         raise BufferError(f"{stream!r} is not a stream of {device}.")
+    shared._check_if_unread()
     if device.kind == "cpu":
         return address_of(shared._memory.bytes)
     driver = sharing_driver(device)
@@ -168,5 +170,5 @@ def _handed_over(shared: NDArray, stream: Any) -> int:
         device.sync()
         return int(shared._memory.int_ptr)
     if stream not in (None, _NO_SYNCHRONISATION, cuda.LEGACY_STREAM):
-        driver.order(None, stream)
-    return driver.locate(shared._memory)[1]
+        order_unless_captured(driver, None, driver.identify(stream))
+    return cuda.lent_address(shared)

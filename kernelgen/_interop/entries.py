@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelgen._interop.borrowing import borrowed, host_copy
-from kernelgen._interop.cuda import interface_of
+from kernelgen._interop.cuda import interface_of, lent_address
 from kernelgen._interop.dlpack import capsule_of
 from kernelgen._interop.libraries import BY_PROTOCOL, Library, is_under_torch_compile, library_of, outside_torch_compile
 from kernelgen._interop.views import View
 from kernelgen._runtime import arguments
+from kernelgen._runtime.backend import CapturedQueue
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.function import Function
 from kernelgen._runtime.host_memory import memory_of
@@ -70,6 +71,9 @@ def view(source: Any) -> NDArray:
     driver = sharing_driver(seen.device)
     for queue in seen.queues:
         if queue is not None:
+            if isinstance(named := driver.identify(queue), CapturedQueue):
+                reason = "a view's work goes to the device's own stream"
+                raise DeviceError(f"kg.nd.view {named.refusal(reason, 'Pass the array itself.')}")
             driver.order(queue, None)
     if seen.events:
         driver.wait_for(seen.events)
@@ -103,6 +107,7 @@ def _check_for(library: str, kind: str, array: NDArray) -> None:
 
 def to_pyopencl(array: NDArray) -> Any:
     _check_for("pyopencl", "opencl", array)
+    array._check_if_unread()
     from kernelgen._interop import opencl
 
     return opencl.as_array(array)
@@ -110,7 +115,7 @@ def to_pyopencl(array: NDArray) -> Any:
 
 def to_pycuda(array: NDArray) -> Any:
     _check_for("pycuda", "cuda", array)
-    layout, address = array._layout, array.device._driver().locate(array._memory)[1]
+    layout, address = array._layout, lent_address(array)
     from pycuda import gpuarray
 
     return gpuarray.GPUArray(layout.host_shape, layout.dtype.numpy(), base=array, gpudata=address)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -65,11 +66,13 @@ class View(NamedTuple):
         return np.shares_memory(a, b)
 
 
-def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
-def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+@functools.lru_cache(maxsize=4096)
+def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != itemsize:
             return False

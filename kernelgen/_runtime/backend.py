@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from kernelgen._ir.artifact import Variant
 from kernelgen._ir.program import Kernel, Program
 from kernelgen._target.target import Target
-from kernelgen.errors import CompileError
+from kernelgen.errors import CompileError, DeviceError
 
 # Whatever `BackendDevice.allocate` and `BackendDevice.load` give. Both are released when dropped.
 Memory: TypeAlias = Any
@@ -68,6 +68,19 @@ class CurrentQueue(threading.local):
     """Another library's queue, while a thread makes a call with that library's arrays."""
 
     queue: Any = None
+    # Whether the device's own queue is being timed, and so must wait for the work of any other.
+    is_timed = False
+
+
+class CapturedQueue:
+    """Marks a queue whose work is not run, but recorded in a graph that is replayed later."""
+
+    def refusal(self, reason: str, remedy: str) -> CaptureError:
+        return CaptureError(f"cannot be captured in a graph, because {reason}. {remedy}")
+
+
+class CaptureError(DeviceError):
+    """Its text lacks the name of the function, which the caller puts in front."""
 
 
 class BackendDevice(ABC):

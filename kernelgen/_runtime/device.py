@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from kernelgen._runtime.backend import BackendDevice
 from kernelgen._runtime.drivers import open_device
-from kernelgen._runtime.faults import FaultMemory, raise_faults
+from kernelgen._runtime.faults import Faults
 from kernelgen._target.kinds import KINDS, device_kinds, device_type, is_device_kind
 from kernelgen._target.target import Target, leave_target
 from kernelgen.errors import ArgumentError, DeviceError
@@ -23,11 +23,11 @@ class Device:
     Inside `with device:`, builds and generic functions use its target by default.
     """
 
-    __slots__ = ("_id", "_kind", "_unread_faults")
+    __slots__ = ("_faults", "_id", "_kind")
 
     _kind: str
     _id: int
-    _unread_faults: dict[FaultMemory, None]
+    _faults: Faults
 
     # There is one object for each kind and id, so equality is identity.
     def __new__(cls, kind: str, id: int = 0) -> Device:
@@ -36,7 +36,7 @@ class Device:
         if not hasattr(id, "__index__") or operator.index(id) < 0:
             raise ArgumentError(f"A device's id is a whole number from 0, not {id!r}.")
         made = super().__new__(cls)
-        made._kind, made._id, made._unread_faults = kind, operator.index(id), {}
+        made._kind, made._id, made._faults = kind, operator.index(id), Faults()
         return _devices.setdefault((kind, made._id), made)
 
     @property
@@ -94,9 +94,9 @@ class Device:
         return self._target().thread_warp_size
 
     def sync(self) -> None:
-        """Waits for all queued work. Raises `ArgumentError` if a kernel met an index out of range."""
+        """Waits for all queued work. Raises `ArgumentError` if a call of this thread met an index out of range."""
         self._driver().synchronize()
-        raise_faults(self._unread_faults)
+        self._faults.check(self._faults.ended_threads())
 
     def _driver(self) -> BackendDevice:
         return open_device(self._kind, self._id)

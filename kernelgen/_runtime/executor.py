@@ -12,7 +12,7 @@ from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Var
 from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, Code, Extents, Memory
+from kernelgen._runtime.backend import BackendDevice, BackendKernel, CapturedQueue, Code, Extents, Memory
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.faults import FaultMemory
@@ -39,8 +39,8 @@ class Executor:
         self._variant, self._target, self._precompiled = variant, target, precompiled
         self._kernels: dict[Kernel, BackendKernel] = {}
         self._loading = threading.Lock()
-        faults = variant.program.faults
-        self.faults = FaultMemory(device._driver(), faults.messages) if faults else None
+        self.checks_indices = bool(variant.program.faults)
+        self._of_thread = threading.local()
         # A call holds one of these while it queues its launches. The queue is ordered, so the
         # next call may have it as soon as they are all queued.
         self._idle_scratch: list[Scratch] = []
@@ -56,7 +56,8 @@ class Executor:
 
     def run(self, plan: Plan, slots: list[Any]) -> None:
         """Queues a plan's actions. `slots` holds the call's memory and scalars, and is extended."""
-        driver, faults = self.device._driver(), self.faults  # this raises in a forked child
+        driver = self.device._driver()  # this raises in a forked child
+        faults = self._own_flags(driver) if self.checks_indices else None
         slots.append(faults and faults.memory)
         scratch = None
         try:
@@ -73,12 +74,29 @@ class Executor:
             if scratch is not None:
                 idle.append(scratch)
             if faults:
-                self.device._unread_faults[faults] = None
+                self.device._faults.add([faults])
 
-    def slots(self, plan: Plan, args: Sequence[Any], workspaces: Sequence[Memory]) -> list[Any]:
-        """For a caller that has memory for the workspaces, and runs a plan's actions itself."""
+    def slots(
+        self, plan: Plan, args: Sequence[Any], faults: FaultMemory | None, workspaces: Sequence[Memory]
+    ) -> list[Any]:
+        """For a caller that has flags, and memory for the workspaces, and runs a plan's actions itself."""
         packs = [allocate(self.device, nbytes) for nbytes in plan.scratch_bytes[len(workspaces) :]]
-        return [*args, self.faults and self.faults.memory, *workspaces, *packs]
+        return [*args, faults and faults.memory, *workspaces, *packs]
+
+    def new_flags(self) -> FaultMemory:
+        assert self._variant.program.faults
+        return FaultMemory(self.device._driver(), self._variant.program.faults.messages)
+
+    def _own_flags(self, driver: BackendDevice) -> FaultMemory:
+        if isinstance(queue := driver.current.queue, CapturedQueue):
+            raise queue.refusal(
+                "it reads at indices that are data, and a replay could not report one that is out of range",
+                'Use take with mode="clip" or "wrap", which needs no check.',
+            )
+        if not hasattr(self._of_thread, "flags"):
+            self._of_thread.flags = self.new_flags()
+        flags: FaultMemory = self._of_thread.flags
+        return flags
 
     def kernels(self) -> Mapping[Kernel, BackendKernel]:
         """Compiles them, the first time."""

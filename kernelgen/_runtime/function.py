@@ -19,7 +19,6 @@ from kernelgen._runtime import arguments
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.executor import Executor, Precompiled
-from kernelgen._runtime.faults import raise_faults
 from kernelgen._runtime.host_memory import address_of, memory_of
 from kernelgen._runtime.ndarray import Layout, NDArray, interop, numpy_layout
 from kernelgen._runtime.plan import Plan, shaping_variables
@@ -111,10 +110,22 @@ class Function:
             if low < slots[second] - slots[first] < high if self._is_on_host else slots[first] is slots[second]:
                 raise arguments.overlap_error(self._program, first, second)
         executor.run(plan, slots)
-        # Nothing synchronises before a NumPy array is read.
-        if has_numpy and self._program.faults:
-            raise_faults(executor.device._unread_faults)
+        if executor.device._faults.by_thread:
+            self._pass_on_faults(executor.device, args, has_numpy)
         return None
+
+    def _pass_on_faults(self, device: Device, args: Sequence[Any], has_numpy: bool) -> None:
+        """The outputs are spoilt by a fault of this call, and by one in any call that an argument comes from."""
+        program, faults = self._program, device._faults
+        ours = [(args[p], program.params[p] in program.outputs) for p in self._arrays if isinstance(args[p], NDArray)]
+        inherited = [flags for array, _ in ours for flags in list(array._unread or ())]
+        unread = faults.add(inherited, are_own=False) if inherited or program.faults else None
+        for array, is_output in ours:
+            if is_output and unread:
+                array._unread = unread
+        # Nothing synchronises before a NumPy array is read.
+        if has_numpy and unread:
+            faults.check()
 
     def _run_on_copies(self, args: Sequence[Any]) -> None:
         """Copies the NumPy arrays that kernels cannot use as they lie, and copies the outputs back."""

@@ -20,7 +20,7 @@ from kernelgen._dtype import DType, parse_dtype
 from kernelgen._runtime.backend import HostBytes, Memory
 from kernelgen._runtime.device import Device, cpu
 from kernelgen._runtime.device import device as find_device
-from kernelgen._runtime.faults import raise_faults
+from kernelgen._runtime.faults import Unread
 from kernelgen._runtime.host_memory import aligned_empty
 from kernelgen.errors import ArgumentError, DefinitionError, DeviceError
 
@@ -77,10 +77,12 @@ def interop() -> ModuleType:
 class NDArray:
     """A dense row-major array on a device. Made by `nd.array`, `nd.empty` or `nd.view`."""
 
-    __slots__ = ("__weakref__", "_layout", "_memory")
+    __slots__ = ("__weakref__", "_layout", "_memory", "_unread")
 
     def __init__(self, layout: Layout, memory: Memory) -> None:
         self._layout, self._memory = layout, memory
+        # The flags of the calls that its values come from, while nobody has read those.
+        self._unread: Unread | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -110,6 +112,7 @@ class NDArray:
         if isinstance(source, NDArray) and source._layout.is_like(layout):
             if layout.nbytes and source is not self:
                 driver.copy(self._memory, source._memory, layout.nbytes)
+                self._unread = source._unread
             return self
         values = _host_array(source)
         if values.shape != layout.host_shape:
@@ -121,6 +124,7 @@ class NDArray:
             values = values.view(np.uint8)  # casting this makes every true byte a 1
         if values.size:
             driver.write(self._memory, _bytes_of(np.asarray(values, layout.dtype.numpy(), order="C")))
+        self._unread = None
         return self
 
     def copyto(self, destination: NDArray | Device) -> NDArray:
@@ -136,6 +140,7 @@ class NDArray:
             return np.asarray(self.numpy(), dtype)
         if self.device.kind != "cpu":
             raise ValueError(f"An array on {self.device} cannot reach NumPy without a copy.")
+        self._check_if_unread()
         view = self._host_view()
         if dtype is not None and np.dtype(dtype) != view.dtype:
             raise ValueError(f"A {self.dtype} array cannot become {np.dtype(dtype)} without a copy.")
@@ -170,8 +175,21 @@ class NDArray:
             np.copyto(result, self.numpy())
         elif result.size:
             self.device._driver().read(self._memory, _bytes_of(result))
-        raise_faults(self.device._unread_faults)
+        self._check()
         return result
+
+    def _check(self) -> None:
+        """Raises if an index was out of range in a call of this thread, or in one that its values come from."""
+        faults = self.device._faults
+        if self._unread:
+            faults.add(self._unread, are_own=False)
+        self._unread = None
+        faults.check()
+
+    def _check_if_unread(self) -> None:
+        """Before another library is given its memory, since that library's synchronisation would tell of nothing."""
+        if self._unread:
+            self._check()
 
     def _host_view(self) -> HostArray:
         layout = self._layout

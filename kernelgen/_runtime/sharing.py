@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from kernelgen._runtime.backend import BackendDevice, CurrentQueue, Memory
 from kernelgen._runtime.device import Device
+from kernelgen._runtime.faults import Faults
 
 # A driver's stream or queue. None is the device's own.
 Queue: TypeAlias = Any
@@ -35,6 +36,13 @@ class SharingDevice(BackendDevice):
     @abstractmethod
     def finish(self, queue: Queue) -> None:
         """Waits for one queue."""
+
+    def identify(self, queue: Queue) -> Queue:
+        """The queue, as a value that equals another only if work on the two runs in order. Not called for None."""
+        return queue
+
+    def lend(self, memory: Memory) -> None:
+        """Is told that another library has been given this memory, and may use it on any queue."""
 
     def is_in_order(self, queue: Queue) -> bool:
         return True
@@ -72,7 +80,7 @@ def in_context(plain: Device, context: Hashable, make_driver: Callable[[], Shari
     with _lock:
         if (device := _contexts.get((plain, context))) is None:
             device = _contexts[plain, context] = object.__new__(_InContext)
-            device._kind, device._id, device._unread_faults = plain.kind, plain.device_id, {}
+            device._kind, device._id, device._faults = plain.kind, plain.device_id, Faults()
             device._in_context = make_driver()
         return device
 

@@ -56,7 +56,12 @@ class Timing:
 
 def seconds_on(device: Device, run: Callable[[], object]) -> float:
     """The time of the work that `run` queues, by the device's own clock if it has one."""
-    seconds = device._driver().seconds(run)
+    driver = device._driver()
+    was_timed, driver.current.is_timed = driver.current.is_timed, True
+    try:
+        seconds = driver.seconds(run)
+    finally:
+        driver.current.is_timed = was_timed
     device.sync()  # this raises what a kernel has flagged
     return seconds
 

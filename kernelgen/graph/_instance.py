@@ -19,6 +19,7 @@ from kernelgen._runtime.backend import Memory
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.executor import Executor
+from kernelgen._runtime.faults import FaultMemory
 from kernelgen._runtime.function import Function
 from kernelgen._runtime.ndarray import Layout, NDArray, allocate, empty
 from kernelgen._runtime.plan import Plan
@@ -59,7 +60,7 @@ class Instance:
         self._steps: list[list[Action]] = []
         self._actions: list[Action] | None = None
         self._alive: list[object] = []
-        self._faults: dict[Any, None] = {}
+        self._flags: dict[Executor, FaultMemory] = {}
         self._values: Mapping[Var, Number] = {}
         self._has_run = False
 
@@ -113,8 +114,18 @@ class Instance:
             for action in actions:
                 action()
         finally:
-            self._device._unread_faults.update(self._faults)
+            if self._flags or self._device._faults.by_thread:
+                self._pass_on_faults()
         self._has_run = True
+
+    def _pass_on_faults(self) -> None:
+        faults = self._device._faults
+        inherited = [flags for array in self._arrays.values() for flags in list(array._unread or ())]
+        if inherited or self._flags:
+            faults.add(inherited, are_own=False)
+            unread = faults.add(self._flags.values())
+            for output in self._model.interface.outputs:
+                self._arrays[output]._unread = unread
 
     def _bind(self) -> list[Action]:
         model, self._has_run = self._model, False
@@ -132,7 +143,6 @@ class Instance:
         memory |= {block: kept for block, (_, kept) in self._blocks.items()}
         memory |= {size: carrier(size.dtype)(value) for size, value in sized.values.items()}
         self._steps = [self._bind_call(call, sized, memory) for call in model.calls]
-        self._faults = {executor.faults: None for executor, _ in sized.plans.values() if executor.faults}
         self._actions = [action for step in self._steps for action in step]
         return self._actions
 
@@ -170,7 +180,9 @@ class Instance:
                 return []
             return [self._libraries[call.library].prepare(json.loads(call.region), inputs, output)]
         executor, plan = sized.plans[call]
-        slots = executor.slots(plan, args, [memory[block] for block in call.workspaces])
+        if executor.checks_indices and executor not in self._flags:
+            self._flags[executor] = executor.new_flags()
+        slots = executor.slots(plan, args, self._flags.get(executor), [memory[block] for block in call.workspaces])
         self._alive.append(slots)
         return plan.bind(slots)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 
 from kernelgen._dtype import Number
 from kernelgen._ir.evaluate import evaluate
@@ -55,14 +55,15 @@ def profile(model: Instance, repeat: int) -> Profile:
     model._fill_inputs()
     model._run()
     model._device.sync()
-    wait, times = model._device._driver().synchronize, [list[float]() for _ in model._steps]
+
+    def run(step: Sequence[Callable[[], object]]) -> None:
+        for action in step:
+            action()
+
+    seconds, times = model._device._driver().seconds, [list[float]() for _ in model._steps]
     for _ in range(repeat):
         for step, own in zip(model._steps, times, strict=True):
-            start = perf_counter()
-            for action in step:
-                action()
-            wait()
-            own.append(perf_counter() - start)
+            own.append(seconds(functools.partial(run, step)))
     calls = zip(model._model.calls, map(statistics.median, times), strict=True)
     return Profile(tuple(_entry(model, call, seconds) for call, seconds in calls))
 

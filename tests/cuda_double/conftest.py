@@ -22,6 +22,11 @@ def cuda(primary_context):
 
 
 @pytest.fixture
+def gpuarray(cuda):
+    return importlib.import_module("pycuda.gpuarray")
+
+
+@pytest.fixture
 def load(cuda):
     """Compiles a kernel named `k` without kernelgen's help, and gives its pycuda function."""
     nvrtc = importlib.import_module("cuda.bindings.nvrtc")

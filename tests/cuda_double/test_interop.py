@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import sys
 import types
 import weakref
@@ -13,35 +12,10 @@ from numpy.testing import assert_array_equal
 
 import kernelgen as kg
 from kernelgen._interop.libraries import _library_of_class
-from tests.cuda_double.attach import attach
+from tests.cuda_double.streams import described, history
 from tests.interop.programs import GRID, OnlyDLPack, add, increment, pick
 
 pytestmark = pytest.mark.needs("cuda", "cuda-double")
-
-
-@pytest.fixture
-def gpuarray(cuda):
-    return importlib.import_module("pycuda.gpuarray")
-
-
-@contextlib.contextmanager
-def history():
-    """Fills a list with ("launch", stream), ("copy", stream), ("finish", stream) and ("order", first, then)."""
-    calls, recorded = [], {}
-    attach().cuda_double_take_history(True)
-    try:
-        yield calls
-    finally:
-        lines = attach().cuda_double_take_history(False).decode().splitlines()
-    for what, stream, event in map(str.split, lines):
-        if what == "record":
-            recorded[event] = int(stream)
-        else:
-            calls.append(("order", recorded[event], int(stream)) if what == "wait" else (what, int(stream)))
-
-
-def described(array, **changes):
-    return types.SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, owner=array)
 
 
 def test_gpuarrays_are_used_where_they_lie(gpuarray):

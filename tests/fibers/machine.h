@@ -32,6 +32,8 @@ struct Launch {
 // memory.cpp
 char* map_between_guards(size_t bytes);
 uintptr_t allocate(size_t bytes);
+// Only this many bytes of an allocation are in bounds from now on, and their values are undefined.
+void reuse(uintptr_t pointer, size_t bytes);
 bool release(uintptr_t pointer);
 size_t allocated_bytes();
 bool is_allocated(uintptr_t pointer, size_t bytes);

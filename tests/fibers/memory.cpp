@@ -4,6 +4,7 @@
 // kernels are built to report each access here, and it is held to the exact bounds of an allocation or shared array.
 #include <sys/mman.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
@@ -38,6 +39,7 @@ class Regions {
 // Never destroyed: modules unregister their arrays as the process exits.
 Regions& allocations = *new Regions;
 Regions& module_arrays = *new Regions;
+Regions& mappings = *new Regions;
 size_t bytes_in_use = 0;
 
 void check_access(const char* kind, uintptr_t address, size_t bytes) {
@@ -57,14 +59,21 @@ char* map_between_guards(size_t bytes) {
 uintptr_t allocate(size_t bytes) {
   char* begin = bytes <= kMemoryBytes - bytes_in_use ? map_between_guards(bytes) : nullptr;
   if (!begin) return 0;
-  memset(begin, kPoison, bytes);
-  allocations.add(uintptr_t(begin), bytes);
+  mappings.add(uintptr_t(begin), bytes);
+  reuse(uintptr_t(begin), bytes);
   bytes_in_use += bytes;
   return uintptr_t(begin);
 }
 
+void reuse(uintptr_t pointer, size_t bytes) {
+  if (!mappings.hold(pointer, bytes)) abort();
+  memset(reinterpret_cast<void*>(pointer), kPoison, bytes);
+  allocations.add(pointer, bytes);
+}
+
 bool release(uintptr_t pointer) {
-  size_t bytes = allocations.remove(pointer);
+  allocations.remove(pointer);
+  size_t bytes = mappings.remove(pointer);
   bytes_in_use -= bytes;
   return bytes && munmap(reinterpret_cast<void*>(pointer - kGuardBytes), bytes + 2 * kGuardBytes) == 0;
 }

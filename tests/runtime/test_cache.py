@@ -98,7 +98,7 @@ def test_a_binary_that_the_opencl_driver_rejects_is_rebuilt(monkeypatch):
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.needs(name)) for name in ("nvrtc", "nvcc")])
 def compile_cuda(request, monkeypatch):
     monkeypatch.setenv("KERNELGEN_NVCC", "nvcc" if request.param == "nvcc" else "")
-    assert type(compiler.find_compiler()).__name__.lower() == request.param
+    assert type(compiler.find_compiler("sm_75")).__name__.lower() == request.param
     return lambda source, name="cuda": backend_for(Target(name)).compile(source, Target(name))
 
 
@@ -106,7 +106,7 @@ def test_a_cubin_is_compiled_once_for_each_architecture(compile_cuda, monkeypatc
     turing, ampere = compile_cuda(CUDA_SOURCE), compile_cuda(CUDA_SOURCE, "cuda -arch=sm_80")
     assert turing.startswith(b"\x7fELF")
     assert b"halve" in turing != ampere
-    monkeypatch.setattr(type(compiler.find_compiler()), "compile", None)
+    monkeypatch.setattr(type(compiler.find_compiler("sm_75")), "compile", None)
     assert compile_cuda(CUDA_SOURCE) == turing
 
 

@@ -1,31 +1,24 @@
 // The entry points of libcuda.so.1, for one device with an A100's limits. build.py makes the rest "not supported".
-#include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
-#include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <set>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "ptx.h"
+#include "driver.h"
 
+using namespace driver;
 using namespace fibers;
-
-struct CUctx_st {
-  int retained;
-};
 
 struct CUfunc_st {
   const Contents* module;
   const Kernel* kernel;
-  size_t static_shared_bytes, max_dynamic_shared_bytes;
+  size_t static_shared_bytes, max_dynamic_shared_bytes, local_bytes;
   CUcontext context;
 };
 
@@ -34,70 +27,37 @@ struct CUmod_st {
   std::vector<CUfunc_st> functions;
 };
 
-struct CUstream_st {};
-
-struct CUevent_st {
-  std::optional<std::chrono::steady_clock::time_point> recorded;
-};
-
 namespace {
 
-constexpr int kMajor = 8, kMinor = 0;
+int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+// A process can ask for another GPU, as in 61, and for another driver, as in 12040.
+const int kCapability = setting("CUDA_DOUBLE_CAPABILITY", 80), kMajor = kCapability / 10, kMinor = kCapability % 10;
+const int kDriverVersion = setting("CUDA_DOUBLE_DRIVER", CUDA_VERSION);
 constexpr uint3 kMaxBlock = {1024, 1024, 64}, kMaxGrid = {0x7fffffff, 65535, 65535};
 constexpr unsigned kMaxSharedBytes = 49152, kMaxOptInSharedBytes = 166912;
+constexpr size_t kCores = 108, kResidentThreads = kCores * 2048;
+// Far less than an A100's, since timing copies twice as much before each call.
+constexpr int kCacheBytes = 1 << 16;
 // build.py notes where the host build starts in the padding of the cubin's ELF header.
 constexpr size_t kHostBuildField = 12;
 
-std::mutex lock;
-pid_t initialised_in = 0;
 CUctx_st primary;
-thread_local CUcontext contexts[64];
-thread_local size_t depth = 0;
 // The context of each allocation, by its start.
 std::map<CUdeviceptr, CUcontext> owners;
+size_t allocator_calls = 0;
 // What has been given to streams, a line for each call, while a test wants to know.
 std::optional<std::string> history;
 std::set<CUfunction> loaded_functions;
-std::optional<Fault> fault;
 
-CUresult code_of(const Fault& fault) {
-  if (fault.cause == kIllegalAddress) return CUDA_ERROR_ILLEGAL_ADDRESS;
-  if (fault.cause == kMisalignedAddress) return CUDA_ERROR_MISALIGNED_ADDRESS;
-  return fault.cause == kIllegalInstruction ? CUDA_ERROR_ILLEGAL_INSTRUCTION : CUDA_ERROR_LAUNCH_FAILED;
-}
-
-CUcontext current() { return depth ? contexts[depth - 1] : nullptr; }
-
-void note(const char* what, const void* stream, const void* event = nullptr) {
+void note(const char* what, CUstream stream, const void* event = nullptr) {
   auto number = [](const void* handle) { return " " + std::to_string(reinterpret_cast<uintptr_t>(handle)); };
-  if (history) *history += what + number(stream == CU_STREAM_LEGACY ? nullptr : stream) + number(event) + "\n";
-}
-
-enum Needs { kDriver, kContext, kWorkingContext };
-
-template <class Body>
-CUresult call(Needs needs, Body body) {
-  // Tested before locking: a forked child may have inherited the lock while it was held.
-  if (initialised_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
-  std::lock_guard held(lock);
-  if (needs >= kContext && (!current() || !current()->retained)) return CUDA_ERROR_INVALID_CONTEXT;
-  // As on a GPU, a kernel's fault surfaces in a later call, and then in every call.
-  if (needs == kWorkingContext && fault) return code_of(*fault);
-  if constexpr (std::is_void_v<decltype(body())>) {
-    body();
-    return CUDA_SUCCESS;
-  } else {
-    return body();
-  }
+  if (history) *history += what + number(resolved(stream)) + number(event) + "\n";
 }
 
 template <class Body>
 CUresult call_on(CUdevice device, Body body) {
   return device == 0 ? call(kDriver, body) : CUDA_ERROR_INVALID_DEVICE;
-}
-
-CUresult require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
-  return condition ? CUDA_SUCCESS : otherwise;
 }
 
 void* on_host(CUdeviceptr pointer) { return reinterpret_cast<void*>(pointer); }
@@ -115,10 +75,12 @@ CUresult copy(void* to, const void* from, size_t bytes, std::initializer_list<CU
               CUstream stream = nullptr) {
   return call(kWorkingContext, [&] {
     note("copy", stream);
-    for (CUdeviceptr pointer : on_device)
-      if (bytes && !is_allocated(pointer, bytes)) return CUDA_ERROR_INVALID_VALUE;
-    memmove(to, from, bytes);
-    return CUDA_SUCCESS;
+    return enqueue(stream, [=, pointers = std::vector(on_device)] {
+      for (CUdeviceptr pointer : pointers)
+        if (bytes && !is_allocated(pointer, bytes)) return CUDA_ERROR_INVALID_VALUE;
+      memmove(to, from, bytes);
+      return CUDA_SUCCESS;
+    });
   });
 }
 
@@ -128,15 +90,46 @@ bool fits(uint3 size, uint3 limit) {
 
 bool is_block(uint3 size) { return fits(size, kMaxBlock) && size.x * size.y * size.z <= kMaxThreadsPerBlock; }
 
-// The real compiler's figure: a cubin has a section for each kernel that has shared arrays.
-size_t static_shared_bytes(const char* cubin, const Elf64_Ehdr& header, const std::string& kernel) {
-  std::vector<Elf64_Shdr> sections(header.e_shnum);
-  memcpy(sections.data(), cubin + header.e_shoff, sections.size() * sizeof(Elf64_Shdr));
-  const char* names = cubin + sections[header.e_shstrndx].sh_offset;
-  for (const Elf64_Shdr& section : sections)
-    if (names + section.sh_name == ".nv.shared." + kernel) return section.sh_size;
-  return 0;
-}
+// Where the real compiler's figures are.
+struct Cubin {
+  const char* start;
+  std::vector<Elf64_Shdr> sections;
+  size_t names;
+
+  Cubin(const char* image, const Elf64_Ehdr& header) : start(image), sections(header.e_shnum) {
+    memcpy(sections.data(), image + header.e_shoff, sections.size() * sizeof(Elf64_Shdr));
+    names = sections[header.e_shstrndx].sh_offset;
+  }
+
+  template <class T>
+  T at(size_t offset) const {
+    T value;
+    return memcpy(&value, start + offset, sizeof value), value;
+  }
+
+  Elf64_Shdr section(const std::string& name) const {
+    for (const Elf64_Shdr& section : sections)
+      if (start + names + section.sh_name == name) return section;
+    return {};
+  }
+
+  size_t static_shared_bytes(const std::string& kernel) const { return section(".nv.shared." + kernel).sh_size; }
+
+  // A record of `.nv.info` has a format, an attribute and, in format 4, the size of what follows.
+  size_t local_bytes(const std::string& kernel) const {
+    constexpr uint8_t kSized = 4, kFrameSize = 0x11;
+    Elf64_Shdr info = section(".nv.info"), symbols = section(".symtab");
+    for (size_t record = info.sh_offset; record < info.sh_offset + info.sh_size; record += 4) {
+      if (at<uint8_t>(record) != kSized) continue;
+      if (at<uint8_t>(record + 1) == kFrameSize) {
+        auto symbol = at<Elf64_Sym>(symbols.sh_offset + at<uint32_t>(record + 4) * sizeof(Elf64_Sym));
+        if (start + sections[symbols.sh_link].sh_offset + symbol.st_name == kernel) return at<uint32_t>(record + 8);
+      }
+      record += at<uint16_t>(record + 2);
+    }
+    return 0;
+  }
+};
 
 CUresult load(CUmodule* module, const char* image) {
   if (strncmp(image, ELFMAG, SELFMAG)) return CUDA_ERROR_INVALID_IMAGE;
@@ -147,6 +140,8 @@ CUresult load(CUmodule* module, const char* image) {
   if (header.e_machine != EM_CUDA || !start) return CUDA_ERROR_INVALID_IMAGE;
   // Version 8 of the cubin format moved the architecture up a byte.
   int architecture = header.e_flags >> (header.e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff;
+  // For these GPUs that version came with CUDA 13, whose code no older driver loads.
+  if (header.e_ident[EI_ABIVERSION] >= 8 && kDriverVersion < 13000) return CUDA_ERROR_INVALID_IMAGE;
   if (architecture / 10 != kMajor || architecture % 10 > kMinor) return CUDA_ERROR_NO_BINARY_FOR_GPU;
 
   memcpy(&size, image + start, sizeof size);
@@ -154,9 +149,11 @@ CUresult load(CUmodule* module, const char* image) {
   if (!library) return CUDA_ERROR_SHARED_OBJECT_INIT_FAILED;
   auto contents = &contents_of(library);
   *module = new CUmod_st{library, {}};
+  Cubin cubin(image, header);
   for (const Kernel& kernel : std::span(contents->kernels, contents->kernel_count)) {
-    size_t shared_bytes = static_shared_bytes(image, header, kernel.name);
-    (*module)->functions.push_back({contents, &kernel, shared_bytes, kMaxSharedBytes - shared_bytes, current()});
+    size_t shared_bytes = cubin.static_shared_bytes(kernel.name), local_bytes = cubin.local_bytes(kernel.name);
+    (*module)->functions.push_back(
+        {contents, &kernel, shared_bytes, kMaxSharedBytes - shared_bytes, local_bytes, current()});
   }
   for (CUfunc_st& function : (*module)->functions) loaded_functions.insert(&function);
   return CUDA_SUCCESS;
@@ -180,6 +177,16 @@ extern "C" const char* cuda_double_take_history(bool keeps_more) {
   return taken.c_str();
 }
 
+// Not part of CUDA: how many times memory has been allocated or freed, and how many kernels are loaded.
+extern "C" size_t cuda_double_allocator_calls() { return allocator_calls; }
+extern "C" size_t cuda_double_loaded_kernels() { return loaded_functions.size(); }
+
+// Not part of CUDA: a pool has given out the start of an allocation, which is then as strict and undefined as a new one.
+extern "C" void cuda_double_reuse(CUdeviceptr pointer, size_t bytes) {
+  std::lock_guard held(lock);
+  reuse(pointer, bytes);
+}
+
 CUresult cuGetErrorString(CUresult code, const char** text) {
   static const std::map<CUresult, const char*> names = {
 #include "error_names.inc"
@@ -199,7 +206,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  *version = CUDA_VERSION;
+  *version = kDriverVersion;
   return CUDA_SUCCESS;
 }
 
@@ -235,7 +242,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, kMaxSharedBytes},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kMaxOptInSharedBytes},
       {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK, 65536},
-      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 108},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kCores},
+      {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, kCacheBytes},
       {CU_DEVICE_ATTRIBUTE_WARP_SIZE, kWarpSize},
   };
   return call_on(device, [&] {
@@ -263,6 +271,11 @@ CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice 
   return call_on(device, [&] { *context = contexts[depth++] = new CUctx_st{1}; });
 }
 
+// As CUDA 12's headers spell it.
+extern "C" CUresult cuCtxCreate_v2(CUcontext* context, unsigned flags, CUdevice device) {
+  return cuCtxCreate(context, nullptr, flags, device);
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   return call(kDriver, [&] {
     if (!context || !context->retained || depth == std::size(contexts)) return CUDA_ERROR_INVALID_CONTEXT;
@@ -286,7 +299,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return call(kContext, [&] { *device = 0; });
 }
 CUresult cuCtxSynchronize() {
-  return call(kWorkingContext, [] {});
+  return call(kWorkingContext, [] { return check_wait({}); });
 }
 
 // Memory
@@ -294,6 +307,8 @@ CUresult cuCtxSynchronize() {
 CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
   return call(kWorkingContext, [&] {
     if (!bytes) return CUDA_ERROR_INVALID_VALUE;
+    if (CUresult refusal = check_unsafe_call()) return refusal;
+    ++allocator_calls;
     *pointer = allocate(bytes);
     owners[*pointer] = current();
     return require(*pointer != 0, CUDA_ERROR_OUT_OF_MEMORY);
@@ -301,7 +316,10 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
 }
 
 CUresult cuMemFree(CUdeviceptr pointer) {
-  return call(kContext, [&] { return require(owners.erase(pointer) && release(pointer)); });
+  return call(kContext, [&] {
+    ++allocator_calls;
+    return check_unsafe_call() ?: require(owners.erase(pointer) && release(pointer));
+  });
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
@@ -330,17 +348,17 @@ CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count) { return fill
 
 // Streams and events. All work is done by the time its call returns.
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  return call(kWorkingContext, [&] { *stream = new CUstream_st; });
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return call(kWorkingContext, [&] { *stream = new CUstream_st{flags}; });
 }
 CUresult cuStreamDestroy(CUstream stream) {
   return call(kContext, [&] { delete stream; });
 }
 CUresult cuStreamSynchronize(CUstream stream) {
-  return call(kWorkingContext, [&] { note("finish", stream); });
+  return call(kWorkingContext, [&] { return note("finish", stream), check_wait(stream); });
 }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  return call(kWorkingContext, [&] { note("wait", stream, event); });
+  return call(kWorkingContext, [&] { return note("wait", stream, event), check_order(event, stream); });
 }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   return copy(on_host(to), from, bytes, {to}, stream);
@@ -357,12 +375,15 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 CUresult cuEventDestroy(CUevent event) {
   return call(kContext, [&] { delete event; });
 }
-CUresult cuEventSynchronize(CUevent) { return cuCtxSynchronize(); }
+CUresult cuEventSynchronize(CUevent event) {
+  return call(kWorkingContext, [&] { return require(!event->capture, CUDA_ERROR_CAPTURED_EVENT); });
+}
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return call(kWorkingContext, [&] {
     note("record", stream, event);
     event->recorded = std::chrono::steady_clock::now();
+    return check_record(event, stream);
   });
 }
 
@@ -372,6 +393,12 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
     *milliseconds = std::chrono::duration<float, std::milli>(*end->recorded - *start->recorded).count();
     return CUDA_SUCCESS;
   });
+}
+
+// As CUDA 12's headers spell it.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return cuEventElapsedTime_v2(milliseconds, start, end);
 }
 
 // Modules and launches
@@ -385,9 +412,11 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count,
 
 CUresult cuModuleUnload(CUmodule module) {
   return call(kContext, [&] {
+    if (CUresult refusal = check_unsafe_call()) return refusal;
     for (CUfunc_st& function : module->functions) loaded_functions.erase(&function);
     dlclose(module->library);
     delete module;
+    return CUDA_SUCCESS;
   });
 }
 
@@ -402,6 +431,7 @@ CUresult cuModuleGetFunction(CUfunction* found, CUmodule module, const char* nam
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
   return call(kWorkingContext, [&] {
     if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) return *value = function->static_shared_bytes, CUDA_SUCCESS;
+    if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) return *value = function->local_bytes, CUDA_SUCCESS;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) return CUDA_ERROR_NOT_SUPPORTED;
     *value = function->kernel->max_threads;
     return CUDA_SUCCESS;
@@ -435,8 +465,13 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     if (!fits(grid, kMaxGrid) || !is_block(block) || block_x * block_y * block_z > kernel.max_threads ||
         shared_bytes > function->max_dynamic_shared_bytes || *static_cast<size_t*>(extra[3]) != kernel.argument_bytes)
       return CUDA_ERROR_INVALID_VALUE;
-    auto arguments = static_cast<const char*>(extra[1]);
-    fault = run_grid(*function->module, kernel, {grid, block, shared_bytes, arguments, kWarpSize, forget_copies});
-    return CUDA_SUCCESS;
+    // Local memory is reserved for all the threads that the GPU can hold, however few are launched.
+    if (function->local_bytes * kResidentThreads > kMemoryBytes - allocated_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+    return enqueue(stream, [=, arguments = std::string(static_cast<const char*>(extra[1]), kernel.argument_bytes)] {
+      if (!loaded_functions.contains(function)) return CUDA_ERROR_INVALID_HANDLE;
+      Launch launch = {grid, block, shared_bytes, arguments.data(), kWarpSize, forget_copies};
+      fault = run_grid(*function->module, *function->kernel, launch);
+      return CUDA_SUCCESS;
+    });
   });
 }
