@@ -6,12 +6,15 @@ Neither compiler uses fast math, or approximate division and roots, unless asked
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import glob
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from kernelgen._extras import install_command
@@ -59,7 +62,7 @@ def find_compiler(arch: str, is_for_this_driver: bool = False) -> Nvrtc | Nvcc:
     """One whose code this machine's driver loads comes first. Code for another machine may come from any."""
     version = driver_version()
     reasons, too_new = [], []
-    for compiler in _compilers():
+    for compiler in _compilers(needs_12=_number(arch) not in _EXTRAS[13][1] or (version or (13,))[0] < 13):
         if _nearest(compiler, arch) is None:
             reasons.append(f"{compiler.name} does not compile for {arch}.")
         elif version and compiler.major > version[0]:
@@ -82,7 +85,7 @@ def _remedy(arch: str, version: tuple[int, int] | None) -> str:
         return "kernelgen needs sm_50 or later."
     for major, extra in able.items():
         if not version or major <= version[0]:
-            return f"Put the nvcc of CUDA {major} on PATH, or run {install_command(extra, 'pip install --upgrade')}"
+            return f"Put the nvcc of CUDA {major} on PATH, or run {install_command(extra)}"
     return f"Update NVIDIA's driver to one for CUDA {min(able)} or later, or put an nvcc of its own version on PATH."
 
 
@@ -98,16 +101,16 @@ def _nearest(compiler: Nvrtc | Nvcc, arch: str) -> str | None:
     return f"sm_{max(earlier)}" if earlier and arch[-1].isdigit() else None
 
 
-def _compilers() -> Iterator[Nvrtc | Nvcc]:
+def _compilers(needs_12: bool) -> Iterator[Nvrtc | Nvcc]:
     if chosen := os.environ.get("KERNELGEN_NVCC"):
         yield _nvcc(shutil.which(chosen) or chosen)
         return
-    if nvrtc := _nvrtc():
+    if nvrtc := _nvrtc(needs_12):
         yield nvrtc
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), *sorted(glob.glob("/usr/local/cuda*"))]
     folders = [os.environ.get("PATH", ""), *(os.path.join(root, "bin") for root in roots if root)]
     found = filter(None, (shutil.which("nvcc", path=folder) for folder in folders))
-    yield from map(_nvcc, {os.path.realpath(path): path for path in found}.values())
+    yield from map(_nvcc, dict.fromkeys(found))
 
 
 @functools.cache
@@ -116,13 +119,21 @@ def _nvcc(path: str) -> Nvcc:
 
 
 @functools.cache
-def _nvrtc() -> Nvrtc | None:
+def _nvrtc(needs_12: bool) -> Nvrtc | None:
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import find_nvidia_header_directory
 
+        # The bindings take the newest NVRTC there is, unless one is loaded. PyTorch may have brought a newer one.
+        if needs_12 and (library := _in_wheels("cuda_nvrtc/*/libnvrtc.so.12", "cuda_nvrtc/*/nvrtc64_120_0.dll")):
+            ctypes.CDLL(library)
         # NVRTC has no headers of its own, and kernels may include cuda_fp16.h.
-        headers = find_nvidia_header_directory("cudart")
+        headers = nvrtc.nvrtcVersion()[1] == 12 and _in_wheels("cuda_runtime/include")
+        headers = headers or find_nvidia_header_directory("cudart")
         return Nvrtc(nvrtc, headers) if headers else None
     except (ImportError, OSError, RuntimeError):  # the bindings load the library at their first call
         return None
+
+
+def _in_wheels(*patterns: str) -> str | None:
+    return next((str(path) for root in sys.path for each in patterns for path in Path(root, "nvidia").glob(each)), None)

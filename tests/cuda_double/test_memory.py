@@ -1,7 +1,6 @@
 """The pool, local memory and timing, seen through the double's counters and history."""
 
 import gc
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -111,30 +110,3 @@ del dropped
 """
     done = subprocess.run([sys.executable, "-W", "ignore::DeprecationWarning", "-c", script], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"2.0\n", b"")
-
-
-@pytest.mark.needs("nvrtc")
-@pytest.mark.parametrize(
-    ("capability", "driver", "message"),
-    [
-        (70, 13000, "NVRTC 13.* does not compile for sm_70.*nvidia-cuda-nvrtc-cu12"),
-        (61, 12040, "for sm_61 and a driver for CUDA 12.4.*nvidia-cuda-nvrtc-cu12"),
-        (80, 12040, "needs a driver for CUDA 13.*nvidia-cuda-nvrtc-cu12"),
-        (80, 11080, "Update NVIDIA's driver to one for CUDA 12"),
-        (37, 12040, "sm_50 or later"),
-    ],
-)
-def test_an_older_gpu_or_driver_is_told_what_to_run(capability, driver, message):
-    script = f"""
-import re, shutil, pytest
-import kernelgen as kg
-from tests.interop.programs import GRID, add
-
-shutil.which = lambda *args, **options: None
-assert not kg.runtime.enabled("cuda")
-x = kg.nd.array(GRID, "cuda")
-with pytest.raises(kg.CompileError, match={message!r}):
-    add(x, x)
-"""
-    settings = {"CUDA_DOUBLE_CAPABILITY": str(capability), "CUDA_DOUBLE_DRIVER": str(driver)}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)

@@ -120,7 +120,7 @@ def test_a_cuda_compilers_failure_is_reported_and_not_cached(compile_cuda, files
 
 def test_without_a_cuda_compiler_the_error_says_what_to_install(monkeypatch):
     monkeypatch.delenv("KERNELGEN_NVCC", raising=False)
-    monkeypatch.setattr(compiler, "_nvrtc", lambda: None)
+    monkeypatch.setattr(compiler, "_nvrtc", lambda needs_12: None)
     monkeypatch.setattr(shutil, "which", lambda *args, **options: None)
     with pytest.raises(kg.CompileError, match=r"pip install .*nvidia-cuda-nvrtc"):
         compiler.compile_cubin(CUDA_SOURCE, "sm_75")
