@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import pyopencl as cl
@@ -23,21 +23,29 @@ from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.scalars import carrier
 from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
-from kernelgen.backends.opencl.info import describe, pocl_version, preference
+from kernelgen.backends.opencl.info import describe, miscompiles_barriers, pocl_version, preference
+from kernelgen.backends.opencl.stacks import ROOMY_BYTES, on_roomy_stack, roomy_threads, worker_stack_bytes
 from kernelgen.errors import CompileError, DeviceError
 
 # A queue takes memory for every launch in it, so at most two such batches of one kernel may be waiting.
 _BATCH = 512
+_TIMED = cl.command_queue_properties.PROFILING_ENABLE
 
 
 def list_devices() -> list[OpenCLDevice]:
-    found: list[OpenCLDevice] = []
+    with roomy_threads():
+        handles = on_roomy_stack(_start_drivers)
+    return [OpenCLDevice(handle) for handle in sorted(handles, key=preference)]
+
+
+def _start_drivers() -> list[cl.Device]:
+    found: list[cl.Device] = []
     # No platform at all, and a platform without devices, are both reported as errors.
     with contextlib.suppress(cl.Error):
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):
-                found += [OpenCLDevice(d) for d in platform.get_devices() if d.available and d.compiler_available]
-    return sorted(found, key=lambda device: preference(device.handle))
+                found += [each for each in platform.get_devices() if each.available and each.compiler_available]
+    return found
 
 
 def _binary_of(program: _Program) -> bytes:
@@ -65,18 +73,21 @@ def whole_buffer(buffer: cl.Buffer) -> tuple[cl.Buffer, int]:
 class OpenCLDevice(SharingDevice):
     def __init__(self, handle: cl.Device, context: cl.Context | None = None) -> None:
         super().__init__()
-        self.handle, self.info, self.alignment = handle, describe(handle), handle.mem_base_addr_align // 8
+        is_host, is_pocl = bool(handle.type & cl.device_type.CPU), pocl_version(handle) is not None
+        self.info = describe(handle, worker_stack_bytes(handle) if is_host and is_pocl else ROOMY_BYTES)
+        self._works_while_waiting = is_host and not is_pocl
+        self.handle, self.alignment = handle, handle.mem_base_addr_align // 8
         # A queue need not keep its context alive, and Intel's does not.
         self._own_context = context
-        self._queue = None if context is None else cl.CommandQueue(context, handle)
+        self._queue = None if context is None else cl.CommandQueue(context, handle, _TIMED)
         self._lock, self._largest_buffer = threading.Lock(), handle.max_mem_alloc_size
 
     @property
     def queue(self) -> cl.CommandQueue:
         with self._lock:
             if self._queue is None:
-                self._own_context = cl.Context([self.handle])
-                self._queue = cl.CommandQueue(self._own_context)
+                self._own_context = on_roomy_stack(lambda: cl.Context([self.handle]))
+                self._queue = cl.CommandQueue(self._own_context, self.handle, _TIMED)
             return self._queue
 
     def _named(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
@@ -95,20 +106,32 @@ class OpenCLDevice(SharingDevice):
             raise self._failure(error) from None
 
     def write(self, memory: cl.Buffer, source: HostBytes) -> None:
-        with self._reporting():
-            cl.enqueue_copy(self._named(self.current.queue), memory, source)
+        self._wait(cl.enqueue_copy, self._named(self.current.queue), memory, source)
 
     def read(self, memory: cl.Buffer, destination: HostBytes) -> None:
-        with self._reporting():
-            cl.enqueue_copy(self._named(self.current.queue), destination, memory)
+        self._wait(cl.enqueue_copy, self._named(self.current.queue), destination, memory)
 
     def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int) -> None:
         with self._reporting():
             cl.enqueue_copy(self._named(self.current.queue), destination, source, byte_count=nbytes)
 
     def synchronize(self) -> None:
+        self.finish(None)
+
+    def _wait(self, blocking: Callable[..., object], *args: object) -> None:
+        try:
+            on_roomy_stack(lambda: blocking(*args)) if self._works_while_waiting else blocking(*args)
+        except cl.Error as error:
+            raise self._failure(error) from None
+
+    def seconds(self, run: Callable[[], object]) -> float:
         with self._reporting():
-            self.queue.finish()
+            start = cl.enqueue_marker(self.queue)
+        run()
+        with self._reporting():
+            end = cl.enqueue_marker(self.queue)
+            self._wait(end.wait)
+            return max(end.profile.end - start.profile.end, 1) / 1e9
 
     def locate(self, memory: cl.Buffer) -> tuple[Hashable, int]:
         whole, start = whole_buffer(memory)
@@ -144,15 +167,20 @@ class OpenCLDevice(SharingDevice):
         return event
 
     def finish(self, queue: cl.CommandQueue | None) -> None:
-        with self._reporting():
-            self._named(queue).finish()
+        self._wait(self._named(queue).finish)
 
     def load(self, source: str, target: Target) -> _Program:
+        return on_roomy_stack(lambda: self._load(source))
+
+    def _load(self, source: str) -> _Program:
         # `_Program` is pyopencl's plain wrapper. `Program` adds a cache of pickles, and warns of any log.
         handle = self.handle
         options = "-w"
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        # Only source for another device has barriers here. It is the optimiser that tangles them.
+        if miscompiles_barriers(handle) and "barrier(CLK_" in source:
+            options += " -cl-opt-disable"
         entry = DiskEntry(
             [handle.platform.version, handle.name, handle.version, handle.driver_version, options, source]
         )
@@ -218,7 +246,7 @@ class OpenCLKernel(BackendKernel):
                 self._launches += 1
                 if self._launches % _BATCH == 0:
                     if self._previous_batch is not None:
-                        self._previous_batch.wait()
+                        on_roomy_stack(self._previous_batch.wait)
                     self._previous_batch = event
         except cl.Error as error:
             raise DeviceError(

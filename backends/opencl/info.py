@@ -8,15 +8,23 @@ from typing import Any
 import pyopencl as cl
 
 from kernelgen._runtime.backend import DeviceInfo
-from kernelgen._target.processors import thread_stack_bytes
 from kernelgen._target.target import Target
+from kernelgen.backends.opencl.stacks import ROOMY_BYTES
 
-_MIB = 1 << 20
+# By the names of their GPUs.
+_FAMILIES = {"mali": "Mali-T", "bifrost": "Mali-G|Immortalis", "adreno": "Adreno", "intel_graphics": "Intel"}
+# No query gives a discrete GPU's last cache: drivers report the first. Few are larger than this.
+_DISCRETE_CACHE_BYTES = 64 << 20
 
 
 def pocl_version(device: cl.Device) -> tuple[int, int] | None:
     found = re.search(r"pocl (\d+)\.(\d+)", device.platform.version, re.IGNORECASE)
     return (int(found[1]), int(found[2])) if found else None
+
+
+def miscompiles_barriers(device: cl.Device) -> bool:
+    """PoCL turns a group's threads into loops, and for some kernels aborts or skips work."""
+    return pocl_version(device) is not None and bool(device.type & cl.device_type.CPU)
 
 
 def is_old_pocl(device: cl.Device) -> bool:
@@ -30,8 +38,11 @@ def preference(device: cl.Device) -> tuple[bool, ...]:
     return not device.type & cl.device_type.GPU, bool(device.type & cl.device_type.CPU), is_old_pocl(device)
 
 
-def describe(device: cl.Device) -> DeviceInfo:
+def describe(device: cl.Device, stack_bytes: int = ROOMY_BYTES) -> DeviceInfo:
+    """`stack_bytes` is of the threads that run kernels, on a processor."""
     name, extensions = device.name.strip(), device.extensions.split()
+    is_embedded = _optional(device, "profile", "") == "EMBEDDED_PROFILE"
+    has_subnormals = bool(_optional(device, "single_fp_config", -1) & cl.device_fp_config.DENORM)
     options: dict[str, Any] = {
         "kind": "opencl",
         "device_name": name,
@@ -41,13 +52,21 @@ def describe(device: cl.Device) -> DeviceInfo:
         "max_shared_memory_per_block": device.local_mem_size,
         "max_parameter_bytes": device.max_parameter_size,
         "supports_float64": "cl_khr_fp64" in extensions,
+        "supports_int64": not is_embedded or "cles_khr_int64" in extensions,
+        "supports_int64_atomics": "cl_khr_int64_base_atomics" in extensions,
+        "supports_int64_extended_atomics": "cl_khr_int64_extended_atomics" in extensions,
+        "supports_subnormals": has_subnormals,
+        # The embedded profile lets them flush subnormal halves too, which are far from small.
+        "supports_half_conversions": has_subnormals or not is_embedded,
+        "supports_barriers": not miscompiles_barriers(device),
     }
     if "cl_nv_device_attribute_query" in extensions:
         options["thread_warp_size"] = device.warp_size_nv
+    cache_bytes = 0
     if device.type & cl.device_type.CPU:
         lanes = 8 if is_old_pocl(device) else 16
         # The other half is left for spills and for the driver.
-        stack = min(thread_stack_bytes() // 2, 4 * _MIB)
+        stack = min(stack_bytes, ROOMY_BYTES) // 2
         options |= {
             "keys": ["opencl_cpu"],
             "max_vector_lanes": lanes,
@@ -55,5 +74,29 @@ def describe(device: cl.Device) -> DeviceInfo:
             "max_local_memory_per_thread": stack,
             "max_local_memory_per_block": stack,
         }
+    elif device.type & cl.device_type.GPU:
+        options |= _of_family(name, options)
+        least = 0 if _optional(device, "host_unified_memory", False) else _DISCRETE_CACHE_BYTES
+        cache_bytes = max(_optional(device, "global_mem_cache_size", 0), least)
+        cache_bytes = min(cache_bytes, _optional(device, "max_mem_alloc_size", 0) // 4)
     # The specification fixes this form: "OpenCL <major.minor> <anything>".
-    return DeviceInfo(name, device.version.split()[1], device.max_compute_units, Target(options))
+    return DeviceInfo(name, device.version.split()[1], device.max_compute_units, Target(options), cache_bytes)
+
+
+def _of_family(name: str, reported: dict[str, Any]) -> dict[str, Any]:
+    """Such GPUs report the groups of a kernel that needs few registers."""
+    if not (family := next((key for key, pattern in _FAMILIES.items() if re.search(pattern, name)), None)):
+        return {}
+    known = Target({"kind": "opencl", "device": family})._capabilities
+    return {
+        "device": family,
+        "max_num_threads": min(reported["max_num_threads"], known.max_threads_per_block),
+        "max_block_size": list(map(min, reported["max_block_size"], known.max_block)),
+    }
+
+
+def _optional(device: cl.Device, query: str, default: Any) -> Any:
+    try:
+        return getattr(device, query, default)
+    except cl.Error:
+        return default

@@ -18,7 +18,8 @@ def expand_atomics(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         if not isinstance(stmt, Atomic):
             return (stmt,)
         is_float = stmt.value.dtype.is_float
-        if stmt.operation == "mul":
+        is_extended = stmt.value.dtype.bits == 64 and stmt.operation not in ("add", "exchange", "compare_exchange")
+        if stmt.operation == "mul" or (is_extended and not capabilities.has_all_int64_atomics):
             return _retry(stmt)
         if stmt.operation in ("min", "max"):
             return (stmt,) if capabilities.has_atomic_min_max and not is_float else _retry(stmt)

@@ -35,12 +35,18 @@ from kernelgen._ir.walk import (
 _MAX_PIECES = 64
 
 
-def run_as_loops(kernel: Kernel) -> Kernel:
+def without_threads(kernel: Kernel) -> Kernel:
+    """Each block has one thread, which never waits."""
     body = kernel.body
     if threads := [axis for axis in kernel.thread_axes if axis.extent is not make.ONE]:
         body = _thread_loops(body, threads)
     body = map_statements(body, lambda stmt: [] if isinstance(stmt, Barrier) else [stmt])
     body = substitute_in(body, {axis.var: make.ZERO for axis in kernel.axes if axis.extent is make.ONE})
+    return replace(kernel, axes=tuple(axis for axis in kernel.axes if axis.tag in GRID_TAGS), body=body)
+
+
+def run_as_loops(kernel: Kernel) -> Kernel:
+    body = without_threads(kernel).body
     if blocks := [axis for axis in reversed(kernel.axes) if axis.tag in GRID_TAGS and axis.extent is not make.ONE]:
         block, extents = blocks[0].var if len(blocks) == 1 else Var("block", INDEX), [axis.extent for axis in blocks]
         body = substitute_in(
@@ -67,7 +73,9 @@ def _thread_loops(body: Body, threads: Sequence[LaunchAxis]) -> Body:
         stmts = _store_variables(stmts, threads[0])
         declared = [stmt for stmt in stmts if isinstance(stmt, Allocate)]
         copies = {
-            a.buffer: replace(a.buffer, shape=(count, *a.buffer.shape)) for a in declared if a.buffer.scope == "local"
+            a.buffer: replace(a.buffer, shape=(count, *a.buffer.shape), may_spill=True)
+            for a in declared
+            if a.buffer.scope == "local"
         }
         stmts = relocate(stmts, copies, lambda _, indices: [thread, *indices])
         result: list[Stmt] = [stmt for stmt in stmts if isinstance(stmt, Allocate)]

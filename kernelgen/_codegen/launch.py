@@ -15,7 +15,7 @@ from kernelgen._arith.simplify import guarded, simplify
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, Var, int_value
-from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, LaunchAxis
+from kernelgen._ir.program import GRID_TAGS, Kernel, LaunchAxis
 from kernelgen._ir.stmt import PARALLEL_KINDS, Body, For, Stmt
 from kernelgen._ir.walk import map_statements, statements, substitute_in, written_buffers
 from kernelgen._target.capabilities import Capabilities
@@ -75,17 +75,6 @@ def _free_tag(kernel: Kernel, blocks: Expr, capabilities: Capabilities) -> str |
     taken, count = {axis.tag for axis in kernel.axes}, int_value(blocks) or 0
     fitting = (tag for tag, limit in zip(GRID_TAGS, capabilities.max_grid, strict=True) if count <= limit)
     return next((tag for tag in fitting if tag not in taken), None)
-
-
-def fill_first_thread_axis(kernel: Kernel, capabilities: Capabilities) -> Kernel:
-    """PoCL skips work in some groups that are one thread wide and several high. A CPU does not mind the order."""
-    threads = kernel.thread_axes
-    wide = next((axis for axis in threads if (int_value(axis.extent) or 0) > 1), None)
-    wide = wide or next((axis for axis in threads if axis.extent is not make.ONE), None)
-    if capabilities.is_gpu or wide is None:
-        return kernel
-    swap = {wide.tag: BLOCK_TAGS[0], BLOCK_TAGS[0]: wide.tag}
-    return replace(kernel, axes=tuple(replace(axis, tag=swap.get(axis.tag, axis.tag)) for axis in kernel.axes))
 
 
 def warn_if_serial(kernel: Kernel, capabilities: Capabilities) -> None:

@@ -17,7 +17,7 @@ from kernelgen._codegen.atomics import expand_atomics
 from kernelgen._codegen.edges import has_register_tile
 from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
-from kernelgen._codegen.launch import fill_first_thread_axis, spread_parallel_loops, warn_if_serial
+from kernelgen._codegen.launch import spread_parallel_loops, warn_if_serial
 from kernelgen._codegen.masks import Masks
 from kernelgen._codegen.panels import prefetch_panels
 from kernelgen._codegen.partition import partition
@@ -33,7 +33,7 @@ from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer, Expr, Fault, is_op
 from kernelgen._ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
 from kernelgen._ir.signature import bind_parameters
-from kernelgen._ir.walk import expressions, map_expressions, postorder, rewrite
+from kernelgen._ir.walk import expressions, map_expressions, postorder, rewrite, synchronizes
 from kernelgen._ir.watch import after
 from kernelgen._target.capabilities import Capabilities
 
@@ -53,6 +53,9 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
             kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
             kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
             warn_if_serial(kernel, capabilities)
+            if not capabilities.has_barriers and synchronizes(kernel.body):
+                checks += limits.check_launch(kernel, facts, capabilities)
+                kernel = after("run threads as loops", host.without_threads(kernel))
             owners = storage.launch_owners(kernel, storage.choose_spills(kernel, capabilities))
         else:
             kernel = after("run threads as loops", host.run_as_loops(kernel))
@@ -64,7 +67,6 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
         kernel = after("overlap fills", overlap.overlap_fills(kernel, capabilities))
         checks += limits.check_launch(kernel, facts, capabilities)
         limits.check_memory(kernel, capabilities)
-        kernel = after("order thread axes", fill_first_thread_axis(kernel, capabilities))
         workspaces += added
         if expressions(kernel.body) != simplified:
             kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts))))

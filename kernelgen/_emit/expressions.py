@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kernelgen._dtype import DType
+from kernelgen._emit.alignment import Alignment
 from kernelgen._emit.dialect import Dialect
 from kernelgen._emit.names import Names
 from kernelgen._ir.expr import Address, Call, Const, Expr, Extern, Load, Op, Var, int_value, is_op
@@ -49,8 +50,8 @@ class Uses:
 
 
 class ExpressionPrinter:
-    def __init__(self, dialect: Dialect, names: Names, imports: Sequence[str] = ()) -> None:
-        self._dialect, self._names, self._imports = dialect, names, imports
+    def __init__(self, dialect: Dialect, names: Names, imports: Sequence[str], alignment: Alignment | None) -> None:
+        self._dialect, self._names, self._imports, self._alignment = dialect, names, imports, alignment
         self.uses = Uses()
 
     def __call__(self, expr: Expr) -> str:
@@ -59,6 +60,11 @@ class ExpressionPrinter:
     def bound(self, expr: Expr) -> str:
         """As the right side of a comparison."""
         return self._operand(self._print(expr), _PRECEDENCE["add"])
+
+    def is_aligned(self, access: Load) -> bool:
+        """Whether a vector's access gains from being spelled as aligned, and is. Notes its use."""
+        self.uses.vector_accesses[access.dtype] = None
+        return self._alignment is not None and access.buffer.scope != "local" and self._alignment.holds(access)
 
     def _print(self, expr: Expr) -> Text:
         texts: dict[Expr, Text] = {}
@@ -94,8 +100,8 @@ class ExpressionPrinter:
             case Load() if node.dtype.lanes == 1:
                 return dialect.element(self._names[node.buffer], args[0], node.buffer.scope), _ATOM
             case Load():
-                self.uses.vector_accesses[node.dtype] = None
-                return dialect.vector_load(node.dtype, self._names[node.buffer], args[0], node.buffer.scope), _PREFIX
+                load = dialect.aligned_load if self.is_aligned(node) else dialect.vector_load
+                return load(node.dtype, self._names[node.buffer], args[0], node.buffer.scope), _PREFIX
         assert isinstance(node, Op)
         return self._operator(node, texts) if node.name in _PRECEDENCE else self._other(node, texts, args)
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from kernelgen._emit.alignment import Alignment
 from kernelgen._emit.dialect import Dialect, load_dialect
 from kernelgen._emit.expressions import ExpressionPrinter
 from kernelgen._emit.names import Names
@@ -68,7 +69,10 @@ class _Printer:
     ) -> None:
         self._dialect, self._capabilities = dialect, capabilities
         self._names = Names(dialect, foreign)
-        self._expr = ExpressionPrinter(dialect, self._names, imports)
+        # Without vector arithmetic every vector is aligned, and a processor does not mind.
+        is_asked = capabilities.is_gpu and capabilities.has_vector_arithmetic
+        self._proofs = Alignment(capabilities.vector_bytes) if is_asked else None
+        self._expr = ExpressionPrinter(dialect, self._names, imports, self._proofs)
         self._definitions: list[str] = [dialect.imported(text) for text in imports]
         # The widest vector, in bytes, through which each buffer of the current kernel is accessed.
         self._alignments: dict[Buffer, int] = {}
@@ -241,6 +245,8 @@ class _Printer:
     def _statement(self, stmt: Stmt) -> str:
         match stmt:
             case Let():
+                if self._proofs:
+                    self._proofs.define(stmt.var, stmt.value)
                 return self._let(stmt.var, self._expr(stmt.value))
             case Store():
                 return self._store(stmt)
@@ -250,6 +256,8 @@ class _Printer:
                 function = self._host_function(stmt.body, stmt)
                 return str(self._dialect.parallel_loop(*function, *ends, stmt.kind == "strided", self._is_in_team))
             case For():
+                if self._proofs:
+                    self._proofs.define(stmt.var, make.ONE)
                 start, stop = self._expr(stmt.start), self._expr.bound(stmt.stop)
                 with self._names.scope():
                     name, body = self._names.declare(stmt.var, stmt.var.name), self._statements(stmt.body)
@@ -296,10 +304,10 @@ class _Printer:
             operation, value = value.name, value.args[1]
         if not store.indices or target.dtype.lanes == 1:
             return str(self._dialect.assign(self._expr(target), self._expr(value), operation))
-        self._expr.uses.vector_accesses[target.dtype] = None
+        write = self._dialect.aligned_store if self._expr.is_aligned(target) else self._dialect.vector_store
         if store.buffer in self._streamed and target.dtype.itemsize in (16, 32, 64):
             self._expr.uses.streamed[target.dtype] = None
             address = self._expr(Address(store.buffer, store.indices, True))
             return str(self._dialect.streaming_store(target.dtype, address, self._expr(value)))
         place = self._names[store.buffer], self._expr(store.indices[0]), store.buffer.scope
-        return str(self._dialect.vector_store(target.dtype, *place, self._expr(value), operation))
+        return str(write(target.dtype, *place, self._expr(value), operation))

@@ -18,6 +18,7 @@ from kernelgen._ir.make import ZERO
 from kernelgen._ir.model import Model, Offloaded
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import HostCall, Program, nested_steps
+from kernelgen._ir.walk import synchronizes
 from kernelgen._runtime import arguments
 from kernelgen._runtime.limits import static_bytes
 from kernelgen.templates.loader import render
@@ -149,6 +150,8 @@ def _variant(exported: ExportedVariant) -> dict[str, Any]:
             "name": kernel.name,
             "entry": exported.entry_prefix + kernel.name,
             "static_shared_bytes": static_bytes(kernel, "shared", {}),
+            "local_bytes": static_bytes(kernel, "local", {}),
+            "has_barriers": synchronizes(kernel.body),
             "has_dynamic_shared": kernel.dynamic_shared_bytes is not ZERO,
         }
         for kernel in exported.variant.program.kernels

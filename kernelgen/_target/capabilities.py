@@ -11,6 +11,8 @@ class Capabilities:
     is_gpu: bool
     # False on a host's cores, where a kernel is one function that runs the whole launch.
     has_blocks: bool
+    # False where the driver miscompiles them. One thread then does the work of a block that would wait.
+    has_barriers: bool
 
     max_threads_per_block: int
     max_block: tuple[int, int, int]
@@ -45,6 +47,8 @@ class Capabilities:
     has_float64: bool
     has_int64: bool
     has_int64_atomics: bool
+    # Besides add and the exchanges.
+    has_all_int64_atomics: bool
     # Between float32 and the bits of a float16.
     has_half_conversions: bool
     has_float_atomic_add: bool

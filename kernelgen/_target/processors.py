@@ -6,7 +6,6 @@ import functools
 import importlib
 import platform
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,17 +91,6 @@ def _listed_features() -> frozenset[str]:
 
 def _numpy_finds(key: str) -> bool:
     return bool(importlib.import_module("numpy._core._multiarray_umath").__cpu_features__.get(key))
-
-
-def thread_stack_bytes() -> int:
-    """The stack of a worker thread on this machine, which holds a kernel's local memory."""
-    if sys.platform != "linux":
-        return 1 << 19
-    import resource
-
-    # pthread_create(3): threads get the soft limit, or as little as 2 MiB if there is none.
-    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return 2 << 20 if limit == resource.RLIM_INFINITY else limit
 
 
 def _machine_named(text: str) -> str:

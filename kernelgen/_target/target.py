@@ -133,6 +133,7 @@ class Target:
         return Capabilities(
             is_gpu=has_blocks and "gpu" in self.keys and "opencl_cpu" not in self.keys,
             has_blocks=has_blocks,
+            has_barriers=attrs.get("supports_barriers", True),
             has_half_conversions=attrs.get(
                 "supports_half_conversions", has_blocks or processors.has_half_conversions(attrs)
             ),
@@ -154,6 +155,7 @@ class Target:
             unrolls_cheaply=attrs.get("supports_cheap_unrolling", True),
             has_int64=attrs.get("supports_int64", True),
             has_int64_atomics=attrs.get("supports_int64_atomics", True),
+            has_all_int64_atomics=attrs.get("supports_int64_extended_atomics", True),
             warp_size=self.thread_warp_size,
             has_warp_shuffle=attrs["supports_warp_shuffle"] and is_true_warp,
             has_float64=attrs["supports_float64"],

@@ -175,11 +175,12 @@ class _Trial:
         }
         module(*(on_device[param] if isinstance(param, Buffer) else self._sized.scalars[param] for param in params))
         device.sync()
-        outcome = _Outcome()
+        outcome, keeps_subnormals = _Outcome(), device._target().attrs.get("supports_subnormals", True)
         # Producers first, so that the failure that is named is the nearest to its cause.
         for buffer in filter(self._positions.__contains__, self._sized.graph.buffers):
             actual = on_device[buffer].numpy().reshape(-1, buffer.dtype.lanes)
             for positions, expected in self._expectations(buffer, actual):
+                expected = expected if keeps_subnormals else _or_flushed(expected)
                 self._compare(buffer, positions, actual[positions].astype(carrier(buffer.dtype)), expected)
                 outcome.compared += expected.low.size
                 outcome.bounded += int(np.count_nonzero(~expected.is_unbounded))
@@ -216,6 +217,14 @@ class _Trial:
         if scalars := self._sized.scalars:
             lines.append(f"The call had {', '.join(f'{var.name} = {value}' for var, value in scalars.items())}.")
         raise AssertionError("\n  ".join(lines))
+
+
+def _or_flushed(bounds: Bounds) -> Bounds:
+    """Also admits zero for a subnormal float32."""
+    if bounds.low.dtype != np.float32:
+        return bounds
+    low, high = (np.where(abs(end) < np.finfo(np.float32).tiny, np.float32(0), end) for end in bounds)
+    return Bounds(np.minimum(low, bounds.low), np.maximum(high, bounds.high))
 
 
 def _parameter(arg: Any) -> Any:

@@ -94,13 +94,18 @@ def test_indices_are_32_bits_where_they_fit(dialect):
 
 
 def test_opencl_computes_in_vectors():
-    assert re.search(r"vstore8\(vload8\(0, &prices\[.*\]\) \* 2.0f, 0, &doubled", source(doubling(1024, 8), OPENCL))
+    assert re.search(
+        r"float8\w* \*\)&doubled.* = .*float8\w* \*\)&prices\[.*\] \* 2.0f", source(doubling(1024, 8), OPENCL)
+    )
 
 
 @pytest.mark.parametrize("size", [1024, 1001, te.var("n")], ids=str)
 @pytest.mark.parametrize(
     ("dialect", "load", "store"),
-    [(OPENCL, "vload4(0, &prices[", "vstore4("), (CUDA, "*(const float4 *)&prices[", "*(float4 *)&doubled[")],
+    [
+        (OPENCL, "const float4 *)&prices[", "float4 *)&doubled["),
+        (CUDA, "*(const float4 *)&prices[", "*(float4 *)&doubled["),
+    ],
     ids=["opencl", "cuda"],
 )
 def test_a_tail_does_not_cost_the_vector_accesses(dialect, load, store, size):
@@ -114,7 +119,7 @@ def test_the_interior_of_a_padded_stencil_is_read_in_vectors():
     s[B].compute_inline()
     s[C].parallel(C.op.axis[0])
     s[C].vectorize(s[C].split(C.op.axis[1], factor=4)[1])
-    assert source((s, [A, C]), OPENCL).count("vload4(0, &A[") >= 3
+    assert len(re.findall(r"(vload4\(0, |float4 \*\))&A\[", source((s, [A, C]), OPENCL))) >= 3
 
 
 def test_one_warp_reduces_with_shuffles_alone():

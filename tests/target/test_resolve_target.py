@@ -84,3 +84,45 @@ def test_an_opencl_gpu_is_described_by_its_driver():
 def test_gpus_come_first_and_the_old_pocl_last():
     old, new, gpu = reported(platform="OpenCL 3.0 PoCL 3.0"), reported(), reported(cl.device_type.GPU, "OpenCL 3.0")
     assert sorted([old, new, gpu], key=preference) == [gpu, new, old]
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "threads"),
+    [
+        ("Mali-T860", "mali", 256),
+        ("Mali-G76 r0p0", "bifrost", 384),
+        ("QUALCOMM Adreno(TM) 650", "adreno", 512),
+        ("Intel(R) UHD Graphics 630", "intel_graphics", 256),
+        ("gfx1030", "opencl", 512),
+    ],
+)
+def test_a_detected_gpu_has_its_familys_limits_and_its_own_features(name, family, threads):
+    made = describe(reported(cl.device_type.GPU, "OpenCL 3.0", name=name)).target
+    assert (made.keys[0], made.max_num_threads, made._capabilities.has_float64) == (family, threads, True)
+
+
+@pytest.mark.parametrize(("extensions", "call"), [("", None), ("base", "atom_cmpxchg"), ("base extended", "atom_max")])
+def test_wide_atomics_follow_the_extensions(extensions, call):
+    listed = " ".join(f"cl_khr_int64_{name}_atomics" for name in extensions.split())
+    made = describe(reported(cl.device_type.GPU, "OpenCL 3.0", extensions=listed)).target
+
+    def largest(ins, outs):
+        ib = kg.tir.ir_builder.create()
+        ib.atomic_max(ib.buffer_ptr(outs[0]), 0, ib.buffer_ptr(ins[0])[0])
+        return ib.get()
+
+    A = kg.te.placeholder((1,), "int64")
+    B = kg.te.extern((1,), [A], largest, dtype="int64")
+    if call is None:
+        with pytest.raises(kg.CompileError, match="atomic operations on int64"):
+            kg.build(kg.te.create_schedule(B.op), [A, B], made)
+    else:
+        source = kg.build(kg.te.create_schedule(B.op), [A, B], made).get_source()
+        assert call in source and ("extended" in source) == ("extended" in extensions)
+
+
+def test_an_embedded_gpu_that_flushes_subnormals_converts_halves_by_their_bits():
+    for config in (0, cl.device_fp_config.DENORM):
+        made = describe(reported(cl.device_type.GPU, "", profile="EMBEDDED_PROFILE", single_fp_config=config)).target
+        assert made.attrs["supports_subnormals"] == made._capabilities.has_half_conversions == bool(config)
+        assert not made._capabilities.has_int64
