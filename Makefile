@@ -1,8 +1,11 @@
-# Each goal makes the environment that it needs. None needs root.
+# Each goal but gpu-check makes the environment that it needs. None needs root.
 PYTHON ?= python3
 VENV ?= .venv
 # Set it to nothing to use only the OpenCL drivers that the system has.
 OPENCL_EXTRA ?= pocl
+KIT ?= build/gpu-kit
+KIT_PYTHON ?= python3.12
+REPORT ?= build/gpu-check
 
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
@@ -10,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS = --numprocesses auto --maxprocesses 8
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: environment demo test slow-test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance gpu-check
+.PHONY: environment demo test slow-test fuzz lint docs docs-test bench cuda-test rocm-metal-test oclgrind-test vulkan-test opengl-test tune-test onnx-test onnx-conformance intel-test clang-test gpu-kit gpu-check
 .NOTPARALLEL:
 
 demo: $(call extras,$(OPENCL_EXTRA) bench)
@@ -61,6 +64,18 @@ oclgrind-test: $(call extras,test)
 		$(PYTEST) $(WORKERS) --target opencl --with oclgrind tests/conformance tests/test_oclgrind.py \
 		tests/properties/test_checks_bite.py::test_oclgrind_fails
 
+# On Intel's OpenCL for x86-64 processors, which is kept apart, so that no other goal finds it.
+INTEL = $(abspath $(VENV))/intel
+ON_INTEL = OCL_ICD_VENDORS="$(INTEL)/vendors" LD_LIBRARY_PATH="$(INTEL)/lib"
+intel-test: $(call extras,test) $(VENV)/.intel
+	$(ON_INTEL) $(BIN)/python -c 'import kernelgen as kg; \
+		assert "Intel" in (name := kg.nd.empty(1, device="opencl").to_pyopencl().queue.device.platform.name), name'
+	$(ON_INTEL) $(PYTEST) $(WORKERS) --target opencl -m on_target tests/conformance
+
+# Where clang has no OpenMP, as on Debian without libomp-dev, this also runs kernelgen's own threads.
+clang-test: $(call extras,test)
+	CC=clang $(PYTEST) $(WORKERS) --target c tests/conformance tests/runtime/test_host.py
+
 tune-test: $(call extras,test dask)
 	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py tests/cli
 
@@ -84,14 +99,13 @@ onnx-test: $(call extras,$(OPENCL_EXTRA) test models)
 onnx-conformance: $(call extras,test)
 	$(BIN)/python -m tests.onnx.conformance
 
-# Needs an NVIDIA GPU and the CUDA toolkit.
-gpu-check: $(call extras,torch test nvrtc sass cuda)
-	$(PYTEST) --target cuda --with nvrtc --with nvcc --with torch -m "on_target or needs"
-	for tool in memcheck racecheck initcheck synccheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(PYTEST) --target cuda -m "on_target and not large" tests/conformance || exit; \
-	done
-	$(BIN)/python -m benchmarks --target cuda --peers torch
+# Needs g++, and the Python of the GPU machine. pyenv runs that only when told its version.
+gpu-kit:
+	PYENV_VERSION=$(KIT_PYTHON:python%=%) tests/gpu/make_kit.sh "$(KIT_PYTHON)" "$(KIT)"
+
+# Installs nothing: it uses the machine's Python, and the kit. For example CHECK="speed sweep" REPORT=results.
+gpu-check:
+	$(PYTHON) -m tests.gpu --kit "$(KIT)" --report "$(REPORT)" $(CHECK)
 
 # For example EXTRAS="test docs". One call of pip is quicker than one for each goal.
 environment: | $(BIN)/python
@@ -105,6 +119,14 @@ $(VENV)/.extra-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(VENV)/.pycuda-without-driver: | $(call extras,nvrtc)
+# The driver's own .icd names a wrong folder.
+$(VENV)/.intel: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-installed --prefix "$(INTEL)" \
+		'intel-opencl-rt==2026.*' 'intel-cmplr-lib-rt==2026.*' 'tbb==2023.*'
+	mkdir -p "$(INTEL)/vendors"
+	echo "$(INTEL)/lib/libintelocl.so" >"$(INTEL)/vendors/intel.icd"
+	touch $@
+
+$(VENV)/.pycuda-without-driver: | $(BIN)/python
 	tests/cuda_double/install_pycuda.sh $(BIN)/python
 	touch $@

@@ -104,6 +104,7 @@ def sweep_row(name: str, target_name: str, path: Path, deadline: float, most: in
     workload, device, clock = WORKLOADS[name], kg.device(target_name), clock_for(target_name)
     if clock is None:
         raise BenchmarkError(f"the sweep needs a GPU with CUDA or OpenCL, and {target_name} is not one")
+    device.sync()  # starts the driver, before any row is timed
     target, arrays = kg.target.Target.from_device(device), workload.arrays()
     expected = workload.reference(arrays[:-1])
     about = {"format": FORMAT, "row": name, "device": device.device_name, "target": str(target)}
