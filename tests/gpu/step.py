@@ -25,6 +25,8 @@ def worst(statuses):
 
 
 def last_words(job):
+    if job.code is None:
+        return f"It was ended after {job.seconds:.0f} s." if job.seconds else "There was no time to start it."
     return "\n".join(job.output.strip().splitlines()[-6:])[-1500:]
 
 
@@ -101,10 +103,10 @@ class Step:
         kept = dict(sorted(failures.items())[:MOST_FAILURES])
         self.record(name, status, "\n".join([summary, *details]).strip(), **counts, failures=kept)
 
-    def harness(self, name, target, rows, peers, share=1, environment=None):
+    def harness(self, name, target, rows, peers, rounds=9, share=1, environment=None):
         """A row that ends its process, as a fault does, is recorded, and another process takes the rest."""
         file, end = self.new_file(), self.seconds_left * (1 - share)
-        rounds, waiting, failures, results = 1 if self.options.double else 9, list(rows), {}, {}
+        rounds, waiting, failures, results = 1 if self.options.double else rounds, list(rows), {}, {}
         while waiting:
             job = self.python(
                 *("benchmarks", *waiting, f"--target={target}", f"--peers={','.join(peers)}", f"--rounds={rounds}"),

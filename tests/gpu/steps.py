@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 
 from tests.gpu.kernels import KERNELS, PLANTED
-from tests.gpu.step import FAILED, OUT_OF_TIME, SKIPPED, WORKERS, last_words, read_lines, status_of, worst
+from tests.gpu.step import FAILED, SKIPPED, WORKERS, last_words, read_lines, status_of, worst
 
 ROWS = ["matmul-4096", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain", "attention-batch"]
 SMALL_ROWS = [f"small-{row}" for row in ("matmul", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain")]
@@ -84,7 +84,7 @@ def sanitizer(step):
     for tool in tools:
         own = {name: jobs[tool, name] for name in KERNELS}
         statuses = {name: status_of(job) for name, job in own.items()}
-        reasons = [f"{name}: {last_words(job) or OUT_OF_TIME}" for name, job in own.items() if job.code != 0]
+        reasons = [f"{name}: {last_words(job)}" for name, job in own.items() if job.code != 0]
         step.record(tool, worst(statuses.values()), "\n".join(reasons), kernels=statuses)
 
 
@@ -122,7 +122,7 @@ def drivers(step):
     rows = ["small-softmax"] if is_small else ["matmul-2048", "softmax", "sum-all", "chain"]
     for done, target in enumerate(present):
         left, few = len(present) - done, ["-k", "tail_guard"] if is_small else []
-        step.harness(f"{target}: the harness", target, rows, [], share=0.3 / left, environment=settings)
+        step.harness(f"{target}: the harness", target, rows, [], rounds=3, share=0.3 / left, environment=settings)
         tests = "tests/conformance", "-m", "on_target", *few
         step.pytest(f"{target}: the conformance suite", target, *tests, share=1 / left, environment=settings)
 
@@ -138,4 +138,4 @@ def sweep(step):
 
 
 # Each one's share of the time. What it leaves over goes to those after it.
-STEPS = {speed: 32, conformance: 24, libraries: 12, sanitizer: 8, drivers: 15, sweep: 9}
+STEPS = {speed: 40, conformance: 22, libraries: 11, sanitizer: 8, drivers: 12, sweep: 7}
