@@ -152,7 +152,7 @@ class PyTorch:
         for spelling in workload.spelled_for(self.name):
             function, sets = self.function(spelling), _sets_of(arrays, self.clock, self.tensor)
             call, output = in_rotation([partial(function, *tensors) for tensors in sets]), sets[0][-1]
-            result = call()
+            result: Any = call()
             allocates = result is not None and result is not output
             read = partial((result if allocates else output).numpy, force=True)
             yield Prepared(call, self.wait, read, "allocates" if allocates else "", (), self.clock, len(sets))

@@ -12,6 +12,7 @@ import numpy as np
 import kernelgen as kg
 from benchmarks import timing
 from benchmarks.schedules import is_cpu
+from kernelgen._runtime.device import Device
 from kernelgen._runtime.timing import cache_bytes, seconds_on
 
 Call = Callable[[], object]
@@ -34,7 +35,7 @@ def in_rotation(calls: Sequence[Call]) -> Call:
 class DeviceClock:
     """For work on the device's own queue, which on CUDA is PyTorch's default stream too."""
 
-    def __init__(self, device: kg.Device) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
 
     def sets_for(self, nbytes: int) -> int:

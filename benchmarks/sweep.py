@@ -70,7 +70,7 @@ class Candidate:
         self.made: dict[str, Decision] = decisions.made
         self.taken = {name: decision.taken for name, decision in self.made.items()}
         # What the model was asked about each tile and number of pieces, and its answer, from the best down.
-        asked = [(*call.args[1:], tilings.cycles(*call.args)) for call in model.call_args_list]
+        asked: list[Any] = [(*call.args[1:], tilings.cycles(*call.args)) for call in model.call_args_list]
         self.modelled = sorted(asked, key=lambda each: each[-1])
 
     def model(self) -> Record | None:
@@ -80,7 +80,7 @@ class Candidate:
                 return {"problem": asdict(problem), "tiling": asdict(tiling), "pieces": pieces, "cycles": cycles}
         return None
 
-    def others(self) -> Iterator[dict[str, Value]]:
+    def others(self) -> Iterator[Mapping[str, Value]]:
         """In order of worth, since time may run out: what a search is offered, every tile, and every pair."""
         for name, decision in self.made.items():
             yield from ({name: option} for option in decision.options if option != decision.taken)

@@ -4,6 +4,7 @@ Each rule for GPUs is among them. Most sizes are odd, since that is where an acc
 """
 
 import sys
+from dataclasses import replace
 
 import kernelgen as kg
 from benchmarks.compare import check
@@ -18,6 +19,9 @@ KERNELS = {
     for workload in (
         half_matmul("tensor-cores", 192),
         half_matmul("tensor-cores-odd", 101),
+        # These two get the largest tiles, and are too much for the double.
+        replace(matmul("tensor-cores-large", 2048, 2048, 512), dtype="float16"),
+        matmul("matmul-large", 2040, 2044, 252),
         matmul("matmul", 131, 70, 99),
         matmul("matmul-in-pieces", 24, 20, 4100),
         convolution("convolution", 9, 20, size=15, window=3, stride=2),

@@ -17,7 +17,7 @@ import kernelgen as kg
 def pytest_addoption(parser):
     parser.addoption("--outcomes", required=True, help="append a line of JSON for each outcome to this file")
     parser.addoption("--patience", type=float, default=60, help="end a worker whose test takes more seconds than this")
-    parser.addoption("--operators-on", help="the target of those operators' tests that name none")
+    parser.addoption("--operators-on", help="run all of tests/ops on this target, and of the rest only on_target")
 
 
 def pytest_configure(config):
@@ -25,6 +25,11 @@ def pytest_configure(config):
         importlib.import_module("tests.ops.checking").DEFAULT_TARGET = target
     is_worker = hasattr(config, "workerinput")
     config.pluginmanager.register(Containment(config) if is_worker else Recorder(config.getoption("outcomes")))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("operators_on"):
+        items[:] = [item for item in items if item.get_closest_marker("on_target") or item.path.parent.name == "ops"]
 
 
 class Recorder:

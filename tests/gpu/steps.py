@@ -62,7 +62,8 @@ def sanitizer(step):
     folders = [step.environment["PATH"], os.path.join(step.environment.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
     if not (program := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))):
         step.record("compute-sanitizer", SKIPPED, "it is not installed")
-        step.record_job("The same kernels, unwatched", *step.run_all([[*kernels, *KERNELS]]))
+        names = [name for name in KERNELS if not (step.options.double and name.endswith("large"))]
+        step.record_job("The same kernels, unwatched", *step.run_all([[*kernels, *names]]))
         return
 
     def watched(tool, name):
