@@ -82,6 +82,8 @@ class Plan:
     marks: dict[Axis, Mark] = field(default_factory=dict)
     # Axes that once were leaves, and the primitive that replaced each.
     retired: dict[Axis, Origin] = field(default_factory=dict)
+    # A fusion of data and reduction loops stays serial, so it only stands for those loops, which keep their order.
+    mixed: dict[Axis, tuple[Axis, ...]] = field(default_factory=dict)
 
     attachment: Attachment | None = None
     inlined_by: Origin | None = None
@@ -153,6 +155,11 @@ class Plan:
             )
         return self.definition
 
+    def unmixed(self, value: object) -> list[object]:
+        """The loops that a primitive's argument stands for."""
+        axis = axis_of(value)
+        return [loop.public for loop in self.mixed[axis]] if axis and axis in self.mixed else [value]
+
     def leaf(self, value: object, origin: Origin) -> Axis:
         """The loop that a primitive's argument names."""
         if not self.leaves:
@@ -160,6 +167,10 @@ class Plan:
         axis = axis_of(value)
         if axis in self.leaves:
             return axis
+        if axis in self.mixed:
+            reduced = next(loop.name for loop in self.mixed[axis] if loop.is_reduction)
+            rule = f"{axis.name} holds both data axes and the reduction axis {reduced}, so it can only run in order."
+            raise refuse(origin, rule, "Fuse data axes only with data axes, and reduction axes with reduction axes.")
         if axis is None or axis.kind == "thread":
             rule = f"{value!r} is not an axis of a stage."
         elif axis in self.retired:

@@ -94,7 +94,9 @@ class Stage:
         if (factor is None) == (nparts is None):
             raise refuse(origin, "A split needs exactly one of factor= and nparts=.")
         size = _positive_size(nparts if factor is None else factor, origin)
-        outer, inner = self._split(self._plan.leaf(parent, origin), size, nparts is None, origin)
+        axis = axis_of(parent)
+        axis = axis if axis and axis in self._plan.mixed else self._plan.leaf(parent, origin)
+        outer, inner = self._split(axis, size, nparts is None, origin)
         return outer.public, inner.public
 
     @recorded
@@ -108,7 +110,7 @@ class Stage:
         ```
         """
         origin, plan = self._call("fuse", *axes), self._plan
-        parents = sorted(self._distinct_leaves(axes, origin), key=plan.leaves.index)
+        parents = sorted(self._distinct_leaves(self._unmixed(axes), origin), key=plan.leaves.index)
         if len(parents) == 1:
             return parents[0].public
         spanned = plan.leaves[plan.leaves.index(parents[0]) :][: len(parents)] if parents else []
@@ -116,19 +118,20 @@ class Stage:
             raise refuse(
                 origin, f"Only adjacent loops can be fused, and {between[0]} lies between these.", "Use reorder first."
             )
-        if len({axis.kind for axis in parents}) > 1:
-            reduced = next(axis.name for axis in parents if axis.is_reduction)
-            raise refuse(origin, f"{reduced} is a reduction axis, so it can be fused only with other reduction axes.")
         name = ".".join([*(axis.name for axis in parents), "fused"])
         fused = _derived_axis(name, parents, make.product(axis.extent for axis in parents))
-        self._relate(Fuse(tuple(parents), (fused,)), origin)
+        if len({axis.kind for axis in parents}) > 1:
+            self._check_replaceable(parents, 0, origin)
+            plan.mixed[fused] = tuple(parents)
+        else:
+            self._relate(Fuse(tuple(parents), (fused,)), origin)
         return fused.public
 
     @recorded
     def reorder(self, *axes: IterVar) -> None:
         """Puts some loops in the given order, in the places that they held."""
         origin = self._call("reorder", *axes)
-        chosen = self._distinct_leaves(axes, origin)
+        chosen = self._distinct_leaves(self._unmixed(axes), origin)
         if chosen != sorted(chosen, key=self._plan.leaves.index):
             self._keep_steps_in_order(chosen[0], origin)
         order = iter(chosen)
@@ -213,7 +216,8 @@ class Stage:
                 f"{self._plan.name} cannot be computed inside its own loops.",
                 "Use a loop of a stage that reads it.",
             )
-        self._plan.attachment = Attachment(parent._plan, parent._plan.leaf(scope, origin), origin)
+        loop = parent._plan.leaf(parent._plan.unmixed(scope)[-1], origin)
+        self._plan.attachment = Attachment(parent._plan, loop, origin)
         self._plan.inlined_by = None
 
     @recorded
@@ -272,7 +276,8 @@ class Stage:
         "tensor_core" runs a reduction loop on matrix instructions.
         """
         origin = self._call("pragma", var, pragma_type)
-        axis, name = self._plan.leaf(var, origin), str(pragma_type).strip().lower().removeprefix("pragma_")
+        axis = self._plan.leaf(self._plan.unmixed(var)[0], origin)
+        name = str(pragma_type).strip().lower().removeprefix("pragma_")
         if name in _REFUSED_PRAGMAS:
             raise refuse(origin, _REFUSED_PRAGMAS[name])
         if name not in _PRAGMAS:
@@ -348,11 +353,22 @@ class Stage:
             raise refuse(origin, f"{repeated[0].name} is given twice.")
         return axes
 
+    def _unmixed(self, values: Sequence[object]) -> list[object]:
+        """The parts of a mixed loop stand for the same loops, which are given once."""
+        loops: list[object] = []
+        for value in values:
+            is_mixed, named = axis_of(value) in self._plan.mixed, set(map(axis_of, loops))
+            loops += [loop for loop in self._plan.unmixed(value) if not (is_mixed and axis_of(loop) in named)]
+        return loops
+
     def _split(self, axis: Axis, size: Expr, sizes_inner: bool, origin: Origin) -> tuple[Axis, Axis]:
         outer_extent, inner_extent = split_extents(axis.extent, size, sizes_inner)
         outer = _derived_axis(f"{axis.name}.outer", [axis], outer_extent)
         inner = _derived_axis(f"{axis.name}.inner", [axis], inner_extent)
-        self._relate(Split((axis,), (outer, inner), size, sizes_inner), origin)
+        if axis in self._plan.mixed:
+            self._plan.mixed |= dict.fromkeys((outer, inner), self._plan.mixed[axis])
+        else:
+            self._relate(Split((axis,), (outer, inner), size, sizes_inner), origin)
         return outer, inner
 
     def _check_replaceable(self, axes: Sequence[Axis], added_loops: int, origin: Origin) -> None:
@@ -386,6 +402,9 @@ class Stage:
 
     def _hint(self, primitive: str, kind: Literal["unrolled", "vectorized", "parallel"], value: object) -> None:
         origin = self._call(primitive, value)
+        if kind == "unrolled" and axis_of(value) in self._plan.mixed:
+            origin.warn("This has no effect, because the loop fuses data and reduction axes.", "Unroll one of those.")
+            return
         axis = self._plan.leaf(value, origin)
         if kind != "unrolled":
             self._keep_steps_in_order(axis, origin)

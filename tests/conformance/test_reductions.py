@@ -178,3 +178,20 @@ def test_rfactor_into_vector_lanes(target, size):
     s[partials].reorder(*partials.op.reduce_axis, partials.op.axis[1])
     s[partials].vectorize(partials.op.axis[1])
     check(target)
+
+
+@pytest.mark.parametrize("is_reshaped", [False, True])
+def test_a_data_axis_fused_with_a_reduction_axis_runs_in_order(target, is_reshaped):
+    a = sample((3, 5, 7))
+    A, k = like(a), te.reduce_axis((0, 7), name="k")
+    B = te.compute((3, 5), lambda i, j: te.sum(A[i, j, k], axis=k), name="B")
+    s = te.create_schedule(B.op)
+    cache = s.cache_read(A, "local", [B])
+    fused = s[B].fuse(B.op.axis[1], k)
+    if is_reshaped:
+        outer, inner = s[B].split(fused, factor=4)
+        s[B].reorder(outer, inner, B.op.axis[0])
+        fused = s[B].fuse(inner, B.op.axis[0])
+    s[cache].compute_at(s[B], fused)
+    check(target, s, {A: a, B: a.sum(2)})
+    assert ".fuse(" in s.as_python()

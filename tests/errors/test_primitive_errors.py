@@ -160,8 +160,10 @@ def test_fusing_loops_that_are_apart():
 
 def test_fusing_a_reduction_axis_with_another_kind():
     s, _, _, C, k = matmul()
-    with refused("s[C].fuse(j, k)", "k is a reduction axis, so it can be fused only with other reduction axes."):
-        s[C].fuse(C.op.axis[1], k)  # blamed
+    fused = s[C].fuse(C.op.axis[1], k)
+    rule = "j.k.fused holds both data axes and the reduction axis k, so it can only run in order."
+    with refused("s[C].parallel(j.k.fused)", rule, "Fuse data axes only with data axes, ..."):
+        s[C].parallel(fused)  # blamed
 
 
 def test_an_axis_given_twice():
