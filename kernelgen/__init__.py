@@ -1,7 +1,12 @@
 """A kernel generator. `import kernelgen as kg` also gives its modules, such as `kg.te`, `kg.ops` and `kg.graph`."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+# In a clone that has no links, `backends` and `templates` lie only beside this package.
+if not os.path.isdir(os.path.join(__path__[0], "backends")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 from kernelgen import nd, runtime, target, te, tir
 from kernelgen._build import Lowered, build, lower

@@ -95,3 +95,15 @@ for target in ("opencl", "cuda"):
     assert output.startswith(str(wheel))
     assert "get_local_id" in output
     assert "__global__" in output
+
+
+def test_a_clone_without_links_runs_from_its_root(tmp_path):
+    for folder in INSTALLED_AS:
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    for link in (tmp_path / "kernelgen/backends", tmp_path / "kernelgen/templates"):
+        link.unlink(missing_ok=True)
+        link.write_text(f"../{link.name}")  # as git does
+    script = "import sys, numpy, kernelgen as kg; print(kg.jit(lambda x: x + 1, 'c')(numpy.ones(1)))\n"
+    script += "print(*(sys.modules[f'kernelgen.{name}'].__file__ for name in ('backends', 'templates')))"
+    result, *files = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+    assert (result, [Path(file).parents[1] for file in files]) == ("[2.]", [tmp_path] * 2)

@@ -57,7 +57,7 @@ def _open(contents: bytes | memoryview) -> ctypes.CDLL:
             with tempfile.TemporaryDirectory(prefix="kernelgen-", dir=folder, ignore_cleanup_errors=True) as private:
                 path = Path(private, f"{os.urandom(8).hex()}.so")
                 path.write_bytes(contents)
-                return ctypes.CDLL(str(path))
+                return ctypes.CDLL(str(path), winmode=0)  # Windows then finds the compiler's libraries on PATH
         except OSError as error:
             failures.append(error)
     raise CompileError(f"The compiled kernels could not be loaded: {failures[0]}")
