@@ -10,13 +10,14 @@ from kernelgen._codegen import pipeline
 from kernelgen._codegen.limits import check_barriers
 from kernelgen._dtype import INT32, INT64, DType
 from kernelgen._emit.source import emit
+from kernelgen._fitting import within_driver_limits
 from kernelgen._ir.artifact import MAX_NARROW_INDEX, Artifact, Variant
 from kernelgen._ir.expr import int_value
 from kernelgen._ir.printer import format_program
 from kernelgen._ir.program import Program
 from kernelgen._lower.pipeline import lower as lower_schedule
 from kernelgen._origin import Origin, user_origin
-from kernelgen._runtime.device import Device
+from kernelgen._runtime.device import Device, device
 from kernelgen._runtime.module import Module
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
@@ -116,11 +117,22 @@ def build(
         )
     resolved = resolve_target(target, target_host)
 
-    def artifact(program: Program, scheduled: Scheduled | None) -> Artifact:
+    def artifact(program: Program, scheduled: Scheduled | None, limits: Target = resolved) -> Artifact:
         recipe = Recipe(lambda: program, scheduled, check_indices)
-        return replace(_generate(program, resolved, check_indices), recipe=recipe)
+        return replace(_generate(program, limits, check_indices), recipe=recipe)
 
-    return Module(list(map(artifact, programs, schedules)), resolved)
+    def fitted(program: Program, scheduled: Scheduled | None) -> Artifact:
+        if not scheduled or not (remake := scheduled.schedule()._remaker(scheduled.steps)):
+            return artifact(program, scheduled)
+
+        def again(smaller: Target) -> Artifact:
+            lowered = _lowered(remake(smaller), scheduled.args, program.name, scheduled.binds, scheduled.origin)
+            return artifact(*lowered._scheduled.popitem(), smaller)
+
+        on = target if isinstance(target, Device) else device(resolved)
+        return within_driver_limits(artifact(program, scheduled), again, lambda built: built, resolved, on)
+
+    return Module(list(map(fitted, programs, schedules)), resolved)
 
 
 def _lowered(schedule: Any, args: Any, name: object, binds: Any, origin: Origin) -> Lowered:

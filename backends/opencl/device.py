@@ -16,7 +16,7 @@ from pyopencl._cl import _Program
 from kernelgen._ir.expr import Var
 from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendKernel, CurrentQueue, Extents, HostBytes
+from kernelgen._runtime.backend import BackendKernel, CurrentQueue, Extents, HostBytes, KernelLimits
 from kernelgen._runtime.cache import DiskEntry
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.host_memory import address_of
@@ -24,6 +24,7 @@ from kernelgen._runtime.scalars import carrier
 from kernelgen._runtime.sharing import SharingDevice, in_context
 from kernelgen._target.target import Target
 from kernelgen.backends.opencl.info import describe, miscompiles_barriers, pocl_version, preference
+from kernelgen.backends.opencl.memory import Pool, keep_from_pool
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES, on_roomy_stack, roomy_threads, worker_stack_bytes
 from kernelgen.errors import CompileError, DeviceError
 
@@ -97,13 +98,18 @@ class OpenCLDevice(SharingDevice):
     def _context(self) -> cl.Context:
         return self.queue.context
 
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        with self._reporting():
+            return Pool(self._context, self.queue)
+
     def allocate(self, nbytes: int) -> cl.Buffer:
         if nbytes > self._largest_buffer:
             raise DeviceError(f"Its largest buffer has {self._largest_buffer:,} bytes.")
-        try:
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-        except cl.Error as error:
-            raise self._failure(error) from None
+        return self._pool.allocate(nbytes, is_for_own_queue=self.current.queue is None)
+
+    def lend(self, memory: cl.Buffer) -> None:
+        keep_from_pool(memory)
 
     def write(self, memory: cl.Buffer, source: HostBytes) -> None:
         self._wait(cl.enqueue_copy, self._named(self.current.queue), memory, source)
@@ -206,7 +212,13 @@ class OpenCLDevice(SharingDevice):
                 dtypes.append(None)
             # With the types known, pyopencl packs scalars several times faster.
             handle.set_scalar_arg_dtypes(dtypes)
-        return OpenCLKernel(self.queue, self.current, handle)
+            threads, shared_bytes = (
+                handle.get_work_group_info(query, self.handle)
+                for query in (cl.kernel_work_group_info.WORK_GROUP_SIZE, cl.kernel_work_group_info.LOCAL_MEM_SIZE)
+            )
+        loaded = OpenCLKernel(self.queue, self.current, handle)
+        loaded.limits = KernelLimits(threads, self.handle.local_mem_size - shared_bytes)
+        return loaded
 
     def _build(self, program: _Program, options: str) -> _Program:
         try:

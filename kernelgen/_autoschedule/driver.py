@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -58,6 +59,8 @@ def schedule_automatically(
             _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(t._buffer for t in constants))
 
     resolved._run_in_force(run)
+    again = functools.partial(schedule_automatically, s.outputs, typical=typical, constants=constants)
+    s._rules = len(s._trace.steps), again
     return s
 
 

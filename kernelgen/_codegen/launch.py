@@ -15,9 +15,9 @@ from kernelgen._arith.simplify import guarded, simplify
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, Var, int_value
-from kernelgen._ir.program import GRID_TAGS, Kernel, LaunchAxis
+from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, LaunchAxis
 from kernelgen._ir.stmt import PARALLEL_KINDS, Body, For, Stmt
-from kernelgen._ir.walk import map_statements, statements, substitute_in, written_buffers
+from kernelgen._ir.walk import allocations, map_statements, statements, substitute_in, synchronizes, written_buffers
 from kernelgen._target.capabilities import Capabilities
 
 
@@ -75,6 +75,26 @@ def _free_tag(kernel: Kernel, blocks: Expr, capabilities: Capabilities) -> str |
     taken, count = {axis.tag for axis in kernel.axes}, int_value(blocks) or 0
     fitting = (tag for tag, limit in zip(GRID_TAGS, capabilities.max_grid, strict=True) if count <= limit)
     return next((tag for tag in fitting if tag not in taken), None)
+
+
+def narrow_blocks(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    """Operators' imperative kernels are written before the target is known. Their threads need not share a block."""
+    axes, most = {axis.tag: axis for axis in kernel.axes}, capabilities.max_threads_per_block
+    if not kernel.is_imperative or axes.keys() != {GRID_TAGS[0], BLOCK_TAGS[0]}:
+        return kernel
+    block, thread = axes[GRID_TAGS[0]], axes[BLOCK_TAGS[0]]
+    count = int_value(thread.extent) or 0
+    if count <= most or synchronizes(kernel.body) or any(a.buffer.scope == "shared" for a in allocations(kernel.body)):
+        return kernel
+    threads = next(divisor for divisor in range(most, 0, -1) if count % divisor == 0)
+    parts, new_block, new_thread = make.index(count // threads), Var("block", INDEX), Var("thread", INDEX)
+    old_block, part = make.unflatten(new_block, [block.extent, parts])
+    values = {block.var: old_block, thread.var: make.flatten([part, new_thread], [parts, make.index(threads)])}
+    narrowed = (
+        replace(block, var=new_block, extent=make.op("mul", block.extent, parts)),
+        replace(thread, var=new_thread, extent=make.index(threads)),
+    )
+    return replace(kernel, axes=narrowed, body=substitute_in(kernel.body, values))
 
 
 def warn_if_serial(kernel: Kernel, capabilities: Capabilities) -> None:

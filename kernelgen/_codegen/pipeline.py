@@ -17,7 +17,7 @@ from kernelgen._codegen.atomics import expand_atomics
 from kernelgen._codegen.edges import has_register_tile
 from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
-from kernelgen._codegen.launch import spread_parallel_loops, warn_if_serial
+from kernelgen._codegen.launch import narrow_blocks, spread_parallel_loops, warn_if_serial
 from kernelgen._codegen.masks import Masks
 from kernelgen._codegen.panels import prefetch_panels
 from kernelgen._codegen.partition import partition
@@ -51,6 +51,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
             if not (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
                 kernel, _ = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
             kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
+            kernel = after("narrow blocks", narrow_blocks(kernel, capabilities))
             kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
             warn_if_serial(kernel, capabilities)
             if not capabilities.has_barriers and synchronizes(kernel.body):

@@ -72,7 +72,7 @@ def launches(program: Program, finished: Sequence[Kernel], capabilities: Capabil
             own = {var: known[var.name] for var in variables(*(s.stop for s in loops)) if var.name in known}
             shown = "; ".join(dict.fromkeys(f"{loop.var.name} < {_amount(loop.stop, own)}" for loop in loops))
             facts = {"Launch": "One call on the host"} | ({"Parallel loops": shown or "None"} if finished else {})
-            facts["Stack of a thread"] = _allocated(kernel, "", values)
+            facts["Local memory of a thread"] = _allocated(kernel, "", values)
         passed = [binding.source.name for binding in kernel.bindings if isinstance(binding.source, Buffer)]
         rows.append(Launch(kernel.name, str(kernel.origin), facts | {"Arrays": ", ".join(passed) or "None"}))
     return rows

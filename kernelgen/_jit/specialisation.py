@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen._cached_build import CachedBuild
+from kernelgen._fitting import within_driver_limits
+from kernelgen._ir.artifact import Artifact
 from kernelgen._ir.expr import Var, int_value
 from kernelgen._ir.walk import variables
 from kernelgen._jit import in_place
@@ -33,10 +35,10 @@ class Specialisation:
     def __init__(self, traced: Traced, scheduler: Callable[[Task], Schedule], target: Target, device: Device) -> None:
         self.target, self.device = target, device
         self.task = Task(traced.name, traced.outputs, traced.args, target, typical=typical_sizes(traced), place=device)
-        self.schedule = scheduler(self.task)
-        if not isinstance(self.schedule, Schedule):
+        self._chosen = scheduler(self.task)
+        if not isinstance(self._chosen, Schedule):
             raise ScheduleError(
-                user_origin(traced.name).explain(f"schedule= must return a schedule, not {self.schedule!r}.")
+                user_origin(traced.name).explain(f"schedule= must return a schedule, not {self._chosen!r}.")
             )
         self._modules: dict[tuple[Pair, ...], Module] = {}
         self._is_safe: dict[Pair, bool] = {}
@@ -59,9 +61,22 @@ class Specialisation:
                 return False
         return True
 
+    @property
+    def schedule(self) -> Schedule:
+        return self._build.made_schedule() if self._chosen._remaker() else self._chosen
+
     @functools.cached_property
     def _build(self) -> CachedBuild:
-        return CachedBuild(self.schedule, self.task.args, self.target, self.task.name)
+        def build(schedule: Schedule, target: Target) -> CachedBuild:
+            return CachedBuild(schedule, self.task.args, target, self.task.name)
+
+        def plain(built: CachedBuild) -> Artifact:
+            return built.module(repr(()))._artifacts[0]
+
+        first, remake = build(self._chosen, self.target), self._chosen._remaker()
+        if remake is None:
+            return first
+        return within_driver_limits(first, lambda less: build(remake(less), less), plain, self.target, self.device)
 
     def _prove(self, pair: Pair) -> tuple[Any, ...]:
         return (in_place.is_safe(self._build.program, *pair),)

@@ -45,8 +45,19 @@ class DeviceInfo:
     cache_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class KernelLimits:
+    """What a driver allows one compiled kernel, which may be less than it allows any."""
+
+    threads: int
+    # What its own arrays and the driver's leave of the shared memory. Negative if they do not fit.
+    spare_shared_bytes: int
+
+
 class BackendKernel(ABC):
     """A compiled kernel on one device."""
+
+    limits: KernelLimits | None = None
 
     @abstractmethod
     def launch(self, grid: Extents, block: Extents, args: Sequence[Memory | np.generic]) -> None:

@@ -11,12 +11,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kernelgen._dtype import Number
+from kernelgen._ir import make
 from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Scope, Var
-from kernelgen._ir.make import ZERO, broadcast
+from kernelgen._ir.expr import Scope, Var, int_value
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import Allocate, Barrier, Evaluate
 from kernelgen._ir.walk import allocations, expressions, postorder, statements
+from kernelgen._runtime.backend import BackendKernel, KernelLimits
 from kernelgen._runtime.device import Device
 from kernelgen._target.target import Target
 from kernelgen.errors import DeviceError
@@ -49,6 +50,40 @@ def check_launch(
             )
 
 
+def check_own_limits(
+    kernel: Kernel, limits: KernelLimits | None, threads: int, dynamic_bytes: int, device: Device
+) -> None:
+    if limits and threads > limits.threads:
+        rule = f"This needs {threads:,} threads per block, and {device} allows this kernel {limits.threads:,}."
+        remedy = f"Bind shorter loops to threads, or schedule it automatically with -max_num_threads={limits.threads}."
+    elif limits and (excess := dynamic_bytes - limits.spare_shared_bytes) > 0:
+        rule = f"As the driver of {device} compiled it, this needs {excess:,} bytes more shared memory than there is."
+        remedy = "Use smaller tiles."
+    else:
+        return
+    raise DeviceError(kernel.origin.explain(rule, remedy))
+
+
+def may_exceed_own_limits(kernel: Kernel) -> bool:
+    has_shared = any(allocation.buffer.scope == "shared" for allocation in allocations(kernel.body))
+    return has_shared or any(extent is not make.ONE for extent in kernel.block)
+
+
+def smaller_target(kernels: Mapping[Kernel, BackendKernel], target: Target) -> Target | None:
+    """One whose limits the kernels that are too large for the driver would have exceeded. None if all fit."""
+    threads, shared = [], []
+    for kernel, loaded in kernels.items():
+        dynamic_bytes = int_value(kernel.dynamic_shared_bytes) or 0
+        if loaded.limits and (int_value(make.product(kernel.block)) or 0) > loaded.limits.threads:
+            threads.append(loaded.limits.threads)
+        if loaded.limits and dynamic_bytes > (spare := loaded.limits.spare_shared_bytes):
+            shared.append(max(static_bytes(kernel, "shared", {}) + spare, 0))
+    options = {"max_num_threads": min(threads)} if threads else {}
+    if shared:
+        options |= dict.fromkeys(("max_shared_memory_per_block", "max_dynamic_shared_memory_per_block"), min(shared))
+    return Target(target._fields() | options) if options else None
+
+
 def static_bytes(kernel: Kernel, scope: Scope, values: Mapping[Var, Number]) -> int:
     return sum(
         buffer.dtype.itemsize * math.prod(int(evaluate(extent, values)) for extent in buffer.shape)
@@ -60,7 +95,7 @@ def static_bytes(kernel: Kernel, scope: Scope, values: Mapping[Var, Number]) -> 
 def outline(kernel: Kernel) -> Kernel:
     """The kernel, with only as much of a body as `check_launch` reads."""
     arrays = [Allocate(allocation.buffer, allocation.origin) for allocation in allocations(kernel.body)]
-    widest = Evaluate(broadcast(ZERO, _lanes(kernel)), kernel.origin)
+    widest = Evaluate(make.broadcast(make.ZERO, _lanes(kernel)), kernel.origin)
     return replace(kernel, body=(*arrays, *_barriers(kernel)[:1], widest))
 
 

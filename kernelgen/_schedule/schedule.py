@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen._arith.facts import Facts
@@ -33,6 +33,8 @@ class Schedule:
         self._stages: list[Stage] = []
         self._by_buffer: dict[Buffer | None, Stage] = {}
         self._trace = Trace()
+        # If rules made it: after how many steps they ended, and how to apply them for another target.
+        self._rules: tuple[int, Callable[[Any], Schedule]] | None = None
         ops = producers_first(outputs)
         needed = {
             definition: op._is_running(definition, timing)
@@ -52,6 +54,10 @@ class Schedule:
     def outputs(self) -> list[Operation]:
         """The operations that it was created for."""
         return list(self._outputs)
+
+    def _remaker(self, steps: int | None = None) -> Callable[[Any], Schedule] | None:
+        """None unless it is as rules left it, now or after so many steps."""
+        return self._rules[1] if self._rules and self._rules[0] == (steps or len(self._trace.steps)) else None
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         stage = self._by_buffer.get(_buffer_of(key))

@@ -115,7 +115,7 @@ _HOST = _GPU | {
     "max_grid_size": (2**63 - 1,) * 3,
     "max_parameter_bytes": 64 * KIB,
     "supports_atomic_min_max": False,
-    # Shared and local memory are both on a thread's stack.
+    # Shared and local memory are both a thread's own, and should stay in its core's cache.
     "max_shared_memory_per_block": 256 * KIB,
     "max_local_memory_per_thread": 256 * KIB,
     "max_local_memory_per_block": 256 * KIB,

@@ -10,11 +10,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelgen._autoschedule import dispatch
 from kernelgen._cached_build import CachedBuild
 from kernelgen._export.contents import target_fields
+from kernelgen._fitting import within_driver_limits
 from kernelgen._ir.program import Program
 from kernelgen._origin import automatic_calls
 from kernelgen._preparation import split_constant_work
@@ -61,6 +63,14 @@ class _Job:
             each_call = self.build.module(_EACH_CALL, lambda program: split_constant_work(program, constants)[1])
             has_once = len(each_call._artifacts[0].default.program.params) > len(task.args)
             return Compiled(each_call, self.build.module("once", once, host) if has_once else None)
+
+    def fitted(self, first: Compiled, host: Target) -> Compiled:
+        def again(smaller: Target) -> Compiled:
+            task = replace(self.task, target=smaller)
+            return _Job(task, self._identity, _chosen_schedule(task, None)).generate(host)
+
+        target = self.task.target
+        return within_driver_limits(first, again, lambda built: built.each_call._artifacts[0], target, device(target))
 
     def to_json(self, host: Target) -> str:
         task = self.task
@@ -114,7 +124,7 @@ def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress
             loading.append(pool.submit(_load, compiled[identity]))
         for future in progress.over(loading, "loading kernels"):
             future.result()
-    return compiled
+    return {identity: jobs[identity].fitted(first, host) for identity, first in compiled.items()}
 
 
 def _cores() -> int:
