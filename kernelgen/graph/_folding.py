@@ -71,13 +71,14 @@ def _is_worth_storing(node: Expr, replaced: int) -> bool:
 
 
 def _is_static(node: Expr) -> bool:
-    """A function may use a symbolic size that is in none of its types."""
+    """A function may use or check a symbolic size that is in none of its types."""
     if not isinstance(node, Call):
         return True
     if isinstance(node.op, Region):
         return False
     result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
-    return not host_variables(producers_first([tensor.op for tensor in leaves(result)]))
+    stages = producers_first([tensor.op for tensor in leaves(result)])
+    return not host_variables(stages) and not any(op._requirements for op in stages)
 
 
 def values_of(roots: Sequence[Expr]) -> list[Any]:

@@ -12,7 +12,7 @@ from kernelgen.graph._types import TensorType
 from kernelgen.graph._walk import postorder
 from kernelgen.ops import nn
 
-_PRODUCTS = (*CONVOLUTIONS, *TRANSPOSED, nn.dense, nn.attention, ops.matmul, ops.einsum, ops.tensordot)
+PRODUCTS = (*CONVOLUTIONS, *TRANSPOSED, nn.dense, nn.attention, ops.matmul, ops.einsum, ops.tensordot)
 # These move or choose values, so rounding before them gives the same as rounding after.
 _EXACT = (
     *(ops.reshape, ops.transpose, ops.swapaxes, ops.moveaxis, ops.matrix_transpose, ops.squeeze, ops.expand_dims),
@@ -39,7 +39,7 @@ def to_mixed_precision(root: Expr, dtype: str) -> Expr:
             new = node._with([(rounded if operand in chosen else done)[operand] for operand in node._operands])
             if chosen and node not in narrow:
                 assert isinstance(new, Call)
-                new = _summed_wide(new)
+                new = summed_wide(new)
         done[node] = new
     return done[root]
 
@@ -50,13 +50,13 @@ def _is_single(node: Expr) -> bool:
 
 def _narrowed(node: Expr, is_narrow: bool) -> Sequence[Expr]:
     """The operands that an expression takes in 16 bits."""
-    if not isinstance(node, Call) or not (is_narrow or (is_call(node, *_PRODUCTS) and _is_single(node))):
+    if not isinstance(node, Call) or not (is_narrow or (is_call(node, *PRODUCTS) and _is_single(node))):
         return []
     kept = [] if is_narrow else [node.attrs.get(name) for name in _KEPT_WIDE]
     return [arg for arg in node.args if _is_single(arg) and not any(arg is each for each in kept)]
 
 
-def _summed_wide(product: Call) -> Call:
+def summed_wide(product: Call) -> Call:
     if is_call(product, nn.attention):
         return call(ops.astype, product, "float32")
     if is_call(product, nn.depthwise_conv2d):

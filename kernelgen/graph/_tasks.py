@@ -15,6 +15,7 @@ from kernelgen._autoschedule.sizes import Sizes
 from kernelgen._dtype import INDEX
 from kernelgen._ir import make
 from kernelgen._ir.expr import Buffer
+from kernelgen._ir.expr import Expr as Extent
 from kernelgen._ir.expr import Var as Scalar
 from kernelgen._ir.program import Check, Program
 from kernelgen._ir.walk import loads, variables
@@ -138,12 +139,18 @@ def _opaque(result: Tensor, operands: list[Tensor], node: Call) -> Tensor:
     return stage
 
 
-def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
-    typical: dict[Scalar, int] = {}
-    for tensor in inputs:
-        for position, extent in enumerate(tensor._buffer.shape):
+def usual_sizes(shapes: Sequence[Sequence[Extent]]) -> dict[Scalar, int]:
+    """For the symbolic sizes in the shapes of a model's inputs."""
+    usual: dict[Scalar, int] = {}
+    for shape in shapes:
+        for position, extent in enumerate(shape):
             for size in variables(extent):
-                typical.setdefault(size, _TYPICAL_LENGTH if position or tensor.ndim == 1 else _TYPICAL_BATCH)
+                usual.setdefault(size, _TYPICAL_LENGTH if position or len(shape) == 1 else _TYPICAL_BATCH)
+    return usual
+
+
+def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
+    typical = usual_sizes([tensor._buffer.shape for tensor in inputs])
     for key, value in given.items():
         meant = [size for size in typical if (key._node is size if isinstance(key, PrimExpr) else key == size.name)]
         if not meant or not hasattr(value, "__index__") or value < 1:

@@ -62,13 +62,29 @@ def test_external_data_is_found_beside_the_model(tmp_path):
         from_onnx(onnx.load(path, load_external_data=False))
 
 
-def test_external_data_is_found_through_the_links_of_a_cache(tmp_path):
-    (blobs := tmp_path / "blobs").mkdir()
-    (snapshot := tmp_path / "snapshot").mkdir()
-    saved_apart(blobs)
-    for number, name in enumerate(["model.onnx", "weights.bin"]):
-        (snapshot / name).symlink_to((blobs / name).rename(blobs / str(number)))
-    assert_is_the_layer(snapshot / "model.onnx")
+@pytest.mark.parametrize(
+    ("model_in", "data_in", "is_allowed"),
+    [
+        ("models--a/blobs", "models--a/blobs", True),
+        ("blobs/3f", "blobs/a0", True),
+        ("models--a/blobs", "blobs/a0", True),
+        ("blobs/3f", "models--a/blobs", True),
+        ("blobs/3f", "models--b/blobs", False),
+        ("blobs/3f", ".", False),
+        ("models--a/own", "models--a/other", False),
+    ],
+)
+def test_external_data_is_found_through_the_links_of_a_cache(tmp_path, model_in, data_in, is_allowed):
+    (snapshot := tmp_path / "models--a/snapshots/0123/onnx").mkdir(parents=True)
+    saved_apart(snapshot)
+    for name, folder in (("model.onnx", model_in), ("weights.bin", data_in)):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (snapshot / name).symlink_to((snapshot / name).rename(tmp_path / folder / name[0]))
+    if is_allowed:
+        assert_is_the_layer(snapshot / "model.onnx")
+        return
+    with pytest.raises(kg.FormatError, match="outside the model's folder"):
+        from_onnx(snapshot / "model.onnx")
 
 
 def test_external_data_that_is_short_or_missing_is_named(tmp_path):

@@ -127,6 +127,11 @@ def test_branches_loops_functions_and_omitted_inputs_are_resolved():
     assert outputs(module, {"x": np.float32([[-1], [0.5], [1]])})[0].tolist() == [-4, 2, 2.5]
 
 
+def test_a_product_with_a_bias_keeps_its_factors_in_16_bits():
+    mod, _ = from_onnx(model("(float16[2, 2] a, float16[2] c) => (y) { y = Gemm<transB = 1>(a, a, c) }"))
+    assert operators(mod) == ["nn.dense", "astype", "add", "astype"]
+
+
 def test_softmax_keeps_the_meaning_of_its_opset():
     x = normal(2, 3, 4)
     for opset, axes in ((11, (1, 2)), (13, 1)):
@@ -147,6 +152,13 @@ def test_one_error_lists_all_that_is_unsupported():
         "Reshape: the input 'shape' is computed at run time, but must be known at import (at 'z')",
         "custom.Mystery (at 'first' and 1 more)",
     ]
+
+
+def test_a_node_is_listed_though_it_reads_one_that_is_refused():
+    text = "(float[n] x) => (y) { noise = RandomNormalLike(x)  a = Relu(noise)  y = NonZero(a) }"
+    with pytest.raises(kg.DefinitionError) as caught:
+        from_onnx(model(text))
+    assert [line.split()[0] for line in str(caught.value).split("\n  ")[1:]] == ["NonZero:", "RandomNormalLike"]
 
 
 @pytest.mark.parametrize(("opset", "message"), [(6, "Add: its form of opset 6"), (999, "opset 999 is newer than")])

@@ -12,6 +12,7 @@ import numpy as np
 from kernelgen import graph, ops
 from kernelgen._dtype import parse_dtype
 from kernelgen._tensor.expression import PrimExpr
+from kernelgen.graph._onnx.rounding import note_rounding, with_narrow_factors
 from kernelgen.graph._onnx.symbolic import ARITHMETIC, Inexact, calculate, item_of
 from kernelgen.graph._onnx.values import Known, Value, expression_of
 from kernelgen.ops._sizes import index
@@ -28,6 +29,8 @@ _MOVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("concatenate", "stack", "reshape", "squeeze", "expand_dims", "transpose")},
     **{name: getattr(np, name) for name in ("broadcast_to", "tile", "flip", "moveaxis")},
 }
+# These round nothing either.
+_CHOICES = ("where", "minimum", "maximum", "pad", "take_along_axis", "matrix_transpose", "repeat", "zeros", "ones")
 # For those that can give more elements than they take, the argument that says how many.
 _GROWTH = {"broadcast_to": 1, "tile": 1}
 # The others that NumPy computes exactly as a kernel would.
@@ -57,8 +60,8 @@ def _arrays(arguments: Any) -> Any:
     return _mapped(arguments, lambda item: item.array if isinstance(item, Known) else item)
 
 
-def _each(name: str, operands: Any, extents: Any) -> Any:
-    return np.frompyfunc(lambda *items: calculate(name, items, extents), len(operands), 1)(*operands)
+def _each(name: str, operands: Any, extents: Any, dtype: str) -> Any:
+    return np.frompyfunc(lambda *items: calculate(name, items, extents, dtype), len(operands), 1)(*operands)
 
 
 def _fold(name: str, known: list[Known], arguments: Any, options: dict[str, Any]) -> Known:
@@ -76,12 +79,12 @@ def _fold(name: str, known: list[Known], arguments: Any, options: dict[str, Any]
         if not extents:
             return Known(arrays[0].astype(result.numpy()))
         if result.is_bool:
-            return Known(_each("not_equal", (arrays[0], 0), extents), "bool", extents)
+            return Known(_each("not_equal", (arrays[0], 0), extents, dtype), "bool", extents)
         if result.bits < 32:
             raise Inexact
-        return Known(arrays[0] if result.is_float else _each("trunc", arrays[:1], extents), str(result), extents)
+        return Known(arrays[0] if result.is_float else _each("trunc", arrays[:1], extents, dtype), str(result), extents)
     if name in _REDUCTIONS and known[0].array.size and not parse_dtype(dtype).is_float:
-        exact = np.frompyfunc(lambda a, b: calculate(_REDUCTIONS[name], (a, b), extents), 2, 1)
+        exact = np.frompyfunc(lambda a, b: calculate(_REDUCTIONS[name], (a, b), extents, dtype), 2, 1)
         items = arrays[0].astype(object)
         for axis in arguments[1]:
             items = (exact if extents else getattr(np, _REDUCTIONS[name])).reduce(items, axis, keepdims=True)
@@ -91,8 +94,8 @@ def _fold(name: str, known: list[Known], arguments: Any, options: dict[str, Any]
         return Known(_NUMERIC[name](*arrays, **options))
     if name not in ARITHMETIC:
         raise Inexact
-    dtype = "bool" if name in _TRUTHS else known[-1].dtype
-    return Known(_each(name, [np.asarray(array).astype(object) for array in arrays], extents), dtype, extents)
+    items = _each(name, [np.asarray(array).astype(object) for array in arrays], extents, known[-1].dtype)
+    return Known(items, "bool" if name in _TRUTHS else known[-1].dtype, extents)
 
 
 def _wrapped(integers: Any) -> Any:
@@ -106,7 +109,7 @@ def _call(name: str, arguments: Any, options: dict[str, Any]) -> Any:
         is_whole = all(isinstance(part, slice) and part == slice(None) for part in arguments[1])
         return arguments[0] if is_whole else arguments[0][arguments[1]]
     define: Any = functools.reduce(getattr, name.split("."), ops)
-    result = graph.call(define, *arguments, **options)
+    result = with_narrow_factors(graph.call(define, *arguments, **options))
     if name in ("reshape", "broadcast_to") and result.checked_type == arguments[0].checked_type:
         return arguments[0]
     return tuple(result) if isinstance(result.checked_type, graph.TupleType) else result
@@ -120,6 +123,12 @@ class _Operators:
         return _Operators(f"{self._name}.{name}".lstrip("."))
 
     def __call__(self, *arguments: Any, **options: Any) -> Value:
+        result = self._apply(arguments, options)
+        if self._name not in (*_MOVES, *_CHOICES):
+            note_rounding(*result if isinstance(result, tuple) else [result])
+        return result
+
+    def _apply(self, arguments: Any, options: dict[str, Any]) -> Value:
         leaves = _leaves(arguments, list(options.values()))
         known = [leaf for leaf in leaves if isinstance(leaf, Known)]
         is_open = any(isinstance(leaf, graph.Expr | PrimExpr) for leaf in leaves)

@@ -50,6 +50,7 @@ def convert(
                 dtype = types.dtype(info)
                 values[info.name] = graph.var(info.name, shape=types.shape(info.name), dtype=dtype)
                 inputs.append(values[info.name])
+                walk.demands.add_input(values[info.name])
             except Unsupported as cause:
                 walk.refusals.add("An input", cause, repr(info.name))
                 values[info.name] = REFUSED
@@ -79,5 +80,5 @@ def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
             walk.refusals.add("An output", Unsupported(f"the type {kind}"), repr(name))
     if any(result is REFUSED or result is None or isinstance(result, list) for result in results):
         raise walk.refusals.error()
-    expressions = list(map(expression_of, results))
+    expressions = walk.demands.imposed_on(list(map(expression_of, results)))
     return expressions[0] if len(expressions) == 1 else graph.Tuple(expressions)

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kernelgen import graph, ops
+from kernelgen._ir import make
 from kernelgen._origin import user_origin
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._folding import fold_constants
+from kernelgen.graph._onnx.demands import Demands
 from kernelgen.graph._onnx.refusals import Unsupported
-from kernelgen.graph._onnx.symbolic import Ratio
+from kernelgen.graph._onnx.symbolic import Ratio, Symbolic
 from kernelgen.graph._onnx.values import Known, Value
-from kernelgen.ops._sizes import Size
+from kernelgen.ops._sizes import Size, index
 
 # Takes the node and then its inputs, and gives a value or a tuple of them.
 Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
+BIND = "For these sizes, import the model with shape=."
 
 
 def converts(*operators: str) -> Callable[[Converter], Converter]:
@@ -39,6 +42,7 @@ class Node:
     inputs: dict[str, Value]
     # For each output, whether the model names it.
     outputs: Sequence[bool]
+    demands: Demands
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes.get(name)
@@ -56,6 +60,10 @@ class Node:
     def reject(self, rule: str) -> NoReturn:
         """The node is against the specification, at least with these shapes."""
         raise DefinitionError(user_origin(self.operator).explain(rule))
+
+    def require(self, a: Size, comparison: str, b: Size, rule: str) -> None:
+        """Sizes that are symbolic are checked at each run."""
+        self.demands.require(make.op(comparison, index(a), index(b)), rule)
 
     def axis(self, rank: int, axis: int | None = None) -> int:
         """By default the attribute of that name. The result is not negative."""
@@ -92,7 +100,7 @@ def known_items(value: Value, what: str) -> list[Any]:
 
 
 def number(item: Any, what: str) -> Any:
-    if isinstance(item, Ratio):
+    if isinstance(item, Symbolic):
         raise Unsupported(f"{what} depends on the symbolic size {item.size}, which shape= can bind")
     return item
 

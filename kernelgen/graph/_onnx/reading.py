@@ -77,13 +77,21 @@ class Source(NamedTuple):
             raise FormatError(f"{where}. Give the model's path, so that the file can be found.")
         relative = Path(os.path.normpath(location.replace("\\", "/")))
         file = Path(os.path.realpath(self.path.parent / relative))
-        # A cache of models holds links, of which the model's and the data's lead to the same folder.
-        is_beside = file.is_relative_to(self.path.parent.resolve()) or file.parent == self.path.resolve().parent
+        is_beside = file.parent == self.path.resolve().parent or any(map(file.is_relative_to, _folders(self.path)))
         if relative.is_absolute() or ".." in relative.parts or not is_beside:
             raise FormatError(f"{where}, which is outside the model's folder.")
         if not file.is_file():
             raise FormatError(f"{where}, but {self.path.parent} has no such file.")
         return file
+
+
+def _folders(path: Path) -> list[Path]:
+    """Where a model's data may lie: in its folder, or among the `blobs` of a cache that the model's link leads to."""
+    folder = path.parent.resolve()
+    stores = [parent for parent in path.resolve().parents[:2] if parent.name == "blobs" and path.is_symlink()]
+    # Hugging Face keeps small files with their repository, and large ones in a store for all.
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots" and stores]
+    return [folder, *stores, *(root / "blobs" for own in repositories[:1] for root in (own, own.parent))]
 
 
 def read(given: object) -> Source:

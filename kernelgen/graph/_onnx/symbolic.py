@@ -1,21 +1,25 @@
-"""Exact arithmetic on sizes that are known only at the call."""
+"""Arithmetic on sizes that are known only at the call: exact, unless the model's own floats would round."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from kernelgen import ops, te
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.simplify import simplify
+from kernelgen._dtype import parse_dtype
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, int_value
-from kernelgen._tensor.expression import value_of
+from kernelgen._tensor.expression import PrimExpr, value_of
 from kernelgen.ops._sizes import Size, exact_quotient, index
 
 # With a finer factor, such as 0.7, the model's own rounding to float32 could move a result across a whole number.
 _FINEST_FACTOR = 1024
+_TO_WHOLE = ("floor", "ceil", "trunc")
 
 
 class Inexact(Exception):
@@ -33,6 +37,8 @@ class Ratio:
     def of(item: Any) -> Ratio:
         if isinstance(item, Ratio):
             return item
+        if isinstance(item, Rounded):
+            raise Inexact
         try:
             fraction = Fraction(item)
         except (ValueError, OverflowError):
@@ -48,6 +54,17 @@ class Ratio:
 
     def times(self, factor: int) -> Expr:
         return make.op("mul", self.above, factor)
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """A float of sizes, which each run rounds as the model would. A plain quotient is also known `exactly`."""
+
+    size: PrimExpr
+    exactly: Ratio | None = None
+
+
+Symbolic = Ratio | Rounded
 
 
 def item_of(size: Size) -> int | Ratio:
@@ -139,9 +156,34 @@ ARITHMETIC: dict[str, Callable[..., Ratio]] = {
 }
 
 
-def calculate(name: str, items: Iterable[Any], extents: Iterable[Expr]) -> Any:
+def _as_float(item: Any, dtype: str) -> PrimExpr:
+    if isinstance(item, Ratio):
+        return PrimExpr(make.cast(item.above, parse_dtype(dtype))) / te.const(item.below, dtype)
+    if not isinstance(item, Rounded) and not abs(item) < 2**31:
+        raise Inexact
+    return item.size.astype(dtype) if isinstance(item, Rounded) else te.const(item, dtype)
+
+
+def _of_floats(name: str, items: Sequence[Any], dtype: str) -> Symbolic:
+    exact = None
+    with contextlib.suppress(Inexact):
+        # Rounding moves no quotient of integers across a whole number.
+        given = [getattr(item, "exactly", None) or item for item in items] if name in _TO_WHOLE else items
+        exact = ARITHMETIC[name](*map(Ratio.of, given))
+        if exact.below.bit_count() == 1:
+            return exact
+        if (whole := exact_quotient(exact.size, exact.below)) is not None:
+            return Ratio(index(whole))
+    value = getattr(ops, name)(*(_as_float(item, dtype) for item in items))
+    return Ratio(index(value.astype("int64"))) if name in _TO_WHOLE or value.dtype == "bool" else Rounded(value, exact)
+
+
+def calculate(name: str, items: Sequence[Any], extents: Iterable[Expr], dtype: str) -> Any:
     """One element of a result, as a number if it is one, given that none of `extents` is negative."""
-    result = ARITHMETIC[name](*map(Ratio.of, items))
+    is_float = parse_dtype(dtype).is_float
+    result = _of_floats(name, items, dtype) if is_float else ARITHMETIC[name](*map(Ratio.of, items))
+    if isinstance(result, Rounded):
+        return result if (constant := result.size._constant()) is None else constant
     above = simplify(result.above, Facts().assume(make.all_of(make.op("ge", extent, 0) for extent in extents)))
     if (number := int_value(above)) is None:
         return Ratio(above, result.below)

@@ -10,16 +10,17 @@ import numpy as np
 from kernelgen import graph, ops
 from kernelgen._dtype import parse_dtype
 from kernelgen._ir.expr import Expr
+from kernelgen._tensor.expression import PrimExpr
 from kernelgen.graph._onnx.reading import Array
-from kernelgen.graph._onnx.symbolic import Ratio, item_of
-from kernelgen.ops._sizes import Shape, Size, index, tidy
+from kernelgen.graph._onnx.symbolic import Symbolic, item_of
+from kernelgen.ops._sizes import Shape, Size, index, tidy, wide
 
 # A graph expression or a `Known`; a list of them for a sequence; None for an optional input that is left out.
 Value = Any
 
 
 class Known:
-    """The elements are NumPy's numbers, or else Python's among `Ratio`s of symbolic sizes.
+    """The elements are NumPy's numbers, or else Python's among `Symbolic` ones.
 
     `extents` are the symbolic sizes that they come from, which are not negative. A parameter of the model, and what
     is computed from one, also has an `expression`, so that it can still be replaced after the import.
@@ -30,7 +31,7 @@ class Known:
     ) -> None:
         self.array: Array = np.asarray(array)
         self.dtype = dtype or self.array.dtype.name
-        self.is_symbolic = self.array.dtype == object and any(isinstance(item, Ratio) for item in self.array.flat)
+        self.is_symbolic = self.array.dtype == object and any(isinstance(item, Symbolic) for item in self.array.flat)
         if not self.is_symbolic:
             self.array = self.array.astype(parse_dtype(self.dtype).numpy(), copy=False)
         self.shape, self.ndim = self.array.shape, self.array.ndim
@@ -49,14 +50,15 @@ class Known:
         if self._made is None and not self.is_symbolic:
             self._made = graph.Constant._sharing(np.asarray(self.array, order="C"))
         elif self._made is None:
-            items = [(item.size, item.below) if isinstance(item, Ratio) else (item, 1) for item in self.array.flat]
+            items = [(x.size if isinstance(x, Symbolic) else x, getattr(x, "below", 1)) for x in self.array.flat]
             self._made = graph.call(from_sizes, items, self.shape, self.dtype)
         return self._made
 
 
 def from_sizes(fractions: Sequence[tuple[Size, int]], shape: Shape, dtype: str) -> Any:
     """A tensor of expressions of sizes, each over its divisor."""
-    items = [(ops.full((), above, dtype), below) for above, below in fractions]
+    exact = [(wide(x) if isinstance(x, PrimExpr) and "int" in x.dtype else x, below) for x, below in fractions]
+    items = [(ops.full((), above, dtype), below) for above, below in exact]
     return ops.reshape(ops.stack([x if below == 1 else x / float(below) for x, below in items]), shape)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +12,16 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from kernelgen._origin import attributed_to, user_origin
-from kernelgen.errors import FormatError
+from kernelgen.errors import DefinitionError, FormatError
 from kernelgen.graph._onnx import definitions
 from kernelgen.graph._onnx.definitions import Opsets, domain_of, opsets_of, subgraphs, title
+from kernelgen.graph._onnx.demands import Demands
+from kernelgen.graph._onnx.folding import cast
 from kernelgen.graph._onnx.node import CONVERTERS, Node
 from kernelgen.graph._onnx.ordering import describe, in_order, initializer_names, names_read
 from kernelgen.graph._onnx.reading import Source
 from kernelgen.graph._onnx.refusals import Refusals, Unsupported, UnsupportedModel
+from kernelgen.graph._onnx.rounding import rounded_once
 from kernelgen.graph._onnx.values import Known, Value
 
 # After functions are expanded and loops unrolled.
@@ -25,6 +29,8 @@ MOST_NODES, DEEPEST_NESTING = 200_000, 64
 
 # The value of whatever depends on something that was refused.
 REFUSED = object()
+# What a converter raises for a node that is against the specification.
+_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class _RefusedInside(Exception):
@@ -47,7 +53,7 @@ class Walk:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in source.model.functions}
         self._surveyed: set[tuple[str, str, str]] = set()
         self._count = 0
-        self.refusals = Refusals()
+        self.refusals, self.demands = Refusals(), Demands()
 
     def initializers(self, graph: GraphProto) -> dict[str, Value]:
         found: dict[str, Value] = {}
@@ -92,6 +98,7 @@ class Walk:
         try:
             if any(scope.values[name] is REFUSED for name in names_read(node)):
                 self.survey([] if scope.within else [node], scope.opsets)
+                self._probe(node, scope)
                 return [REFUSED] * len(node.output)
             with attributed_to(self._origin._replace(action=f"the {title(own)} node {describe(own)}")):
                 results = self._convert(node, scope)
@@ -105,12 +112,27 @@ class Walk:
             self.survey([inner for graph in subgraphs(node) for inner in graph.node], scope.opsets)
         except _RefusedInside:
             pass
-        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        except _INVALID as error:
             raise FormatError(f"The {title(own)} node {describe(own)} is not valid: {error}") from error
         return [REFUSED] * len(node.output)
 
+    def _probe(self, node: NodeProto, scope: Scope) -> None:
+        """A converter may find its node unsupported before it stumbles on an input that was refused."""
+        with contextlib.suppress(Unsupported):
+            if scope.within or any(subgraphs(node)):
+                return
+            if not definitions.has_converter(definitions.schema_of(node, scope.opsets)):
+                return
+            try:
+                self._convert(node, scope)
+            except Unsupported as cause:
+                self.refusals.add(title(node), cause, describe(node))
+            except (*_INVALID, DefinitionError):
+                pass
+
     def _convert(self, node: NodeProto, scope: Scope) -> Sequence[Value]:
         inputs = [scope.values[name] if name else None for name in node.input]
+        self.demands.add_operands(inputs)
         attributes = {
             one.name: scope.attributes[one.ref_attr_name] if one.ref_attr_name else one
             for one in node.attribute
@@ -123,18 +145,24 @@ class Walk:
             definitions.checked_attributes(schema, attributes),
             definitions.checked_inputs(schema, inputs),
         )
-        if not definitions.has_converter(schema):
-            body = definitions.body_of(schema, node, attributes, inputs, scope.opsets.get(schema.domain, 1))
-            return self._call(body, node, inputs, complete, scope._replace(within=scope.within or node))
-        view = Node(
-            node.op_type,
-            schema.since_version,
-            {name: self._attribute(attribute, scope) for name, attribute in complete.items()},
-            {formal.name: value for formal, value in zip(schema.inputs, inputs, strict=False)},
-            list(map(bool, node.output)),
-        )
-        results = CONVERTERS[node.op_type](view, *inputs)
-        return results if isinstance(results, tuple) else [results]
+
+        def convert(given: Sequence[Value]) -> Sequence[Value]:
+            if not definitions.has_converter(schema):
+                body = definitions.body_of(schema, node, attributes, given, scope.opsets.get(schema.domain, 1))
+                return self._call(body, node, given, complete, scope._replace(within=scope.within or node))
+            view = Node(
+                node.op_type,
+                schema.since_version,
+                {name: self._attribute(attribute, scope) for name, attribute in complete.items()},
+                {formal.name: value for formal, value in zip(schema.inputs, given, strict=False)},
+                list(map(bool, node.output)),
+                self.demands,
+            )
+            results = CONVERTERS[node.op_type](view, *given)
+            return results if isinstance(results, tuple) else [results]
+
+        # The nodes of a subgraph have types of their own.
+        return convert(inputs) if any(subgraphs(node)) else rounded_once(convert, inputs, cast)
 
     def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

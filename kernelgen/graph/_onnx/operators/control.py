@@ -1,15 +1,24 @@
-"""Branches, loops and sequences. All are resolved at import, so their conditions and lengths must be known then."""
+"""Branches, loops and sequences. All are resolved at import, so their conditions and lengths cannot be data."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from kernelgen import graph
+from kernelgen._arith.facts import negate
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.printer import format_expr
+from kernelgen.errors import DefinitionError
 from kernelgen.graph._onnx.folding import F, along, scalar
-from kernelgen.graph._onnx.node import Node, converts, known_items, number
+from kernelgen.graph._onnx.node import BIND, Node, converts, known_items, number
 from kernelgen.graph._onnx.operators.shapes import cut
 from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.symbolic import Ratio
 from kernelgen.graph._onnx.values import Value, rank_of, shape_of
-from kernelgen.ops._sizes import Size
+from kernelgen.ops._sizes import Size, replaced
 
 MOST_STEPS = 1024
 
@@ -30,13 +39,22 @@ def _holds(condition: Value) -> bool:
 
 @converts("If")
 def _branch(node: Node, condition: Value) -> Value:
-    return tuple(node["then_branch" if _holds(condition) else "else_branch"]())
+    (item,) = known_items(condition, "the condition")
+    if not isinstance(item, Ratio):
+        return tuple(node["then_branch" if item else "else_branch"]())
+    test = simplify(make.op("ne", item.above, 0))
+    holds = node.demands.usually_holds(test)
+    rule = f"Only the branch for usual sizes was built, in which `{format_expr(test)}` is {str(holds).lower()}. {BIND}"
+    node.demands.require(test if holds else negate(test), rule)
+    return tuple(node["then_branch" if holds else "else_branch"]())
 
 
-def _stacked(steps: list[Any], axis: int = 0) -> Value:
-    if not steps:
-        raise Unsupported("a loop of no steps, whose outputs have no shape")
-    return F.stack(steps, axis)
+def stacked(steps: list[Any], axis: int, example: Callable[[], Value]) -> Value:
+    """With no steps, `example` gives a value of the type that one would have."""
+    if steps:
+        return F.stack(steps, axis)
+    one = F.expand_dims(example(), axis)
+    return F.zeros(replaced(shape_of(one), axis % rank_of(one), 0), one.dtype)
 
 
 @converts("Loop")
@@ -49,7 +67,15 @@ def _loop(node: Node, count: Value, condition: Value, *state: Value) -> Value:
         condition, *results = node["body"](scalar(len(rows), "int64"), condition, *state)
         state = tuple(results[: len(state)])
         rows.append(results[len(state) :])
-    return *state, *(_stacked([row[k] for row in rows]) for k in range(len(node.outputs) - len(state)))
+
+    def example(k: int) -> Value:
+        try:
+            return node["body"](scalar(0, "int64"), condition, *state)[1 + len(state) + k]
+        except DefinitionError:  # it may read an axis that has no first element
+            return node["body"](graph.var("step", shape=(), dtype="int64"), condition, *state)[1 + len(state) + k]
+
+    scanned = range(len(node.outputs) - len(state))
+    return *state, *(stacked([row[k] for row in rows], 0, partial(example, k)) for k in scanned)
 
 
 @converts("Scan")
@@ -63,19 +89,26 @@ def _scan(node: Node, *inputs: Value) -> Value:
         return int(node[name][position]) if node[name] else 0
 
     axes = [node.axis(rank_of(x), option("scan_input_axes", k)) for k, x in enumerate(scanned)]
-    for step in steps_of(shape_of(scanned[0])[axes[0]]):
+    length, *others = (shape_of(x)[axis] for x, axis in zip(scanned, axes, strict=True))
+    for other in others:
+        node.require(length, "eq", other, f"The scanned inputs have the lengths {length} and {other}, which differ.")
+    for step in steps_of(length):
         items = [
             along(x, axes[k], ~step if option("scan_input_directions", k) else step) for k, x in enumerate(scanned)
         ]
         results = node["body"](*state, *items)
         state = tuple(results[:count])
         rows.append(results[count:])
-    return *state, *(
-        _stacked(
-            [row[k] for row in rows][:: -1 if option("scan_output_directions", k) else 1], option("scan_output_axes", k)
-        )
-        for k in range(len(node.outputs) - count)
-    )
+
+    def example(k: int) -> Value:
+        items = [F.zeros(replaced(shape_of(x), axis), x.dtype) for x, axis in zip(scanned, axes, strict=True)]
+        return node["body"](*state, *items)[count + k]
+
+    def output(k: int) -> Value:
+        steps = [row[k] for row in rows][:: -1 if option("scan_output_directions", k) else 1]
+        return stacked(steps, option("scan_output_axes", k), partial(example, k))
+
+    return *state, *map(output, range(len(node.outputs) - count))
 
 
 @converts("SequenceConstruct", "SequenceEmpty")

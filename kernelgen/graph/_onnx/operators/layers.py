@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from kernelgen import graph, ops
 from kernelgen.graph._onnx.folding import F, cast, scalar
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.reading import dtype_of
 from kernelgen.graph._onnx.refusals import Unsupported
-from kernelgen.graph._onnx.values import Value, is_float, rank_of, shape_of
-from kernelgen.ops._sizes import is_known, product, tidy
-
-_LARGEST_HALF = 65504
-
-
-def widened(x: Value) -> Value:
-    return cast(x, "float32") if x.dtype in ("float16", "bfloat16") else x
+from kernelgen.graph._onnx.values import Value, expression_of, is_float, rank_of, shape_of
+from kernelgen.ops._sizes import product, tidy
 
 
 @converts("MatMul")
@@ -47,15 +44,20 @@ def _trailing_axes(node: Node, x: Value) -> tuple[int, ...]:
     return tuple(range(node.axis(rank_of(x)), rank_of(x)))
 
 
+def softmax_by_steps(x: Any, axes: tuple[int, ...]) -> Any:
+    """Each step is rounded to float16, as ONNX's own cases expect, but for a sum that would overflow."""
+    powers = ops.exp(x - ops.max(x, axes, keepdims=True))
+    total = ops.sum(powers, axes, "float32", keepdims=True)
+    rounded = total.astype(x.dtype)
+    return (powers / ops.where(ops.isinf(rounded), total, rounded)).astype(x.dtype)
+
+
 @converts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node, x: Value) -> Value:
     # Before opset 13, the axes from `axis` on count as one.
     axes = (node.axis(rank_of(x)),) if node.version >= 13 else _trailing_axes(node, x)
-    count = product(shape_of(x)[axis] for axis in axes)
-    if node.operator == "Softmax" and x.dtype == "float16" and is_known(count) and count <= _LARGEST_HALF:
-        # Each step is rounded, as in the specification's body. The sum cannot overflow.
-        powers = F.exp(F.subtract(x, F.max(x, axes, keepdims=True)))
-        return F.divide(powers, F.sum(powers, axes, keepdims=True))
+    if node.operator == "Softmax" and x.dtype == "float16":
+        return graph.call(softmax_by_steps, expression_of(x), axes)
     if node.operator != "Hardmax":
         return (F.nn.softmax if node.operator == "Softmax" else F.nn.log_softmax)(x, axes if axes[1:] else axes[0])
     sizes = [size if d in axes else 1 for d, size in enumerate(shape_of(x))]
@@ -101,7 +103,7 @@ def _batch_norm(node: Node, x: Value, scale: Value, bias: Value, mean: Value, va
     if not node["training_mode"]:
         return F.reshape(batch_norm(x, scale, bias, mean, variance, node["epsilon"]), shape)
     axes, kept = (0, *range(2, rank_of(x))), node["momentum"]
-    own = F.mean(widened(x), axes), F.var(widened(x), axes)
+    own = F.mean(x, axes), F.var(x, axes)
     running = [
         cast(F.add(F.multiply(old, kept), F.multiply(new, 1 - kept)), old.dtype)
         for old, new in zip((mean, variance), own, strict=True)
@@ -115,14 +117,14 @@ def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value
 
 @converts("LpNormalization")
 def _lp_norm(node: Node, x: Value) -> Value:
-    norm = F.norm(widened(x), node["p"], node.axis(rank_of(x)), True)
-    return cast(F.where(F.equal(norm, 0), 0.0, F.divide(widened(x), norm)), x.dtype)
+    norm = F.norm(x, node["p"], node.axis(rank_of(x)), True)
+    return F.where(F.equal(norm, 0), 0.0, F.divide(x, norm))
 
 
 @converts("LRN")
 def _local_response_norm(node: Node, x: Value) -> Value:
     size, (batch, channels, *rest) = node["size"], shape_of(x)
-    squares = F.reshape(F.square(widened(x)), (batch, 1, channels, product(rest)))
+    squares = F.reshape(F.square(x), (batch, 1, channels, product(rest)))
     means = F.nn.avg_pool2d(squares, (size, 1), 1, [((size - 1) // 2, size // 2), (0, 0)])
     factor = F.power(F.add(F.multiply(F.reshape(means, shape_of(x)), node["alpha"]), node["bias"]), -node["beta"])
-    return cast(F.multiply(x, factor), x.dtype)
+    return F.multiply(x, factor)

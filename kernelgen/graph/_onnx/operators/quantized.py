@@ -5,7 +5,6 @@ from __future__ import annotations
 from kernelgen._dtype import parse_dtype
 from kernelgen.graph._onnx.folding import F, along, cast
 from kernelgen.graph._onnx.node import Node, converts
-from kernelgen.graph._onnx.operators.layers import widened
 from kernelgen.graph._onnx.operators.windows import convolve
 from kernelgen.graph._onnx.reading import dtype_of
 from kernelgen.graph._onnx.values import Value, rank_of, shape_of
@@ -28,7 +27,7 @@ def _centered(x: Value, zero: Value, axis: int, block: int | None = None) -> Val
 
 
 def _saturated(real: Value, zero: Value, dtype: str) -> Value:
-    rounded = F.round(widened(real))
+    rounded = F.round(real if real.dtype == "float64" else cast(real, "float32"))
     shifted = rounded if zero is None else F.add(rounded, cast(zero, rounded.dtype))
     return cast(F.clip(shifted, *map(float, parse_dtype(dtype).limits)), dtype)
 
@@ -45,7 +44,7 @@ def _quantize(node: Node, x: Value, scale: Value, zero: Value) -> Value:
 @converts("DequantizeLinear")
 def _dequantize(node: Node, x: Value, scale: Value, zero: Value) -> Value:
     axis, block = node.attributes.get("axis", 1), node["block_size"]
-    real = F.multiply(cast(_centered(x, zero, axis, block), "float32"), widened(_spread(scale, x, axis, block)))
+    real = F.multiply(cast(_centered(x, zero, axis, block), "float32"), _spread(scale, x, axis, block))
     return cast(real, dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype)
 
 
@@ -66,6 +65,6 @@ def _quantized_product(node: Node, *inputs: Value) -> Value:
         total, rows, columns = _integer_convolution(node, a, b, a_zero, b_zero, *bias), 1, 1
     else:
         total, rows, columns = _integer_matmul(node, a, b, a_zero, b_zero), -2, -1
-    factor = F.multiply(widened(_spread(a_scale, total, rows)), widened(_spread(b_scale, total, columns)))
-    factor = F.divide(factor, widened(_spread(scale, total, rows)))
+    factor = F.multiply(_spread(a_scale, total, rows), _spread(b_scale, total, columns))
+    factor = F.divide(factor, _spread(scale, total, rows))
     return _saturated(F.multiply(cast(total, "float32"), factor), _spread(zero, total, rows), zero.dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kernelgen.graph._onnx.folding import F, along
 from kernelgen.graph._onnx.node import Node, converts
-from kernelgen.graph._onnx.operators.control import steps_of
+from kernelgen.graph._onnx.operators.control import stacked, steps_of
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Value, shape_of
 
@@ -112,7 +112,8 @@ def _recurrent(node: Node, x: Value, w: Value, r: Value, b: Value, lengths: Valu
             is_running = F.expand_dims(F.greater(lengths, step), 1)
             history[step] = F.where(is_running, new[0], 0.0)
             state = [F.where(is_running, after, before) for after, before in zip(new, state, strict=True)]
-        outputs.append(F.stack([history[step] for step in steps], 1 - batch_axis) if node.wants(0) else None)
+        ordered = [history[step] for step in steps]
+        outputs.append(stacked(ordered, 1 - batch_axis, lambda: F.zeros((batch, size), x.dtype)))
         finals.append(state)
     everything = F.stack(outputs, 2 if node["layout"] else 1) if node.wants(0) else None
     return everything, *(F.stack(list(states), 1 - batch_axis) for states in zip(*finals, strict=True))

@@ -12,13 +12,20 @@ import numpy as np
 from kernelgen.graph._onnx.folding import F, along, cast, scalar
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.operators.indexing import positions
-from kernelgen.graph._onnx.operators.layers import widened
 from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.symbolic import calculate, item_of
 from kernelgen.graph._onnx.values import Value, rank_of, shape_of
-from kernelgen.ops._sizes import Size, is_known, same
+from kernelgen.ops._sizes import Size, is_known, same, tidy
 
 _COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 _METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    """The product is a float32, so 90 times 1.3 is 116."""
+    if is_known(size):
+        return math.floor(np.float32(scale) * np.float32(size))
+    return tidy(calculate("floor", [calculate("multiply", [item_of(size), scale], (), "float32")], (), "float32").size)
 
 
 @converts("Resize", "Upsample")
@@ -36,8 +43,8 @@ def _resize(node: Node, x: Value, *others: Value) -> Value:
             raise Unsupported("keep_aspect_ratio_policy with symbolic sizes, which shape= can bind")
         scale = choose(map(Fraction, sizes, old))
         sizes, scales = [math.floor(scale * size + Fraction(1, 2)) for size in old], [scale] * len(axes)
-    elif scales and is_known(*old):
-        sizes = [math.floor(np.float32(scale) * np.float32(size)) for scale, size in zip(scales, old, strict=True)]
+    elif scales:
+        sizes = list(map(_scaled, old, scales))
     changed = [k for k in range(len(axes)) if (scales[k] != 1 if scales else not same(sizes[k], old[k]))]
     options = {
         "method": node.choice("mode", _METHODS),
@@ -94,7 +101,7 @@ def _taps(node: Node, coordinate: Value, size: Size) -> list[tuple[Value, Value]
 
 @converts("GridSample")
 def _grid_sample(node: Node, x: Value, grid: Value) -> Value:
-    (batch, channels, *sizes), points = shape_of(x), F.expand_dims(widened(grid), 1)
+    (batch, channels, *sizes), points = shape_of(x), F.expand_dims(grid, 1)
     shape = (batch, channels, *shape_of(grid)[1:-1])
     # A point lists its coordinates from the last axis to the first.
     axes = [_taps(node, along(points, rank_of(grid), -1 - d), size) for d, size in enumerate(sizes)]

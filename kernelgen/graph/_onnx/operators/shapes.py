@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelgen.graph._onnx.folding import F, along, cast, scalar
-from kernelgen.graph._onnx.node import Node, converts
+from kernelgen.graph._onnx.node import BIND, Node, converts
 from kernelgen.graph._onnx.values import Value, is_constant, rank_of, shape_of
-from kernelgen.ops._sizes import Size, ceildiv, is_known, product, replaced, same, tidy
+from kernelgen.ops._sizes import Size, ceildiv, greatest, is_known, least, product, replaced, same, tidy
 
 
 @converts("Reshape")
@@ -21,6 +21,9 @@ def _reshape(node: Node, x: Value, shape: Value) -> Value:
         node.reject(f"The shape {tuple(new)} copies a size that {old} does not have.")
     if any(is_known(size) and size < -1 for size in new):
         node.reject(f"{tuple(new)} is not a shape.")
+    for own, size in () if node["allowzero"] else zip(old, new, strict=False):
+        if not is_known(size) and not same(size, own):
+            node.require(size, "ge", least(own, 1), f"The size {size} is 0, which would copy the size {own}. {BIND}")
     return F.reshape(x, [old[d] if d in copied else size for d, size in enumerate(new)])
 
 
@@ -68,9 +71,8 @@ def _concatenate(node: Node, *parts: Value) -> Value:
 def cut(node: Node, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
     """The consecutive parts of an axis."""
     size, total = shape_of(x)[axis], tidy(sum(lengths))
-    if any(is_known(length) and length < 0 for length in lengths) or (is_known(size, total) and size != total):
-        node.reject(f"An axis of {size} elements cannot be split into {list(lengths)}.")
-    # Sizes that are symbolic are then checked at each call.
+    for a, comparison, b in [(size, "eq", total), *((length, "ge", 0) for length in lengths)]:
+        node.require(a, comparison, b, f"An axis of {size} elements cannot be split into {list(lengths)}.")
     x = F.reshape(x, replaced(shape_of(x), axis, total))
     ends = [tidy(end) for end in itertools.accumulate(lengths, initial=0)]
     return [along(x, axis, slice(*pair)) for pair in itertools.pairwise(ends)]
@@ -94,7 +96,7 @@ def _slice(node: Node, x: Value, *bounds: Value) -> Value:
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = shape[node.axis(len(shape), axis)]
         # Unlike NumPy, ONNX moves a start that is before the first element onto it when it steps backwards.
-        key[axis] = slice(0 if is_known(start, size) and start < -size else start, end, step)
+        key[axis] = slice(tidy(greatest(start, -size), shape) if step < 0 else start, end, step)
     return F.index(x, tuple(key))
 
 
@@ -109,7 +111,7 @@ def _pad(node: Node, x: Value, pads: Value = None, value: Value = None, axes: Va
     mode = node.choice("mode", {name: name for name in ("constant", "reflect", "edge", "wrap")})
     if mode != "constant":
         # What is cropped is not there to be reflected.
-        crops = [tuple(min(end, 0) if is_known(end) else 0 for end in pair) for pair in widths]
+        crops = [tuple(tidy(least(end, 0), shape_of(x)) for end in pair) for pair in widths]
         rest = [(a - c, b - d) for (a, b), (c, d) in zip(widths, crops, strict=True)]
         return F.pad(F.pad(x, crops), rest, mode)
     if value is None or not math.prod(shape_of(value)):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from kernelgen.graph._onnx.folding import F, cast, scalar
+from kernelgen.graph._onnx.folding import F, scalar
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.operators.indexing import positions
-from kernelgen.graph._onnx.operators.layers import widened
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Value, rank_of, shape_of
 from kernelgen.ops._sizes import greatest, product, same_shape, tidy
@@ -91,7 +90,7 @@ def _average_pool(node: Node, x: Value) -> Value:
 
 @converts("LpPool")
 def _lp_pool(node: Node, x: Value) -> Value:
-    powers, taps = F.power(F.abs(widened(x)), float(node["p"])), node["kernel_shape"]
+    powers, taps = F.power(F.abs(x), float(node["p"])), node["kernel_shape"]
     if node["ceil_mode"] and node["auto_pad"] in ("NOTSET", ""):
         # A window that overhangs must still be divided by its whole size, so it is given zeros to cover.
         counts = shape_of(_pool(node, "max_pool{}d", x))[2:]
@@ -103,7 +102,7 @@ def _lp_pool(node: Node, x: Value) -> Value:
         ]
         node.attributes |= {"ceil_mode": 0, "pads": [*before, *(greatest(end, 0) for end in after)]}
     total = F.multiply(_pool(node, "avg_pool{}d", powers, count_include_pad=True), float(math.prod(taps)))
-    return cast(F.power(total, 1 / node["p"]), x.dtype)
+    return F.power(total, 1 / node["p"])
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")

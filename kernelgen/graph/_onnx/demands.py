@@ -1,0 +1,61 @@
+"""What an import takes for granted about symbolic sizes, for each run to check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kernelgen import graph, ops
+from kernelgen._arith.facts import Facts
+from kernelgen._arith.simplify import simplify
+from kernelgen._ir import make
+from kernelgen._ir.evaluate import evaluate
+from kernelgen._ir.expr import Expr
+from kernelgen._ir.program import Check
+from kernelgen._origin import user_origin
+from kernelgen._tensor.tensor import producers_first
+from kernelgen.errors import DefinitionError
+from kernelgen.graph._lowering import leaves, lower_node
+from kernelgen.graph._onnx.values import Value
+from kernelgen.graph._operator import placeholders
+from kernelgen.graph._tasks import usual_sizes
+from kernelgen.graph._walk import postorder
+
+
+class Demands:
+    def __init__(self) -> None:
+        self._shapes: list[Sequence[Expr]] = []
+        self._checks: dict[Expr, Check] = {}
+        self._read: dict[graph.Expr, None] = {}
+
+    def add_input(self, variable: graph.Var) -> None:
+        self._shapes.append(variable.checked_type._extents)
+
+    def add_operands(self, values: Iterable[Value]) -> None:
+        self._read.update(dict.fromkeys(value for value in values if isinstance(value, graph.Expr)))
+
+    def usually_holds(self, condition: Expr) -> bool:
+        return bool(evaluate(condition, usual_sizes(self._shapes)))
+
+    def require(self, condition: Expr, rule: str) -> None:
+        sizes = make.all_of(make.op("ge", size, 0) for shape in self._shapes for size in shape)
+        condition, message = simplify(condition, Facts().assume(sizes)), user_origin("from_onnx").explain(rule)
+        if condition is make.FALSE:
+            raise DefinitionError(message)
+        if condition is not make.TRUE:
+            self._checks.setdefault(condition, Check(condition, (message,)))
+
+    def imposed_on(self, outputs: Sequence[Any]) -> list[Any]:
+        """The first output carries the checks, with those of operators of which only the shape is used."""
+        live, checks = set(postorder(graph.Tuple(outputs))), list(self._checks.values())
+        for node in postorder(graph.Tuple(self._read)):
+            if isinstance(node, graph.Call) and node not in live:
+                result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
+                checks += [c for op in producers_first([t.op for t in leaves(result)]) for c in op._requirements]
+
+        def check_sizes(x: Any) -> Any:
+            stage = ops.copy(x)
+            stage.op._requirements += tuple(checks)
+            return stage
+
+        return [graph.call(check_sizes, outputs[0]), *outputs[1:]] if checks else list(outputs)
