@@ -102,6 +102,8 @@ class Instance:
     def _array(self, buffer: Buffer, shape: tuple[int, ...]) -> NDArray:
         """One to write a tensor's values into. A weight is shared with the library until then."""
         kept = self._arrays.get(buffer)
+        if self._libraries and buffer in self._model.weights:
+            self._actions = None  # a library may have packed the old values
         if kept is None or kept.shape != shape or not kept._layout.is_writable:
             self._actions = None
             kept = self._arrays[buffer] = empty(shape, str(buffer.dtype), self._device)

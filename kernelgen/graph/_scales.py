@@ -70,7 +70,8 @@ def _absorbed(source: Expr, axis: int, scale: Any, shift: Any, uses: Counter[Exp
             return None
         source, biases = biased.source, [biased.values]
     layer = layer_of(source)
-    if not layer or layer.channel != axis or not parse_dtype(layer.weight.dtype).is_float:
+    # In 16 bits, scaled weights could underflow, and the scaled sum or the bias overflow.
+    if not layer or layer.channel != axis or not {layer.weight.dtype, source.dtype} <= {"float32", "float64"}:
         return None
     changes: dict[str, Any] = {}
     if (own := layer.call.attrs.get("bias")) is not None:
@@ -82,10 +83,8 @@ def _absorbed(source: Expr, axis: int, scale: Any, shift: Any, uses: Counter[Exp
         if not isinstance(layer.weight, Constant) or is_grouped:
             return None
         weights = layer.weight._values
-        inner = "float64" if weights.dtype == np.float64 else "float32"
         with np.errstate(all="ignore"):
-            factors = _along(scale, layer.kernel_layout.index("O"), weights.ndim, inner)._values
-            scaled = (weights * factors).astype(weights.dtype, copy=False)
+            scaled = weights * _along(scale, layer.kernel_layout.index("O"), weights.ndim, layer.weight.dtype)._values
         if not np.isfinite(scaled).all():
             return None
         changes[layer.weight_name] = Constant._sharing(scaled)

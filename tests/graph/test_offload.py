@@ -87,6 +87,15 @@ def test_loading_picks_a_version_that_both_sides_have(tmp_path):
         library("run", x, np.empty((5, 3), np.float32))
 
 
+def test_a_library_is_told_of_each_new_weight():
+    plugin = InNumPy(2)
+    _, lib, params = graph.build(graph.partition_for(plugin, nn.dense(X, W)), "c")
+    module, [name] = graph.GraphModule(lib["default"](kg.cpu())), params
+    for count in (1, 2):
+        module.run(x=normal(5, 4), **{name: normal(3, 4, seed=count)})
+        assert len(plugin.used) == count
+
+
 def test_an_unknown_library_lists_the_known():
     with pytest.raises(kg.ArgumentError, match="'cudnn'; there are ones for clblast"):
         graph.partition_for("cudnn", X)

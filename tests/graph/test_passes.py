@@ -136,6 +136,13 @@ def test_channels_go_last_between_convolutions_on_a_processor():
     assert_close(module.get_output(0).numpy(), conv(np.maximum(conv(x, w[0]), 0), w[1], groups=16))
 
 
+def test_a_batch_norm_is_not_folded_into_16_bits():
+    x, w = graph.var("x", shape=(1, 2), dtype="float16"), graph.const(np.eye(2), "float16")
+    gamma, beta, mean, variance = (graph.const([value] * 2, "float16") for value in (100, 0, 1000, 1))
+    lib = graph.build(nn.batch_norm(nn.dense(x, w), gamma, beta, mean, variance)[0], "sim")
+    assert run(lib, "sim", x=np.float16([[1000, 1002]])).tolist() == [[0, 200]]
+
+
 @pytest.mark.parametrize(
     ("target", "height", "width", "tile"), [("c", 5, 4, 2), longer("c", 8, 12, 4), longer("opencl", 8, 7, 4)]
 )

@@ -10,11 +10,11 @@ from onnx.reference import ReferenceEvaluator
 import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import from_onnx
-from kernelgen.graph._lowering import to_tensors
+from kernelgen.graph._lowering import new_outputs, to_tensors
 from kernelgen.graph._onnx.definitions import NEWEST_OPSET, has_converter
 from kernelgen.graph._walk import postorder
 from tests.onnx.making import model
-from tests.ops.checking import Batch, assert_close, each, normal
+from tests.ops.checking import Batch, assert_close, each, normal, schedule_of
 
 
 def half(values):
@@ -83,7 +83,7 @@ CASES = {
     """,
     (24, "sums"): f"""
         {";".join(f"Reduce{name}({'a' if name == 'Prod' else 'x'}, second)" for name in REDUCTIONS.split())}
-        ReduceLogSum(p, second); CumSum(x, one); Softmax(long); LogSoftmax(long); TopK(x, two)
+        ReduceLogSum(p, second); CumSum(x, one); TopK(x, two)
         Gemm<alpha = 0.001, transB = 1>(a, a); Gemm<transA = 1, beta = 2.0>(a, a, v); w = Transpose(a) | MatMul(a, w)
         Einsum<equation = "ij,ij,j->i">(a, a, small); LayerNormalization(x, v, small); RMSNormalization(x, small)
         QuantizeLinear(x, unit, center); QuantizeLinear(a, tiny, wide); DequantizeLinear(ints, tiny)
@@ -118,6 +118,7 @@ CASES = {
         w = Slice(gates, first, flat, second) | r = Slice(back, first, flat, second)
             | c = Slice(biases, two, corner, second) | GRU<hidden_size = 1>(series, w, r, c)
     """,
+    (24, "long"): "Softmax(long); LogSoftmax(long)",
     (9, "old"): 'Upsample<mode = "linear">(image, doubled); Scatter(x, turned, y); GlobalLpPool(even)',
     (NEWEST_OPSET, "new"): """
         Expm1(x); Log1p(p); BitCast<to = 5>(x); CumProd(a, one); LogCumSumExp<axis = 1>(x); GeGLU(x, u); SwiGLU(x, u)
@@ -167,26 +168,29 @@ def expected_of(case, opset):
         return half(result) if result.dtype == "float32" and "Cast" not in case else result
 
 
-def results_of(proto, feeds, shape, expected):
+def results_of(proto, feeds, shape, expected, target):
     """From one build with the plainest schedule, which takes a fraction of a model's time."""
-    function = from_onnx(proto, shape, freeze_params=True)[0]["main"]
-    batch = Batch()
+    function, batch = from_onnx(proto, shape, freeze_params=True)[0]["main"], Batch()
     given = {x: batch.tensor(feeds[x.name_hint], x.shape) for x in function.params}
     given |= {x: batch.tensor(x._values) for x in postorder(function.body) if isinstance(x, graph.Constant)}
-    with kg.target.Target("c"):
-        for result, wanted in zip(to_tensors(function.body, given)[function.body], expected, strict=True):
-            batch.expect("", result, wanted)
-    return batch.run()
+    with kg.target.Target(target):
+        tensors = new_outputs(to_tensors(function.body, given)[function.body])
+    results = [kg.nd.empty(x.shape, y.dtype, kg.device(target)) for x, y in zip(expected, tensors, strict=True)]
+    inputs = [kg.nd.array(array, kg.device(target)) for array in batch.inputs.values()]
+    kg.build(schedule_of(tensors, None), [*batch.inputs, *tensors], target)(*inputs, *results)
+    return [result.numpy() for result in results]
 
 
 @pytest.mark.needs("models")
+@pytest.mark.filterwarnings("ignore:(?s).*No loop of")
 @pytest.mark.parametrize(("opset", "group"), CASES)
 def test_an_operator_rounds_only_its_result(opset, group):
     cases = cases_of(CASES[opset, group])
     proto, feeds = made(cases, opset)
     expected = [expected_of(case, opset) for case in cases]
-    bound = results_of(proto, feeds, {name: x.shape for name, x in feeds.items()}, expected)
-    left_open = results_of(proto, feeds, None, expected)
+    target = "c" if group == "long" else "sim"
+    bound = results_of(proto, feeds, {name: x.shape for name, x in feeds.items()}, expected, target)
+    left_open = results_of(proto, feeds, None, expected, target)
     for case, wanted, first, second in zip(cases, expected, bound, left_open, strict=True):
         assert_close(first, wanted, case, 2e-3)
         assert_close(second, first, f"{case}, with open sizes")

@@ -55,6 +55,12 @@ def test_weights_are_parameters_that_may_be_replaced_or_frozen():
     assert (params, shapes(mod)) == ({}, "2")
 
 
+def test_a_weight_that_decides_a_shape_is_no_parameter():
+    proto = model('(float[2] x) => (y) { r = Resize(x, "", scale) y = Mul(r, scale) }', scale=[2.0])
+    assert from_onnx(proto)[1] == {}
+    check(proto, {"x": normal(2)})
+
+
 @pytest.mark.parametrize(("ir_version", "expected"), [(3, []), (10, ["k"])])
 def test_an_initializer_is_the_default_of_an_input_from_ir_version_4(ir_version, expected):
     proto = model("(float[2] x, float k) => (y) { y = Mul(x, k) }", 9, ir_version, k=2.0)

@@ -27,6 +27,8 @@ class Demands:
         self._shapes: list[Sequence[Expr]] = []
         self._checks: dict[Expr, Check] = {}
         self._read: dict[graph.Expr, None] = {}
+        # The parameters whose values the import has used, which therefore cannot be replaced.
+        self.fixed: set[graph.Var] = set()
 
     def add_input(self, variable: graph.Var) -> None:
         self._shapes.append(variable.checked_type._extents)

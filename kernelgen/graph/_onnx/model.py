@@ -17,6 +17,7 @@ from kernelgen.graph._onnx.reading import Array, Source
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Known, Value, expression_of
 from kernelgen.graph._onnx.walk import REFUSED, Scope, Walk
+from kernelgen.graph._walk import substitute
 
 
 def required_inputs(source: Source) -> list[str]:
@@ -66,7 +67,8 @@ def convert(
     opsets = opsets_of(source.model) | ({} if opset is None else {"": opset})
     names = [info.name for info in main.output]
     results = walk.run(main.node, names, Scope(ChainMap(values), opsets, {}))
-    body = restore_operators(_body(walk, names, results))
+    constants = {x.expression: graph.Constant(x.array) for x in weights.values() if x.expression in walk.demands.fixed}
+    body = restore_operators(substitute(_body(walk, names, results), constants))
     used = {variable.name_hint for variable in graph.free_vars(body)}
     weights = {name: value for name, value in weights.items() if name in used}
     function = graph.Function([*inputs, *(value.expression for value in weights.values())], body)

@@ -77,7 +77,17 @@ class Node:
         if self.inputs.get(name) is None:
             given = self[name]
             return None if given is None else list(given) if isinstance(given, list) else [given]
-        return known_items(self.inputs[name], f"the input {name!r}")
+        return self.known_items(self.inputs[name], f"the input {name!r}")
+
+    def known_items(self, value: Value, what: str) -> list[Any]:
+        if isinstance(value, Known):
+            self.demands.fixed.update([] if value.expression is None else graph.free_vars(value.expression))
+            return list(value.array.ravel().tolist())
+        if inputs := [variable.name_hint for variable in graph.free_vars(value)]:
+            raise Unsupported(f"{what} is computed at run time, but must be known at import", inputs)
+        if not isinstance(folded := fold_constants(graph.call(ops.copy, value)), graph.Constant):
+            raise Unsupported(f"{what} is computed from symbolic sizes, which shape= can bind")
+        return list(folded._values.ravel().tolist())
 
     def sizes(self, name: str) -> Any:
         """Integers, which may be symbolic."""
@@ -87,16 +97,6 @@ class Node:
     def numbers(self, name: str) -> Any:
         items = self.items(name)
         return None if items is None else [number(item, f"the input {name!r}") for item in items]
-
-
-def known_items(value: Value, what: str) -> list[Any]:
-    if isinstance(value, Known):
-        return list(value.array.ravel().tolist())
-    if inputs := [variable.name_hint for variable in graph.free_vars(value)]:
-        raise Unsupported(f"{what} is computed at run time, but must be known at import", inputs)
-    if not isinstance(folded := fold_constants(graph.call(ops.copy, value)), graph.Constant):
-        raise Unsupported(f"{what} is computed from symbolic sizes, which shape= can bind")
-    return list(folded._values.ravel().tolist())
 
 
 def number(item: Any, what: str) -> Any:

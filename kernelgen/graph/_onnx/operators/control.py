@@ -13,7 +13,7 @@ from kernelgen._ir import make
 from kernelgen._ir.printer import format_expr
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._onnx.folding import F, along, scalar
-from kernelgen.graph._onnx.node import BIND, Node, converts, known_items, number
+from kernelgen.graph._onnx.node import BIND, Node, converts, number
 from kernelgen.graph._onnx.operators.shapes import cut
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.symbolic import Ratio
@@ -32,14 +32,14 @@ def steps_of(size: Size) -> range:
     return range(size)
 
 
-def _holds(condition: Value) -> bool:
-    (item,) = known_items(condition, "the condition")
+def _holds(node: Node, condition: Value) -> bool:
+    (item,) = node.known_items(condition, "the condition")
     return bool(number(item, "the condition"))
 
 
 @converts("If")
 def _branch(node: Node, condition: Value) -> Value:
-    (item,) = known_items(condition, "the condition")
+    (item,) = node.known_items(condition, "the condition")
     if not isinstance(item, Ratio):
         return tuple(node["then_branch" if item else "else_branch"]())
     test = simplify(make.op("ne", item.above, 0))
@@ -62,7 +62,7 @@ def _loop(node: Node, count: Value, condition: Value, *state: Value) -> Value:
     most, rows = None if count is None else node.numbers("M")[0], list[Any]()
     # With no condition at the start, those that the body gives are ignored.
     is_conditional, condition = condition is not None, scalar(True, "bool") if condition is None else condition
-    while (most is None or len(rows) < most) and (not is_conditional or _holds(condition)):
+    while (most is None or len(rows) < most) and (not is_conditional or _holds(node, condition)):
         steps_of(len(rows) + 1)
         condition, *results = node["body"](scalar(len(rows), "int64"), condition, *state)
         state = tuple(results[: len(state)])
