@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from kernelgen.errors import KernelgenWarning
 
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_GO_BETWEENS = frozenset({"abc", "collections", "copy", "functools", "inspect", "typing", "weakref"})
 _is_automatic = contextvars.ContextVar("kernelgen_automatic", default=False)
 _attribution: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("kernelgen_attribution", default=None)
 
@@ -65,11 +67,34 @@ def attributed_to(origin: Origin) -> Iterator[None]:
         _attribution.reset(token)
 
 
+def is_called_by_user(depth: int = 1) -> bool:
+    """Whether the function `depth` frames above this one was called from outside kernelgen.
+
+    Python's own library, through which `isinstance` or a cache may ask, does not count as a caller.
+    """
+    frame: FrameType = sys._getframe(depth + 1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] != "kernelgen"
+
+
+def user_frame(innermost: FrameType) -> FrameType:
+    frame = innermost
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+        frame = frame.f_back
+    return frame
+
+
+def origin_of(error: BaseException) -> Origin:
+    """The innermost line outside kernelgen that an exception has passed."""
+    places = traceback.extract_tb(error.__traceback__)
+    place = next((each for each in reversed(places) if not each.filename.startswith(_NOT_THE_USER)), places[-1])
+    return Origin(place.filename, place.lineno or 0, place.line or place.name)
+
+
 def user_origin(action: str) -> Origin:
     """The innermost caller outside kernelgen."""
     if origin := _attribution.get():
         return origin
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
-        frame = frame.f_back
+    frame = user_frame(sys._getframe(1))
     return (_AutomaticOrigin if _is_automatic.get() else Origin)(frame.f_code.co_filename, frame.f_lineno, action)

@@ -36,8 +36,8 @@ class Call:
     def __init__(self, reading: Reading, specialisation: Specialisation, signature: Signature) -> None:
         traced, device, self.holds = reading.traced, specialisation.device, reading.holds
         self._specialisation, self._device, self._name = specialisation, device, traced.name
-        self._read_scalars, self._result = traced.read_scalars, traced.result
-        sizes = {traced.sizes[name]._node: value for name, value in signature.sizes.items()}
+        self._read_scalars, self._result = traced.scalar_reader(signature.sizes), traced.result
+        sizes = traced.values_of(signature.sizes)
         self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
         self._constants = reading.constants(device)
         self._is_on_host = device.kind == "cpu"

@@ -29,12 +29,13 @@ from kernelgen._schedule.replay import replay, trace_to_json
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.constants import constant
+from kernelgen._tensor.context import SizeError
 from kernelgen._tensor.stored import definition_to_json, digest
 from kernelgen._tuning.log import Log, PathLike, Record
 from kernelgen._tuning.lookup import chosen_schedule, tuned_schedule
 from kernelgen._tuning.task import Task
 from kernelgen.backends import resolve_target
-from kernelgen.errors import ArgumentError
+from kernelgen.errors import ArgumentError, DefinitionError
 
 MAX_SIGNATURES = 256
 _MAX_CALLS, _MAX_READINGS = 1024, 8
@@ -71,7 +72,7 @@ class _Example(NamedTuple):
         return given + [tensor.op._values for tensor in self.reading.traced.constants]
 
     def floats(self) -> list[Any]:
-        read = self.reading.traced.read_scalars
+        read = self.reading.traced.scalar_reader(self.signature.sizes)
         return read(list(self.scalars)) if read else []
 
 
@@ -199,14 +200,36 @@ class Jitted(Wrapper):
     def _specialise(
         self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any], is_tuning: bool = False
     ) -> tuple[Reading, Specialisation, Signature]:
-        """Also appends the captured values to the call's own."""
+        """Also appends the captured values to the call's own. A dynamic size of 1 is fixed if it is to be broadcast."""
+        fixed, first = set[str](), None
+        while True:
+            try:
+                return self._specialise_with(fixed, key, roots, arrays, scalars, is_tuning)
+            except SizeError as error:
+                if fixed.issuperset(error.to_fix):
+                    raise
+                fixed, first = fixed.union(error.to_fix), first or error
+            except DefinitionError as error:
+                if first and str(error).partition("\n")[0] == str(first).partition("\n")[0]:
+                    raise first from None
+                raise
+
+    def _specialise_with(
+        self,
+        fixed: set[str],
+        key: tuple[Any, ...],
+        roots: list[Any],
+        arrays: list[Any],
+        scalars: list[Any],
+        is_tuning: bool,
+    ) -> tuple[Reading, Specialisation, Signature]:
         memory, (described, keywords, home) = self._memory, key
-        signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic)
+        signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic, fixed)
         if home is not None and not signature.kinds:
             signature.kinds = signature.given_kinds = [home]
         where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))
         with memory.lock:
-            reading = self._read(signature.arguments, keywords, where, roots, arrays, scalars)
+            reading = self._read(signature.arguments, keywords, where, roots, arrays, scalars, sizes=signature.sizes)
             signature.capture(reading.described, reading.passed_names)
             if elsewhere := [f"{name} is on {home}" for home, name in signature.devices.items() if home is not where]:
                 raise ArgumentError(f"{self.__name__} runs on {where}, but {elsewhere[0]}. Give kg.jit that target.")
@@ -233,18 +256,20 @@ class Jitted(Wrapper):
         arrays: list[Any],
         scalars: list[Any],
         may_pass: bool = True,
+        sizes: Mapping[str, int] | None = None,
     ) -> Reading:
         """An earlier trace that still holds, or a new one."""
         memory, key = self._memory, (arguments, keywords, where, may_pass)
 
         def trace(made: Roots, captured: Sequence[Any]) -> Traced:
             return self._target_on(where)._run_in_force(
-                lambda: Traced(made, self.__name__, arguments, keywords, captured)
+                lambda: Traced(made, self.__name__, arguments, keywords, captured, sizes)
             )
 
         with memory.lock:
             known = memory.readings.get(key) or []
-            reading = next((each for each in known if each.holds(roots, arrays, scalars)), None)
+            fitting = (each for each in known if each.traced.accepts(sizes))
+            reading = next((each for each in fitting if each.holds(roots, arrays, scalars)), None)
             reading = reading or memory.reader.read(roots, trace, arrays, scalars, may_pass)
             others = [each for each in known if each is not reading and each.is_worth_keeping]
             memory.readings.put(key, [reading, *others][:_MAX_READINGS])
@@ -263,7 +288,7 @@ class Jitted(Wrapper):
             raise ArgumentError(f"{self.__name__} has a schedule= of its own. To tune that, write it as a template.")
         call = self._for_call(args, kwargs, is_tuning=True)
         traced = call.reading.traced
-        known: dict[Any, Any] = {traced.sizes[name]._node: size for name, size in call.signature.sizes.items()}
+        known: dict[Any, Any] = traced.values_of(call.signature.sizes)
         floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
         known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, call.floats(), strict=True)}
         return call.specialisation.task, known, call.inputs()

@@ -6,7 +6,7 @@ out what makes no difference to the build: the kind of an array, and the sizes t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots
         elif cls is NDArray:
             arrays.append(value)
             described.append(value._layout)
-        elif isinstance(value, float):
+        elif cls is float or (isinstance(value, float) and not isinstance(value, np.generic)):
             scalars.append(float(value))
             described.append(float)
         elif cls is int or cls is str or cls is bool or value is None:
@@ -193,8 +193,11 @@ def regroup(group: Group, items: Sequence[Any]) -> Any:
 class Signature:
     """The general form of some described arguments, and what was particular to them."""
 
-    def __init__(self, described: Sequence[Any], names: Sequence[tuple[str, str]], dynamic: Dynamic) -> None:
-        """`names` gives each argument's parameter, and its own name."""
+    def __init__(
+        self, described: Sequence[Any], names: Sequence[tuple[str, str]], dynamic: Dynamic, fixed: Collection[str] = ()
+    ) -> None:
+        """`names` gives each argument's parameter, and its own name. The sizes named in `fixed` are not symbolic."""
+        self._fixed = fixed
         self.sizes: dict[str, int] = {}
         # The first array on each device, the host's apart.
         self.devices: dict[Device, str] = {}
@@ -248,7 +251,8 @@ class Signature:
                 raise ArgumentError(
                     f"The size {size} is {self.sizes[size]} in {source}, but {extent} in axis {axis} of {name}."
                 )
-            general[axis] = Size(size, INT32 if INT32.holds(0, extent) else INT64)
+            if size not in self._fixed:
+                general[axis] = Size(size, INT32 if INT32.holds(0, extent) else INT64)
         return tuple(general)
 
 

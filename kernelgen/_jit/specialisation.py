@@ -20,9 +20,9 @@ from kernelgen._runtime.device import Device
 from kernelgen._runtime.module import Module
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
 from kernelgen._tuning.task import Task
-from kernelgen.errors import ScheduleError
+from kernelgen.errors import CompileError, ScheduleError
 
 Scheduler = Callable[[list[Tensor]], Schedule]
 # The positions of an input and of an output among a module's arguments.
@@ -49,8 +49,21 @@ class Specialisation:
         if merged not in self._modules:
             with self._lock:
                 if merged not in self._modules:
-                    self._modules[merged] = self._build.module(repr(merged), lambda p: in_place.merge(p, merged))
+                    self._modules[merged] = self._built(merged)
         return self._modules[merged]
+
+    def _built(self, merged: tuple[Pair, ...]) -> Module:
+        try:
+            return self._build.module(repr(merged), lambda p: in_place.merge(p, merged))
+        except CompileError as error:
+            stages = producers_first([output.op for output in self.task.outputs])
+            first = next((op for op in stages if op.output(0).dtype == "float64"), None)
+            if "uses float64" not in str(error) or isinstance(first, PlaceholderOp):
+                raise
+            rule = "As in NumPy, a float with integers gives float64, and so do np.sqrt(2) and a list of floats."
+            remedy = 'Convert first, as in image.astype("float32") / 255.'
+            place = first._origin.explain("This gives float64, which the target does not have.") if first else error
+            raise CompileError(f"{place}\n  {rule}\n  {remedy}") from None
 
     def can_merge(self, pairs: Sequence[Pair]) -> bool:
         for pair in pairs:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelgen import ops
 from kernelgen._ir.expr import Var
-from kernelgen._jit.floats import Tape
+from kernelgen._jit.numbers import SizeTrace, from_the_host
 from kernelgen._jit.signature import Array, Fixed, Group, Held, Scalar, Size, is_group, leaves, map_group, regroup
-from kernelgen._origin import Origin, user_origin
+from kernelgen._jit.tape import Reader, Tape
+from kernelgen._origin import origin_of, user_origin
+from kernelgen._tensor import context
+from kernelgen._tensor.aliases import Memory
 from kernelgen._tensor.constants import constant
 from kernelgen._tensor.declare import compute, placeholder, var
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first
+from kernelgen._tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first, tensor_of
+from kernelgen._tensor.type_names import TypeName
 from kernelgen.errors import DefinitionError
 
 # Gives the function and the objects that it is passed, with stand-ins for the captured values.
@@ -29,21 +34,32 @@ class Traced:
     """A module for it takes `args`: the call's arrays and the captured ones, constants, scalars, and then outputs."""
 
     def __init__(
-        self, roots: Roots, name: str, arguments: Sequence[Any], keywords: Sequence[str], captured: Sequence[Any] = ()
+        self,
+        roots: Roots,
+        name: str,
+        arguments: Sequence[Any],
+        keywords: Sequence[str],
+        captured: Sequence[Any] = (),
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
+        """`sizes` are those of one call. Without them, the function cannot branch on a symbolic size."""
         self.name = name
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
-        self.sizes: dict[str, Any] = {}
         forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, Array | Scalar)]
-        self._tape, self._scalar_count = Tape(sum(isinstance(form, Scalar) for form in forms)), 0
+        symbolic = {n.name: n for form in forms if isinstance(form, Array) for n in form.shape if isinstance(n, Size)}
+        self.sizes: dict[str, Any] = {size.name: var(*size) for size in symbolic.values()}
+        floats = sum(isinstance(form, Scalar) for form in forms)
+        self._tape, self._scalar_count = Tape(floats, None if sizes is None else self.values_of(sizes)), 0
         stand_ins = list(map(self._stand_in, forms))
         function, *_ = objects = roots(stand_ins[len(forms) - len(captured) :])
         unplaced = iter(stand_ins)
         values = [_argument(argument, unplaced, objects) for argument in arguments]
-        split = len(values) - len(keywords)
-        # The function's result, with the position of an output in place of each tensor.
-        self.result = self._collect(_run(function, values[:split], dict(zip(keywords, values[split:], strict=True))))
+        # PyTorch mixes types as the classic rules do.
+        is_classic = any(isinstance(form, Array) and form.is_from_pytorch for form in forms)
+        with context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape)):
+            # The function's result, with the position of an output in place of each tensor.
+            self.result = self._collect(_run(function, name, values, keywords))
         if not self.outputs:
             raise DefinitionError(
                 user_origin(name).explain(
@@ -59,9 +75,21 @@ class Traced:
             if tensor.op._values is None:
                 rule = f"The placeholder {tensor.name} is not an argument of {name}, so no call can give it values."
                 raise DefinitionError(tensor.op._origin.explain(rule, f"Make it a parameter of {name}."))
-        scalars = self._scalars(host_variables(stages))
-        self.read_scalars = self._tape.reader(scalars) if scalars else None
-        self.args: list[Any] = [*self.inputs, *self.constants, *map(PrimExpr, scalars), *self.outputs]
+        self._passed = self._scalars(host_variables(stages))
+        self.args: list[Any] = [*self.inputs, *self.constants, *map(PrimExpr, self._passed), *self.outputs]
+
+    def values_of(self, sizes: Mapping[str, int]) -> dict[Var, int]:
+        return {size._node: sizes[name] for name, size in self.sizes.items()}
+
+    def accepts(self, sizes: Mapping[str, int] | None) -> bool:
+        """Whether the function would do the same with these sizes."""
+        if sizes is None or self._tape.sizes is None:
+            return sizes is None and self._tape.sizes is None
+        return self._tape.for_sizes(self.values_of(sizes)) is not None
+
+    def scalar_reader(self, sizes: Mapping[str, int]) -> Reader | None:
+        """From the floats of a call to the scalars of the module, if it has any."""
+        return self._tape.reader(self._passed, self.values_of(sizes)) if self._passed else None
 
     def _scalars(self, used: Sequence[Var]) -> list[Var]:
         """In the order of the arguments that they come from."""
@@ -85,13 +113,13 @@ class Traced:
     def _stand_in(self, argument: Array | Scalar) -> Any:
         if isinstance(argument, Scalar):
             self._scalar_count += 1
-            return self._tape.value(self._scalar_count - 1, argument.name, argument.dtype)
-        return self._input(argument)
+            example = 1.0 if argument.dtype is None else argument.dtype.numpy().type(1)
+            return from_the_host(self._tape, self._scalar_count - 1, example, argument.name)
+        tensor = self._input(argument)
+        tensor._memory = Memory(argument.name, is_array=True)
+        return tensor
 
     def _input(self, array: Array) -> Any:
-        for size in array.shape:
-            if isinstance(size, Size) and size.name not in self.sizes:
-                self.sizes[size.name] = var(size.name, size.dtype)
         shape, order = [self.sizes[n.name] if isinstance(n, Size) else n for n in array.shape], array.order
         tensor = placeholder([shape[axis] for axis in order] if order else shape, array.dtype, array.name)
         self.inputs.append(tensor)
@@ -104,8 +132,10 @@ class Traced:
             return map_group(value, self._collect)
         if isinstance(value, np.ndarray):
             value = constant(value)
+        if isinstance(value, TypeName | np.dtype):
+            value = np.dtype(value)
         if not isinstance(value, ExprLike):
-            if not isinstance(value, int | float | str | np.generic | None):
+            if not isinstance(value, int | float | str | np.generic | np.dtype | None):
                 rule = f"{self.name} returns a {type(value).__name__}, which a call cannot make anew."
                 raise DefinitionError(
                     user_origin(self.name).explain(rule, "Return tensors, in tuples, lists or dicts.")
@@ -113,7 +143,7 @@ class Traced:
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
         is_new = not isinstance(tensor.op, PlaceholderOp) and all(tensor._buffer is not t._buffer for t in self.outputs)
-        self.outputs.append(tensor if is_new else ops.copy(tensor))
+        self.outputs.append(tensor_of(tensor._buffer) if is_new else ops.copy(tensor))
         return len(self.outputs) - 1
 
 
@@ -138,16 +168,33 @@ def wants_a_tensor(error: Exception) -> bool:
     return isinstance(error, DefinitionError) and (is_conversion or isinstance(error.__cause__, IndexError))
 
 
-def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keywords: Sequence[str]) -> Any:
+    split, before = len(values) - len(keywords), _contents(values)
     try:
-        return function(*args, **kwargs)
+        result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
     except IndexError as error:
         if not str(error).startswith("only integers, slices"):  # NumPy's refusal of an index
             raise
-        place = traceback.extract_tb(error.__traceback__)[-1]
         raise DefinitionError(
-            Origin(place.filename, place.lineno or 0, place.line or place.name).explain(
+            origin_of(error).explain(
                 "A NumPy array takes only numbers as indices, and not axes or tensors.",
                 "Make it a tensor first, with kg.ops.asarray.",
             )
         ) from error
+    except DefinitionError as error:
+        if not re.match(r"[^\n]+:\d+: ", str(error)):
+            error.args = (origin_of(error).explain(str(error)),)
+        raise
+    if list(map(id, before)) != list(map(id, _contents(values))):
+        raise DefinitionError(
+            user_origin(name).explain(
+                f"{name} changes a list or a dict that it is passed, and the caller would not see that.",
+                "Change a copy, made by list(...) or dict(...), and return it.",
+            )
+        )
+    return result
+
+
+def _contents(group: Any) -> list[Any]:
+    items = [*group, *group.values()] if isinstance(group, dict) else group
+    return [each for item in items for each in (item, *(_contents(item) if is_group(item) else ()))]

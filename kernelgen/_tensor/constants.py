@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelgen._origin import user_origin
 from kernelgen._subclasses import refuse_subclass
+from kernelgen._tensor.aliases import Memory
 from kernelgen._tensor.declare import placeholder
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.errors import ArgumentError, DefinitionError
@@ -21,6 +22,7 @@ def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
     require_plain(values)
     tensor = placeholder(values.shape, values.dtype, name)
     tensor.op._values = np.array(values, values.dtype.newbyteorder("="), order="C")
+    tensor._memory = Memory("a NumPy array", is_array=True)
     return tensor
 
 

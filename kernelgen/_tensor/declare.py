@@ -15,13 +15,14 @@ from kernelgen._ir.expr import Expr, Var, int_value
 from kernelgen._ir.size import MAX_EXPRESSION_NODES, is_too_large
 from kernelgen._ir.walk import variables
 from kernelgen._origin import Origin, user_origin
+from kernelgen._tensor import context
 from kernelgen._tensor.axis import data_axis
 from kernelgen._tensor.definition import Definition, Reduction
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.reducers import Reduce
 from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
-from kernelgen._tensor.whole import UsuallyTensor, defining_an_element
+from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.errors import DefinitionError
 
 MAX_RANK = 32
@@ -58,7 +59,7 @@ def compute(
     """The tensor whose element at `indices` is `fcompute(*indices)`; several, if that is a tuple."""
     name, extents = str(name), parse_shape(shape, name)
     axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))
-    with defining_an_element():
+    with context.changed(is_in_element=True):
         body = fcompute(*(axis.public.var for axis in axes))
     values, reduction, dtypes = _unpack(as_list(body), name)
     outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]

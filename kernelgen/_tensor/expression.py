@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,8 +16,9 @@ from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Const, Expr, Op, Var, is_op
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.walk import postorder, variables
-from kernelgen._tensor import arithmetic, promote
+from kernelgen._tensor import arithmetic, context, promote
 from kernelgen._tensor.promote import Operand
+from kernelgen._tensor.type_names import TypeName, type_name
 from kernelgen.errors import DefinitionError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,8 +54,9 @@ class ExprLike:
 
     __slots__ = ()
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **options: object) -> Any:
-        return whole_operation("_numpy_ufunc")(ufunc, method, inputs, options)
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **options: Any) -> Any:
+        references = sys.getrefcount(options["out"][0]) if "out" in options else 0
+        return whole_operation("_numpy_ufunc")(ufunc, method, inputs, options, references)
 
     def _as_node(self) -> Expr:
         raise DefinitionError(f"{self!r} is not a value.")
@@ -112,12 +115,15 @@ class PrimExpr(ExprLike):
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __hash__(self) -> int:
+        if context.is_asked_by_traced_code() and not self._uses_an_axis():
+            return hash(self._required_constant())
         return hash(self._node.value if isinstance(self._node, Const) else self._node)
 
     @property
-    def dtype(self) -> str:
-        """Its type, by name."""
-        return str(self._node.dtype)
+    def dtype(self) -> TypeName:
+        """Its type: a name, which also equals NumPy's type."""
+        name: TypeName = type_name(self._node.dtype)
+        return name
 
     @property
     def name(self) -> str:
@@ -149,7 +155,10 @@ class PrimExpr(ExprLike):
         if (value := self._constant()) is not None:
             return bool(value)
         node = self._node
-        if is_op(node, "eq", "ne") and (same := _is_same_size_or_axis(*node.args)) is not None:
+        is_traced = context.is_asked_by_traced_code() and not self._uses_an_axis()
+        if is_traced and (truth := context.decide(arithmetic.condition(node))) is not None:
+            return truth
+        if is_op(node, "eq", "ne") and (same := _is_same_size_or_axis(*node.args)) is not None and not is_traced:
             return same == is_op(node, "eq")
         raise DefinitionError(
             f"Python's if, and, or, not, min and max cannot test `{self}`, which is known only when the kernel runs. "
@@ -158,6 +167,9 @@ class PrimExpr(ExprLike):
 
     def __repr__(self) -> str:
         return format_expr(self._node)
+
+    def _uses_an_axis(self) -> bool:
+        return any(var.dtype.is_index for var in variables(self._node))
 
     def _constant(self) -> Number | None:
         node = self._node

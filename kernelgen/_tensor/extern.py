@@ -12,6 +12,7 @@ from kernelgen._ir import make
 from kernelgen._ir.expr import Expr
 from kernelgen._ir.walk import relocate, substitute_in
 from kernelgen._origin import Origin, user_origin
+from kernelgen._tensor import context
 from kernelgen._tensor.calls import as_statement
 from kernelgen._tensor.declare import current_tag, parse_shape
 from kernelgen._tensor.definition import Definition
@@ -76,6 +77,7 @@ def extern(
     name, inputs, origin = str(name), as_list(inputs), user_origin(str(name))
     if not all(isinstance(tensor, Tensor) for tensor in inputs):
         raise DefinitionError(origin.explain("The inputs of te.extern must be tensors."))
+    inputs = [tensor._as_tensor() for tensor in inputs]
     shapes = (
         list(shape) if isinstance(shape, tuple | list) and shape and isinstance(shape[0], tuple | list) else [shape]
     )
@@ -90,7 +92,8 @@ def extern(
     outputs = [new_buffer(n, parse_dtype(t), parse_shape(s, n)) for n, t, s in zip(names, dtypes, shapes, strict=True)]
     tensors = [*(tensor._buffer for tensor in inputs), *outputs]
     views = list(map(_view, tensors, [*declared_in, *declared_out]))
-    code = as_statement(fcompute(views[: len(inputs)], views[len(inputs) :]))
+    with context.changed(is_in_element=context.current().trace is not None or context.is_in_element()):
+        code = as_statement(fcompute(views[: len(inputs)], views[len(inputs) :]))
 
     values: dict[Expr, Expr] = {}
     for view, tensor in zip(views, tensors, strict=True):

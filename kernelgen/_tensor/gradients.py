@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from kernelgen._origin import user_origin
+from kernelgen._tensor import context
 from kernelgen._tensor.declare import compute
 from kernelgen._tensor.one_or_many import as_list
 from kernelgen._tensor.tensor import Tensor
@@ -26,7 +27,7 @@ class Rule(NamedTuple):
 def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
     """Marks a tensor that has just been made. An expression is left alone."""
     if isinstance(tensor, Tensor):
-        tensor._gradient_rule = make_rule
+        tensor._gradient_rule = context.changed(is_classic=context.current().is_classic)(make_rule)
     return tensor
 
 
@@ -51,7 +52,12 @@ def gradient(output: Any, inputs: Any, head: Any = None) -> list[Tensor]:
     be lists, whose gradients are added.
     """
     # That package is built on the operators, and they on this one.
-    found: list[Tensor] = importlib.import_module("kernelgen._gradient.reverse").gradient(output, inputs, head)
+    reverse = importlib.import_module("kernelgen._gradient.reverse")
+    for each in (*as_list(output), *as_list(head)):
+        if isinstance(each, Whole):
+            each._as_tensor()  # refuses one that `+=` has replaced
+    with context.changed(trace=None):
+        found: list[Tensor] = reverse.gradient(output, inputs, head)
     return found
 
 
@@ -65,7 +71,8 @@ def custom_gradient(output: Any, inputs: Any, backward: Callable[[Tensor], Any])
         rule = "te.custom_gradient takes a tensor, the tensors that it depends on, and a function of its gradient."
         raise DefinitionError(user_origin("custom_gradient").explain(rule))
     sources = [each._as_tensor() for each in listed]
-    return with_rule(_copy(output._as_tensor()), lambda: Rule(sources, backward))
+    as_written = context.changed(**context.current()._asdict())(backward)
+    return with_rule(_copy(output._as_tensor()), lambda: Rule(sources, as_written))
 
 
 def stop_gradient(x: Any) -> Tensor:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kernelgen._dtype import DType
 from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Expr, Load
+from kernelgen._ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._ir.program import Check
 from kernelgen._origin import Origin
+from kernelgen._tensor import context
+from kernelgen._tensor.aliases import Memory
 from kernelgen._tensor.axis import IterVar
+from kernelgen._tensor.context import is_in_element
 from kernelgen._tensor.definition import Definition
 from kernelgen._tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of, whole_operation
 from kernelgen._tensor.reducers import Reduce
-from kernelgen._tensor.whole import Whole, is_in_element, is_negative, selects_many, uses_an_axis
+from kernelgen._tensor.scalars import Element, HostScalar
+from kernelgen._tensor.whole import Whole, is_negative, selects_many, uses_an_axis
 from kernelgen.errors import DefinitionError
 
 
@@ -55,14 +62,16 @@ class Tensor(Whole):
         return self._buffer.name
 
     @property
-    def dtype(self) -> str:
-        """The type of the elements, by name."""
-        return str(self._buffer.dtype)
+    def _type(self) -> DType:
+        return self._buffer.dtype
 
     @property
-    def shape(self) -> tuple[PrimExpr, ...]:
-        """The size of each dimension, as expressions."""
-        return _Shape(map(value_of, self._buffer.shape))
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each dimension: as Python ints in a jitted function, and elsewhere as expressions."""
+        extents, trace = self._buffer.shape, context.current().trace
+        if trace is None or is_in_element():
+            return _Shape(map(value_of, extents))
+        return tuple(trace.size(extent) if (fixed := int_value(extent)) is None else fixed for extent in extents)
 
     @property
     def ndim(self) -> int:
@@ -75,6 +84,8 @@ class Tensor(Whole):
         given = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if any(map(selects_many, given)):
             return whole_operation("_select")(self, given)
+        if context.stands_for_arrays() and not any(map(uses_an_axis, given)):
+            return self._picked(given)
         if not is_in_element() and any(map(is_negative, given)):
             if len(given) < self.ndim and not any(map(uses_an_axis, given)):
                 return whole_operation("_select")(self, given)
@@ -82,7 +93,24 @@ class Tensor(Whole):
             given = tuple(i + end if is_negative(i) else i for i, end in zip(given, ends, strict=False))
         return TensorSlice(self, given) if len(given) < self.ndim else self(*given)
 
+    def _picked(self, given: tuple[Any, ...]) -> Any:
+        """By NumPy's rules, for indices that are all scalars."""
+        if len(given) > self.ndim or not all(map(_is_position, given)):
+            return whole_operation("_select")(self, given)
+        shape = self.shape
+        positions = tuple(
+            i + shape[d] if i < 0 else i for d, i in enumerate(i if _is_size(i) else int(i) for i in given)
+        )
+        if len(given) < self.ndim:
+            return (
+                whole_operation("_select")(self, given)
+                if any(map(is_negative, given))
+                else TensorSlice(self, positions)
+            )
+        return Element(self(*positions)._node)
+
     def __call__(self, *indices: object) -> PrimExpr:
+        self._check_is_current()
         if len(indices) != self.ndim:
             raise DefinitionError(f"{self.name} has {self.ndim} dimensions, but is read with {len(indices)} indices.")
         if any(isinstance(index, slice) or index is None or index is Ellipsis for index in indices):
@@ -102,10 +130,31 @@ class Tensor(Whole):
     def _as_node(self) -> Expr:
         if self.ndim:
             raise DefinitionError(f"{self.name} is a whole tensor. Read one element of it, inside a te.compute.")
+        self._check_is_current()
         return Load(self._buffer, ())
 
     def _as_tensor(self) -> Tensor:
+        self._check_is_current()
         return self
+
+    @functools.cached_property
+    def _memory(self) -> Memory:
+        return Memory()
+
+    def _check_is_current(self) -> None:
+        if context.current().trace is not None:
+            self._memory.check()
+
+    def _is_array(self) -> bool:
+        return self.ndim > 0 or self._memory.is_array
+
+    def _unshared(self) -> Tensor:
+        """What NumPy would copy. It takes no stage, but `+=` tells the two apart."""
+        if not context.stands_for_arrays():
+            return self
+        twin = object.__new__(Tensor)
+        twin._buffer, twin._op, twin._memory = self._buffer, self._op, Memory(is_array=self._memory.is_array)
+        return twin
 
     def _compared(self, name: str, other: object) -> Any:
         return _Equality(name, self, other)
@@ -116,28 +165,39 @@ class Tensor(Whole):
 
 def _lists_rows(tensor: Tensor, indices: list[object]) -> bool:
     """Classic programs give an element's indices as a list. For NumPy, a list of numbers picks rows."""
+    if context.stands_for_arrays():
+        return not any(map(uses_an_axis, indices))
     return not is_in_element() and not any(isinstance(index, ExprLike | slice) for index in indices)
+
+
+def _is_size(index: object) -> bool:
+    return isinstance(index, HostScalar) and type(index._example) is int
+
+
+def _is_position(index: object) -> bool:
+    return _is_size(index) or (isinstance(index, int | np.integer) and not isinstance(index, bool))
 
 
 class _Equality(Tensor):
     """`a == b` or `a != b`. Lists and dicts only ask for its truth, so it is defined when first used as a tensor."""
 
     def __init__(self, name: str, a: Whole, b: object) -> None:
-        self._question = name, a, b
+        self._question, self._context = (name, a, b), context.current()
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute not in ("_buffer", "_op"):
-            raise AttributeError(f"'Tensor' object has no attribute {attribute!r}")
+            return super().__getattr__(attribute)  # type: ignore[misc]
         name, a, b = self._question
-        result = whole_operation(name)(a, b)
+        with context.changed(**self._context._asdict()):
+            result = whole_operation(name)(a, b)
         self._buffer, self._op = result._buffer, result._op
         object.__setattr__(self._buffer, "tensor", self)
         return getattr(self, attribute)
 
     def __bool__(self) -> bool:
         name, a, b = self._question
-        if not isinstance(b, ExprLike) and a.ndim == 0:
-            return super().__bool__()
+        if (not isinstance(b, ExprLike) and a.ndim == 0) or context.is_asked_by_traced_code():
+            self._refuse_a_test("Python's if, and, or, not and in cannot test")
         return (a is b) == (name == "equal")
 
 
@@ -175,12 +235,13 @@ class TensorSlice(Whole):
         return self._tensor.name
 
     @property
-    def dtype(self) -> str:
-        return self._tensor.dtype
+    def _type(self) -> DType:
+        return self._tensor._type
 
     @property
-    def shape(self) -> tuple[PrimExpr, ...]:
-        return _Shape(self._tensor.shape[len(self._indices) :])
+    def shape(self) -> tuple[Any, ...]:
+        whole = self._tensor.shape
+        return type(whole)(whole[len(self._indices) :])
 
     @property
     def op(self) -> Any:
@@ -200,7 +261,7 @@ class TensorSlice(Whole):
             self._as_node()  # refuses an element's read that has too few indices
         if self._part is None:
             self._part = whole_operation("_select")(self._tensor, self._indices)
-        return self._part
+        return self._part._as_tensor()
 
     def _compared(self, name: str, other: object) -> Any:
         return _Equality(name, self, other)

@@ -9,6 +9,7 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen import ops, te
+from kernelgen._tensor import context
 from kernelgen._tensor.whole import Whole
 from kernelgen.compat import _topi_nn
 from kernelgen.compat._adapt import with_old_keywords
@@ -181,8 +182,12 @@ def _schedules(default: str) -> Callable[[str], Any]:
     return lambda name: schedule if name.startswith("schedule_") else None
 
 
+def _with_classic_types(functions: Names) -> Names:
+    return {name: context.changed(is_classic=True)(function) for name, function in functions.items()}
+
+
 def namespaces() -> dict[str, Names]:
-    tensors, nn = operators(), _topi_nn.operators()
+    tensors, nn = _with_classic_types(operators()), _with_classic_types(_topi_nn.operators())
     modules = {
         "": tensors,
         ".nn": nn,

@@ -13,6 +13,7 @@ import numpy as np
 from kernelgen import ops, te
 from kernelgen._origin import Origin, attributed_to
 from kernelgen._runtime.cache import MemoryCache
+from kernelgen._tensor import context
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._types import TensorType, TupleType, Type
@@ -44,7 +45,7 @@ class Operator:
         """A tensor, or a tuple of them."""
         filled = {name: map_leaves(value, Operand, lambda o: operands[o.position]) for name, value in arguments.items()}
         bound = inspect.BoundArguments(self._signature, filled)
-        with attributed_to(origin):
+        with attributed_to(origin), context.changed(is_classic=True, trace=None):
             return self._tensors(self.define(*bound.args, **bound.kwargs), origin)
 
     def infer(self, arguments: Mapping[str, Any], types: Sequence[Type], names: Sequence[str], origin: Origin) -> Type:

@@ -1,6 +1,6 @@
 """Operators on whole tensors, with NumPy's names and meanings. Each gives ordinary `te` stages."""
 
-from kernelgen.ops import _indexing, _numpy, nn, random
+from kernelgen.ops import _indexing, _numpy, _updates, nn, random
 from kernelgen.ops._creation import (
     arange,
     diag,
@@ -328,3 +328,4 @@ __all__ = [
 
 # What a tensor's own methods call, besides the public names.
 _select, _numpy_ufunc, _numpy_function = _indexing.select, _numpy.numpy_ufunc, _numpy.numpy_function
+_updated = _updates.updated

@@ -15,18 +15,16 @@ from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.simplify import simplify
 from kernelgen._ir import make
 from kernelgen._ir.program import Check
-from kernelgen._ir.walk import postorder
+from kernelgen._ir.walk import postorder, variables
 from kernelgen._origin import user_origin
-from kernelgen._tensor import promote
-from kernelgen._tensor.constants import constant
+from kernelgen._tensor import context, promote
+from kernelgen._tensor.constants import MOST_LITERALS, constant, require_plain
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, uses_an_axis
 from kernelgen.errors import DefinitionError
+from kernelgen.ops._promotion import alone
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, shape_of, tidy
-
-# An array this small is written into the kernel's source. A larger one is an input that keeps its values.
-_MOST_LITERALS = 16
 
 Axes = int | Sequence[int] | None
 
@@ -34,8 +32,9 @@ Axes = int | Sequence[int] | None
 class Call:
     """A rule that symbolic sizes may or may not meet goes with the later stages, and is checked at each call."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, gives_a_view: bool = False) -> None:
+        """NumPy's result may be a view of the first operand, which `+=` must know."""
+        self.name, self.gives_a_view = name, gives_a_view
         self.origin = user_origin(name)
         self._operands: list[Tensor] = []
         self._open: list[Check] = []
@@ -47,7 +46,8 @@ class Call:
         elif uses_an_axis(value):
             self.refuse(f"`{value}` is one element of a te.compute, so it cannot be mixed with a whole tensor.")
         elif isinstance(value, ExprLike) or promote.number(value) is not None:
-            tensor = te.compute((), lambda: value, name="scalar")
+            typed = alone(value) if isinstance(value, PrimExpr) or not isinstance(value, ExprLike) else value
+            tensor = te.compute((), lambda: typed, name="scalar")
         else:
             tensor = self._constant(value)
         self._operands.append(tensor)
@@ -59,15 +59,16 @@ class Call:
             kind = type(value).__name__
             kind = f"{type(value).__module__}.{kind}" if kind == Tensor.__name__ else kind
             self.refuse(f"Expected a tensor, not {kind}.", remedy)
+        require_plain(value)
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, DefinitionError):
             array = np.asarray(None)
         if array.dtype.kind in "OUSc":
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
-        if array.dtype == np.float64 and not isinstance(value, np.ndarray):
+        if array.dtype == np.float64 and not isinstance(value, np.ndarray) and context.current().is_classic:
             array = array.astype(np.float32)
-        if array.size > _MOST_LITERALS:
+        if array.size > MOST_LITERALS:
             return constant(array)
         values = [te.const(item, array.dtype) for item in array.ravel().tolist() or [0]]
         return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
@@ -82,8 +83,17 @@ class Call:
         """Demands that two sizes compare so. `rule` may hold `{0}` and `{1}`, for their values."""
         condition = simplify(make.op(comparison, index(a), index(b)))
         pieces = re.split(r"\{([01])\}", rule)  # other braces may be part of a user's names
+
+        def said_of(*sizes: Size) -> str:
+            return "".join(str(sizes[int(piece)]) if k % 2 else piece for k, piece in enumerate(pieces))
+
+        if (trace := context.current().trace) and not is_known(tidy(a), tidy(b)) and trace.decide(condition) is False:
+            values = [int(trace.size(index(side))) for side in (a, b)]
+            ones = [index(side) for side, value in zip((a, b), values, strict=True) if value == 1]
+            to_fix = [variable.name for variable in variables(*ones)]
+            raise context.SizeError(self.origin.explain(said_of(*values), *self._shapes()), to_fix)
         if condition is make.FALSE:
-            self.refuse("".join(str((a, b)[int(piece)]) if k % 2 else piece for k, piece in enumerate(pieces)))
+            self.refuse(said_of(a, b))
         if condition is not make.TRUE:
             message = [index((a, b)[int(piece)]) if k % 2 else piece for k, piece in enumerate(pieces)]
             shapes = "".join(f"\n  {line}" for line in self._shapes())
@@ -97,7 +107,7 @@ class Call:
         return b if is_known(b) else min(a, b, key=lambda size: len(list(postorder([index(size)]))))
 
     def broadcast(self, *shapes: Sequence[Size]) -> Shape:
-        """NumPy's broadcasting. A symbolic size never counts as 1."""
+        """NumPy's broadcasting. A symbolic size must be equal, and `kg.jit` fixes one that turns out to be 1."""
         result = []
         for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
             common: Size = 1
@@ -160,7 +170,11 @@ class Call:
             if str(error).startswith(str(self.origin._replace(action=""))):
                 raise
             raise DefinitionError(self.origin.explain(str(error))) from None
-        return self.guard(result[0] if isinstance(result, tuple) else result)
+        stage = self.guard(result[0] if isinstance(result, tuple) else result)
+        if self.gives_a_view and not name:
+            stage._memory = self._operands[0]._memory
+            stage._memory.is_array |= self._operands[0].ndim > 0
+        return stage
 
     def guard(self, stage: Tensor) -> Tensor:
         """Makes a new stage carry the rules that are still open."""

@@ -12,6 +12,7 @@ from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import asarray, is_scalar
 from kernelgen.ops._indexing import index_tensor
+from kernelgen.ops._promotion import alone, kind_of
 from kernelgen.ops._shapes import broadcast_to, diagonal, expand_dims
 from kernelgen.ops._sizes import ceildiv, greatest, inserted, is_known, replaced, shape_of, tidy
 
@@ -19,9 +20,11 @@ from kernelgen.ops._sizes import ceildiv, greatest, inserted, is_known, replaced
 def full(shape: Any, fill_value: Any, dtype: object = None) -> Tensor:
     """Every element is `fill_value`. By default a Python float gives float32, and an int int64."""
     if not is_scalar(fill_value):
-        return broadcast_to(asarray(fill_value, dtype), shape)
+        return broadcast_to(asarray(fill_value, dtype), shape)._unshared()
     call = Call("full")
-    result = types.chosen(dtype, INT64 if type(fill_value) is int else types.type_of(fill_value))
+    kind = kind_of(fill_value)
+    own = types.type_of(fill_value if kind is float else alone(fill_value))
+    result = types.chosen(dtype, INT64 if kind is int else own)
     return call.compute(call.sizes(shape, "A size"), lambda *i: types.cast(fill_value, result))
 
 
@@ -141,7 +144,8 @@ def meshgrid(*vectors: object, indexing: str = "xy") -> tuple[Tensor, ...]:
         axes[:2] = axes[:2][::-1]
     shape = [shape_of(given[d])[0] for d in axes]
     return tuple(
-        broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape) for x, own in zip(given, axes, strict=True)
+        broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape)._unshared()
+        for x, own in zip(given, axes, strict=True)
     )
 
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, DType, Number, parse_dtype
-from kernelgen._tensor import promote
-from kernelgen._tensor.expression import PrimExpr, operand
+from kernelgen._dtype import BOOL, FLOAT32, DType, Number
+from kernelgen._tensor import context, promote
+from kernelgen._tensor.expression import PrimExpr, node_of, operand
 from kernelgen._tensor.gradients import differentiated_as
+from kernelgen._tensor.scalars import Element, HostScalar, unwrapped
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import UsuallyTensor, Whole, uses_an_axis
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
+from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted
 from kernelgen.ops._sizes import broadcast_read, shape_of
 
 
@@ -30,26 +32,53 @@ def _is_bare(value: object) -> bool:
 
 def elementwise(name: str, function: Callable[..., Any], *operands: object) -> Any:
     """The tensor of `function` at each element of the broadcast operands. Scalars alone give an expression."""
-    if all(is_scalar(x) or (isinstance(x, Whole) and not x._is_whole_beside(*operands)) for x in operands):
+    are_scalars = all(is_scalar(x) or (isinstance(x, Whole) and not x._is_whole_beside(*operands)) for x in operands)
+    if are_scalars and (not context.stands_for_arrays() or any(map(uses_an_axis, operands))):
         return function(*(PrimExpr(x._as_node()) if isinstance(x, Whole) else x for x in operands))
+    if are_scalars and not any(isinstance(x, Element) for x in operands):
+        return _of_numbers(name, function, operands)
     call = Call(name)
     given: list[Any] = [x if is_scalar(x) and not uses_an_axis(x) else call.tensor(x) for x in operands]
-    tensors = [x for x in given if isinstance(x, Tensor)]
-    floats = [dtype for dtype in map(types.type_of, tensors) if dtype.is_float]
-    given = [weak(x, types.common(*floats) if floats else FLOAT32) for x in given]
-    shape = call.broadcast(*map(shape_of, tensors))
-    return call.compute(
-        shape, lambda *i: function(*(broadcast_read(x, i) if isinstance(x, Tensor) else x for x in given))
-    )
+    shape = call.broadcast(*(shape_of(x) for x in given if isinstance(x, Tensor)))
+
+    def element(*i: Any) -> Any:
+        values, dtypes = _classic(given) if context.current().is_classic else promoted(name, given)
+        values = [broadcast_read(x, i) if isinstance(x, Tensor) else x for x in values]
+        return function(
+            *(x if dtype is None else types.cast(x, dtype) for x, dtype in zip(values, dtypes, strict=True))
+        )
+
+    if are_scalars:
+        with context.changed(is_in_element=True):
+            return Element(node_of(element()))
+    return call.compute(shape, element)
 
 
-def weak(value: Any, dtype: DType) -> Any:
-    """An expression of sizes, such as `n ** -0.5`, made to mix with tensors of `dtype` as a Python number would."""
-    if not isinstance(value, PrimExpr) or _is_bare(value) or not value._node.is_pure:
-        return value
-    if value.dtype == "int32" and value._constant() is not None:
-        return int(value)
-    return value.astype(dtype.scalar) if value.dtype == "float32" else value
+def _of_numbers(name: str, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """In a jitted function, `ops.sqrt(2.0)` is computed by the host, and mixes with tensors as a Python float does."""
+    if any(map(is_plain_expression, operands)) or not (
+        name == "where" or isinstance(getattr(np, name, None), np.ufunc)
+    ):
+        return function(*operands)
+    result = getattr(np, name)(*operands)
+    is_bare = all(kind_of(x) in (int, float, BOOL) for x in operands)
+    return result.item() if is_bare else result
+
+
+def _classic(operands: Sequence[Any]) -> tuple[list[Any], list[DType | None]]:
+    """An expression of sizes, such as `n ** -0.5`, mixes with tensors as a Python number would."""
+    floats = [x._type for x in operands if isinstance(x, Tensor) and x._type.is_float]
+
+    def weak(value: Any) -> Any:
+        if not isinstance(value, PrimExpr) or _is_bare(value) or not value._node.is_pure:
+            return value
+        if value.dtype == "int32" and value._constant() is not None:
+            return int(value)
+        if value.dtype == "int32" and floats and isinstance(value, HostScalar):
+            return PrimExpr(unwrapped(value._node))
+        return value.astype(types.common(*floats).scalar) if value.dtype == "float32" and floats else value
+
+    return [weak(x) if isinstance(x, PrimExpr) else x for x in operands], [None] * len(operands)
 
 
 def unified(*values: Any) -> list[PrimExpr]:
@@ -78,29 +107,38 @@ def in_floats(name: str, function: Callable[..., Any], *operands: object) -> Any
 def asarray(x: object, dtype: object = None) -> Tensor:
     """A tensor from a tensor, a part of one, a scalar, or a small constant array or list."""
     if dtype is not None and is_scalar(x):
-        x = types.cast(x, dtype)
+        x = types.cast(x, types.parsed(dtype))
     elif dtype is not None and isinstance(x, list | tuple):
-        x = np.asarray(x, parse_dtype(dtype).numpy())
+        x = np.asarray(x, types.parsed(dtype).numpy())
     tensor = Call("asarray").tensor(x)
-    return tensor if dtype is None else converted(tensor, parse_dtype(dtype))
+    return tensor if dtype is None else converted(tensor, types.parsed(dtype))
 
 
 def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
     if types.type_of(x).scalar == dtype.scalar:
         return x
-    return Call(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
+    result = Call(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
+    result._memory.is_array = x._memory.is_array
+    return result
 
 
-def astype(x: object, dtype: object) -> UsuallyTensor:
+def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
     """Converted to another type, as by NumPy. A float that is out of an integer's range gives an unspecified value."""
-    return types.cast(x, dtype) if is_scalar(x) else converted(asarray(x), parse_dtype(dtype))
+    if isinstance(x, Element):
+        return Element(node_of(PrimExpr(x._node).astype(types.parsed(dtype))))
+    if is_scalar(x):
+        return types.cast(x, dtype)
+    result = converted(tensor := asarray(x), types.parsed(dtype))
+    return result._unshared() if copy and result is tensor else result
 
 
 def copy(x: object) -> Tensor:
     """A new stage with the same values."""
     call = Call("copy")
     tensor = call.tensor(x)
-    return call.compute(shape_of(tensor), lambda *i: tensor(*i))
+    result = call.compute(shape_of(tensor), lambda *i: tensor(*i))
+    result._memory.is_array = tensor._memory.is_array
+    return result
 
 
 def where(condition: object, x: object, y: object) -> UsuallyTensor:
@@ -111,13 +149,12 @@ def where(condition: object, x: object, y: object) -> UsuallyTensor:
 def clip(x: object, min: object = None, max: object = None) -> UsuallyTensor:
     """Limited to a range. Either end may be None."""
     limits = [(limit, choose) for limit, choose in ((min, te.max), (max, te.min)) if limit is not None]
+    if isinstance(x, Whole | PrimExpr) and isinstance(kind := kind_of(x), DType) and kind.is_integer:
+        limits = [(limit, choose) for limit, choose in limits if not _is_beyond(limit, kind, choose is te.min)]
 
     def element(value: Any, *ends: Any) -> Any:
         for end, (_, choose) in zip(ends, limits, strict=True):
-            low, high = types.type_of(value).limits
-            # As in NumPy, an end that the type cannot reach does nothing.
-            if not (type(end) is int and (end < low if choose is te.max else end > high)):
-                value = choose(value, end)
+            value = choose(value, end)
         return value
 
     def inside_at_the_ends(value: Any, *ends: Any) -> Any:
@@ -129,3 +166,10 @@ def clip(x: object, min: object = None, max: object = None) -> UsuallyTensor:
     return differentiated_as(
         elementwise("clip", element, *operands), lambda: elementwise("clip", inside_at_the_ends, *operands)
     )
+
+
+def _is_beyond(end: Any, dtype: DType, is_upper: bool) -> bool:
+    """As in NumPy, an end that the type cannot reach does nothing."""
+    if not (type(end) is int or (isinstance(end, HostScalar) and end._is_known and kind_of(end) is int)):
+        return False
+    return bool(end > dtype.limits[1] if is_upper else end < dtype.limits[0])

@@ -111,6 +111,7 @@ def select(x: Tensor, key: Sequence[Any]) -> Tensor:
             picking[place] = len(shape)
             sources.append(_positions(call, part, len(sources), old[len(sources)]))
     block = call.broadcast(*(shape_of(source) for source in sources if isinstance(source, Tensor)))
+    call.gives_a_view = not any(isinstance(source, Tensor) for source in sources)
     are_adjacent = bool(picking) and max(picking) - min(picking) < len(picking)
     first = picking[min(picking)] if are_adjacent else 0
     is_whole = not picking and len(shape) == x.ndim and all(map(same, shape, old))

@@ -77,7 +77,7 @@ def _along(x: Tensor, axis: int, part: object) -> Tensor:
 
 
 def _split(name: str, x: object, where: Any, axis: int) -> list[Tensor]:
-    call = Call(name)
+    call = Call(name, gives_a_view=True)
     tensor = call.tensor(x)
     d, shape = call.axis(axis, tensor.ndim), shape_of(tensor)
     if _is_row(where):

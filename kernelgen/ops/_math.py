@@ -9,9 +9,13 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._dtype import FLOAT32, DType, parse_dtype
+from kernelgen._ir.expr import Fault
+from kernelgen._origin import user_origin
+from kernelgen._tensor import context
 from kernelgen._tensor.expression import PrimExpr, named, node_of
 from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
-from kernelgen._tensor.whole import UsuallyTensor
+from kernelgen._tensor.whole import UsuallyTensor, Whole
+from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._elementwise import asarray, elementwise, in_floats, unified
 
@@ -75,7 +79,18 @@ def divide(x1: object, x2: object) -> UsuallyTensor:
     return elementwise("divide", _true_quotient, x1, x2)
 
 
+def _not_negative(exponent: PrimExpr) -> Any:
+    rule = "Integers have no negative powers in NumPy. Convert the base to a float with .astype."
+    if (known := exponent._constant()) is not None and known < 0:
+        raise DefinitionError(rule)
+    fault = PrimExpr(Fault(user_origin("power").explain(rule), types.type_of(exponent)))
+    return te.if_then_else(exponent < 0, fault, exponent)
+
+
 def _power(base: PrimExpr, exponent: PrimExpr) -> Any:
+    rules = context.current()
+    if rules.trace is not None and not rules.is_classic and exponent.dtype in ("int8", "int16", "int32", "int64"):
+        exponent = _not_negative(exponent)
     # A small whole power is a few multiplications, where the library's function takes dozens.
     whole = exponent._constant() if types.type_of(base).is_float else None
     if whole not in (-2, -1, 1, 3, 4):
@@ -141,6 +156,8 @@ def _logical(name: str, connect: Callable[[Any, Any], Any]) -> Binary:
 def round(x: object, decimals: int = 0) -> UsuallyTensor:
     """Rounded to some decimal places, and to even on a tie."""
     scale = 10.0 ** operator.abs(decimals)
+    if isinstance(x, Whole) and x.dtype == "bool" and not context.current().is_classic:
+        return rint(x)
 
     def element(value: Any) -> Any:
         value = _expression(value)

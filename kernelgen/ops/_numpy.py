@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen import te
 from kernelgen._tensor import promote
 from kernelgen._tensor.expression import ExprLike, PrimExpr
+from kernelgen._tensor.scalars import HostScalar
+from kernelgen._tensor.whole import Whole
 from kernelgen.ops._call import Call
+from kernelgen.ops._elementwise import elementwise, is_scalar
+from kernelgen.ops._updates import updated_array
 
 # Where NumPy's name is not ours, by module.
 _NAMES = {
@@ -19,7 +24,6 @@ _NAMES = {
         "amax": "max",
         "amin": "min",
         "around": "round",
-        "fabs": "abs",
         "degrees": "rad2deg",
         "radians": "deg2rad",
     },
@@ -34,6 +38,13 @@ _REFLECTED = {
     **{"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"},
 }
 _PROPERTIES = ("shape", "ndim", "size")
+_OF_TYPES = ("result_type", "can_cast", "common_type", "iscomplexobj", "isrealobj")
+# The position of `dtype` among the arguments.
+_DEFAULT_TYPES = {"zeros": 1, "ones": 1, "full": 2, "eye": 3, "arange": 3, "linspace": 5}
+# How many of the first arguments become arrays, so that a Python number has a type of its own.
+_TAKE_ARRAYS = {"clip": 1, "dot": 2}
+# Even of no dimensions, where others give a scalar.
+_GIVE_AN_ARRAY = ("where", "copy", "tensordot", "broadcast_to", "zeros_like", "ones_like", "full_like")
 # `np.resize` repeats elements, where ours interpolates.
 _DIFFERENT = ("resize",)
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
@@ -58,13 +69,21 @@ def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[s
     return function(*args, **options)
 
 
-def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def numpy_ufunc(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any], references: int = 0
+) -> Any:
+    """`references` is the count of the first array of `out=`."""
     name, first, last = ufunc.__name__, inputs[0], inputs[-1]
-    if name in _REFLECTED and method == "__call__" and not options and promote.number(first) is not None:
+    if list(options) in (["out"], ["out", "axes"]) and options["out"][0] is first and isinstance(first, np.ndarray):
+        return updated_array(first, references, lambda: numpy_ufunc(ufunc, method, inputs, {}))
+    is_reflected = name in _REFLECTED and method == "__call__" and not options and promote.number(first) is not None
+    if is_reflected and not isinstance(last, HostScalar):
         return getattr(last, f"__{_REFLECTED[name]}__")(first)
     known = [x._constant() if isinstance(x, PrimExpr) else None if isinstance(x, ExprLike) else x for x in inputs]
     if all(value is not None for value in known) and not options:
         return getattr(ufunc, method)(*known)  # as in np.sqrt(x.shape[0])
+    if method == "__call__" and name == "fabs" and not options:
+        return elementwise(name, te.abs, first)
     if method == "__call__":
         return _apply(Call(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
     return _apply(Call(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})
@@ -73,11 +92,41 @@ def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Ma
 def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     name, module = function.__name__, function.__module__
     if name in _PROPERTIES and len(args) == 1 and not options:
-        return getattr(args[0], name)
+        return getattr(args[0] if isinstance(args[0], Whole) else np.empty(()), name)
+    if name in _OF_TYPES:
+        return function(*map(_sample, args), **options)
     call = Call(f"{module.replace('numpy', 'np')}.{name}")
+    if module == "numpy" and name in _DEFAULT_TYPES:
+        options = _with_numpys_type(name, args, options)
     if (module, name) == ("numpy.linalg", "norm"):
         return _vector_norm(call, *args, **options)
-    return _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
+    args = [call.tensor(x) if k < _TAKE_ARRAYS.get(name, 0) and is_scalar(x) else x for k, x in enumerate(args)]
+    result = _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
+    if name in _GIVE_AN_ARRAY:
+        result = call.tensor(result)
+        result._memory.is_array = True
+    return result
+
+
+def _sample(value: Any) -> Any:
+    """Something of the same type that NumPy can look at."""
+    if isinstance(value, HostScalar):
+        return value._example
+    return (
+        np.zeros(1, (value._type if isinstance(value, Whole) else value._node.dtype).numpy())
+        if isinstance(value, Whole | PrimExpr)
+        else value
+    )
+
+
+def _with_numpys_type(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Where `kg.ops` would make float32."""
+    if options.get("dtype") is not None or len(args) > _DEFAULT_TYPES[name]:
+        return options
+    given = {key: _sample(value) for key, value in options.items() if key in ("start", "stop", "fill_value")}
+    numbers = [*map(_sample, {"linspace": args[:2], "arange": args, "full": args[1:]}.get(name, ())), *given.values()]
+    dtype = np.result_type(*numbers, *[1.0][: name not in ("arange", "full")])
+    return {**options, "dtype": dtype}
 
 
 def _vector_norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -175,6 +175,7 @@ def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimiz
     if not isinstance(subscripts, str):
         call.refuse('The first argument must be a string such as "ij,jk->ik".')
     terms, kept = _parse(call, subscripts, [call.tensor(x) for x in operands])
+    call.gives_a_view = len(terms) == 1 and set(terms[0].labels) == set(kept)
     sizes = label_sizes(call, terms)
     inner, result = product_types([term.tensor for term in terms], out_dtype)
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._dtype import INT64, DType
+from kernelgen._tensor import context
 from kernelgen._tensor.expression import value_type
 from kernelgen._tensor.gradients import differentiated_as, held_constant
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._sizes import flatten, index, is_known, product, shape_of, wide
+from kernelgen.ops._sizes import flatten, holds, index, is_known, product, shape_of, wide
 
 product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "prod")
 
@@ -90,16 +91,20 @@ def prod(x: object, axis: Axes = None, dtype: object = None, *, keepdims: bool =
     return _accumulate("prod", product_of, x, axis, dtype, keepdims)
 
 
+def _extreme(r: Reducing, reducer: Callable[..., Any]) -> Tensor:
+    if context.current().trace is not None and holds(r.count, "eq", 0):
+        r.call.refuse("There are no elements to choose from.", "Test the size first.")
+    return r.reduce(reducer, r.x)
+
+
 def max(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The greatest element, or NaN if there is one. Of no elements, the least value of the type."""
-    r = Reducing("max", x, axis, keepdims)
-    return r.reduce(te.max, r.x)
+    """The greatest element, or NaN if there is one. Of no elements outside `kg.jit`, the least value of the type."""
+    return _extreme(Reducing("max", x, axis, keepdims), te.max)
 
 
 def min(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The least element, or NaN if there is one. Of no elements, the greatest value of the type."""
-    r = Reducing("min", x, axis, keepdims)
-    return r.reduce(te.min, r.x)
+    """The least element, or NaN if there is one. Of no elements outside `kg.jit`, the greatest value of the type."""
+    return _extreme(Reducing("min", x, axis, keepdims), te.min)
 
 
 def any(x: object, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

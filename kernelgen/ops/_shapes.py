@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kernelgen._ir import make
+from kernelgen._tensor import context
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.ops._call import Axes, Call, listed
 from kernelgen.ops._sizes import (
@@ -14,6 +16,7 @@ from kernelgen.ops._sizes import (
     exact_quotient,
     flatten,
     greatest,
+    holds,
     inserted,
     is_known,
     least,
@@ -57,7 +60,7 @@ def reshaped(call: Call, x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 def reshape(x: object, shape: Any) -> Tensor:
     """The elements in row-major order, in another shape. One size may be -1, for whatever is left."""
-    call = Call("reshape")
+    call = Call("reshape", gives_a_view=True)
     tensor, new = call.tensor(x), list(call.sizes(shape, "A size"))
     count, wanted = product(shape_of(tensor)), tuple(new)
     unknown = [d for d, size in enumerate(new) if is_known(size) and size < 0]
@@ -97,7 +100,7 @@ def _permuted(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
 
 def transpose(x: object, axes: Sequence[int] | None = None) -> Tensor:
     """With the axes in the order given, or else reversed."""
-    call = Call("transpose")
+    call = Call("transpose", gives_a_view=True)
     tensor = call.tensor(x)
     order = call.axes(axes, tensor.ndim)
     if len(order) != tensor.ndim:
@@ -107,7 +110,7 @@ def transpose(x: object, axes: Sequence[int] | None = None) -> Tensor:
 
 def swapaxes(x: object, axis1: int, axis2: int) -> Tensor:
     """With two axes exchanged."""
-    call = Call("transpose")
+    call = Call("transpose", gives_a_view=True)
     tensor = call.tensor(x)
     a, b = call.axis(axis1, tensor.ndim), call.axis(axis2, tensor.ndim)
     return _permuted(call, tensor, [{a: b, b: a}.get(d, d) for d in range(tensor.ndim)])
@@ -120,7 +123,7 @@ def matrix_transpose(x: object) -> Tensor:
 
 def moveaxis(x: object, source: Axes, destination: Axes) -> Tensor:
     """With some axes in new places, and the others in their old order."""
-    call = Call("moveaxis")
+    call = Call("moveaxis", gives_a_view=True)
     tensor = call.tensor(x)
     moved, places = call.axes(source, tensor.ndim), call.axes(destination, tensor.ndim)
     if len(moved) != len(places):
@@ -133,7 +136,7 @@ def moveaxis(x: object, source: Axes, destination: Axes) -> Tensor:
 
 def expand_dims(x: object, axis: int | Sequence[int]) -> Tensor:
     """With new axes of size 1, at these places of the result."""
-    call = Call("expand_dims")
+    call = Call("expand_dims", gives_a_view=True)
     tensor = call.tensor(x)
     shape = shape_of(tensor)
     for place in sorted(call.axes(axis, tensor.ndim + len(listed(axis)))):
@@ -142,16 +145,21 @@ def expand_dims(x: object, axis: int | Sequence[int]) -> Tensor:
 
 
 def squeeze(x: object, axis: Axes = None) -> Tensor:
-    """Without these axes, or without every axis that is known to have size 1."""
-    call = Call("squeeze")
+    """Without these axes, or without every axis that has size 1."""
+    call = Call("squeeze", gives_a_view=True)
     tensor = call.tensor(x)
     shape = shape_of(tensor)
-    dropped = [d for d in call.axes(axis, tensor.ndim) if axis is not None or same(shape[d], 1)]
+    dropped = [d for d in call.axes(axis, tensor.ndim) if axis is not None or holds(shape[d], "eq", 1)]
     for d in dropped:
         call.require(shape[d], "eq", 1, f"Axis {d} has the size {{0}}, so it cannot be squeezed out.")
     kept = [d for d in range(tensor.ndim) if d not in dropped]
+    # A model's rank is fixed, as is that of an operator of PyTorch's, which is traced with no sizes.
+    for d in kept if axis is None and context.current().is_classic and not context.decide(make.TRUE) else ():
+        call.require(
+            shape[d], "ne", 1, f"Axis {d} has the size 1 in this call, but was kept. Name the axes to squeeze."
+        )
     if not dropped:
-        return tensor
+        return call.unchanged(tensor)
     return call.compute(
         [shape[d] for d in kept], lambda *i: tensor(*(i[kept.index(d)] if d in kept else 0 for d in range(len(shape))))
     )
@@ -159,7 +167,7 @@ def squeeze(x: object, axis: Axes = None) -> Tensor:
 
 def broadcast_to(x: object, shape: Any) -> Tensor:
     """Repeated along new leading axes, and along those of size 1."""
-    call = Call("broadcast_to")
+    call = Call("broadcast_to", gives_a_view=True)
     tensor, new = call.tensor(x), call.sizes(shape, "A size")
     call.broadcast_to(shape_of(tensor), new, "The tensor")
     return tensor if same_shape(shape_of(tensor), new) else call.compute(new, lambda *i: broadcast_read(tensor, i))
@@ -175,7 +183,7 @@ def broadcast_arrays(*tensors: object) -> tuple[Tensor, ...]:
 
 def flip(x: object, axis: Axes = None) -> Tensor:
     """In reverse order along some axes, or all."""
-    call = Call("flip")
+    call = Call("flip", gives_a_view=True)
     tensor = call.tensor(x)
     shape, axes = shape_of(tensor), call.axes(axis, tensor.ndim)
     return call.compute(shape, lambda *i: tensor(*(shape[d] - 1 - j if d in axes else j for d, j in enumerate(i))))
@@ -215,7 +223,7 @@ def tile(x: object, reps: Any) -> Tensor:
 
 def diagonal(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements whose index along `axis2` is `offset` more than that along `axis1`, as a new last axis."""
-    call = Call("diagonal")
+    call = Call("diagonal", gives_a_view=True)
     tensor, offset = call.tensor(x), call.integer(offset, "The offset")
     shape, (a, b) = shape_of(tensor), call.axes((axis1, axis2), tensor.ndim)
     starts = {a: max(-offset, 0), b: max(offset, 0)}

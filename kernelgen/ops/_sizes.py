@@ -13,6 +13,7 @@ from kernelgen._arith.simplify import simplify
 from kernelgen._dtype import INT64
 from kernelgen._ir import make
 from kernelgen._ir.expr import Expr, int_value
+from kernelgen._tensor import context
 from kernelgen._tensor.expression import PrimExpr, index_of, node_of, value_of
 from kernelgen._tensor.tensor import Tensor
 
@@ -56,6 +57,12 @@ def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal in every call."""
     difference = tidy(a - b)
     return isinstance(difference, int) and difference == 0
+
+
+def holds(a: Size, comparison: str, b: Size) -> bool:
+    """Whether two sizes compare so in every call, or under `kg.jit`, in every call that is given this build."""
+    condition = simplify(make.op(comparison, index(a), index(b)))
+    return condition is make.TRUE or (condition is not make.FALSE and bool(context.decide(condition)))
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._dtype import FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
-from kernelgen._tensor import promote
+from kernelgen._tensor import context, promote
 from kernelgen._tensor.expression import PrimExpr, node_of
 from kernelgen._tensor.tensor import Tensor
+from kernelgen._tensor.type_names import parse_numpy_dtype
 
 
 def type_of(value: Any) -> DType:
@@ -21,6 +22,11 @@ def cast(value: Any, dtype: object) -> PrimExpr:
 
 
 def common(*dtypes: DType) -> DType:
+    """As `np.result_type`: an integer with a float gives a float that holds it. The classic rule gives that float."""
+    floats = [dtype for dtype in dtypes if dtype.is_float]
+    if floats and not context.current().is_classic:
+        wide = [floating(dtype) for dtype in dtypes if dtype.is_integer and dtype.bits > 8]
+        return functools.reduce(promote.common_type, floats + wide)
     return functools.reduce(promote.common_type, dtypes)
 
 
@@ -44,5 +50,9 @@ def working(dtype: DType) -> DType:
     return FLOAT32.with_lanes(dtype.lanes) if dtype.is_small_float else dtype
 
 
+def parsed(dtype: object) -> DType:
+    return parse_dtype(dtype) if context.current().is_classic or context.is_in_element() else parse_numpy_dtype(dtype)
+
+
 def chosen(dtype: object, default: DType) -> DType:
-    return default if dtype is None else parse_dtype(dtype)
+    return default if dtype is None else parsed(dtype)

@@ -36,7 +36,7 @@ def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], float
         symbolic = {axis % value.ndim: size for axis, size in axes.items() if -value.ndim <= axis < value.ndim}
         shape = tuple(
             Size(symbolic[d] or f"{name}.shape[{d}]", INT64 if isinstance(n, int) and n >= 2**31 else INT32)
-            if d in symbolic
+            if d in symbolic and not (isinstance(n, int) and n == 1)  # which may be broadcast
             else int(n)
             for d, n in enumerate(value.shape)
         )

@@ -32,7 +32,7 @@ def test_a_float_takes_the_type_that_it_meets(target):
 
     xs = [random(7, dtype=dtype) for dtype in ("float16", "float32", "float64")]
     with np.errstate(all="ignore"):
-        for s in (0.1, 1.5, np.float64(1e-50), 1e5, 1e39, math.nan):
+        for s in (0.1, 1.5, 1e-50, 1e5, 1e39, math.nan):
             for x, results in zip(xs, apply(xs, s), strict=True):
                 for formula, result in zip(FORMULAS, results, strict=True):
                     assert_array_equal(result, formula(x, float(s)), strict=True)

@@ -26,10 +26,10 @@ def test_operators_broadcast_and_take_scalars():
     like_numpy(
         """
         a + v; v - c; a * c / v; 2 - a; 1 / a; a // 0.3; 5 % a; -a; +a; abs(a); a + s; s * 2; s / s; s > 0
-        a < v; 0 >= a; a == a[0]; a != v; (a > 0) & (v < 0) | ~(c > 0) ^ True; (a == 0) + 1 -> np.int32(a == 0) + 1
+        a < v; 0 >= a; a == a[0]; a != v; (a > 0) & (v < 0) | ~(c > 0) ^ True; (a == 0) + 1
         np.float32(2) * a; a * np.float32(2); np.int8(3) < a; a * a.shape[0]; a / a.size; a[0] + a[-1]; a[1, 2] * a
         a * np.arange(4, dtype="float32"); np.arange(4, dtype="float32") - a
-        a + [1, 2, 3, 4] -> a + np.float32([1, 2, 3, 4])
+        a + [1, 2, 3, 4]; a * [0.1]; xp.where(a > 0, 0.1, 0.7); a * np.float64(2)
         xp.where(a > 0, a, v); xp.where(c, 1.5, a); xp.clip(a, -0.5, v); a.clip(None, 0); a.clip(max=c); e + v[:1]
         """,
         a=normal(3, 4),
@@ -45,9 +45,9 @@ def test_result_types():
         """
         i / 3; i / i; 7 / u; u / 255; m / m; i // 2; i % -3; i ** 2; 2 ** (i & 7); i << 2; 255 >> u; ~i; i ^ 5; u + 200
         u + i; b + u; b * b; u > 300; -1 < u; u == -1; u != 256; u.clip(-5, 300); u * u.shape[0]; m + m; m * u
-        i * 0.5 -> np.float32(i * 0.5); u / 255.0 -> np.float32(u / 255); i + h -> np.float16(i) + h
+        i * 0.5; u / 255.0; i + h; u + h; u + np.int64(10); m * 0.5; m + 1; m << m; u > 0.1; u < 100.00000001
         h * 0.1; h + 1; h * np.float32(3); h * h.shape[0] ** -0.5; d * 0.1; d + h; xp.exp(h); xp.exp(i); xp.sqrt(d)
-        xp.sqrt(u) -> np.sqrt(np.float32(u)); xp.sign(b); xp.sign(u); xp.round(i * 7, -1); xp.bitwise_count(b)
+        xp.sqrt(u); xp.sign(b); xp.sign(u); xp.round(i * 7, -1); xp.bitwise_count(b)
         i.astype("uint8"); (d * 9).astype(np.int16); h.astype(bool); m.astype("float16"); xp.ldexp(d, i); xp.fmod(i, 4)
         xp.trunc_divide(i, 4) -> np.int32(i / 4); xp.reinterpret(h, "uint16") -> h.view("uint16")
         """,

@@ -15,7 +15,7 @@ F = types.SimpleNamespace(**NUMPY)
 
 def test_a_convolutional_block(target):
     def block(image, w):
-        x = nn.relu(nn.conv2d(image / 255.0, w, padding=1))
+        x = nn.relu(nn.conv2d(image / np.float32(255), w, padding=1))
         return nn.log_softmax(nn.global_avg_pool(nn.max_pool2d(x, 3, 2, 1)).squeeze((2, 3)))
 
     image, w = integers(2, 3, 9, 9, low=0, high=256, dtype="uint8"), normal(5, 3, 3, 3)

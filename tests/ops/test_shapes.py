@@ -31,7 +31,7 @@ def test_joining_and_padding():
     like_numpy(
         """
         xp.concatenate([a, a[:1], a[:0], a * 2, a])
-        xp.concatenate((a, i), -1) -> np.concatenate((a, np.float32(i)), -1)
+        xp.concatenate((a, i), -1)
         xp.concatenate([a, a[0]], None); xp.stack([a, -a], -1); xp.stack([a[0, 0], a.sum()]); xp.hstack([a, a])
         xp.vstack([a[0], a]); xp.split(a, 2, 1); xp.split(a, [1, 3, 9], -1); xp.array_split(a, 3, 1); xp.unstack(a)
         xp.pad(a, 1); xp.pad(a, (1, 2), constant_values=7)

@@ -11,7 +11,7 @@ from kernelgen._tensor.gradients import differentiated_as
 from kernelgen._tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
-from kernelgen.ops._elementwise import clip, elementwise, in_floats
+from kernelgen.ops._elementwise import asarray, clip, elementwise, in_floats, is_scalar
 from kernelgen.ops._joining import split
 from kernelgen.ops._math import expm1_of, log_sum_of, multiply, sigmoid
 from kernelgen.ops.nn._layers import along
@@ -53,7 +53,8 @@ def leaky_relu(x: object, negative_slope: float = 0.01) -> UsuallyTensor:
 def prelu(x: object, weight: object, axis: int = 1) -> UsuallyTensor:
     """`leaky_relu` with a slope for each position along `axis`, or slopes that are broadcast."""
     call = Call("prelu")
-    tensor, slopes = call.tensor(x), call.tensor(weight)
+    tensor = call.tensor(x)
+    slopes = call.tensor(asarray(weight, types.floating(types.type_of(tensor))) if is_scalar(weight) else weight)
     slopes = along(call, slopes, tensor, axis, "The slopes") if slopes.ndim == 1 < tensor.ndim else slopes
     return elementwise("prelu", lambda value, slope: te.if_then_else(value > 0, value, value * slope), tensor, slopes)
 

@@ -1,0 +1,106 @@
+"""What the host works out for each call of a jitted function, from its floats and its symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen._dtype import DType
+from kernelgen._ir.evaluate import evaluate
+from kernelgen._ir.expr import Expr, Var
+from kernelgen._ir.walk import variables
+from kernelgen.errors import ArgumentError
+
+Sizes = Mapping[Var, int]
+Reader = Callable[[list[Any]], list[Any]]
+
+
+class _Step(NamedTuple):
+    position: int
+    function: Callable[..., Any]
+    operands: list[int]
+
+
+class Tape:
+    """Its values are the scalar arguments, the sizes, and then the result of each step.
+
+    What follows from sizes alone is known while tracing. Where Python has used such a value, the value is pinned, and
+    the build serves only the calls that agree with it.
+    """
+
+    def __init__(self, arguments: int, sizes: Sizes | None) -> None:
+        """Without sizes, nothing is known of those that are symbolic."""
+        self.sizes, self._sizes_at, self._count = sizes, arguments, arguments + 1
+        self._size_steps: list[_Step] = []
+        self._float_steps: list[_Step] = []
+        self._of_sizes = {self._sizes_at}
+        self.known: dict[int, Any] = {} if sizes is None else {self._sizes_at: sizes}
+        self._pinned: set[int] = set()
+        # The position of each variable's value.
+        self.variables: dict[Var, int] = {}
+
+    def add(self, function: Callable[..., Any], operands: list[int]) -> int:
+        """The position of a new step."""
+        step = _Step(self._count, function, operands)
+        if all(position in self.known for position in operands):
+            try:
+                self.known[step.position] = function(*map(self.known.get, operands))
+            except Exception:  # which the function may catch, so these operands have decided its course
+                self._pinned.update(operands)
+                raise
+        self._count += 1
+        if self._of_sizes.issuperset(operands):
+            self._of_sizes.add(step.position)
+        (self._size_steps if step.position in self._of_sizes else self._float_steps).append(step)
+        return step.position
+
+    def constant(self, value: object) -> int:
+        return self.add(lambda: value, [])
+
+    def evaluated(self, expression: Expr) -> int:
+        return self.add(functools.partial(evaluate, expression), [self._sizes_at])
+
+    def can_evaluate(self, expression: Expr) -> bool:
+        return self.sizes is not None and expression.is_pure and self.sizes.keys() >= set(variables(expression))
+
+    def pin(self, position: int) -> Any:
+        self._pinned.add(position)
+        return self.known[position]
+
+    def for_sizes(self, sizes: Sizes) -> list[Any] | None:
+        """The values after the scalar arguments, as far as sizes give them. None if the function may go another way."""
+        values: list[Any] = [None] * self._count
+        values[self._sizes_at] = sizes
+        for position, function, operands in self._size_steps:
+            try:
+                values[position] = value = function(*(values[at] for at in operands))
+            except Exception:  # a new trace raises it at the user's line
+                return None
+            traced = self.known.get(position, value)
+            if type(value) is not type(traced) or (position in self._pinned and repr(value) != repr(traced)):
+                return None
+        return values[self._sizes_at :]
+
+    def reader(self, wanted: Sequence[Var], sizes: Sizes) -> Reader:
+        """From a call's scalar arguments to the values of some variables."""
+        rest, steps = self.for_sizes(sizes), self._float_steps
+        assert rest is not None
+        picks = [(self.variables[var], _safe_magnitude(var.dtype), var.dtype.convert) for var in wanted]
+
+        def read(scalars: list[Any]) -> list[Any]:
+            values = scalars + rest
+            for position, function, operands in steps:
+                values[position] = value = function(*[values[at] for at in operands])
+                if isinstance(value, complex):
+                    raise ArgumentError(f"With these floats the function computes {value}, which is not real.")
+            return [
+                values[at] if abs(values[at]) <= limit else convert(float(values[at])) for at, limit, convert in picks
+            ]
+
+        return read
+
+
+def _safe_magnitude(dtype: DType) -> float:
+    """Past its largest value a float type rounds to infinity, which a module would refuse to do."""
+    return 6e4 if dtype.is_float else float("inf")
