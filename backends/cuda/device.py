@@ -21,7 +21,7 @@ from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostB
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.scalars import struct_format
-from kernelgen._runtime.sharing import SharingDevice, in_context
+from kernelgen._runtime.sharing import FIRST_CALL, SharingDevice, in_context
 from kernelgen._target.target import Target
 from kernelgen.backends.cuda import compiler, raw
 from kernelgen.backends.cuda.context import Context
@@ -94,7 +94,7 @@ class _Code:
         self.handle = context.call(raw.load_module, cubin)
 
     def __del__(self) -> None:
-        if self.handle:
+        if self.handle and self._context.is_live:
             self._context.release(raw.unload_module, self.handle)
 
 
@@ -186,7 +186,7 @@ class CudaDevice(SharingDevice):
         self._context.call(raw.finish, queue)
 
     def load(self, source: str, target: Target) -> _Code:
-        _refuse_if_captured(self.current.queue, "this is its first call", "Call it once before the capture.")
+        _refuse_if_captured(self.current.queue, *FIRST_CALL)
         arch = self._arch_for(target)
         compiler.find_compiler(arch, is_for_this_driver=True)
         return _Code(self._context, compiler.compile_cubin(source, arch))

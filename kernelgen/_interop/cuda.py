@@ -12,13 +12,15 @@ import numpy as np
 
 from kernelgen._dtype import DType
 from kernelgen._interop.views import View, element_type, row_major_strides
-from kernelgen._runtime.device import Device, cuda
+from kernelgen._runtime.device import cuda
 from kernelgen._runtime.ndarray import NDArray
 from kernelgen._runtime.sharing import Queue, sharing_driver
 from kernelgen.errors import ArgumentError, DeviceError
 
 # In this interface and in DLPack.
 LEGACY_STREAM = 1
+# The memory of which any pointer is a part.
+ADDRESS_SPACE = 0
 
 
 def queue_of(stream: int) -> Queue:
@@ -39,17 +41,15 @@ def view_at(
     is_writable: bool,
     owner: object,
     queues: tuple[Queue, ...],
-    device: Device | None = None,
 ) -> View:
-    """With no device, the driver is asked whose the pointer is."""
+    """The driver is asked whose the pointer is."""
     backend, shape = _backend(), tuple(shape)
     try:
-        device = device or backend.device_of(0 if 0 in shape else address)
+        device = backend.device_of(0 if 0 in shape else address)
     except DeviceError as error:
         raise ArgumentError(f"The memory of this {type(owner).__name__} cannot be used. {error}") from None
     steps = row_major_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
-    # Its memory is the whole space of addresses.
-    return View(device, 0, address, dtype, shape, steps, is_writable, owner, queues)
+    return View(device, ADDRESS_SPACE, address, dtype, shape, steps, is_writable, owner, queues)
 
 
 def view_through_interface(array: Any, interface: Any) -> View:
@@ -68,7 +68,7 @@ def view_through_interface(array: Any, interface: Any) -> View:
         raise ArgumentError(f"{subject} has a mask, which a kernel would ignore.")
     if stream == 0:
         raise ArgumentError(f"{subject} has the stream 0, which is ambiguous. The default streams are 1 and 2.")
-    return view_at(address, element_type(dtype, array), shape, strides, not is_read_only, array, queues)
+    return view_at(address, element_type(dtype, type(array).__name__), shape, strides, not is_read_only, array, queues)
 
 
 def lent_address(array: NDArray) -> int:

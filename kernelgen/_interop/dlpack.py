@@ -99,7 +99,9 @@ def view_through_dlpack(source: Any) -> HostArray | View:
         raise ArgumentError(f"This {type(source).__name__} cannot be shared: {error}") from None
     tensor, flags = loan.managed.tensor, loan.managed.flags
     family = next((name for name, code in _TYPE_CODES.items() if code == tensor.code), f"of code {tensor.code}, bits ")
-    dtype = element_type("bool" if (family, tensor.bits) == ("bool", 8) else f"{family}{tensor.bits}", source)
+    dtype = element_type(
+        "bool" if (family, tensor.bits) == ("bool", 8) else f"{family}{tensor.bits}", type(source).__name__
+    )
     # What is written to a copy would be lost.
     shape, is_writable = tuple(tensor.shape[: tensor.ndim]), not flags & (_READ_ONLY | _IS_COPIED)
     width = dtype.itemsize * tensor.lanes

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._interop.borrowing import borrowed, host_copy
+from kernelgen._interop.borrowing import host_copy, run_borrowed
 from kernelgen._interop.cuda import interface_of, lent_address
 from kernelgen._interop.dlpack import capsule_of
 from kernelgen._interop.libraries import BY_PROTOCOL, Library, is_under_torch_compile, library_of, outside_torch_compile
@@ -45,8 +45,7 @@ def run(function: Function, args: Sequence[Any]) -> None:
         if program.params[position] in program.outputs:
             written[position] = library
     if device := next((each.device for each in passed if isinstance(each, View)), None):
-        with borrowed(device, passed, list(written), program.name) as lent:
-            function.run(lent)
+        run_borrowed(device, passed, list(written), program.name, function.run)
     else:
         function.run(passed)
     for position, library in written.items():
@@ -66,9 +65,9 @@ def view(source: Any) -> NDArray:
         if (layout := numpy_layout(seen.dtype, seen.shape, seen.flags.num)) is None:
             raise refusal
         return NDArray(layout, memory_of(seen))
-    if not seen.is_usable:
-        raise refusal
     driver = sharing_driver(seen.device)
+    if (array := seen.as_array(driver)) is None:
+        raise refusal
     for queue in seen.queues:
         if queue is not None:
             if isinstance(named := driver.identify(queue), CapturedQueue):
@@ -77,7 +76,6 @@ def view(source: Any) -> NDArray:
             driver.order(queue, None)
     if seen.events:
         driver.wait_for(seen.events)
-    array = seen.as_array()
     weakref.finalize(array, _give_back, seen.device, seen.owner).atexit = False
     return array
 

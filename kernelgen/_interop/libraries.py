@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16
+from kernelgen._dtype import BFLOAT16, DType
 from kernelgen._interop import cuda
 from kernelgen._interop.dlpack import view_through_dlpack
 from kernelgen._interop.views import View, element_type
@@ -67,11 +67,18 @@ def _view_of_tensor(tensor: Any) -> HostArray | View:
 def _view_of_cuda_tensor(torch: Any, tensor: Any) -> View:
     if tensor.is_neg():
         raise TypeError("It is negated lazily. Pass tensor.resolve_neg().")
-    dtype = element_type(str(tensor.dtype).removeprefix("torch."), tensor)
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    queue = cuda.queue_of(torch.cuda.current_stream(tensor.device).cuda_stream)
-    device = Device("cuda", tensor.device.index)
-    return cuda.view_at(tensor.data_ptr(), dtype, tensor.shape, strides, True, tensor, (queue,), device)
+    index = tensor.device.index
+    device, dtype, shape, strides = _form_of_tensor(index, tensor.dtype, tensor.shape, tensor.stride())
+    queues = (cuda.queue_of(torch.cuda.current_stream(index).cuda_stream),)
+    return View(device, cuda.ADDRESS_SPACE, tensor.data_ptr(), dtype, shape, strides, True, tensor, queues)
+
+
+@functools.lru_cache(maxsize=4096)
+def _form_of_tensor(
+    index: int, dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Device, DType, tuple[int, ...], tuple[int, ...]]:
+    own = element_type(str(dtype).removeprefix("torch."), "Tensor")
+    return Device("cuda", index), own, tuple(shape), tuple(stride * own.itemsize for stride in strides)
 
 
 def _as_tensor(array: HostArray) -> Any:
@@ -82,7 +89,12 @@ def _as_tensor(array: HostArray) -> Any:
 
 
 def _empty_tensor(tensor: Any, layout: Layout) -> Any:
-    return tensor.new_empty(layout.host_shape, dtype=getattr(sys.modules["torch"], str(layout.dtype.scalar)))
+    return tensor.new_empty(layout.host_shape, dtype=getattr(sys.modules["torch"], _scalar_name(layout)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar_name(layout: Layout) -> str:
+    return str(layout.dtype.scalar)
 
 
 def _count_write(tensor: Any) -> None:
@@ -93,7 +105,7 @@ def _count_write(tensor: Any) -> None:
 
 def _view_of_gpuarray(array: Any) -> View:
     """pycuda has no current stream: it works on the default one."""
-    dtype = element_type(array.dtype, array)
+    dtype = element_type(array.dtype, "GPUArray")
     return cuda.view_at(int(array.gpudata or 0), dtype, array.shape, array.strides, True, array, (None,))
 
 

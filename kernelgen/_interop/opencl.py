@@ -41,7 +41,7 @@ def view_of_array(array: Any) -> View:
         device,
         data,
         array.offset,
-        element_type(array.dtype, array),
+        element_type(array.dtype, "Array"),
         array.shape,
         array.strides,
         True,

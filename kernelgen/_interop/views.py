@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ import numpy as np
 from kernelgen._dtype import DType, parse_dtype
 from kernelgen._runtime.backend import Memory
 from kernelgen._runtime.device import Device
-from kernelgen._runtime.ndarray import HostArray, NDArray, _shared_layout, allocate
-from kernelgen._runtime.sharing import Queue, sharing_driver
+from kernelgen._runtime.ndarray import HostArray, Layout, NDArray, _shared_layout, allocate
+from kernelgen._runtime.sharing import Queue, SharingDevice
 from kernelgen.errors import ArgumentError, DefinitionError
 
 
@@ -36,23 +36,20 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        return 0 in self.shape or is_row_major(self.shape, self.strides, self.dtype.itemsize)
-
-    @property
-    def is_usable(self) -> bool:
-        """Whether kernels can use it as it lies."""
-        alignment = max(sharing_driver(self.device).alignment, self.dtype.itemsize)
-        return self.is_dense and (0 in self.shape or self.offset % alignment == 0)
+        return _dense_layout(self.device, self.dtype, self.shape, self.strides, self.is_writable) is not None
 
     def transposed(self, order: Sequence[int]) -> View:
         return self._replace(shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
 
-    def as_array(self) -> NDArray:
-        """For a view that is usable. The array does not keep the owner alive."""
-        layout = _shared_layout(self.device, self.dtype, self.shape, self.is_writable, True)
-        if not layout.nbytes:
-            return NDArray(layout, allocate(self.device, 0))
-        return NDArray(layout, sharing_driver(self.device).part(self.memory, self.offset, layout.nbytes))
+    def as_array(self, driver: SharingDevice) -> NDArray | None:
+        """None if kernels cannot use it as it lies. The array does not keep the owner alive."""
+        device, memory, offset, dtype, shape, strides, is_writable, *_ = self
+        if (dense := _dense_layout(device, dtype, shape, strides, is_writable)) is None:
+            return None
+        layout, nbytes = dense
+        if not nbytes:
+            return NDArray(layout, allocate(device, 0))
+        return None if offset % driver.alignment else NDArray(layout, driver.part(memory, offset, nbytes))
 
     def shares_memory(self, other: View) -> bool:
         places = [view.device._driver().locate(view.memory) for view in (self, other)]
@@ -72,12 +69,15 @@ def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size != 1 and stride != itemsize:
-            return False
-        itemsize *= size
-    return True
+def _dense_layout(
+    device: Device, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool
+) -> tuple[Layout, int] | None:
+    """With its size in bytes, or None if these strides are not row-major."""
+    steps = zip(shape, strides, row_major_strides(shape, dtype.itemsize), strict=True)
+    if 0 not in shape and any(size != 1 and stride != dense for size, stride, dense in steps):
+        return None
+    layout = _shared_layout(device, dtype, shape, is_writable, True)
+    return layout, layout.nbytes
 
 
 def array_at(
@@ -99,7 +99,8 @@ def array_at(
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
-def element_type(spec: object, array: object) -> DType:
+@functools.lru_cache(maxsize=256)
+def element_type(spec: Hashable, kind_of_array: str) -> DType:
     """Of an array on a device, which no NumPy can convert first."""
     try:
         if isinstance(spec, np.dtype) and not spec.isnative:
@@ -107,6 +108,6 @@ def element_type(spec: object, array: object) -> DType:
         return parse_dtype(spec)
     except DefinitionError:
         raise ArgumentError(
-            f"This {type(array).__name__} has the dtype {spec}. "
+            f"This {kind_of_array} has the dtype {spec}. "
             "Kernels take booleans, integers and floats of up to 64 bits, in the machine's byte order."
         ) from None

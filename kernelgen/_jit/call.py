@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._interop.borrowing import borrowed
+from kernelgen._interop.borrowing import refuse_first_call, run_borrowed
 from kernelgen._interop.libraries import NUMPY, Library, library_of
 from kernelgen._interop.views import View
 from kernelgen._ir.evaluate import evaluate
@@ -25,6 +24,7 @@ from kernelgen._runtime.arguments import OverlapError, repeats_elements
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.host_memory import aligned_empty
 from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
+from kernelgen._runtime.sharing import sharing_driver
 from kernelgen._tensor.tensor import Tensor
 from kernelgen.errors import ArgumentError, DefinitionError
 
@@ -39,12 +39,16 @@ class Call:
         self._read_scalars, self._result = traced.scalar_reader(signature.sizes), traced.result
         sizes = traced.values_of(signature.sizes)
         self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
-        self._constants = reading.constants(device)
+        self._reading = reading
         self._is_on_host = device.kind == "cpu"
         self._copies_in = not self._is_on_host and any(kind is not device for kind in signature.kinds)
         self._kind = _result_kind(signature.given_kinds, device)
         self._hands_over = self._kind is not device and not (self._kind is NUMPY and self._is_on_host)
         self._makers = [self._maker(layout) for layout in self._layouts]
+
+    @functools.cached_property
+    def _constants(self) -> list[NDArray]:
+        return self._reading.constants(self._device)
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
         args = self.inputs(arrays, scalars)
@@ -107,24 +111,22 @@ class Call:
 
     def _run_into_foreign(self, args: list[Any], given: list[Any]) -> list[Any]:
         made = [make() if array is None else array for array, make in zip(given, self._makers, strict=True)]
-        with self._lent(args, made) as (args, targets):
-            self._run_into(args, targets)
+        self._lend(args, made, self._run_into)
         return [self._hand_over(new) if array is None else array for array, new in zip(given, made, strict=True)]
 
-    @contextlib.contextmanager
-    def _lent(self, arrays: list[Any], outputs: list[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
-        """Gives both as NumPy's or ours, in place of views and of the outputs that are other libraries'."""
-        libraries = [self._library(each) if _is_foreign(each) else None for each in outputs]
-        seen = arrays + [
-            library.view(each) if library else each for library, each in zip(libraries, outputs, strict=True)
-        ]
-        home = next((each.device for each in seen if isinstance(each, View)), None)
-        written = range(len(arrays), len(seen))
-        with borrowed(home, seen, written, self._name) if home else contextlib.nullcontext(seen) as lent:
-            yield lent[: len(arrays)], lent[len(arrays) :]
-        for library, each in zip(libraries, outputs, strict=True):
-            if library:
-                library.written(each)
+    def _lend(self, arrays: list[Any], outputs: list[Any], run: Callable[[list[Any], list[Any]], object]) -> None:
+        """Passes both as NumPy's or ours, in place of views and of the outputs that are other libraries'."""
+        seen, count, foreign = arrays + outputs, len(arrays), []
+        for position, each in enumerate(outputs, count):
+            if _is_foreign(each):
+                foreign.append((library := self._library(each), each))
+                seen[position] = library.view(each)
+        if home := next((each.device for each in seen if type(each) is View), None):
+            run_borrowed(home, seen, range(count, len(seen)), self._name, lambda lent: run(lent[:count], lent[count:]))
+        else:
+            run(arrays, seen[count:])
+        for library, each in foreign:
+            library.written(each)
 
     def _library(self, output: Any) -> Library:
         if (library := library_of(output)) is None:
@@ -184,32 +186,41 @@ class Call:
 class BorrowingCall(Call):
     """One that is given other libraries' arrays on a device, and gives such arrays back."""
 
-    def __init__(self, reading: Reading, specialisation: Specialisation, signature: Signature) -> None:
-        super().__init__(reading, specialisation, signature)
-        if self._constants:  # they were copied on the device's own queue
-            self._device.sync()
+    _is_ready = False
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
-        given = (
-            [None] * len(self._layouts)
-            if out is None
-            else self._counted(list(_flattened(out, self._result, self._name)))
-        )
-        outputs = [
-            self._new(arrays, layout) if each is None else each
-            for each, layout in zip(given, self._layouts, strict=True)
-        ]
-        with self._lent(arrays, outputs) as (inputs, targets):
+        if not self._is_ready:
+            self._prepare(arrays)
+
+        def into_new(inputs: list[Any], targets: list[Any]) -> None:
+            self._specialisation.module()._run_entry(self.inputs(inputs, scalars) + targets)
+
+        def into_given(inputs: list[Any], targets: list[Any]) -> None:
             self._run_into(self.inputs(inputs, scalars), targets)
-        return assemble(self._result, outputs)
+
+        if out is None:
+            outputs = [self._new(arrays, layout) for layout in self._layouts]
+        else:
+            given = zip(self._counted(list(_flattened(out, self._result, self._name))), self._layouts, strict=True)
+            outputs = [self._new(arrays, layout) if each is None else each for each, layout in given]
+        self._lend(arrays, outputs, into_new if out is None else into_given)
+        return outputs[0] if self._result == 0 else assemble(self._result, outputs)
+
+    def _prepare(self, arrays: list[Any]) -> None:
+        if self._reading.traced.constants:
+            refuse_first_call(self._device, arrays, self._name)
+            # They are copied on the device's own queue.
+            self._reading.constants(self._device)
+            sharing_driver(self._device).finish(None)
+        self._is_ready = True
 
     def _new(self, arrays: list[Any], layout: Layout) -> Any:
         """Of the kind of the first array on the device, unless one is ours or its library cannot be asked."""
-        model = next(each.owner for each in arrays if isinstance(each, View))
+        model = next(each.owner for each in arrays if type(each) is View)
         library = library_of(model)
-        if library and library.empty_like and not any(isinstance(each, NDArray) for each in arrays):
+        if library and library.empty_like and NDArray not in map(type, arrays):
             return library.empty_like(model, layout)
-        return ndarray.empty(layout.shape, str(layout.dtype), self._device)
+        return NDArray(layout, ndarray.allocate(self._device, layout.nbytes))
 
 
 def _is_foreign(array: Any) -> bool:

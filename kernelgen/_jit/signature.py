@@ -112,10 +112,13 @@ def _describe_host(kind: Library, array: HostArray, arrays: list[Any]) -> tuple[
 
 
 def _describe_view(kind: Library, view: View, arrays: list[Any]) -> tuple[Any, ...]:
-    order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
-    is_transposed = not view.is_dense and view.transposed(order).is_dense
-    arrays.append(view.transposed(order) if is_transposed else view)
-    return view.device, view.dtype, view.shape, order if is_transposed else None, kind is PYTORCH
+    if not view.is_dense:
+        order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
+        if (in_memory := view.transposed(order)).is_dense:
+            arrays.append(in_memory)
+            return view.device, view.dtype, view.shape, order, kind is PYTORCH
+    arrays.append(view)
+    return view.device, view.dtype, view.shape, None, kind is PYTORCH
 
 
 def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from kernelgen._ir.artifact import Variant
 from kernelgen._ir.expr import Var
 from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
+from kernelgen._locks import lock
 from kernelgen._runtime.backend import BackendDevice, BackendKernel, CapturedQueue, Code, Extents, Memory
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device
@@ -38,7 +39,7 @@ class Executor:
         self.device = device
         self._variant, self._target, self._precompiled = variant, target, precompiled
         self._kernels: dict[Kernel, BackendKernel] = {}
-        self._loading = threading.Lock()
+        self._loading = lock()
         self.checks_indices = bool(variant.program.faults)
         self._of_thread = threading.local()
         # A call holds one of these while it queues its launches. The queue is ordered, so the

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
+from kernelgen._locks import lock
 from kernelgen._runtime.backend import BackendDevice, CurrentQueue, Memory
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.faults import Faults
 
 # A driver's stream or queue. None is the device's own.
 Queue: TypeAlias = Any
+# The reason and the remedy, where compiling or copying constants is refused under a capture.
+FIRST_CALL = "this is its first call", "Call it once before the capture."
 
 
 class SharingDevice(BackendDevice):
@@ -72,7 +74,7 @@ class _InContext(Device):
 
 
 _contexts: weakref.WeakValueDictionary[Hashable, _InContext] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = lock()
 
 
 def in_context(plain: Device, context: Hashable, make_driver: Callable[[], SharingDevice]) -> Device:

@@ -106,11 +106,14 @@ def test_what_cannot_be_captured_is_refused_by_name_and_the_capture_goes_on(on, 
     def never_called(x):
         return x - 7
 
+    with_constants = kg.jit(lambda x: x * np.arange(32, dtype="float32").tolist(), schedule=plainly)
+
     x, rows = on(GRID), on(np.int32([3, 1]))
     add(x, GRID), add(x, x), pick(x, rows)
     with Graph(stream) as graph:
         for call, message in [
-            (lambda: never_called(x), "never_called cannot be captured .* (first call|from the host)"),
+            (lambda: never_called(x), "never_called cannot be captured .* first call"),
+            (lambda: with_constants(x), "cannot be captured .* first call"),
             (lambda: add(x, GRID), "add cannot be captured .* from the host"),
             (lambda: pick(x, rows), "pick cannot be captured .* indices that are data"),
             (lambda: kg.nd.view(x), "view cannot be captured"),

@@ -25,7 +25,7 @@ a = np.random.default_rng(0).random((64, 64)).astype("float16")
 found = kg.jit(lambda a: kg.ops.nn.softmax(a @ a.T * 0.125, axis=-1), "cuda")(a)
 scores = np.exp(a.astype("float64") @ a.T * 0.125)
 np.testing.assert_allclose(found, scores / scores.sum(1, keepdims=True), rtol=1e-2)
-assert compiler.find_compiler(kg.Target.from_device(kg.cuda()).arch).name.startswith("NVRTC 12.")
+assert compiler.find_compiler(kg.target.Target.from_device(kg.cuda()).arch).name.startswith("NVRTC 12.")
 """
     on(capability, driver, "-c", script)
 
