@@ -10,7 +10,7 @@ from kernelgen._runtime.arguments import repeats_elements
 from kernelgen._runtime.backend import CapturedQueue, CaptureError
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import HostArray, NDArray, empty
-from kernelgen._runtime.sharing import FIRST_CALL, Queue, SharingDevice, sharing_driver
+from kernelgen._runtime.sharing import FIRST_CALL, Queue, SharingDevice, order_unless_captured, sharing_driver
 from kernelgen.errors import ArgumentError, DeviceError
 
 
@@ -70,12 +70,6 @@ def _copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     from kernelgen._interop import strided
 
     strided.copy(view, dense, is_into_view)
-
-
-def order_unless_captured(driver: SharingDevice, first: Queue, then: Queue) -> None:
-    """Nothing runs during a capture, and whoever replays a graph orders it with the work outside."""
-    if isinstance(first, CapturedQueue) == isinstance(then, CapturedQueue):
-        driver.order(first, then)
 
 
 class _Queued:

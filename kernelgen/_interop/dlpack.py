@@ -12,11 +12,10 @@ import numpy as np
 
 from kernelgen._dtype import DType
 from kernelgen._interop import cuda
-from kernelgen._interop.borrowing import order_unless_captured
 from kernelgen._interop.views import View, array_at, element_type, row_major_strides
 from kernelgen._runtime.host_memory import address_of
 from kernelgen._runtime.ndarray import HostArray, NDArray, array
-from kernelgen._runtime.sharing import sharing_driver
+from kernelgen._runtime.sharing import order_unless_captured, sharing_driver
 from kernelgen.errors import ArgumentError
 
 # From dlpack.h.

@@ -17,7 +17,7 @@ from kernelgen._runtime.backend import CapturedQueue
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.function import Function
 from kernelgen._runtime.host_memory import memory_of
-from kernelgen._runtime.ndarray import NDArray, numpy_layout
+from kernelgen._runtime.ndarray import NDArray, _shared_layout, numpy_layout
 from kernelgen._runtime.sharing import sharing_driver
 from kernelgen.errors import ArgumentError, DeviceError
 
@@ -68,12 +68,13 @@ def view(source: Any) -> NDArray:
     driver = sharing_driver(seen.device)
     if (array := seen.as_array(driver)) is None:
         raise refusal
-    for queue in seen.queues:
-        if queue is not None:
-            if isinstance(named := driver.identify(queue), CapturedQueue):
-                reason = "a view's work goes to the device's own stream"
-                raise DeviceError(f"kg.nd.view {named.refusal(reason, 'Pass the array itself.')}")
-            driver.order(queue, None)
+    homes = tuple(driver.identify(queue) for queue in seen.queues if queue is not None)
+    for home in homes:
+        if isinstance(home, CapturedQueue):
+            reason = "a view's work goes to the device's own stream"
+            raise DeviceError(f"kg.nd.view {home.refusal(reason, 'Pass the array itself.')}")
+        driver.order(home, None)
+    array._layout = _shared_layout(seen.device, seen.dtype, seen.shape, seen.is_writable, True, homes)
     if seen.events:
         driver.wait_for(seen.events)
     weakref.finalize(array, _give_back, seen.device, seen.owner).atexit = False

@@ -23,6 +23,7 @@ from kernelgen._runtime.host_memory import address_of, memory_of
 from kernelgen._runtime.ndarray import Layout, NDArray, interop, numpy_layout
 from kernelgen._runtime.plan import Plan, shaping_variables
 from kernelgen._runtime.scalars import scalar_reader
+from kernelgen._runtime.sharing import Queue, in_step_with
 from kernelgen._target.target import Target
 from kernelgen.errors import ArgumentError
 
@@ -36,7 +37,8 @@ Apart = tuple[int, int, int, int]
 class _WithBorrowed:
     """On a device, two arrays of ours overlap only if they are one. Those that are borrowed may overlap in part."""
 
-    def __init__(self, executor: Executor, program: Program, apart: list[Apart]) -> None:
+    def __init__(self, executor: Executor, program: Program, apart: list[Apart], homes: list[Queue]) -> None:
+        self._homes = homes
         self.device, self._executor, self._program, self._apart = executor.device, executor, program, apart
 
     def run(self, plan: Plan, slots: list[Any]) -> None:
@@ -45,7 +47,11 @@ class _WithBorrowed:
             (space, start), (other_space, other_start) = locate(slots[first]), locate(slots[second])
             if space == other_space and low < other_start - start < high:
                 raise arguments.overlap_error(self._program, first, second)
-        self._executor.run(plan, slots)
+        if self._homes:
+            with in_step_with(self.device, self._homes):
+                self._executor.run(plan, slots)
+        else:
+            self._executor.run(plan, slots)
 
 
 class Function:
@@ -165,8 +171,9 @@ class Function:
         values = arguments.bind_sizes(program, shapes, scalars)
         executor = self._executor_for(device, values)
         plan, apart = executor.plan(values), self._apart(layouts)
-        if any(layout.is_borrowed for layout in layouts[: len(self._arrays)]):
-            return _WithBorrowed(executor, program, apart), plan, []
+        if borrowed := [layout for layout in layouts[: len(self._arrays)] if layout.is_borrowed]:
+            homes = list(dict.fromkeys(home for layout in borrowed for home in layout.homes))
+            return _WithBorrowed(executor, program, apart, homes), plan, []
         return executor, plan, apart
 
     def _executor_for(self, device: Device, values: Mapping[Var, Number]) -> Executor:

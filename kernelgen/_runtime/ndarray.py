@@ -8,7 +8,7 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -22,6 +22,7 @@ from kernelgen._runtime.device import Device, cpu
 from kernelgen._runtime.device import device as find_device
 from kernelgen._runtime.faults import Unread
 from kernelgen._runtime.host_memory import aligned_empty
+from kernelgen._runtime.sharing import Queue, in_step_with
 from kernelgen.errors import ArgumentError, DefinitionError, DeviceError
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
@@ -37,6 +38,8 @@ class Layout:
     is_writable: bool
     # Whether it is another library's memory on a device.
     is_borrowed: bool = False
+    # For `nd.view`'s arrays: the queues on which that library goes on using the memory.
+    homes: tuple[Queue, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +114,7 @@ class NDArray:
             raise ArgumentError("This array is read-only, like the one that it was made from.")
         if isinstance(source, NDArray) and source._layout.is_like(layout):
             if layout.nbytes and source is not self:
-                driver.copy(self._memory, source._memory, layout.nbytes)
+                self._in_step(source._layout.homes, driver.copy, source._memory, layout.nbytes)
                 self._unread = source._unread
             return self
         values = _host_array(source)
@@ -123,7 +126,7 @@ class NDArray:
         if values.dtype == np.bool_:
             values = values.view(np.uint8)  # casting this makes every true byte a 1
         if values.size:
-            driver.write(self._memory, _bytes_of(np.asarray(values, layout.dtype.numpy(), order="C")))
+            self._in_step((), driver.write, _bytes_of(np.asarray(values, layout.dtype.numpy(), order="C")))
         self._unread = None
         return self
 
@@ -174,9 +177,16 @@ class NDArray:
         if not (result.flags.c_contiguous and result.dtype.isnative):
             np.copyto(result, self.numpy())
         elif result.size:
-            self.device._driver().read(self._memory, _bytes_of(result))
+            self._in_step((), self.device._driver().read, _bytes_of(result))
         self._check()
         return result
+
+    def _in_step(self, other_homes: tuple[Queue, ...], copy: Callable[..., None], *args: object) -> None:
+        if homes := self._layout.homes + other_homes:
+            with in_step_with(self.device, homes):
+                copy(self._memory, *args)
+        else:
+            copy(self._memory, *args)
 
     def _check(self) -> None:
         """Raises if an index was out of range in a call of this thread, or in one that its values come from."""

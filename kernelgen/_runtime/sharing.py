@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from kernelgen._locks import lock
-from kernelgen._runtime.backend import BackendDevice, CurrentQueue, Memory
+from kernelgen._runtime.backend import BackendDevice, CapturedQueue, CurrentQueue, Memory
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.faults import Faults
 
@@ -91,3 +92,23 @@ def sharing_driver(device: Device) -> SharingDevice:
     driver = device._driver()
     assert isinstance(driver, SharingDevice)
     return driver
+
+
+def order_unless_captured(driver: SharingDevice, first: Queue, then: Queue) -> None:
+    """Nothing runs during a capture, and whoever replays a graph orders it with the work outside."""
+    if isinstance(first, CapturedQueue) == isinstance(then, CapturedQueue):
+        driver.order(first, then)
+
+
+@contextlib.contextmanager
+def in_step_with(device: Device, homes: Sequence[Queue]) -> Iterator[None]:
+    """Work inside comes after all that some other libraries' queues have had, and before what they get."""
+    driver = device._driver()
+    others = [home for home in homes if home != driver.current.queue]
+    for home in others:
+        order_unless_captured(sharing_driver(device), home, driver.current.queue)
+    try:
+        yield
+    finally:
+        for home in others:
+            order_unless_captured(sharing_driver(device), driver.current.queue, home)

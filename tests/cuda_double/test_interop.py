@@ -82,7 +82,9 @@ def test_a_view_waits_for_its_stream_and_keeps_its_owner(cuda, gpuarray):
     with history() as calls:
         ours = kg.nd.view(described(theirs, stream=stream.handle))
     assert calls == [("order", stream.handle, 0)]
-    ours.copyfrom(-GRID)
+    with history() as calls:
+        ours.copyfrom(-GRID)
+    assert calls == [("order", stream.handle, 0), ("copy", 0), ("order", 0, stream.handle)]
     assert_array_equal(theirs.get(), -GRID)
     del theirs
     gc.collect()

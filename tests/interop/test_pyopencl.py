@@ -107,6 +107,22 @@ def test_calls_on_two_queues_share_no_workspace_and_do_not_wait_for_each_other(c
     assert executor._idle_on(queue)[0][0][1] is not executor._idle_on(other)[0][0][1]
 
 
+def test_a_view_sees_its_librarys_later_writes_and_its_library_sees_the_views(context, queue):
+    x, out = blank(queue), blank(queue)
+    ours = kg.nd.view(x), kg.nd.view(out)
+    increment("opencl")(*ours)
+    ours[0].device.sync()
+    gate, result = cl.UserEvent(context), np.empty_like(GRID)
+    written = cl.enqueue_copy(queue, x.data, GRID, wait_for=[gate], is_blocking=False)
+    try:
+        increment("opencl")(*ours)
+        read = cl.enqueue_copy(queue, result, out.data, is_blocking=False)
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    cl.wait_for_events([written, read])
+    assert_array_equal(result, GRID + 1)
+
+
 def test_a_view_keeps_pooled_memory_from_the_pool(queue):
     pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
     theirs = cla.to_device(queue, GRID, pool)
