@@ -81,7 +81,8 @@ def instructions(tmp_path):
         target = f"cuda -arch={arch}"
         source = kg.build(*scheduled(target, function, *specs), target).get_source()
         cubin = tmp_path / "kernel.cubin"
-        cubin.write_bytes((tool or compiler._nvrtc()).compile(source, [f"--gpu-architecture={arch}", "--std=c++17"]))
+        tool = tool or compiler._nvrtc(needs_12=False)
+        cubin.write_bytes(tool.compile(source, [f"--gpu-architecture={arch}", "--std=c++17"]))
         in_the_wheel = package_folder("nvidia.cu13") / "bin" / "nvdisasm"
         text = subprocess.check_output([shutil.which("nvdisasm") or in_the_wheel, "-c", cubin], text=True)
         return collections.Counter(re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]+)", text))
