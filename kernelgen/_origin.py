@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+import numpy as np
+
 from kernelgen.errors import KernelgenWarning
 
-_NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_NOT_THE_USER = (*(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), contextlib.__file__)
 _GO_BETWEENS = frozenset({"abc", "collections", "copy", "functools", "inspect", "typing", "weakref"})
 _is_automatic = contextvars.ContextVar("kernelgen_automatic", default=False)
 _attribution: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("kernelgen_attribution", default=None)

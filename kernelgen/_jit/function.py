@@ -28,8 +28,8 @@ from kernelgen._runtime.ndarray import NDArray
 from kernelgen._schedule.replay import replay, trace_to_json
 from kernelgen._schedule.schedule import Schedule
 from kernelgen._target.target import Target, TargetLike
+from kernelgen._tensor import context
 from kernelgen._tensor.constants import constant
-from kernelgen._tensor.context import SizeError
 from kernelgen._tensor.stored import definition_to_json, digest
 from kernelgen._tuning.log import Log, PathLike, Record
 from kernelgen._tuning.lookup import chosen_schedule, tuned_schedule
@@ -205,7 +205,7 @@ class Jitted(Wrapper):
         while True:
             try:
                 return self._specialise_with(fixed, key, roots, arrays, scalars, is_tuning)
-            except SizeError as error:
+            except context.SizeError as error:
                 if fixed.issuperset(error.to_fix):
                     raise
                 fixed, first = fixed.union(error.to_fix), first or error
@@ -235,6 +235,7 @@ class Jitted(Wrapper):
                 raise ArgumentError(f"{self.__name__} runs on {where}, but {elsewhere[0]}. Give kg.jit that target.")
             traced = reading.traced
 
+            @context.changed(is_classic=False, trace=None)  # another jitted function may be making this call
             def build(scheduler: Callable[[Task], Schedule]) -> Specialisation:
                 return self._target_on(where)._run_in_force(
                     lambda: Specialisation(traced, scheduler, Target.current(allow_none=False), where)

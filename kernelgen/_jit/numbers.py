@@ -118,7 +118,9 @@ def _binary(name: str, reflected: bool = False) -> Any:
     inherited = getattr(PrimExpr, f"__r{special}__" if reflected else f"__{special}__")
     compares = name in ("lt", "le", "gt", "ge", "eq", "ne")
 
-    def apply(self: RuntimeNumber, other: Any) -> Any:
+    def apply(self: RuntimeNumber, other: Any, *modulus: Any) -> Any:
+        if modulus:
+            return _derived(pow, [self, other, *modulus])
         if not _is_number(other):
             return inherited(self, other)
         operands = [other, self] if reflected else [self, other]
@@ -197,6 +199,20 @@ class RuntimeNumber(HostScalar):
 
     def __hash__(self) -> int:
         return hash(self._required_constant() if context.is_asked_by_traced_code() else self._node)
+
+    def __repr__(self) -> str:
+        return (
+            repr(self._required_constant())
+            if self._is_known and context.is_asked_by_traced_code()
+            else super().__repr__()
+        )
+
+    def __format__(self, spec: str = "") -> str:
+        """A float argument may be printed, by its name."""
+        is_wanted = self._is_known and context.is_asked_by_traced_code()
+        return format(self._required_constant(), spec) if is_wanted else super().__repr__()
+
+    __str__ = __format__
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
         return np.asarray(self._required_constant(), dtype)

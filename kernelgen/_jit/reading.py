@@ -20,6 +20,7 @@ from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
 from kernelgen._jit.state import Node
 from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
+from kernelgen._jit.type_tests import refusing_type_tests
 from kernelgen._origin import user_origin
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import NDArray, array
@@ -105,6 +106,8 @@ class Reader:
         """Also appends the captured values to a call's own."""
         reach = Reach(roots)
         self._compare(reach)
+        if "type" in reach.mentions.globals:
+            trace = refusing_type_tests()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
         traced: Traced | None = None
         failure: Exception | None = None

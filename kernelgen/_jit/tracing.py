@@ -19,15 +19,20 @@ from kernelgen._tensor import context
 from kernelgen._tensor.aliases import Memory
 from kernelgen._tensor.constants import constant
 from kernelgen._tensor.declare import compute, placeholder, var
-from kernelgen._tensor.expression import ExprLike, PrimExpr
+from kernelgen._tensor.expression import ExprLike, NotConstantError, PrimExpr
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.scan import ScanOp
 from kernelgen._tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first, tensor_of
 from kernelgen._tensor.type_names import TypeName
+from kernelgen._tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 # Gives the function and the objects that it is passed, with stand-ins for the captured values.
 Roots = Callable[[Sequence[Any]], Sequence[Any]]
+
+_BLAMES_A_STAND_IN = re.compile(
+    r"'(Tensor|TensorSlice|Element|RuntimeNumber)'|type (Tensor|Element) |^Whole\.|with a sequence"
+)
 
 
 class Traced:
@@ -185,6 +190,13 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
         if not re.match(r"[^\n]+:\d+: ", str(error)):
             error.args = (origin_of(error).explain(str(error)),)
         raise
+    except (TypeError, ValueError) as error:
+        if not _BLAMES_A_STAND_IN.search(str(error)) and not _is_from_a_method(error):
+            raise
+        remedy = (
+            "A tensor has no values yet, and only part of NumPy's interface. Write this with the functions of kg.ops."
+        )
+        raise NotConstantError(origin_of(error).explain(f"{error}.".replace("..", "."), remedy)) from error
     if list(map(id, before)) != list(map(id, _contents(values))):
         raise DefinitionError(
             user_origin(name).explain(
@@ -193,6 +205,11 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
             )
         )
     return result
+
+
+def _is_from_a_method(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__") == Whole.__module__
 
 
 def _contents(group: Any) -> list[Any]:

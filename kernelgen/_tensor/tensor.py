@@ -175,7 +175,8 @@ def _is_size(index: object) -> bool:
 
 
 def _is_position(index: object) -> bool:
-    return _is_size(index) or (isinstance(index, int | np.integer) and not isinstance(index, bool))
+    is_numpys = isinstance(index, np.ndarray | np.generic) and index.dtype.kind in "iu"
+    return _is_size(index) or is_numpys or (isinstance(index, int) and not isinstance(index, bool))
 
 
 class _Equality(Tensor):

@@ -136,7 +136,7 @@ def _positions(call: Call, part: Any, axis: int, size: Size) -> Any:
         return index_tensor(call, part)
     if isinstance(part, bool | np.bool_):
         call.refuse("An index cannot be a bool.")
-    given = call.size(part, "An index")
+    given = call.size(part[()] if isinstance(part, np.ndarray) else part, "An index")
     rule = f"The index {given} is out of range for axis {axis}."
     call.require(given, "lt", size, rule)
     call.require(given, "ge", -size, rule)

@@ -55,12 +55,16 @@ _BY_METHOD = {
 }
 
 
+def _is_default(key: str, value: object) -> bool:
+    return (key in ("out", "device") and value is None) or (key == "order" and isinstance(value, str) and value == "C")
+
+
 def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     ops = importlib.import_module("kernelgen.ops")
     if name not in ops.__all__ or name in _DIFFERENT:
         call.refuse("This NumPy function has no counterpart for tensors.", "Write it with kg.ops or te.compute.")
     function = getattr(ops, str(name))
-    options = {_KEYWORDS.get(key, key): value for key, value in options.items() if key != "out" or value is not None}
+    options = {_KEYWORDS.get(key, key): value for key, value in options.items() if not _is_default(key, value)}
     try:
         inspect.signature(function).bind(*args, **options)
     except TypeError as error:

@@ -125,16 +125,25 @@ def count_nonzero(x: object, axis: Axes = None, *, keepdims: bool = False) -> Te
     return r.reduce(te.sum, lambda *i: r.x(*i).astype("bool").astype(INT64))
 
 
+def _quotient_type(r: Reducing, dtype: object) -> DType:
+    result, rules = types.chosen(dtype, types.quotient(r.dtype)), context.current()
+    if not result.is_float and rules.trace is not None and not rules.is_classic:
+        r.call.refuse(
+            f"NumPy would add in {result}, which may wrap.", "Leave out dtype=, and use .astype on the result."
+        )
+    return result
+
+
 def mean(x: object, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Tensor:
     """The mean. That of integers is float64, unless `dtype` says otherwise."""
     r = Reducing("mean", x, axis, keepdims)
-    result = types.chosen(dtype, types.quotient(r.dtype))
+    result = _quotient_type(r, dtype)
     inner = types.working(types.quotient(result))
     return converted(r.mean(lambda *i: r.x(*i).astype(inner), "mean"), result)
 
 
 def _spread(r: Reducing, dtype: object, ddof: float, is_root: bool) -> Tensor:
-    result = types.chosen(dtype, types.quotient(r.dtype))
+    result = _quotient_type(r, dtype)
     inner = types.working(types.quotient(result))
     _, squares = r.squared_deviations(inner)
     freedom = types.cast(r.count, inner)

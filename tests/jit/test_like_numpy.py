@@ -37,7 +37,7 @@ def test_types():
     same(lambda x: (x - 1.7e9, x > 1700000001.5, np.searchsorted(x, 1700000020.0), x[0] * 0.5), [I64])
     same(lambda x: (x * np.where(x > 0, 0.1, 0.7), x * [0.1, 1], x / math.sqrt(2)), [F64])
     same(lambda x: (x + np.int64(10), x + 1, np.sqrt(x), x / 255.0, x.astype("float"), (x > 0) ** 2), [U8])
-    same(lambda x: (x / np.sqrt(x.shape[0]), x * x.shape[0] ** -0.5, np.dot(2.0, x), x[0].reshape(1)), [F32])
+    same(lambda x: (x / np.sqrt(x.shape[0]), x * x.shape[0] ** -0.5, np.dot(2.0, x), x[np.array(0)].reshape(1)), [F32])
     for scalar in (0.1, np.float64(0.1), np.float16(0.1), np.array(0.1), np.int64(3), True):
         same(lambda x, u, s: (x * s, u * s, x * (s * 2), x * np.sqrt(s), np.where(u, s, 1)), [F32, U8, scalar])
 
@@ -143,6 +143,23 @@ def test_isinstance_sees_the_real_arguments():
     same(kinds, [F32, 0.5, np.float32(2)], dynamic={"x": [0]})
 
 
+def test_the_type_of_a_stand_in_cannot_be_tested():
+    def doubled(value):
+        return [*map(doubled, value)] if type(value) in (list, tuple) else value * 2
+
+    def scaled(x, s):
+        return x * s if type(s) is float else x
+
+    same(lambda x: doubled([x])[0], [F32])
+    same(scaled, [F32, 2], [F32, np.float32(2)])
+    refused(lambda x, s: scaled(x, s * 2), F32, 0.5, match="Use isinstance")
+    refused(lambda x: x + (type(x) is np.ndarray), F32, match="Use isinstance")
+
+
+def test_a_size_can_be_formatted():
+    same(lambda x: x * len(f"{x.shape} {x.shape[0]:x}" + str(x.size)), [F32], [random(20)], dynamic={"x": [0]})
+
+
 TESTS = "x.sum() == y.sum(); x[0] == y[0]; x[:1]; x != y; x[0]; 1 in x; x.max() in {1}; x[0] in {1}; max(x[0], y[0])"
 TESTS += "; x in [y]; s == 1.0; s in {1.0}; s == s; float(x[0]); np.float32(1) == x"
 
@@ -205,6 +222,10 @@ def test_a_gradient_passes_through_an_update():
 def test_what_else_is_refused():
     refused(lambda given: given.update(w=given["w"] + 1) or given, {"w": F32}, match="changes a list or a dict")
     refused(lambda x: x.argmax() * [2], F32, match="repeats a list")
+    refused(lambda x: x.mean(dtype=np.uint8), U8, match="may wrap")
+    refused(lambda x, s: x * np.full(3, s), F32, 0.5, match="float argument")
+    refused(lambda x: x.reshape(3, order="F"), F32, match="part of NumPy's interface")
+    refused(lambda x: np.zeros(3).__setitem__(0, x[0]), F32, match="no values yet")
     refused(lambda x: x.max(), F32[:0], match="no elements")
     refused(lambda x: x**-1, I64, match="no negative powers")
     refused(lambda x: x**-x, I64 % 5, match="no negative powers")
