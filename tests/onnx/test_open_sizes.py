@@ -23,6 +23,13 @@ def assert_is_as_if_bound(proto, *shapes):
     return module
 
 
+def test_squeeze_with_no_axes_checks_that_an_open_size_is_not_1():
+    module = loaded(*from_onnx(model("(float[n, 3, 1, 1] x) => (y) { y = Squeeze(x) }")))
+    assert shape_of(module, x=(2, 3, 1, 1)) == (2, 3)
+    with pytest.raises(kg.ArgumentError, match="Squeeze node"):
+        shape_of(module, x=(1, 3, 1, 1))
+
+
 def test_an_operator_checks_its_sizes_though_only_its_shape_is_used():
     text = "(float[n] a, float[m] b) => (y) { c = Add(a, b)  s = Shape(c)  y = ConstantOfShape(s) }"
     module = loaded(*from_onnx(model(text)))

@@ -158,7 +158,8 @@ ARITHMETIC: dict[str, Callable[..., Ratio]] = {
 
 def _as_float(item: Any, dtype: str) -> PrimExpr:
     if isinstance(item, Ratio):
-        return PrimExpr(make.cast(item.above, parse_dtype(dtype))) / te.const(item.below, dtype)
+        above = PrimExpr(make.cast(item.above, parse_dtype(dtype)))
+        return above if item.below == 1 else above / te.const(item.below, dtype)
     if not isinstance(item, Rounded) and not abs(item) < 2**31:
         raise Inexact
     return item.size.astype(dtype) if isinstance(item, Rounded) else te.const(item, dtype)
