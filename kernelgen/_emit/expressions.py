@@ -64,7 +64,7 @@ class ExpressionPrinter:
     def is_aligned(self, access: Load) -> bool:
         """Whether a vector's access gains from being spelled as aligned, and is. Notes its use."""
         self.uses.vector_accesses[access.dtype] = None
-        return self._alignment is not None and access.buffer.scope != "local" and self._alignment.holds(access)
+        return self._alignment is not None and self._alignment.holds(access)
 
     def _print(self, expr: Expr) -> Text:
         texts: dict[Expr, Text] = {}
