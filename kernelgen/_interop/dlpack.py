@@ -169,6 +169,7 @@ def _handed_over(shared: NDArray, stream: Any) -> int:
     driver = sharing_driver(device)
     if device.kind == "opencl":
         device.sync()
+        driver.lend(shared._memory)
         return int(shared._memory.int_ptr)
     if stream not in (None, _NO_SYNCHRONISATION, cuda.LEGACY_STREAM):
         order_unless_captured(driver, None, driver.identify(stream))

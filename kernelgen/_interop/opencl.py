@@ -65,5 +65,6 @@ def empty_like(array: Any, layout: Layout) -> Any:
 
 
 def as_array(shared: NDArray) -> Any:
-    layout, queue = shared._layout, _driver(shared.device).queue
-    return pyopencl.array.Array(queue, layout.host_shape, layout.dtype.numpy(), data=shared._memory)
+    layout, driver = shared._layout, _driver(shared.device)
+    driver.lend(shared._memory)
+    return pyopencl.array.Array(driver.queue, layout.host_shape, layout.dtype.numpy(), data=shared._memory)
