@@ -220,8 +220,8 @@ def test_pooling_and_norms():
         nn.softmax(x, 1) -> x.softmax(1); nn.log_softmax(x) -> x.log_softmax(-1)
         nn.layer_norm(x, r, r * r) -> F.layer_norm(x, (6,), r, r * r); nn.rms_norm(x, r) -> F.rms_norm(x, (6,), r, 1e-5)
         nn.batch_norm(x, c, c * c) -> F.batch_norm(x, None, None, c, c * c, True)
-        nn.batch_norm(x, c, None, c * 2, c * c) -> (x.mT.swapaxes(1, 3) - c * 2).swapaxes(1, 3).mT
-            * (c / (c * c + 1e-5).sqrt())[:, None, None]
+        nn.batch_norm(x, c, None, c * 2, c * c + 1) -> (x.mT.swapaxes(1, 3) - c * 2).swapaxes(1, 3).mT
+            * (c / (c * c + 1 + 1e-5).sqrt())[:, None, None]
         nn.group_norm(x, 2, c) -> F.group_norm(x, 2, c); nn.instance_norm(x, c) -> F.instance_norm(x, weight=c)
         nn.attention(x, x * x, k) -> F.scaled_dot_product_attention(x, x * x, k)
         nn.attention(x, k, x, causal=True) -> F.scaled_dot_product_attention(x, k, x, is_causal=True)
