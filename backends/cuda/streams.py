@@ -6,6 +6,7 @@ import ctypes
 import threading
 from ctypes import c_int, c_void_p
 
+from kernelgen import _locks
 from kernelgen._runtime.backend import CapturedQueue
 from kernelgen.backends.cuda import raw
 
@@ -51,7 +52,7 @@ class Streams:
     def __init__(self) -> None:
         self._of_thread = _OfThread()
         self._graphs: dict[int, _Graph] = {}
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
 
     def identify(self, handle: int) -> int:
         """This needs a current context."""

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program
 
+from kernelgen import _locks
 from kernelgen._ir.expr import Var
 from kernelgen._ir.make import ZERO
 from kernelgen._ir.program import Kernel
@@ -81,7 +81,7 @@ class OpenCLDevice(SharingDevice):
         # A queue need not keep its context alive, and Intel's does not.
         self._own_context = context
         self._queue = None if context is None else cl.CommandQueue(context, handle, _TIMED)
-        self._lock, self._largest_buffer = threading.Lock(), handle.max_mem_alloc_size
+        self._lock, self._largest_buffer = _locks.lock(), handle.max_mem_alloc_size
 
     @property
     def queue(self) -> cl.CommandQueue:
@@ -243,7 +243,7 @@ class OpenCLKernel(BackendKernel):
     def __init__(self, queue: cl.CommandQueue, current: CurrentQueue, handle: cl.Kernel) -> None:
         self._queue, self._current, self._handle = queue, current, handle
         # A kernel object holds its arguments, so only one thread may use it at a time.
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
         self._launches = 0
         self._previous_batch: cl.Event | None = None
 

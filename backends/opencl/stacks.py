@@ -16,10 +16,12 @@ from typing import Any, TypeVar
 
 import pyopencl as cl
 
+from kernelgen import _locks
+
 Result = TypeVar("Result")
 
 ROOMY_BYTES = 8 << 20
-_starting = threading.Lock()
+_starting = _locks.lock()
 
 
 class _ThisThread(threading.local):

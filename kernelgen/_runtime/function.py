@@ -24,6 +24,7 @@ from kernelgen._runtime.ndarray import Layout, NDArray, interop, numpy_layout
 from kernelgen._runtime.plan import Plan, shaping_variables
 from kernelgen._runtime.scalars import scalar_reader
 from kernelgen._runtime.sharing import Queue, in_step_with
+from kernelgen._subclasses import refuse_subclass
 from kernelgen._target.target import Target
 from kernelgen.errors import ArgumentError
 
@@ -96,6 +97,8 @@ class Function:
             if isinstance(array, NDArray):
                 layout, slots[position] = array._layout, array._memory
             elif self._is_on_host and isinstance(array, np.ndarray):
+                if type(array) is not np.ndarray:
+                    refuse_subclass(array)
                 has_numpy, layout = True, numpy_layout(array.dtype, array.shape, array.flags.num)
                 if layout is None:
                     return self._run_on_copies(args)

@@ -23,6 +23,7 @@ from kernelgen._runtime.device import device as find_device
 from kernelgen._runtime.faults import Unread
 from kernelgen._runtime.host_memory import aligned_empty
 from kernelgen._runtime.sharing import Queue, in_step_with
+from kernelgen._subclasses import refuse_subclass
 from kernelgen.errors import ArgumentError, DefinitionError, DeviceError
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
@@ -265,6 +266,7 @@ def _bytes_of(contiguous: HostArray) -> HostBytes:
 def _host_array(source: NDArray | ArrayLike) -> HostArray:
     if not isinstance(source, np.ndarray | NDArray | list | tuple | numbers.Number):
         source = interop().on_host(source)
+    refuse_subclass(source)
     try:
         values = np.asarray(source)
     except (TypeError, ValueError) as error:

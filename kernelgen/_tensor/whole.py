@@ -11,6 +11,7 @@ import numpy as np
 from kernelgen._dtype import DType
 from kernelgen._origin import user_origin
 from kernelgen._tensor import context, promote
+from kernelgen._tensor.ambiguous import refuse_if_ambiguous
 from kernelgen._tensor.context import is_in_element
 from kernelgen._tensor.expression import ExprLike, NotConstantError, PrimExpr, whole_operation
 from kernelgen._tensor.type_names import TypeName, type_name
@@ -99,6 +100,7 @@ def _equality(special: str, name: str) -> Callable[..., Any]:
 
 def _method(name: str) -> Callable[..., UsuallyTensor]:
     def apply(self: Whole, *args: Any, **options: Any) -> Any:
+        refuse_if_ambiguous(self, name, args, options)
         return whole_operation(name)(self, *args, **options)
 
     apply.__name__, apply.__doc__ = name, f"`kg.ops.{name}` of this tensor."
@@ -181,6 +183,7 @@ class Whole(ExprLike):
 
     def transpose(self, *axes: Any) -> UsuallyTensor:
         """`kg.ops.transpose` of this tensor. The axes may be given one by one."""
+        refuse_if_ambiguous(self, "transpose", axes, {})
         return whole_operation("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property

@@ -372,3 +372,44 @@ def test_a_fork_during_another_threads_first_call(moment, tmp_path):
     environment = os.environ | {"KERNELGEN_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, tmp_path / "fork.py", moment]
     assert subprocess.run(command, env=environment, capture_output=True, timeout=120).stdout.split() == [b"6"]
+
+
+class WithUnits(np.ndarray):
+    def __array_ufunc__(self, *args, **options):
+        return NotImplemented
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("size", [2, 6])
+@pytest.mark.parametrize("cls", [np.ma.MaskedArray, np.matrix, WithUnits])
+def test_arrays_that_mean_more_than_their_values_are_refused(cls, size):
+    plain, name = random(size, size), kg.graph.var("x", shape=(size, size))
+    odd, copy = plain.view(cls), kg.jit(lambda x: x + 1)
+    model = kg.graph.GraphModule(
+        kg.graph.build(kg.graph.Function([name], name + name), "sim")["default"](kg.device("sim"))
+    )
+    attempts = [copy, kg.nd.array, kg.nd.array(plain).copyfrom, kg.graph.const, functools.partial(model.set_input, "x")]
+    attempts += [
+        lambda a: copy(plain, out=a),
+        lambda a: copy.module(plain)(a, plain.copy()),
+        lambda a: kg.nd.array([a]),
+    ]
+    attempts += [lambda a: on_simulator(lambda x: x * a)(plain), lambda a: on_simulator(lambda x: (+x, a))(plain)]
+    for attempt in attempts:
+        with pytest.raises(kg.KernelgenError, match="kernel would ignore"):
+            attempt(odd)
+
+
+@pytest.mark.needs("torch")
+def test_methods_that_pytorch_reads_differently_are_refused():
+    import torch
+
+    x = torch.tensor(random(3, 3))
+    for method in ["transpose(0, 1)", "transpose(-2, -1)", "std()", "var(axis=0)", "max(1)[0]", "repeat(2, 1)"]:
+        function = program(f"f = lambda x: (x + 1).{method}")["f"]
+        assert_allclose(on_simulator(function)(x.numpy()), function(x.numpy()), rtol=1e-5)
+        for callee in (on_simulator(function), kg.torch.custom_op(on_simulator(function))):
+            with pytest.raises(kg.DefinitionError, match=r"(?s)program.py:1: .*PyTorch and NumPy disagree"):
+                callee(x)
+    ours = on_simulator(lambda x: (x.transpose(1, 0), x.std(ddof=1), x.max(), np.var(x), kg.ops.nn.softmax(x)))(x)
+    torch.testing.assert_close(ours, (x.T, x.std(), x.max(), x.var(correction=0), x.softmax(-1)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from kernelgen import graph
+from kernelgen import _locks, graph
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import device as device_of
 from kernelgen.errors import ArgumentError, DefinitionError, KernelgenError
@@ -53,7 +52,7 @@ class BackendRep(base.BackendRep):
         # The inputs whose values a build has needed.
         self._fixed: frozenset[str] = frozenset()
         self._builds: MemoryCache[Any] = MemoryCache(_KEPT_BUILDS)
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position and by name, for a list or a dict of arrays."""
