@@ -22,7 +22,7 @@ from kernelgen.errors import CompileError, DeviceError
 COMMON_FLAGS = ("-std=gnu11", *["-fPIC"] * (sys.platform != "win32"), "-fvisibility=hidden", "-pipe")
 _KERNEL_FLAGS = (
     *COMMON_FLAGS,
-    *("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
     # gcc 12 may base a loop's addresses on null, conclude that the kernel stores nothing, and drop the call.
     "-fno-delete-null-pointer-checks",
     # An external function that is not declared would be taken to return an int.

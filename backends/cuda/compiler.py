@@ -29,7 +29,7 @@ _EXTRAS = {13: ("nvrtc", range(75, 1000)), 12: ("nvrtc12", range(50, 122))}
 
 def compile_cubin(source: str, arch: str) -> bytes:
     compiler = find_compiler(arch)
-    options = [f"--gpu-architecture={_nearest(compiler, arch)}", "--std=c++17", "--disable-warnings"]
+    options = [f"--gpu-architecture={_nearest(compiler, arch)}", "--std=c++17", "--disable-warnings", "--fmad=false"]
     return compile_once(compiler, source, options)
 
 

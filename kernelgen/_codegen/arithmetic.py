@@ -13,6 +13,7 @@ from kernelgen._arith.facts import Facts
 from kernelgen._arith.scoped import ScopedRewriter
 from kernelgen._codegen import elementary, helpers, library
 from kernelgen._codegen.helpers import EXACT, unsigned
+from kernelgen._codegen.multiply_add import fused_everywhere
 from kernelgen._dtype import BOOL, INT32, UINT16, UINT32, DType
 from kernelgen._ir import make
 from kernelgen._ir.expr import Call, Const, Expr, Fault, Function, Op, Var, int_value, is_op
@@ -107,17 +108,14 @@ class Arithmetic:
             return _cast(args[0], dtype)
         if source.is_integer and (simple := _integer_operation(name, dtype, args)) is not None:
             return simple
-        if self._capabilities.needs_precise and name == "add" and source.is_float:
-            # Nothing is fused in a precise expression, unless it asks.
-            for product, rest in (args[::-1], args):
-                if is_op(product, "mul"):
-                    return Op("fma", dtype, *product.args, rest)
         if (helper := self._helper(name, source)) is None:
             return _plain(name, dtype, args)
         if (name, source) not in self._helpers:
             label, define = helper
             params = tuple(Var(letter, arg.dtype) for letter, arg in zip("ab", args, strict=False))
             body, result = defined if isinstance(defined := define(*params), tuple) else ((), defined)
+            # The formulas that only shaders use count on each difference being of rounded products.
+            result = fused_everywhere(result, has_subtractions=not self._capabilities.needs_precise)
             self._helpers[name, source] = Function(f"{label}_{source}", params, self(result), self._body(body))
         return Call(self._helpers[name, source], args)
 

@@ -19,6 +19,7 @@ from kernelgen._codegen.hints import keep_rolled, settle_hints
 from kernelgen._codegen.lanes import spread_lanes
 from kernelgen._codegen.launch import narrow_blocks, spread_parallel_loops, warn_if_serial
 from kernelgen._codegen.masks import Masks
+from kernelgen._codegen.multiply_add import fuse_products
 from kernelgen._codegen.panels import prefetch_panels
 from kernelgen._codegen.partition import partition
 from kernelgen._codegen.representation import represent
@@ -83,6 +84,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
     for kernel in program.kernels:
         known = kernel_facts(kernel, facts)
         kernel = after("expand atomics", expand_atomics(kernel, capabilities))
+        kernel = after("fuse products", fuse_products(kernel))
         kernel = after("flatten", represent(kernel))
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))

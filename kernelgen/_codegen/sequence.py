@@ -198,9 +198,7 @@ class _Statement:
         # A chain of alternatives reads well at any length, and needs no brackets.
         size = 1 + sum(self._sizes.get(arg, 1) for arg in (args[:2] if is_op(node, "select") else args))
         is_short_index = node in self._indices and size <= _SHORT_INDEX and node not in self._kernel.labels
-        # Some compilers fuse a product with a sum only inside one statement.
-        is_product = is_op(node, "mul") and node.dtype.is_float and size < 2 * _LONG
-        is_long = size > _LONG and node not in region.roots and not is_op(node, "pack") and not is_product
+        is_long = size > _LONG and node not in region.roots and not is_op(node, "pack")
         is_shared = node in self._shared and not is_short_index
         if _is_trivial(value) or not (is_long or is_shared or node in self._precise):
             self._sizes[value] = size

@@ -21,6 +21,7 @@ from kernelgen._dtype import FLOAT32, INDEX, UINT32
 from kernelgen._ir import make
 from kernelgen._ir.expr import Address, Buffer, Expr, Load, Var, int_value, is_op
 from kernelgen._ir.instructions import MATRIX_LOADS, MATRIX_SIDE, WARP_LANES, Instruction
+from kernelgen._ir.operations import FUSABLE
 from kernelgen._ir.program import Kernel
 from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
 from kernelgen._ir.walk import mentions, own_expressions, statements, substitute
@@ -166,7 +167,7 @@ def _nest(loop: For) -> tuple[list[For], Store]:
 
 def _operands(store: Store, capabilities: Capabilities) -> list[Expr]:
     old, value = Load(store.buffer, store.indices), store.value
-    is_sum = is_op(value, "add") and value.args[0] is old and is_op(value.args[1], "mul")
+    is_sum = is_op(value, "add") and value.args[0] is old and is_op(value.args[1], "mul", FUSABLE)
     operands = [factor.args[0] for factor in value.args[1].args if is_op(factor, "cast")] if is_sum else []
     dtypes = {operand.dtype for operand in operands}
     if len(operands) != 2 or len(dtypes) != 1 or old.dtype != FLOAT32 or not operands[0].dtype.is_small_float:

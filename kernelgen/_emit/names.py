@@ -17,7 +17,7 @@ class Names:
     """Each name is unique among those in scope, and means nothing else in the dialect."""
 
     def __init__(self, dialect: Dialect, foreign: Iterable[str] = ()) -> None:
-        called = [f"{name}{suffix}" for name in (*LIBRARY_FUNCTIONS, "popcount", "clz") for suffix in ("", "f")]
+        called = [f"{name}{suffix}" for name in (*LIBRARY_FUNCTIONS, "popcount", "clz", "fma") for suffix in ("", "f")]
         self._taken = {*dialect.keywords.split(), *dialect.extra_keywords.split(), *called, *foreign}
         self._reserved = re.compile("|".join([*dialect.reserved_patterns, *dialect.extra_reserved_patterns]))
         self._given: dict[object, str] = {}

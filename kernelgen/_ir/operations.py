@@ -10,6 +10,7 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     pack(a, b, ...)      a vector of scalars
     lane(vector, k)      one lane
     permute(a, b, k...)  the lanes k of a and then b, as if they were one vector
+    fma(a, b, c)         a * b + c, rounded once on a device that has the instruction, and else twice
     shuffle_down(mask, a, k), shuffle(mask, a, k)
                          a in the thread k lanes further along the warp, or in lane k
 """
@@ -23,6 +24,8 @@ from typing import Any
 import numpy as np
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# A `mul` that is to become part of an `fma`, if an addition reads it.
+FUSABLE = "fusable_mul"
 SHUFFLES = ("shuffle", "shuffle_down")
 
 
@@ -122,4 +125,4 @@ EXACT_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: LIBRARY_FUNCTIONS[name] for name in ("floor", "ceil", "trunc", "rint", "copysign", "fmod")},
 }
 
-MEANINGS = EXACT_OPERATIONS | LIBRARY_FUNCTIONS
+MEANINGS = EXACT_OPERATIONS | LIBRARY_FUNCTIONS | {FUSABLE: np.multiply}

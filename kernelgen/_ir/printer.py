@@ -10,6 +10,7 @@ import numpy as np
 from kernelgen._dtype import FLOAT32, FLOAT64, INT32
 from kernelgen._ir import make
 from kernelgen._ir.expr import Address, Buffer, Call, Const, Expr, Fault, Load, Op, Var
+from kernelgen._ir.operations import FUSABLE
 from kernelgen._ir.program import Kernel, Launch, Program, Repeat, Step
 from kernelgen._ir.stmt import (
     Allocate,
@@ -42,7 +43,7 @@ _LEVELS = (
     {"bit_and": "&"},
     {"shl": "<<", "shr": ">>"},
     {"add": "+", "sub": "-"},
-    {"mul": "*", "div": "/", "floordiv": "//", "floormod": "%"},
+    {"mul": "*", FUSABLE: "*", "div": "/", "floordiv": "//", "floormod": "%"},
     {"neg": "-", "bit_not": "~"},
 )
 SYMBOLS = {name: symbol for level in _LEVELS for name, symbol in level.items()}

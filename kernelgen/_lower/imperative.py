@@ -35,6 +35,7 @@ from kernelgen._ir.walk import (
     with_bodies,
     written_buffers,
 )
+from kernelgen._lower.fusable import marked_body
 from kernelgen._lower.steps import Loop, Work
 from kernelgen._origin import Origin
 from kernelgen._tensor.axis import TAG_VARIABLES
@@ -46,7 +47,7 @@ _TAGS = {var: tag for tag, var in TAG_VARIABLES.items()}
 
 
 def lower_extern(op: ExternOp, facts: Facts) -> list[Work]:
-    body = map_statements(op._code._body, _unwrap_scope)
+    body = map_statements(marked_body(op._code._body), _unwrap_scope)
     ranges = {stmt.var: (stmt.start, stmt.stop) for stmt in statements(body) if isinstance(stmt, For)}
     body = map_expressions(body, exact_comparisons(op._views.values(), ranges))
     cutter = _Cutter(op, facts)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelgen._arith.facts import Facts
 from kernelgen._arith.region import Window
 from kernelgen._ir.expr import Buffer, Scope
+from kernelgen._lower.fusable import marked_definitions, unmarked
 from kernelgen._origin import Origin
 from kernelgen._schedule.inline import Inliner
 from kernelgen._schedule.plan import Attachment, Mark, Plan, listing, refuse
@@ -81,14 +82,19 @@ def place(
         buffer for plan in plans if not plan.definition for buffer in dict.fromkeys(plan.inputs)
     )
     whole = {plan for plan in computed if plan.is_output or any(b in arguments or b in opaque for b in plan.outputs)}
-    inline = Inliner([plan for plan in computed if plan.inlined_by and plan not in whole], broadcast, facts)
+    definitions = marked_definitions(computed, whole)
+    inlined = [
+        replace(plan, definition=own) for plan, own in definitions.items() if plan.inlined_by and plan not in whole
+    ]
+    inline = Inliner(inlined, broadcast, facts)
     sites: dict[Plan, Site] = {}
     readers: dict[Buffer, list[Site]] = {}
     for position, plan in reversed(list(enumerate(computed))):
         consumers = list(dict.fromkeys(site for output in plan.outputs for site in readers.get(output, ())))
         if plan in whole or (consumers and not plan.inlined_by):
-            assert plan.definition is not None
-            site = sites[plan] = _site(plan, inline(plan.definition), consumers, sites, plan in whole)
+            definition = inline(definitions[plan])
+            definition = definition.map(unmarked) if plan.intrinsic else definition
+            site = sites[plan] = _site(plan, definition, consumers, sites, plan in whole)
             site.position, site.opaque_readers = position, max(opaque[output] for output in plan.outputs)
             for buffer in site.definition.inputs:
                 readers.setdefault(buffer, []).append(site)

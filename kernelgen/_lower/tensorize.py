@@ -17,6 +17,7 @@ from kernelgen._ir.printer import format_expr
 from kernelgen._ir.stmt import Body, If
 from kernelgen._ir.walk import mentions, relocate, substitute, substitute_in, variables
 from kernelgen._lower.bounds import KernelBounds, StageBounds
+from kernelgen._lower.fusable import marked_body
 from kernelgen._lower.imperative import check_is_self_contained
 from kernelgen._lower.nest import Nest, combined, wrap
 from kernelgen._schedule.plan import refuse
@@ -91,7 +92,7 @@ class TensorizedNest(Nest):
             return make.unflatten(make.op("add", offset, indices[0]), storage.shape)
 
         storage = {memory: buffer for memory, (buffer, _) in self._tiles.items()}
-        body = relocate(substitute_in(code._body, self._values), storage, address)
+        body = relocate(substitute_in(marked_body(code._body), self._values), storage, address)
         check_is_self_contained(body, self._request.origin)
         # A guard, even one that always holds, keeps barriers out of the intrinsic's code.
         return (If(substitute(condition, dict.fromkeys(self._inner, make.ZERO)), body),)

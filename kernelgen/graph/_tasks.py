@@ -20,6 +20,7 @@ from kernelgen._ir.expr import Var as Scalar
 from kernelgen._ir.program import Check, Program
 from kernelgen._ir.walk import loads, variables
 from kernelgen._lower import arguments
+from kernelgen._lower.fusable import IS_SHARED
 from kernelgen._origin import attributed_to, user_origin
 from kernelgen._target.target import Target, TargetLike
 from kernelgen._tensor.expression import PrimExpr
@@ -113,6 +114,9 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     ends |= {op for op in stages if not isinstance(op, ComputeOp)}
     for scan in (op for op in stages if isinstance(op, ScanOp)):
         ends -= {tensor.op for tensor in (*scan.init, *scan.update, *scan.state_placeholder)}
+    copies = Counter(op for end in ends for op in _stages_of(end, ends))
+    for op in (op for op, count in copies.items() if count > 1):
+        op.attrs[IS_SHARED] = True
     cutter = _Cutter(ends, regions, target, typical, tiles)
     pieces = [piece for op in stages if op in ends and not isinstance(op, PlaceholderOp) for piece in cutter.pieces(op)]
     return Cut(interface, pieces, typical)
@@ -259,7 +263,12 @@ class _Cutter:
         )  # fmt: skip
         definition = digest(definition_to_json(outputs, args)) if is_named else fingerprint(outputs, args)
         label = ", ".join(dict.fromkeys(op._origin.action for op in stages if op.name != "constant")) or "constant"
-        return Piece(task, digest([definition, task.constant_positions]), [*read, *scalars, *root._outputs], label)
+        return Piece(
+            task,
+            digest([definition, task.constant_positions, [IS_SHARED in op.attrs for op in stages]]),
+            [*read, *scalars, *root._outputs],
+            label,
+        )
 
     def _cost(self, stages: Sequence[Operation]) -> float:
         sizes = Sizes(self.typical)

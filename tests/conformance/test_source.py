@@ -54,9 +54,8 @@ def row_sum_on(threads):
 @each_dialect
 def test_the_names_are_the_users(dialect):
     assert "doubled[item] = prices[item] * 2.0f;" in source(doubling(1024), dialect)
-    assert "C_acc += A_shared[ty * 4 + k_inner] * B_shared[k_inner * 4 + tx];" in source(
-        tiled_matmul(SIZES["even"]), dialect
-    )
+    step = "(A_shared[ty * 4 + k_inner], B_shared[k_inner * 4 + tx], C_acc);"
+    assert re.search(r"C_acc = fma\w*" + re.escape(step), source(tiled_matmul(SIZES["even"]), dialect))
 
 
 @each_dialect
