@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from kernelgen.templates.loader import render
 # Local arrays stay in their core's cache from one task to the next. A workspace does not.
 _MOST_LOCAL_BYTES = 2 << 20
 _PREFIX = "kg__"
+_DEFINITION = re.compile(r"[\w*]\s*\b(?!(?:if|for|while|switch)\b)(\w+)\s*\([^(){};]*\)\s*\{")
 
 
 class HostCode(NamedTuple):
@@ -35,7 +37,10 @@ class HostCode(NamedTuple):
 
 def with_entry_points(variant: Variant, prefix: str = _PREFIX, lender: str = "") -> str:
     """`lender` names the threads and memory that it is linked with. Without one, `load` supplies the process's."""
-    return render("c_entries", source=variant.source, kernels=variant.program.kernels, prefix=prefix, lender=lender)
+    program = variant.program
+    imported = {name for text in program.imports for name in _DEFINITION.findall(text)} if lender else ()
+    values = {"kernels": program.kernels, "imported": sorted(imported), "prefix": prefix, "lender": lender}
+    return render("c_entries", source=variant.source, **values)
 
 
 @functools.cache
