@@ -97,6 +97,7 @@ for target in ("opencl", "cuda"):
     assert "__global__" in output
 
 
+@pytest.mark.slow
 def test_a_clone_without_links_runs_from_its_root(tmp_path):
     for folder in INSTALLED_AS:
         shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)

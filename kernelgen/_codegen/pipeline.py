@@ -57,6 +57,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
             warn_if_serial(kernel, capabilities)
             if not capabilities.has_barriers and synchronizes(kernel.body):
                 checks += limits.check_launch(kernel, facts, capabilities)
+                kernel = use_tensor_cores(kernel, facts, capabilities)  # while it can still say why there are none
                 kernel = after("run threads as loops", host.without_threads(kernel))
             owners = storage.launch_owners(kernel, storage.choose_spills(kernel, capabilities))
         else:

@@ -17,7 +17,7 @@ from kernelgen._runtime.backend import BackendDevice, BackendKernel, CapturedQue
 from kernelgen._runtime.cache import MemoryCache
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.faults import FaultMemory
-from kernelgen._runtime.limits import check_launch
+from kernelgen._runtime.limits import check_launch, check_own_limits
 from kernelgen._runtime.ndarray import allocate
 from kernelgen._runtime.plan import Plan
 from kernelgen._target.target import Target
@@ -51,6 +51,7 @@ class Executor:
         def load(kernel: Kernel, block: Extents, shared_bytes: int) -> BackendKernel:
             check_launch(kernel, math.prod(block), shared_bytes, values, self._target, self.device)
             loaded = self.kernels()[kernel]
+            check_own_limits(kernel, loaded.limits, math.prod(block), shared_bytes, self.device)
             return loaded if kernel.dynamic_shared_bytes is ZERO else loaded.with_shared_memory(shared_bytes)
 
         return Plan(self._variant.program, values, self.device, load)

@@ -7,9 +7,9 @@ import pyopencl as cl
 import pytest
 
 import kernelgen as kg
-from kernelgen import graph
+from kernelgen import graph, te
 from kernelgen.backends.opencl import device as opencl
-from tests.conformance.harness import Built, like, sample
+from tests.conformance.harness import Built, like, sample, spread
 from tests.runtime.programs import add_and_reverse
 
 GPU = "opencl -device=mali"
@@ -78,6 +78,17 @@ def test_operators_own_kernels_and_reductions_shrink_too(driver, threads):
     assert (kg.jit(function, GPU)(X) == function(X)).all()
 
 
+@pytest.mark.parametrize("is_automatic_at_first", [False, True])
+def test_a_schedule_by_hand_is_refused_before_any_launch(driver, is_automatic_at_first):
+    A = te.placeholder((4096,), name="A")
+    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
+    s = kg.auto_schedule(B, GPU) if is_automatic_at_first else spread(B, threads=64)
+    s[B].pragma(s[B].leaf_iter_vars[0], "auto_unroll_max_step", 2)
+    with pytest.raises(kg.DeviceError, match=r"threads per block, and opencl\(0\) allows this kernel 16"):
+        Built(s, [A, B], GPU).run(*np.ones((2, 4096), "float32"))
+    assert not driver.launched
+
+
 @pytest.fixture
 def made(monkeypatch):
     """The buffers that are alive, of those that the driver has made. It has room for 1 MB of them."""
@@ -110,3 +121,9 @@ def test_the_pool_gives_way_when_memory_is_short(made):
     assert list(made.values()) == [kept._memory.size]
     with pytest.raises(kg.DeviceError, match="cannot allocate 800,000 bytes"):
         kg.nd.empty((200_000,), device="opencl")
+
+
+@pytest.mark.parametrize("export", [kg.nd.NDArray.to_pyopencl, kg.nd.NDArray.__dlpack__])
+def test_memory_that_another_library_may_still_use_is_not_given_out_again(made, export):
+    export(kg.nd.empty((1000,), device="opencl"))
+    assert not made
