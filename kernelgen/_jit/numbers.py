@@ -73,6 +73,8 @@ def _derived(function: Callable[..., Any], operands: Sequence[Any], symbolic: Ca
     """`function` of some numbers. A known integer or bool is pinned, unless `symbolic` gives an expression for it."""
     runtime = [x for x in operands if isinstance(x, RuntimeNumber)]
     tape = runtime[0]._tape
+    if any(x._tape is not tape for x in runtime):  # a cache has kept one from an earlier trace
+        return function(*(x._required_constant() if isinstance(x, RuntimeNumber) else x for x in operands))
     position = tape.add(function, [x._position if isinstance(x, RuntimeNumber) else tape.constant(x) for x in operands])
     example = tape.known[position] if position in tape.known else _example_of(function, operands)
     if symbolic and type(example) is int and all(x._is_size for x in runtime):
@@ -198,7 +200,9 @@ class RuntimeNumber(HostScalar):
         return _conversion(round)(self) if digits is None else _derived(round, [self, digits])
 
     def __hash__(self) -> int:
-        return hash(self._required_constant() if context.is_asked_by_traced_code() else self._node)
+        if context.is_asked_by_traced_code():
+            self._required_constant()
+        return hash(self._example if self._is_known else self._node)
 
     def __repr__(self) -> str:
         return (

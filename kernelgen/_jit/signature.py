@@ -126,7 +126,7 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
     if isinstance(value, np.generic):
         if not isinstance(value, np.floating) and value.dtype.name != "bfloat16":
             return cls, value
-        scalars.append(float(value))
+        scalars.append(value)
         return (value.dtype,)
     if isinstance(value, ExprLike):
         raise IsTracedError

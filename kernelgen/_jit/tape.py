@@ -84,7 +84,7 @@ class Tape:
 
     def reader(self, wanted: Sequence[Var], sizes: Sizes) -> Reader:
         """From a call's scalar arguments to the values of some variables."""
-        rest, steps = self.for_sizes(sizes), self._float_steps
+        rest, steps = self.for_sizes(sizes), tuple(self._float_steps)
         assert rest is not None
         picks = [(self.variables[var], _safe_magnitude(var.dtype), var.dtype.convert) for var in wanted]
 

@@ -25,7 +25,7 @@ UsuallyTensor: TypeAlias = "Tensor | Any"
 
 
 class _NoSuchAttributeError(DefinitionError, AttributeError):
-    """Also an AttributeError, as `hasattr` expects."""
+    """Also an AttributeError, as `hasattr` expects. A jitted function gets none, lest it take another branch."""
 
 
 def uses_an_axis(value: object) -> bool:
@@ -158,6 +158,9 @@ class Whole(ExprLike):
     def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: object) -> tuple[Any, Any]:
+        return other // self, other % self
+
     def __rmatmul__(self, other: object) -> UsuallyTensor:
         return whole_operation("matmul")(other, self)
 
@@ -264,7 +267,8 @@ class Whole(ExprLike):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
             rule = f"A tensor has no .{attribute}, as it has neither values nor memory until the kernel runs."
             remedy = "Use a function of NumPy or kg.ops that gives a new tensor, or return this one and go on outside."
-            raise _NoSuchAttributeError(user_origin(self.name).explain(rule, remedy))
+            error = DefinitionError if context.is_asked_by_traced_code() else _NoSuchAttributeError
+            raise error(user_origin(self.name).explain(rule, remedy))
 
     def __setitem__(self, indices: object, value: object) -> None:
         remedy = "Make a new one with kg.ops.where, concatenate, pad or scatter."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._tensor.expression import PrimExpr, value_type
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, selects_many
 from kernelgen.ops import _types as types
@@ -20,6 +20,7 @@ from kernelgen.ops._sizes import (
     broadcast_read,
     ceildiv,
     greatest,
+    index,
     is_known,
     least,
     replaced,
@@ -67,7 +68,7 @@ def _span(call: Call, part: slice, size: Size, shape: Shape) -> tuple[Size, int,
         # An end is limited on one side only: past the other, the slice is empty anyway.
         if end is None:
             return default
-        if is_known(end) and abs(end) >= 2**31 - 1:  # how exporters say "to the end"
+        if is_known(end) and abs(end) >= value_type(index(size)).limits[1]:  # how exporters say "to the end"
             return limit(size if end > 0 else -1)
         return limit(from_the_end(end, size))
 
@@ -111,7 +112,8 @@ def select(x: Tensor, key: Sequence[Any]) -> Tensor:
             picking[place] = len(shape)
             sources.append(_positions(call, part, len(sources), old[len(sources)]))
     block = call.broadcast(*(shape_of(source) for source in sources if isinstance(source, Tensor)))
-    call.gives_a_view = not any(isinstance(source, Tensor) for source in sources)
+    is_scalar = not shape and not any(part is Ellipsis for part in key)
+    call.gives_a_view = not block and not is_scalar
     are_adjacent = bool(picking) and max(picking) - min(picking) < len(picking)
     first = picking[min(picking)] if are_adjacent else 0
     is_whole = not picking and len(shape) == x.ndim and all(map(same, shape, old))

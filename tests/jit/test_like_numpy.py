@@ -1,5 +1,6 @@
 """A jitted function gives what the function gives, or is refused at the user's line."""
 
+import functools
 import math
 import numbers
 
@@ -40,6 +41,10 @@ def test_types():
     same(lambda x: (x / np.sqrt(x.shape[0]), x * x.shape[0] ** -0.5, np.dot(2.0, x), x[np.array(0)].reshape(1)), [F32])
     for scalar in (0.1, np.float64(0.1), np.float16(0.1), np.array(0.1), np.int64(3), True):
         same(lambda x, u, s: (x * s, u * s, x * (s * 2), x * np.sqrt(s), np.where(u, s, 1)), [F32, U8, scalar])
+
+
+def test_the_host_computes_in_a_numpy_scalars_own_type():
+    same(lambda x, s: (x * (s == 0.1), x * np.float64(1) * (s * s)), [F32, np.float32(0.1)], [F32, np.float16(0.1)])
 
 
 def test_a_dtype_is_a_name_and_numpys():
@@ -156,6 +161,12 @@ def test_the_type_of_a_stand_in_cannot_be_tested():
     refused(lambda x: x + (type(x) is np.ndarray), F32, match="Use isinstance")
 
 
+def test_a_size_is_a_key_but_cannot_be_kept():
+    same(lambda x: x * {3: 2, 4: 5}.get(x.shape[0], 1), [random(4)], [F32], [F32[:2]], dynamic={"x": [0]})
+    window = functools.cache(lambda n: np.hanning(int(n)))
+    refused(lambda x: x * window(x.shape[0]), F32, match="keeps a value", dynamic={"x": [0]})
+
+
 def test_a_size_can_be_formatted():
     same(lambda x: x * len(f"{x.shape} {x.shape[0]:x}" + str(x.size)), [F32], [random(20)], dynamic={"x": [0]})
 
@@ -193,6 +204,7 @@ UPDATES = {
     "y = x * 2; z = y.reshape(-1)[:2]; z += 1": "another name or a view",
     "z = x * 2; y = z[None][0]; z += 1": "another name or a view",
     "y = x * 2\n for row in y[None]: row += 1": "another name or a view",
+    "y = x[None] * 2; z = y[x.argmax() % 1]; z += 1": "another name or a view",
     "y = z = np.zeros(3); z += x": "others may see",
     "y = np.zeros(4); z = y[1:]; z += x": "others may see",
     "y = np.zeros(3); np.add(y, x, out=y)": "others may see",
@@ -226,6 +238,7 @@ def test_what_else_is_refused():
     refused(lambda x, s: x * np.full(3, s), F32, 0.5, match="float argument")
     refused(lambda x: x.reshape(3, order="F"), F32, match="part of NumPy's interface")
     refused(lambda x: np.zeros(3).__setitem__(0, x[0]), F32, match="no values yet")
+    refused(lambda x: x + hasattr(x, "tolist"), F32, match="has no .tolist")
     refused(lambda x: x.max(), F32[:0], match="no elements")
     refused(lambda x: x**-1, I64, match="no negative powers")
     refused(lambda x: x**-x, I64 % 5, match="no negative powers")

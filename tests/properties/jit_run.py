@@ -20,6 +20,8 @@ from tests.properties.numpy_programs import FILE, enter, quietly, write
 
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
 _ROUNDINGS = 16
+# It names a line of the program, unless the fault is with the whole.
+_REFUSAL = re.compile(rf"{FILE}:\d+: .*\n  \S|.*\n  f returns no tensor")
 
 
 def _compare(name, actual, expected, slack):
@@ -53,7 +55,7 @@ def check(program, target):
             except Exception as error:
                 if isinstance(expected, Exception):
                     continue
-                if not (isinstance(error, kg.KernelgenError) and re.match(rf"{FILE}:\d+: .*\n  \S", str(error))):
+                if not (isinstance(error, kg.KernelgenError) and _REFUSAL.match(str(error))):
                     return WRONG, f"Call {number} fails with no line or no remedy:\n{traceback.format_exc(-4)}"
                 verdict = REFUSED, str(error).splitlines()[1].strip()
                 continue

@@ -255,7 +255,9 @@ class Writer:
             "X.copy(); X + X; X.astype(T); np.zeros(X.shape); np.zeros_like(X); X.sum(); X[[0]]; X.flatten(); 0"
         )
         start = self._filled(
-            self._random.choice(fresh if self._random.random() < 0.85 else _each("X; X[:1]; X.T; table"))
+            self._random.choice(
+                fresh if self._random.random() < 0.85 else _each("X; X[:1]; X.T; X[X.argmin() % 1]; table")
+            )
         )
         alias = self._random.choice([f"{name}.T", name, f"{name}[...]"]) if self._random.random() < 0.15 else "a"
         lines = [
@@ -308,7 +310,9 @@ def _is_undefined(expression, values, operands):
         return any(value.dtype.kind != "f" for value in values)
     if "reciprocal" in expression and values[0].dtype.kind != "f":
         return not all(map(np.all, itertools.chain(*operands)))
-    return bool(re.search("copysign|signbit|arctan2", expression) and re.search(r"\bv\d", expression))
+    has_zeros = any(each.dtype.kind == "f" and not each.all() for each in itertools.chain(*operands))
+    sees_the_sign = re.search(r"copysign|signbit|arctan2|reciprocal|power|/|\*\*", expression)
+    return bool(has_zeros and sees_the_sign and re.search(r"\bv\d", expression))
 
 
 def write(seed, number):
