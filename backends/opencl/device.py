@@ -67,7 +67,10 @@ def device_of(context: cl.Context, handle: cl.Device) -> Device:
 
 def whole_buffer(buffer: cl.Buffer) -> tuple[cl.Buffer, int]:
     """The buffer that this is a part of, and where it starts there."""
-    whole = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    try:
+        whole = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    except cl.LogicError:  # for shared virtual memory, Intel's runtime names an object of its own
+        whole = vars(buffer).get("whole")
     return (buffer, 0) if whole is None else (cast("cl.Buffer", whole), buffer.offset)
 
 
@@ -146,8 +149,12 @@ class OpenCLDevice(SharingDevice):
         return whole.int_ptr, start
 
     def part(self, memory: cl.Buffer, start: int, nbytes: int) -> cl.Buffer:
+        if not start and nbytes <= memory.size:
+            return memory
         with self._reporting():
-            return memory.get_sub_region(start, nbytes) if start or nbytes > memory.size else memory
+            part = memory.get_sub_region(start, nbytes)
+        vars(part)["whole"] = memory
+        return part
 
     def is_own(self, queue: cl.CommandQueue) -> bool:
         return self._queue is not None and queue == self._queue
