@@ -37,6 +37,8 @@ class Mentions:
         self.places: dict[str, Origin] = {}
         # Whether `is` compares with more than a constant.
         self.tests_identity = False
+        # Whether it calls `type` for more than an error's message.
+        self.takes_types = False
         # Whether it may make an object of a class that it does not name.
         self.constructs = False
 
@@ -45,11 +47,17 @@ class Mentions:
         self.attributes |= other.attributes
         self.imports |= other.imports
         self.tests_identity |= other.tests_identity
+        self.takes_types |= other.takes_types
         self.constructs |= other.constructs
         for name, uses in other.uses.items():
             self._use(name, uses)
         for name, place in other.places.items():
             self.places.setdefault(name, place)
+
+    def may_tell_apart(self, real: type, stand_in: type) -> bool:
+        """Whether the code can see the difference between two classes without an error."""
+        probes = not self.places.keys().isdisjoint(["hasattr", "getattr", "AttributeError", "Exception", "suppress"])
+        return self.takes_types or (probes and any(hasattr(real, x) != hasattr(stand_in, x) for x in self.attributes))
 
     def _use(self, name: str, uses: Uses) -> None:
         self.uses[name] = joined(self.uses.get(name, frozenset()), uses)
@@ -70,6 +78,7 @@ def _mentions(code: CodeType, file: str) -> Mentions:
             found._use(name, _uses(steps[position + 1 : position + 3]) if "LOAD" in kind else None)
             line = step.positions and step.positions.lineno
             found.places.setdefault(name, Origin(file, line or code.co_firstlineno, name))
+            found.takes_types |= name == "type" and kind in _GLOBALS and not _is_raised(steps[position:])
             if kind not in _CELLS:
                 (found.globals if kind in _GLOBALS else found.attributes).add(name)
         elif kind == "IMPORT_NAME":
@@ -91,6 +100,11 @@ def _mentions(code: CodeType, file: str) -> Mentions:
     names_class = "cls" in code.co_varnames or not found.uses.keys().isdisjoint(["type", "__class__", "replace"])
     found.constructs |= names_class and code.co_name not in COMPARISONS
     return found
+
+
+def _is_raised(following: list[dis.Instruction]) -> bool:
+    ends = (step.opname for step in following if step.opname.startswith(("RAISE", "STORE", "RETURN", "POP", "JUMP")))
+    return next(ends, "") == "RAISE_VARARGS"
 
 
 def _uses(following: list[dis.Instruction]) -> Uses:

@@ -205,16 +205,17 @@ class RuntimeNumber(HostScalar):
         return hash(self._example if self._is_known else self._node)
 
     def __repr__(self) -> str:
-        return (
-            repr(self._required_constant())
-            if self._is_known and context.is_asked_by_traced_code()
-            else super().__repr__()
-        )
+        return self._text(repr, context.is_asked_by_traced_code())
 
     def __format__(self, spec: str = "") -> str:
+        return self._text(lambda value: format(value, spec), context.is_asked_by_traced_code())
+
+    def _text(self, spell: Callable[[Any], str], is_for_the_user: bool) -> str:
         """A float argument may be printed, by its name."""
-        is_wanted = self._is_known and context.is_asked_by_traced_code()
-        return format(self._required_constant(), spec) if is_wanted else super().__repr__()
+        if is_for_the_user and self._is_known:
+            return spell(self._required_constant())
+        self._tape.has_shown_a_name |= is_for_the_user
+        return super().__repr__()
 
     __str__ = __format__
 

@@ -37,6 +37,8 @@ class Tape:
         self._of_sizes = {self._sizes_at}
         self.known: dict[int, Any] = {} if sizes is None else {self._sizes_at: sizes}
         self._pinned: set[int] = set()
+        # Whether a value's name has stood for it in some text.
+        self.has_shown_a_name = False
         # The position of each variable's value.
         self.variables: dict[Var, int] = {}
 
