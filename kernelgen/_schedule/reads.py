@@ -18,9 +18,10 @@ from kernelgen._arith.monotone import least
 from kernelgen._arith.poly import is_invariant
 from kernelgen._arith.scoped import ScopedRewriter
 from kernelgen._arith.simplify import Simplifier, iterations_where
+from kernelgen._dtype import BOOL
 from kernelgen._ir import make
 from kernelgen._ir.evaluate import evaluate_arrays
-from kernelgen._ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value, is_op
+from kernelgen._ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value
 from kernelgen._ir.printer import format_expr
 from kernelgen._ir.program import Check
 from kernelgen._ir.walk import mentions, postorder, variables
@@ -66,11 +67,11 @@ class CheckedReads:
         path = [c for known in facts.assumptions if known not in self._domains for c in make.conjuncts(known)]
         unproved = []
         for dimension, (index, extent) in enumerate(zip(node.args, node.buffer.shape, strict=True)):
-            for bound in (make.op("ge", index, 0), make.op("lt", index, extent)):
+            for is_upper, bound in ((False, make.op("ge", index, 0)), (True, make.op("lt", index, extent))):
                 if self._simplify(bound, facts) is make.TRUE:
                     continue
                 if not (
-                    self._settle_at_corner(node, dimension, bound, path)
+                    self._settle_at_corner(node, dimension, is_upper, path)
                     or self._settle_by_enumeration(node, dimension, bound, path)
                 ):
                     unproved.append(bound)
@@ -80,20 +81,19 @@ class CheckedReads:
         message = f"{self._origin} read {format_expr(node)} out of range: {node.buffer.name} has the shape ({shape})."
         return make.select(make.all_of(unproved), node, Fault(message, node.dtype))
 
-    def _settle_at_corner(self, load: Load, dimension: int, bound: Expr, path: Sequence[Expr]) -> bool:
+    def _settle_at_corner(self, load: Load, dimension: int, is_upper: bool, path: Sequence[Expr]) -> bool:
         """Decides a bound whose worst case lies at a corner of a box of axes."""
         box = _box({var: self._ranges[var] for var in self._active}, path)
-        if box is None or not bound.is_pure:
+        index, extent = load.args[dimension], load.buffer.shape[dimension]
+        if box is None or not (index.is_pure and extent.is_pure):
             return False
         ranges, conditions = box
         is_reached = make.all_of([*conditions, *(make.op("lt", start, stop) for start, stop in ranges.values())])
         facts = self._sizes.assume(is_reached)
         for var, (start, stop) in ranges.items():
             facts = facts.within(var, start, stop)
-        index, extent = load.args[dimension], load.buffer.shape[dimension]
-        is_upper = is_op(bound, "lt")
         margin = slack(
-            Op("lt" if is_upper else "ge", bound.dtype, self._simplify(index, facts), extent if is_upper else make.ZERO)
+            Op("lt" if is_upper else "ge", BOOL, self._simplify(index, facts), extent if is_upper else make.ZERO)
         )
         for var, (start, stop) in reversed(ranges.items()):
             margin = margin and least(margin, var, start, stop, facts)
