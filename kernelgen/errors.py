@@ -1,5 +1,7 @@
 """Everything that kernelgen raises or warns."""
 
+import contextvars as _contextvars
+
 __all__ = [
     "ArgumentError",
     "CompileError",
@@ -13,8 +15,17 @@ __all__ = [
 ]
 
 
+# While a function is traced, the errors that are made, since it may catch one that NumPy would not have raised.
+_made: _contextvars.ContextVar[list[Exception] | None] = _contextvars.ContextVar("kernelgen_errors", default=None)
+
+
 class KernelgenError(Exception):
     """The base of every kernelgen error."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (made := _made.get()) is not None:
+            made.append(self)
 
 
 class DefinitionError(KernelgenError):

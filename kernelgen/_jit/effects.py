@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from kernelgen import errors
 from kernelgen._jit import state
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, Node
-from kernelgen._origin import Origin, user_origin
+from kernelgen._origin import Origin, origin_of, user_origin
+from kernelgen._tensor.context import SizeError
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.graph import host_variables
 from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
@@ -19,6 +23,37 @@ from kernelgen._tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 _RANDOM = re.compile(r"rand|rng|seed|pcg|philox|sfc64|mt19937|secrets|uuid|shuffle|sample", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def refusing_caught_errors() -> Iterator[None]:
+    """A function that goes on after a refusal takes a course that it may not take with arrays."""
+    token = errors._made.set(made := list[Exception]())
+    try:
+        yield
+    finally:
+        errors._made.reset(token)
+    for error in made:
+        if isinstance(error, DefinitionError | SizeError) and _has_left_kernelgen(error):
+            message = str(error) if re.match(r"[^\n]+:\d+: ", str(error)) else origin_of(error).explain(str(error))
+            error.args = (f"{message}\n  The function catches this error, but cannot be traced past it.",)
+            raise error
+
+
+def _has_left_kernelgen(error: Exception) -> bool:
+    """NumPy's C code turns the refusal of a conversion into an error of its own."""
+    if error.__traceback__ is None:
+        return False
+    frame = error.__traceback__.tb_frame
+    if frame.f_code.co_name in ("__array__", "_required_constant"):
+        frame = frame.f_back or frame
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("kernelgen", "contextlib")
+
+
+def refuse_floating_point_errors(reach: Reach) -> None:
+    if place := reach.mentions.places.get("FloatingPointError"):
+        remedy = "Test the result with np.isfinite, and choose with np.where."
+        raise DefinitionError(place.explain("Kernels never raise this, whatever np.errstate says.", remedy))
 
 
 def generator_states(reach: Reach) -> list[str]:

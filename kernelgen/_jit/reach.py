@@ -16,6 +16,7 @@ import importlib.util
 import inspect
 import io
 import logging
+import operator
 import os
 import random
 import sys
@@ -31,6 +32,7 @@ from kernelgen._interop.libraries import library_of
 from kernelgen._jit import state
 from kernelgen._jit.mentions import COMPARISONS, DOT, Mentions, Uses, joined, mentions_of
 from kernelgen._jit.state import ATTRIBUTE, CELL, ENTRY, GLOBAL, ITEM, MISSING, SLOT, Node
+from kernelgen._origin import user_origin
 from kernelgen._runtime.ndarray import NDArray
 
 _MOST_NODES, _MOST_SINGLE_ITEMS = 50_000, 64
@@ -72,7 +74,7 @@ class Reach:
     def _knowledge(self) -> tuple[Any, ...]:
         found = self.mentions
         narrow = {key: uses for key, uses in self._uses.items() if uses is not None}
-        flags = found.tests_identity, found.constructs, len(self._own)
+        flags = found.tests_identity, found.constructs, len(self._own), len(found.places)
         return flags, len(found.attributes), dict(found.uses), narrow, len(self.nodes)
 
     def _walk(self, roots: list[Any]) -> None:
@@ -154,7 +156,7 @@ class Reach:
         code, scope = function.__code__, function.__globals__
         node.tests += [("{0}.__code__ is {1}", code), ("{0}.__globals__ is {1}", scope)]
         node.is_copyable = True
-        if is_users := self._is_users(scope):
+        if is_users := self._is_followed(function):
             found = mentions_of(code)
             self.mentions.add(found)
             names = found.globals if _ANY_GLOBAL.isdisjoint(found.globals) else found.globals | _public(scope)
@@ -224,7 +226,7 @@ class Reach:
     def _may_vary(self, value: object) -> bool:
         """Of what a library's module holds."""
         if type(value) is FunctionType:
-            return self._is_users(value.__globals__)
+            return self._is_followed(value)
         return not (isinstance(value, type | np.ufunc) or inspect.isroutine(value) or value is sys.modules)
 
     def _array(self, node: Node) -> None:
@@ -294,6 +296,8 @@ class Reach:
             return True
         else:
             node.tests.append((_SAME_OBJECT, value))
+            if native in (operator.attrgetter, operator.methodcaller):
+                self.mentions.places.setdefault(native.__name__, user_origin(native.__name__))
             if isinstance(value, _WRAPPERS) or not (callable(value) or inspect.isframe(value) or inspect.iscode(value)):
                 self._derive(node, "list(referents({0}))")
         return False
@@ -362,6 +366,9 @@ class Reach:
         while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
             function = inner
         self._own |= {_package(getattr(function, "__module__", None))} - {"kernelgen", "numpy", "builtins"}
+
+    def _is_followed(self, function: FunctionType) -> bool:
+        return function is os.getenv or self._is_users(function.__globals__)
 
     def _is_users(self, scope: Mapping[str, Any]) -> bool:
         package, file = _package(scope.get("__name__")), scope.get("__file__")

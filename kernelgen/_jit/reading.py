@@ -106,6 +106,7 @@ class Reader:
         """Also appends the captured values to a call's own."""
         reach = Reach(roots)
         self._compare(reach)
+        effects.refuse_floating_point_errors(reach)
         if "type" in reach.mentions.globals:
             trace = refusing_type_tests()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)

@@ -6,6 +6,7 @@ out what makes no difference to the build: the kind of an array, and the sizes t
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -133,6 +134,8 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
     if kind := library_of(value):
         seen = kind.view(value)
         return _describe_view(kind, seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
+    if cls is slice:
+        return Group(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))
     if is_group(value):
         keys = tuple(value) if isinstance(value, dict) else None
         watch_group(cls, keys, roots)
@@ -141,11 +144,10 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
 
 
 def watch_group(cls: type, keys: tuple[Hashable, ...] | None, roots: list[Any]) -> None:
-    """Keys may be equal but differ, and a named tuple may have methods."""
-    if keys is None:
-        if cls is not tuple and cls is not list:
-            roots.append(cls)
-    elif not all(type(key) is str for key in keys):
+    """Keys may be equal but differ, and a subclass may have methods."""
+    if cls not in (tuple, list, dict):
+        roots.append(cls)
+    if keys is not None and not all(type(key) is str for key in keys):
         roots.append(dict.fromkeys(keys))
 
 
@@ -167,9 +169,14 @@ def hold(value: Any, roots: list[Any]) -> Held:
 def is_group(value: object) -> bool:
     return (
         type(value) in (tuple, list)
-        or (isinstance(value, dict) and type(value).__getitem__ is dict.__getitem__)
+        or (isinstance(value, dict) and type(value).__getitem__ is dict.__getitem__ and _has_only_items(value))
         or (isinstance(value, tuple) and hasattr(value, "_make"))
     )
+
+
+def _has_only_items(value: dict[Any, Any]) -> bool:
+    """`regroup` could not make its attributes anew."""
+    return not type(value).__dictoffset__ or not vars(value)
 
 
 def map_group(value: Any, convert: Callable[[Any], Any]) -> Group:
@@ -188,7 +195,13 @@ def leaves(forms: Iterable[Any]) -> Iterator[Any]:
 
 def regroup(group: Group, items: Sequence[Any]) -> Any:
     if group.keys is not None:
-        return dict(zip(group.keys, items, strict=True))
+        base: Any = OrderedDict if issubclass(group.cls, OrderedDict) else dict
+        made: Any = dict.__new__(group.cls)  # a subclass's __init__ may take anything
+        for key, item in zip(group.keys, items, strict=True):
+            base.__setitem__(made, key, item)
+        return made
+    if group.cls is slice:
+        return slice(*items)
     make: Callable[[Any], Any] = getattr(group.cls, "_make", group.cls)
     return make(items)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelgen import ops
 from kernelgen._ir.expr import Var
+from kernelgen._jit.effects import refusing_caught_errors
 from kernelgen._jit.numbers import SizeTrace, from_the_host
 from kernelgen._jit.signature import Array, Fixed, Group, Held, Scalar, Size, is_group, leaves, map_group, regroup
 from kernelgen._jit.tape import Reader, Tape
@@ -133,7 +134,7 @@ class Traced:
         )
 
     def _collect(self, value: Any) -> Any:
-        if is_group(value):
+        if is_group(value) or isinstance(value, dict):
             return map_group(value, self._collect)
         if isinstance(value, np.ndarray):
             value = constant(value)
@@ -176,7 +177,8 @@ def wants_a_tensor(error: Exception) -> bool:
 def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keywords: Sequence[str]) -> Any:
     split, before = len(values) - len(keywords), _contents(values)
     try:
-        result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+        with refusing_caught_errors():
+            result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
     except IndexError as error:
         if not str(error).startswith("only integers, slices"):  # NumPy's refusal of an index
             raise
@@ -190,7 +192,7 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
         if not re.match(r"[^\n]+:\d+: ", str(error)):
             error.args = (origin_of(error).explain(str(error)),)
         raise
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         if not _BLAMES_A_STAND_IN.search(str(error)) and not _is_from_a_method(error):
             raise
         remedy = (

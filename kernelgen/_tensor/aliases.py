@@ -24,9 +24,10 @@ class Memory:
 
     def check(self) -> None:
         if (place := self.overwritten_at) is not None:
+            rebound = "np.f(..., out=a)" if place.action == "out=" else f"a {place.action[:-1]} b"
             raise DefinitionError(
                 place.explain(
                     "This changes an array that has another name or a view, which is used later or returned.",
-                    f"A tensor cannot follow that. Write `a = a {place.action[:-1]} b`, and go on with that name.",
+                    f"A tensor cannot follow that. Write `a = {rebound}`, and go on with that name.",
                 )
             )

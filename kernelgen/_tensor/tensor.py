@@ -98,6 +98,8 @@ class Tensor(Whole):
         if len(given) > self.ndim or not all(map(_is_position, given)):
             return whole_operation("_select")(self, given)
         shape = self.shape
+        if not all(-size <= (i if _is_size(i) else int(i)) < size for i, size in zip(given, shape, strict=False)):
+            return whole_operation("_select")(self, given)  # which says what is wrong
         positions = tuple(
             i + shape[d] if i < 0 else i for d, i in enumerate(i if _is_size(i) else int(i) for i in given)
         )

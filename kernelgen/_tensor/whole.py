@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -28,6 +28,10 @@ class _NoSuchAttributeError(DefinitionError, AttributeError):
     """Also an AttributeError, as `hasattr` expects. A jitted function gets none, lest it take another branch."""
 
 
+class _ScalarError(TypeError, AttributeError):
+    """NumPy raises an error here too, so a jitted function may catch this one."""
+
+
 def uses_an_axis(value: object) -> bool:
     return isinstance(value, PrimExpr) and value._uses_an_axis()
 
@@ -41,7 +45,7 @@ def _is_fixed(size: Any) -> bool:
 
 
 def _has_dimensions(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, Whole | np.ndarray) and value.ndim > 0)
+    return isinstance(value, list | tuple | range) or (isinstance(value, Whole | np.ndarray) and value.ndim > 0)
 
 
 def selects_many(index: object) -> bool:
@@ -50,7 +54,9 @@ def selects_many(index: object) -> bool:
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, ExprLike | np.ndarray | list | tuple) or promote.number(value) is not None
+    return (
+        isinstance(value, ExprLike | np.ndarray | list | tuple | range | complex) or promote.number(value) is not None
+    )
 
 
 def _operator(special: str, name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -101,7 +107,7 @@ def _equality(special: str, name: str) -> Callable[..., Any]:
 def _method(name: str) -> Callable[..., UsuallyTensor]:
     def apply(self: Whole, *args: Any, **options: Any) -> Any:
         refuse_if_ambiguous(self, name, args, options)
-        return whole_operation(name)(self, *args, **options)
+        return whole_operation("_numpy_method")(name, (self, *args), options)
 
     apply.__name__, apply.__doc__ = name, f"`kg.ops.{name}` of this tensor."
     return apply
@@ -167,7 +173,9 @@ class Whole(ExprLike):
     def equal(self, other: object) -> Any:
         return whole_operation("equal")(self, other) if self._is_whole_beside(other) else super().equal(other)
 
-    def astype(self, dtype: object, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Any:
+        if casting != "unsafe":
+            np.zeros(0, self._type.numpy()).astype(dtype, casting=casting)  # raises if NumPy would
         return whole_operation("astype")(self, dtype, copy=copy) if self._is_whole_beside() else super().astype(dtype)
 
     sum, prod, mean, var, std = map(_method, ["sum", "prod", "mean", "var", "std"])
@@ -175,14 +183,21 @@ class Whole(ExprLike):
     cumsum, cumprod, argsort, dot, trace = map(_method, ["cumsum", "cumprod", "argsort", "dot", "trace"])
     clip, round, take, repeat, diagonal = map(_method, ["clip", "round", "take", "repeat", "diagonal"])
     squeeze, swapaxes, ravel, copy = map(_method, ["squeeze", "swapaxes", "ravel", "copy"])
+    searchsorted = _method("searchsorted")
 
-    def flatten(self) -> UsuallyTensor:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """For `copy.copy` and `copy.deepcopy`."""
+        return (self.copy, ()) if context.stands_for_arrays() else super().__reduce_ex__(protocol)
+
+    def flatten(self, order: str = "C") -> UsuallyTensor:
         """`kg.ops.ravel` of this tensor."""
-        return self.ravel()._unshared()
+        return self.ravel(order=order)._unshared()
 
-    def reshape(self, *shape: Any) -> UsuallyTensor:
+    def reshape(self, *shape: Any, order: str = "C") -> UsuallyTensor:
         """`kg.ops.reshape` of this tensor. The sizes may be given one by one."""
-        return whole_operation("reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return whole_operation("_numpy_method")(
+            "reshape", (self, shape[0] if len(shape) == 1 else shape), {"order": order}
+        )
 
     def transpose(self, *axes: Any) -> UsuallyTensor:
         """`kg.ops.transpose` of this tensor. The axes may be given one by one."""
@@ -214,7 +229,39 @@ class Whole(ExprLike):
         """The number of elements: an int, or an expression if a size is symbolic."""
         return math.prod(int(size) if _is_fixed(size) else size for size in self.shape)
 
-    def __len__(self) -> int:
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return int(self._type.numpy().itemsize)
+
+    @property
+    def nbytes(self) -> Any:
+        """The bytes of all the elements."""
+        return self.size * self.itemsize
+
+    def conj(self) -> Self:
+        """The tensor itself, which is real."""
+        return self
+
+    real = property(conj)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._required_constant() if digits is None else self.round(digits)
+
+    def __format__(self, spec: str) -> str:
+        """It may be printed while a function is traced, though without values."""
+        return str(self)
+
+    @property
+    def __len__(self) -> Callable[[], int]:
+        """`hasattr` is how much code tells a scalar from an array."""
+        if context.is_asked_by_traced_code() and not self._is_array():
+            raise _ScalarError("A scalar has no len().")
+        return self._length
+
+    def _length(self) -> int:
+        if not self.shape and context.stands_for_arrays():
+            raise _ScalarError("An array of no dimensions has no len().")
         if not self.shape or not (_is_fixed(self.shape[0]) or context.stands_for_arrays()):
             raise NotConstantError(f"{self.name} has the shape {self.shape}, so len() has no number to give.")
         return int(self.shape[0])
@@ -247,6 +294,8 @@ class Whole(ExprLike):
     def __iter__(self) -> Iterator[Any]:
         if self.ndim and context.stands_for_arrays() and context.is_asked_by_traced_code():
             return (self[position] for position in range(len(self)))  # type: ignore[index]
+        if context.stands_for_arrays() and context.is_asked_by_traced_code():
+            raise _ScalarError("A scalar cannot be iterated over.")
         raise NotConstantError(f"The tensor {self.name} cannot be iterated over. Index it, or use kg.ops.unstack.")
 
     @property  # type: ignore[misc]
@@ -276,7 +325,11 @@ class Whole(ExprLike):
 
     def __array__(self, *args: object, **options: object) -> Any:
         rule = "A tensor holds no values, so NumPy cannot make an array of it."
-        raise DefinitionError(user_origin(self.name).explain(rule, "Use the functions of kg.ops."))
+        remedy = (
+            "For np.asarray(x) or np.array([a, b]), write kg.ops.asarray. For np.float32(x), write x.astype.",
+            "To index a NumPy array with a tensor, or to pass a list of tensors, make that a tensor in the same way.",
+        )
+        raise DefinitionError(user_origin(self.name).explain(rule, *remedy))
 
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         return whole_operation("_numpy_function")(function, args, options)

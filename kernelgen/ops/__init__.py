@@ -328,4 +328,4 @@ __all__ = [
 
 # What a tensor's own methods call, besides the public names.
 _select, _numpy_ufunc, _numpy_function = _indexing.select, _numpy.numpy_ufunc, _numpy.numpy_function
-_updated = _updates.updated
+_updated, _numpy_method = _updates.updated, _numpy.numpy_method

@@ -19,12 +19,12 @@ from kernelgen._ir.walk import postorder, variables
 from kernelgen._origin import user_origin
 from kernelgen._tensor import context, promote
 from kernelgen._tensor.constants import MOST_LITERALS, constant, require_plain
-from kernelgen._tensor.expression import ExprLike, PrimExpr
+from kernelgen._tensor.expression import ExprLike, PrimExpr, whole_operation
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole, uses_an_axis
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
-from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, shape_of, tidy
+from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, tidy
 
 Axes = int | Sequence[int] | None
 
@@ -63,6 +63,8 @@ class Call:
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, DefinitionError):
+            if isinstance(value, list | tuple) and any(isinstance(item, ExprLike | list | tuple) for item in value):
+                return self._stacked(value)
             array = np.asarray(None)
         if array.dtype.kind in "OUSc":
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
@@ -72,6 +74,13 @@ class Call:
             return constant(array)
         values = [te.const(item, array.dtype) for item in array.ravel().tolist() or [0]]
         return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
+
+    def _stacked(self, rows: Sequence[object]) -> Tensor:
+        tensors = [Call(self.name).tensor(row) for row in rows]
+        if not all(same_shape(shape_of(row), shape_of(tensors[0])) for row in tensors):
+            self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
+        stacked: Tensor = whole_operation("stack")(tensors)
+        return stacked
 
     def refuse(self, rule: str, *remedy: str) -> NoReturn:
         raise DefinitionError(self.origin.explain(rule, *self._shapes(), *remedy))

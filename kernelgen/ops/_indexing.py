@@ -133,7 +133,15 @@ def select(x: Tensor, key: Sequence[Any]) -> Tensor:
     return call.compute([*shape[:first], *block, *shape[first:]], element)
 
 
+def _is_known_mask(part: Any) -> bool:
+    is_vector = isinstance(part, list) or (type(part) is np.ndarray and part.ndim == 1)
+    return is_vector and len(part) > 0 and all(isinstance(item, bool | np.bool_) for item in part)
+
+
 def _positions(call: Call, part: Any, axis: int, size: Size) -> Any:
+    if _is_known_mask(part):
+        call.require(len(part), "eq", size, f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
+        part = np.flatnonzero(part)
     if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not part._node.is_pure):
         return index_tensor(call, part)
     if isinstance(part, bool | np.bool_):

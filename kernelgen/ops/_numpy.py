@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelgen import te
-from kernelgen._tensor import promote
+from kernelgen._tensor import context, promote
 from kernelgen._tensor.expression import ExprLike, PrimExpr
 from kernelgen._tensor.scalars import HostScalar
 from kernelgen._tensor.whole import Whole
+from kernelgen.ops import _numpy_formulas as formulas
 from kernelgen.ops._call import Call
-from kernelgen.ops._elementwise import elementwise, is_scalar
-from kernelgen.ops._updates import updated_array
+from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
+from kernelgen.ops._updates import updated, updated_array
 
 # Where NumPy's name is not ours, by module.
 _NAMES = {
@@ -25,11 +28,17 @@ _NAMES = {
         "amin": "min",
         "around": "round",
         "degrees": "rad2deg",
+        "empty_like": "zeros_like",
+        "fix": "trunc",
         "radians": "deg2rad",
     },
-    "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose"},
+    "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose", "vecdot": "vecdot"},
+    "numpy.lib.stride_tricks": {"sliding_window_view": "sliding_window_view"},
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
+_DEFAULTS = {"out": None, "device": None, "where": True, "casting": "same_kind", "subok": True, "sorter": None}
+# The order of a new array's memory does not show.
+_ANY_ORDER = ("copy", "zeros_like", "ones_like", "full_like")
 # A NumPy scalar on the left of an operator arrives as one of these.
 _REFLECTED = {
     **{"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "floor_divide": "rfloordiv"},
@@ -44,7 +53,7 @@ _DEFAULT_TYPES = {"zeros": 1, "ones": 1, "full": 2, "eye": 3, "arange": 3, "lins
 # How many of the first arguments become arrays, so that a Python number has a type of its own.
 _TAKE_ARRAYS = {"clip": 1, "dot": 2}
 # Even of no dimensions, where others give a scalar.
-_GIVE_AN_ARRAY = ("where", "copy", "tensordot", "broadcast_to", "zeros_like", "ones_like", "full_like")
+_GIVE_AN_ARRAY = ("where", "select", "tensordot", "broadcast_to", "empty_like", *_ANY_ORDER)
 # `np.resize` repeats elements, where ours interpolates.
 _DIFFERENT = ("resize",)
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
@@ -55,22 +64,76 @@ _BY_METHOD = {
 }
 
 
-def _is_default(key: str, value: object) -> bool:
-    return (key in ("out", "device") and value is None) or (key == "order" and isinstance(value, str) and value == "C")
+def _changes_nothing(name: str, key: str, value: object) -> bool:
+    if key == "order":
+        return value is None or name in _ANY_ORDER or (isinstance(value, str) and value == "C")
+    return key in _DEFAULTS and (value is _DEFAULTS[key] or (isinstance(value, str) and value == _DEFAULTS[key]))
+
+
+def _counterpart(call: Call, name: str | None, options: Mapping[str, Any]) -> Any:
+    ops = importlib.import_module("kernelgen.ops")
+    if name in formulas.WITH_OPTIONS and not formulas.WITH_OPTIONS[name][0].isdisjoint(options):
+        return formulas.WITH_OPTIONS[name][1]
+    if name in formulas.FUNCTIONS:
+        return formulas.FUNCTIONS[name]
+    if name not in ops.__all__ or name in _DIFFERENT:
+        call.refuse("This NumPy function has no counterpart for tensors.", "Write it with kg.ops or te.compute.")
+    return getattr(ops, str(name))
+
+
+def _by_keyword(name: str, ours: Any, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """NumPy takes by position what we take by keyword, or not at all."""
+    kinds = [parameter.kind for parameter in inspect.signature(ours).parameters.values()]
+    count = kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    if len(args) > count and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        with contextlib.suppress(AttributeError, ValueError):  # NumPy has no such function, or no signature for it
+            names = list(inspect.signature(getattr(np, name)).parameters)
+            return args[:count], dict(zip(names[count : len(args)], args[count:], strict=True))
+    return args, {}
 
 
 def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    ops = importlib.import_module("kernelgen.ops")
-    if name not in ops.__all__ or name in _DIFFERENT:
-        call.refuse("This NumPy function has no counterpart for tensors.", "Write it with kg.ops or te.compute.")
-    function = getattr(ops, str(name))
-    options = {_KEYWORDS.get(key, key): value for key, value in options.items() if not _is_default(key, value)}
+    args, named = _by_keyword(name := name or "", _counterpart(call, name, {}), args)
+    given = (named | dict(options)).items()
+    options = {_KEYWORDS.get(key, key): value for key, value in given if not _changes_nothing(name, key, value)}
+    if "out" in options and (name == "clip" or isinstance(getattr(np, name, None), np.ufunc)):
+        out, where = options.pop("out"), options.pop("where", True)
+        return _stored(call, _apply(call, name, args, options), out, where)
+    if "dtype" in options and isinstance(getattr(np, name, None), np.ufunc):
+        return _computed_in(call, options.pop("dtype"), name, args, options)
+    function = _counterpart(call, name, options)
     try:
         inspect.signature(function).bind(*args, **options)
     except TypeError as error:
         parameters = ", ".join(inspect.signature(function).parameters)
-        call.refuse(f"On tensors this is kg.ops.{name}({parameters}): {error}.")
-    return function(*args, **options)
+        call.refuse(f"On tensors this is {name}({parameters}): {error}.", "Write it with those parameters alone.")
+    try:
+        return function(*args, **options)
+    except formulas.UnsupportedError as error:
+        call.refuse(str(error))
+
+
+def _stored(call: Call, result: Any, out: Any, where: Any) -> Any:
+    """As for `+=`, the array has its new values only under the name that is given the result."""
+    out = out[0] if isinstance(out, tuple) else out
+    if not (isinstance(out, Whole) and context.stands_for_arrays()):
+        call.refuse("A tensor has no values yet, so it cannot be stored in this array.", "Use np.where, and no out=.")
+    return updated(out._as_tensor(), result if where is True else np.where(where, result, out), "out=")
+
+
+def _computed_in(call: Call, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if dtype is None:
+        return _apply(call, name, args, options)
+    wanted = np.dtype(dtype)
+    if all(np.can_cast(np.result_type(_sample(x), wanted), wanted, "same_kind") for x in args):
+        result = _apply(call, name, [asarray(x, wanted) for x in args], options)
+        if result.dtype == wanted:
+            return result
+    call.refuse(f"This cannot be computed in {wanted}.", "Use .astype on the operands or on the result.")
+
+
+def numpy_method(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    return _apply(Call(name), name, args, options)
 
 
 def numpy_ufunc(
@@ -88,6 +151,9 @@ def numpy_ufunc(
         return getattr(ufunc, method)(*known)  # as in np.sqrt(x.shape[0])
     if method == "__call__" and name == "fabs" and not options:
         return elementwise(name, te.abs, first)
+    if method == "outer" and len(inputs) == 2:
+        a, b = map(asarray, inputs)
+        return numpy_ufunc(ufunc, "__call__", (a[(..., *[None] * b.ndim)], b), options)
     if method == "__call__":
         return _apply(Call(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
     return _apply(Call(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})
@@ -97,6 +163,8 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
     name, module = function.__name__, function.__module__
     if name in _PROPERTIES and len(args) == 1 and not options:
         return getattr(args[0] if isinstance(args[0], Whole) else np.empty(()), name)
+    if name == "size":
+        return _size(*args, **options)
     if name in _OF_TYPES:
         return function(*map(_sample, args), **options)
     call = Call(f"{module.replace('numpy', 'np')}.{name}")
@@ -110,6 +178,10 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
         result = call.tensor(result)
         result._memory.is_array = True
     return result
+
+
+def _size(a: Any, axis: Any = None) -> Any:
+    return math.prod(a.shape[d] for d in Call("np.size").axes(axis, a.ndim))
 
 
 def _sample(value: Any) -> Any:

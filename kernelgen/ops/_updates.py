@@ -27,17 +27,21 @@ def updated(old: Tensor, result: Any, symbol: str) -> Any:
     if name := old._memory.argument:
         call.refuse(
             f"This would change {name}, which belongs to the caller. A jitted function only reads its arguments.",
-            f"Write `a = a {symbol[:-1]} b`. To update the caller's array, return the result and call with out=.",
+            f"{_plainly(call)} To update the caller's array, return the result and call with out=.",
         )
     new = _as_stored(call, result, old._type, shape_of(old))
     old._memory.overwritten_at = call.origin
     return new
 
 
+def _plainly(call: Call) -> str:
+    return ("Leave out out=" if call.name == "out=" else f"Write `a = a {call.name[:-1]} b`") + " for a new array."
+
+
 def _as_stored(call: Call, result: Any, dtype: DType, shape: tuple[Any, ...]) -> Tensor:
     tensor = call.tensor(result)
     source, target = ((FLOAT16 if each == BFLOAT16 else each).numpy() for each in (tensor._type.scalar, dtype.scalar))
-    plainly = f"Write `a = a {call.name[:-1]} b` for a new array."
+    plainly = _plainly(call)
     if not np.can_cast(source, target, "same_kind"):
         call.refuse(f"The result is {tensor.dtype}, which NumPy does not store in an array of {dtype}.", plainly)
     if tensor.ndim != len(shape):
