@@ -35,7 +35,7 @@ from kernelgen._jit.state import ATTRIBUTE, CELL, ENTRY, GLOBAL, ITEM, MISSING, 
 from kernelgen._origin import user_origin
 from kernelgen._runtime.ndarray import NDArray
 
-_MOST_NODES, _MOST_SINGLE_ITEMS = 50_000, 64
+_MOST_NODES, _MOST_SINGLE_ITEMS = 20_000, 64
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, decimal.Decimal, np.dtype, np.generic)
 # What is written to these does not come back.
 _SINKS = (io.IOBase, logging.Logger, logging.LoggerAdapter)
@@ -68,8 +68,12 @@ class Reach:
         # A name that is found late applies to what was found early, so the walk is repeated until it finds no more.
         self.nodes: list[Node] = []
         before = None
-        while before != (before := self._knowledge()):
+        while not self.is_too_large and before != (before := self._knowledge()):
             self._walk(list(roots))
+
+    @property
+    def is_too_large(self) -> bool:
+        return len(self.nodes) > _MOST_NODES
 
     def _knowledge(self) -> tuple[Any, ...]:
         found = self.mentions
@@ -91,7 +95,7 @@ class Reach:
         for position, value in enumerate(roots):
             self._add(root, ITEM, position, value, "argument" if position else "")
         for position, node in enumerate(self.nodes):
-            if position > _MOST_NODES:
+            if self.is_too_large:
                 self.is_complete = False
                 break
             if position:
@@ -329,6 +333,9 @@ class Reach:
             items = list(value.values()) if is_mapping else node.saved
             if len(items) > _MOST_SINGLE_ITEMS and all(map(_is_atom, items)):
                 node.tests.append(("are_same({0}.values(), {1})" if is_mapping else "are_same({0}, {1})", items))
+                keys = ()
+            elif len(items) > _MOST_SINGLE_ITEMS and state.plain_data(items[:1]) and (data := state.plain_data(value)):
+                node.tests.append(("as_bytes({0}) == {1}", data))
                 keys = ()
             if isinstance(value, collections.defaultdict):
                 self._derive(node, "{0}.default_factory")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen._jit import effects, state
+from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
@@ -26,7 +27,7 @@ from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import NDArray, array
 from kernelgen._tensor.constants import MOST_LITERALS
 from kernelgen._tensor.stored import fingerprint
-from kernelgen._tensor.tensor import producers_first
+from kernelgen._tensor.tensor import Tensor, producers_first
 from kernelgen.errors import KernelgenError
 
 # Traces, given the forms of the captured values that are passed, and how to make the roots from stand-ins for them.
@@ -96,6 +97,7 @@ class Reader:
 
     def __init__(self, name: str) -> None:
         self._name, self._retraces = name, 0
+        self._reaches_too_much = False
         # By path.
         self._last: dict[str, Any] = {}
         self._changing: set[str] = set()
@@ -104,7 +106,11 @@ class Reader:
         self, roots: Sequence[Any], trace: Tracer, arrays: list[Any], scalars: list[Any], may_pass: bool = True
     ) -> Reading:
         """Also appends the captured values to a call's own."""
+        if self._reaches_too_much:
+            self._count_trace("it can read too many objects to check")
+            return Reading(trace(lambda _: roots, ()), None)
         reach = Reach(roots)
+        self._reaches_too_much = reach.is_too_large
         self._compare(reach)
         effects.refuse_floating_point_errors(reach)
         if "type" in reach.mentions.globals:
@@ -128,7 +134,7 @@ class Reader:
         nodes = state.replaceable(reach.nodes) if may_pass and is_pure else []
         wanted = [node for node in nodes if node.path in self._changing or _size(node.value) > MOST_LITERALS]
         if traced is not None:
-            traced, passed = _pass_most(reach, trace, traced, wanted)
+            traced, passed = _pass_most(reach, trace, traced, [x for x in wanted if _can_be_hidden(reach, x.value)])
         else:
             assert failure is not None
             traced, passed = self._pass_instead(reach, trace, failure, wanted, nodes)
@@ -168,12 +174,14 @@ class Reader:
                     changed.append(node.name)
                     self._last[node.path] = now
                     self._changing.add(node.path)
-        self._retraces += bool(changed)
-        if changed and self._retraces == _TRACES_BEFORE_WARNING:
-            user_origin(self._name).warn(
-                f"{self._name} is slow, because it is traced again whenever {changed[0]} changes.",
-                "Pass that as an argument, as a float or an array.",
-            )
+        if changed:
+            self._count_trace(f"{changed[0]} keeps changing")
+
+    def _count_trace(self, cause: str) -> None:
+        self._retraces += 1
+        if self._retraces == _TRACES_BEFORE_WARNING:
+            rule = f"{self._name} is slow: it is traced again and again, because {cause}."
+            user_origin(self._name).warn(rule, "Pass what it needs as arguments: floats and arrays.")
 
 
 def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[Node]) -> tuple[Traced, list[Node]]:
@@ -190,6 +198,13 @@ def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[Node]) 
         elif len(group) > 1 and len(groups) < _MOST_ATTEMPTS:
             groups += group[: len(group) // 2], group[len(group) // 2 :]
     return best, passed
+
+
+def _can_be_hidden(reach: Reach, value: object) -> bool:
+    is_array = isinstance(value, np.ndarray)
+    return _size(value) == math.inf or not reach.mentions.may_tell_apart(
+        type(value), Tensor if is_array else RuntimeNumber
+    )
 
 
 def _trace_copy(reach: Reach, trace: Tracer, passed: Sequence[Node], name: str = "") -> Traced:
@@ -224,7 +239,8 @@ def _is_alike(first: Traced, second: Traced) -> bool:
         stages = producers_first([output.op for output in traced.outputs])
         return {op._origin[:2] for op in stages if op.input_tensors}
 
-    return results(first) == results(second) and lines(first) <= lines(second)
+    is_named = second._tape.has_shown_a_name and not first._tape.has_shown_a_name
+    return not is_named and results(first) == results(second) and lines(first) <= lines(second)
 
 
 def _agree(first: Traced, second: Traced) -> bool:

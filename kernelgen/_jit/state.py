@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
+import marshal
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -213,6 +214,19 @@ def _is_unchanged(array: Any, before: tuple[Any, ...]) -> bool:
     return bool(values.shape == shape and values.dtype == dtype and contents.startswith(values.ravel()))
 
 
+def plain_data(container: Any) -> bytes | None:
+    """The bytes of containers that hold only one another, strings and Python's numbers."""
+    try:
+        data = _as_bytes(container)
+        return data if marshal.loads(data) == container else None  # an array would come back as bytes
+    except (ValueError, TypeError):
+        return None
+
+
+def _as_bytes(container: Any) -> bytes:
+    return marshal.dumps(container, 2)  # later formats depend on what is shared
+
+
 def _is_same(a: object, b: object) -> bool:
     """Unlike ==, it tells 1 from 1.0 and True, and 0.0 from -0.0, and takes NaN for itself."""
     if type(a) is not type(b):
@@ -232,4 +246,4 @@ SCOPE: dict[str, Any] = {
     "slot_of": slot_of,
     "referents": gc.get_referents,
 }
-SCOPE |= {"is_same": _is_same, "are_same": _are_same, "is_unchanged": _is_unchanged}
+SCOPE |= {"is_same": _is_same, "are_same": _are_same, "as_bytes": _as_bytes, "is_unchanged": _is_unchanged}

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -98,6 +99,12 @@ CHANGES = {
     "list": ("ks = [1]\nf = lambda x: x * sum(ks)", "ks.append(2)"),
     "last item": ("ks = [1]\nf = lambda x: x * ks[-1]", "ks.append(ks[-1] + 1)"),
     "long list": ("ks = [1] * 99\nf = lambda x: x * sum(ks)", "ks[77] += 1"),
+    "many rows": ("ks = [[k] for k in range(30_000)]\nf = lambda x: x * ks[x.size][0]", "ks[6][0] += 1"),
+    "many objects": (
+        "ks = [types.SimpleNamespace(k=1) for _ in range(21_000)]\nf = lambda x: x * ks[-x.size].k",
+        "ks[-6].k += 1",
+    ),
+    "float as text": ("k, d = 1.0, {'1.0': 1, '3.0': 3}\nf = lambda x: x * d.get(f'{k}', 9)", "k += 1"),
     "dict": ("d = {'a': {'k': 2.0}, 'b': 1}\nf = lambda x: x * d['a']['k']", "d['a']['k'] += 1"),
     "new key": ("d = {}\nf = lambda x: x * d.get('k', 1)", "d['k'] = 3"),
     "bound get": ("d = {'k': 1}; get = d.get\nf = lambda x: x * get('k')", "d['k'] += 3"),
@@ -121,6 +128,8 @@ CHANGES |= {
     "another shape": ("W = np.ones((6, 6))\nf = lambda x: x @ W", "W = np.tile(W, 2)"),
     "another order": ("W = np.tri(6)\nf = lambda x: x @ W", "W = W.T"),
     "through a view": ("B = np.ones((12, 6)); W = B[::2]\nf = lambda x: x @ W", "B += 1"),
+    "probed": ("W = np.tri(6)\nf = lambda x: x @ W * (1 + hasattr(W, 'flags'))", "W += 1"),
+    "class taken": ("W = [np.tri(6)]\nf = lambda x: x @ W[0] * (1 + (type(W[0]) is np.ndarray))", "W[0] += 1"),
     "shape alone": ("W = np.ones(20)\nf = lambda x: x * len(W)", "W = np.tile(W, 2)"),
     "class's array": ("class A:\n W = np.tri(6)\n def g(self, x): return x @ self.W\nf = A().g", "A.W += 1"),
     "table": ("T = np.arange(9.0)\nf = lambda x: T[(x * 3).astype(np.int32)]", "T += 1"),
@@ -181,6 +190,7 @@ def test_a_large_array_is_read_where_it_lies():
     tracemalloc.start()
     try:
         jitted(X)
+        gc.collect()
         weights += 1
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
