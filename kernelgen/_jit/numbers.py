@@ -155,6 +155,8 @@ def _conversion(function: Any) -> Any:
     """To a number of Python's own."""
 
     def apply(self: RuntimeNumber) -> Any:
+        if function is operator.index and isinstance(self._example, float | np.floating):
+            operator.index(self._example)  # Python's own error, which a function may catch
         if not self._is_known:
             self._required_constant()
         return self._tape.pin(self._tape.add(function, [self._position]))

@@ -10,6 +10,7 @@ from kernelgen._dtype import DType
 from kernelgen._ir.evaluate import evaluate
 from kernelgen._ir.expr import Expr, Var
 from kernelgen._ir.walk import variables
+from kernelgen._origin import Origin, user_origin
 from kernelgen.errors import ArgumentError
 
 Sizes = Mapping[Var, int]
@@ -39,6 +40,7 @@ class Tape:
         self._pinned: set[int] = set()
         # Whether a value's name has stood for it in some text.
         self.has_shown_a_name = False
+        self._origins: dict[int, Origin] = {}
         # The position of each variable's value.
         self.variables: dict[Var, int] = {}
 
@@ -54,6 +56,8 @@ class Tape:
         self._count += 1
         if self._of_sizes.issuperset(operands):
             self._of_sizes.add(step.position)
+        else:
+            self._origins[step.position] = user_origin("arithmetic on floats")
         (self._size_steps if step.position in self._of_sizes else self._float_steps).append(step)
         return step.position
 
@@ -93,9 +97,16 @@ class Tape:
         def read(scalars: list[Any]) -> list[Any]:
             values = scalars + rest
             for position, function, operands in steps:
-                values[position] = value = function(*[values[at] for at in operands])
+                try:
+                    values[position] = value = function(*[values[at] for at in operands])
+                except ArithmeticError as error:
+                    if isinstance(error, ArgumentError):
+                        raise
+                    remedy = "The function cannot catch that. Test the float before the call, or use np.where."
+                    raise type(error)(self._origins[position].explain(f"{error}.", remedy)) from None
                 if isinstance(value, complex):
-                    raise ArgumentError(f"With these floats the function computes {value}, which is not real.")
+                    rule = f"With these floats the function computes {value}, which is not real."
+                    raise ArgumentError(self._origins[position].explain(rule, "Use np.power, which gives NaN."))
             return [
                 values[at] if abs(values[at]) <= limit else convert(float(values[at])) for at, limit, convert in picks
             ]
