@@ -83,10 +83,8 @@ def _mentions(code: CodeType, file: str) -> Mentions:
                 (found.globals if kind in _GLOBALS else found.attributes).add(name)
         elif kind == "IMPORT_NAME":
             found.imports.add((steps[position - 2].argval, name))
-        elif kind == "IS_OP":
-            found.tests_identity |= (
-                steps[position - 1].opname not in _CONSTANTS and steps[position - 1].argval != "__class__"
-            )
+        elif kind == "IS_OP" and code.co_name not in COMPARISONS:  # there it is a short cut, or compares classes
+            found.tests_identity |= steps[position - 1].opname not in _CONSTANTS
         elif kind == "MATCH_CLASS":
             found.attributes.add("__match_args__")
     for constant in code.co_consts:
