@@ -40,6 +40,7 @@ class Call:
         sizes = traced.values_of(signature.sizes)
         self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
         self._reading = reading
+        self._told_apart = traced.told_apart
         self._is_on_host = device.kind == "cpu"
         self._copies_in = not self._is_on_host and any(kind is not device for kind in signature.kinds)
         self._kind = _result_kind(signature.given_kinds, device)
@@ -63,6 +64,10 @@ class Call:
 
     def inputs(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
         """The module's arguments before the outputs."""
+        for first, second, origin in self._told_apart:
+            if overlap(arrays[first], arrays[second]) and coincide(arrays[first], arrays[second]):
+                rule = "This call passes one array for both, which `is` cannot see while the function is traced."
+                raise ArgumentError(origin.explain(rule, "Pass None for the second, or a flag, and test that."))
         if self._copies_in:
             arrays = [array if self._is_usable(array) else ndarray.array(array, self._device) for array in arrays]
         if self._constants:

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from kernelgen._jit import effects, state
+from kernelgen._jit.identity import watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
 from kernelgen._jit.state import Node
 from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
-from kernelgen._jit.type_tests import refusing_type_tests
 from kernelgen._origin import user_origin
 from kernelgen._runtime.device import Device
 from kernelgen._runtime.ndarray import NDArray, array
@@ -113,8 +113,8 @@ class Reader:
         self._reaches_too_much = reach.is_too_large
         self._compare(reach)
         effects.refuse_floating_point_errors(reach)
-        if "type" in reach.mentions.globals:
-            trace = refusing_type_tests()(trace)
+        if "type" in reach.mentions.globals or reach.mentions.tests_identity:
+            trace = watching_identity()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
         traced: Traced | None = None
         failure: Exception | None = None

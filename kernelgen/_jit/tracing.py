@@ -74,6 +74,15 @@ class Traced:
             )
         stages = producers_first([output.op for output in self.outputs])
         self._drop_unread(captured, stages)
+        positions = {tensor.name: position for position, tensor in enumerate(self.inputs)}
+        # The inputs that the function has taken to be different arrays.
+        self.told_apart = [
+            (positions[each._memory.argument], positions[other], origin)
+            for each in stand_ins
+            if isinstance(each, Tensor) and each._memory.argument in positions
+            for other, origin in each._memory.told_from.items()
+            if other in positions and other != each._memory.argument
+        ]
         given = {tensor.op for tensor in self.inputs}
         given |= {state.op for op in stages if isinstance(op, ScanOp) for state in op.state_placeholder}
         self.constants = [op.output(0) for op in stages if isinstance(op, PlaceholderOp) and op not in given]

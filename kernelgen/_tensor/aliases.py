@@ -6,7 +6,7 @@ seen: through another name or a view, which are refused if they are used again, 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernelgen._origin import Origin
 from kernelgen.errors import DefinitionError
@@ -21,6 +21,8 @@ class Memory:
     # Whether this is an array even with no dimensions. NumPy's results are scalars then, which never change.
     is_array: bool = False
     overwritten_at: Origin | None = None
+    # The arguments that `is` has found to be other arrays, and where.
+    told_from: dict[str, Origin] = field(default_factory=dict)
 
     def check(self) -> None:
         if (place := self.overwritten_at) is not None:

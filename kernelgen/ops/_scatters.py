@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kernelgen import te, tir
 from kernelgen._dtype import FLOAT64, INT32, INT64, DType
 from kernelgen._ir.expr import Fault
+from kernelgen._tensor import context
 from kernelgen._tensor.expression import PrimExpr, value_type
 from kernelgen._tensor.gradients import Rule, held_constant, with_rule
 from kernelgen._tensor.tensor import Tensor
@@ -260,6 +261,8 @@ def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype:
         return converted(counts, types.chosen(dtype, INT64))
     given, result = call.tensor(weights), types.chosen(dtype, FLOAT64)
     call.broadcast_to(shape_of(given), shape, "The tensor of weights")
+    if given.ndim and context.stands_for_arrays():
+        call.agree(shape_of(given)[0], shape[0], "The lengths of the weights and the numbers")
     inner = types.working(result) if result.is_float or result.bits >= 32 else INT32
     sums = combined(call, plan, "add", inner, [given], lambda read, point: read(given, point))
     return converted(with_rule(sums, lambda: _rule(call, plan, "add", zeros_like(sums), given, sums)), result)

@@ -161,6 +161,14 @@ def test_the_type_of_a_stand_in_cannot_be_tested():
     refused(lambda x: x + (type(x) is np.ndarray), F32, match="Use isinstance")
 
 
+def test_is_cannot_tell_that_an_array_is_passed_twice():
+    def distance(x, y):
+        return x * 0 if x is y else abs(x - y) + 1
+
+    same(distance, [F32, F32.copy()])
+    refused(distance, F32, F32, match="one array for both")
+
+
 def test_a_size_is_a_key_but_cannot_be_kept():
     same(lambda x: x * {3: 2, 4: 5}.get(x.shape[0], 1), [random(4)], [F32], [F32[:2]], dynamic={"x": [0]})
     window = functools.cache(lambda n: np.hanning(int(n)))
@@ -240,6 +248,7 @@ def test_what_else_is_refused():
     refused(lambda x: setattr(x, "shape", (3, 1)), F32, match="part of NumPy's interface")
     refused(lambda x: np.zeros(3).__setitem__(0, x[0]), F32, match="no values yet")
     refused(lambda x: x + hasattr(x, "tolist"), F32, match="has no .tolist")
+    refused(lambda x: np.bincount(x, x[:1], 256), U8, match="lengths of the weights")
     refused(lambda x: x.max(), F32[:0], match="no elements")
     refused(lambda x: x**-1, I64, match="no negative powers")
     refused(lambda x: x**-x, I64 % 5, match="no negative powers")

@@ -19,6 +19,7 @@ def test_classic_arguments_and_types():
         batch.like_numpy(
             """
             topi.sum(i, 1, True) -> i.sum(1, "int32", keepdims=True); topi.max(a, []) -> a.max()
+            topi.multiply(i, 0.5) -> np.float32(i * 0.5); topi.add(i, a) -> np.float32(i) + a
             topi.argmax(a, 1) -> np.int32(a.argmax(1)); topi.divide(i, 4) -> np.int32(i / 4)
         topi.mod(i, 4) -> np.fmod(i, 4)
             topi.matmul(a, a, True) -> a.T @ a; topi.expand_dims(a, -1, 2) -> a[..., None, None]
