@@ -124,7 +124,7 @@ def _stored(call: Call, result: Any, out: Any, where: Any) -> Any:
 def _computed_in(call: Call, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if dtype is None:
         return _apply(call, name, args, options)
-    wanted = np.dtype(dtype)
+    wanted, args = np.dtype(dtype), [x if is_scalar(x) else call.tensor(x) for x in args]
     if all(np.can_cast(np.result_type(_sample(x), wanted), wanted, "same_kind") for x in args):
         result = _apply(call, name, [asarray(x, wanted) for x in args], options)
         if result.dtype == wanted:

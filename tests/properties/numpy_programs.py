@@ -56,6 +56,8 @@ EXACT = [
         np.broadcast_to(X, (2, *X.shape)); np.tril(X); np.diag(X); np.round(X, -1); X + np.arange(X.shape[-1])
         X + np.ones(X.shape, T); X.astype(np.result_type(X, S)); sum(X); divmod(X, Y)[1]; X if C else X
         X + 1 if C else X[None]; X + (S if C else S); X - max(N, 2); X + {0: 1, 1: 2}.get(N, 3)
+        np.nanmax(X); np.isin(X, Y); np.select([X > 1], [X], Y); np.append(X, Y); np.rot90(X); X.flatten("F")
+        X.max(initial=1, where=X > 0); np.diff(X, prepend=Y); np.heaviside(X, Y); np.maximum.outer(X, Y); np.ptp(X)
     """),
 ]
 # Exact where all their values are short binary fractions.
@@ -64,6 +66,8 @@ SUMS = [
         X * Y; Y * X; X * Y; X ** 2; np.square(X); np.ldexp(X, Y); X.sum(); X.sum(0); X.sum(-1, T); X.prod(-1)
         X.cumsum(); np.cumprod(X, -1); X @ X; X @ X.T; np.dot(X, Y); np.outer(X, Y); np.trace(X); np.add.reduce(X)
         X * N; np.einsum("...i,...i", X, X); np.tensordot(X, X, 0); np.bincount(np.ravel(X > 0), np.ravel(X), 2)
+        np.nansum(X); X.sum(-1, where=X > 0); np.inner(X, Y); np.convolve(X, X); np.polyval([2, 1], X)
+        np.add(X, Y, dtype=T)
     """),
 ]
 ROUNDED = [
@@ -73,6 +77,7 @@ ROUNDED = [
         X / Y; Y / X; X / Y; X ** Y; Y ** X; X ** 0.5; X ** -1; X.mean(); X.mean(0); X.var(-1); X.std(); X.var(ddof=1)
         np.linalg.norm(X); X.sum() / (N * (N - 1)); X / N; X * (1 / N); X / np.sqrt(N); X * N**-0.5; X / len(X)
         np.linspace(X.min(), X.max(), 3); np.linspace(0, S, 3); X * np.where(X > 0, 0.1, 0.7); X / math.sqrt(N)
+        np.median(X); np.nanmean(X); np.gradient(X, axis=0)
     """),
 ]
 SCALARS = _each("""
