@@ -1,4 +1,4 @@
-"""`type` and `is`, which a stand-in never hears of. The traced code is watched for them, line by line."""
+"""`type`, `is` and `callable`, which a stand-in never hears of. The traced code is watched for them, line by line."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from kernelgen._jit.mentions import Mentions
 from kernelgen._origin import Origin
 from kernelgen._tensor.scalars import HostScalar
 from kernelgen._tensor.tensor import Tensor
 from kernelgen._tensor.whole import Whole
 from kernelgen.errors import DefinitionError
+
+# Words of the tests that a tensor's class answers as no array would, and as no scalar would.
+_UNLIKE_AN_ARRAY = {"callable", "__call__", "Callable", "Hashable"}
+_UNLIKE_A_SCALAR = {"callable", "__call__", "Callable", "__iter__", "Iterable", "Sized"}
+_ASKING = [("LOAD_GLOBAL", name) for name in ("callable", "hasattr", "isinstance")]
 
 
 class _Line(NamedTuple):
@@ -23,6 +29,14 @@ class _Line(NamedTuple):
     typed: list[str]
     pairs: list[tuple[str, str]]
     words: set[str]
+    # The variables whose class it asks about, with the question's words, and those whose dtype it may compare by `is`.
+    asked: list[tuple[str, set[Any]]]
+    dtypes: list[str]
+
+
+def watches(found: Mentions) -> bool:
+    words = found.globals | found.attributes
+    return "type" in found.globals or not words.isdisjoint(_UNLIKE_AN_ARRAY | _UNLIKE_A_SCALAR)
 
 
 @contextlib.contextmanager
@@ -53,6 +67,16 @@ def _on_line(frame: FrameType, event: str, argument: object) -> Any:
                     "Use isinstance, which answers as it would for that value.",
                 )
             )
+    for name, words in line.asked:
+        if isinstance(value := values.get(name), Whole):
+            for word in words & (_UNLIKE_AN_ARRAY if value._is_array() else _UNLIKE_A_SCALAR):
+                rule = f"While the function is traced, {name} is a tensor, which answers this test differently."
+                remedy = f"Test isinstance({name}, np.ndarray) or np.ndim({name}) first, on a line of its own."
+                raise DefinitionError(Origin(*place, word).explain(rule, remedy))
+    for name in line.dtypes:
+        if isinstance(values.get(name), Whole):
+            rule = "A tensor's dtype equals NumPy's, but is another object."
+            raise DefinitionError(Origin(*place, f"{name}.dtype").explain(rule, "Compare it with ==, and not with is."))
     for first, second in line.pairs:
         a, b = values.get(first), values.get(second)
         if isinstance(a, Tensor) and isinstance(b, Tensor) and b._memory.argument:
@@ -80,6 +104,14 @@ def _lines(code: CodeType) -> dict[int, _Line]:
         threes = list(zip(own, own[1:], own[2:], strict=False))
         typed = [b[1] for a, b, c in threes if a == ("LOAD_GLOBAL", "type") and c[0] in ("PRECALL", "CALL")]
         pairs = [(a[1], b[1]) for a, b, c in threes if c[0] == "IS_OP" and all(isinstance(x[1], str) for x in (a, b))]
-        if number and (typed or pairs):
-            found[number] = _Line(typed, pairs, {value for _, value in own if isinstance(value, str)})
+        asked = [
+            (b[1], {a[1], *(word for _, word in itertools.takewhile(lambda step: step[0] != "CALL", own[k + 2 :]))})
+            for k, (a, b, c) in enumerate(threes)
+            if a in _ASKING and c[0] not in ("LOAD_ATTR", "LOAD_METHOD")
+        ]
+        is_compared = any(b[0] == "IS_OP" and a[0] != "LOAD_CONST" for a, b in itertools.pairwise(own))
+        dtypes = [a[1] for a, b, c in threes if is_compared and b == ("LOAD_ATTR", "dtype") and c[0] != "LOAD_ATTR"]
+        if number and (typed or pairs or asked or dtypes):
+            words = {value for _, value in own if isinstance(value, str)}
+            found[number] = _Line(typed, pairs, words, asked, dtypes)
     return found

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen._jit import effects, state
-from kernelgen._jit.identity import watching_identity
+from kernelgen._jit.identity import watches, watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.signature import Signature, describe
@@ -113,7 +113,7 @@ class Reader:
         self._reaches_too_much = reach.is_too_large
         self._compare(reach)
         effects.refuse_floating_point_errors(reach)
-        if "type" in reach.mentions.globals or reach.mentions.tests_identity:
+        if reach.mentions.tests_identity or watches(reach.mentions):
             trace = watching_identity()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
         traced: Traced | None = None

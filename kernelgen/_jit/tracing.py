@@ -155,6 +155,9 @@ class Traced:
                 raise DefinitionError(
                     user_origin(self.name).explain(rule, "Return tensors, in tuples, lists or dicts.")
                 )
+            if isinstance(value, str) and self._tape.has_shown_a_name:
+                rule = f"{self.name} returns text, and formats a float that has no value until the call."
+                raise DefinitionError(user_origin(self.name).explain(rule, "Make the text after the call."))
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
         is_new = not isinstance(tensor.op, PlaceholderOp) and all(tensor._buffer is not t._buffer for t in self.outputs)

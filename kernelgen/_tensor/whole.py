@@ -249,7 +249,9 @@ class Whole(ExprLike):
         return self._required_constant() if digits is None else self.round(digits)
 
     def __format__(self, spec: str) -> str:
-        """It may be printed while a function is traced, though without values."""
+        if spec:
+            rule = "A tensor has no values to format until the kernel runs."
+            raise NotConstantError(user_origin(self.name).explain(rule, "Return it, and format it after the call."))
         return str(self)
 
     @property

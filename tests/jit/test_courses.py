@@ -4,6 +4,7 @@ import collections
 import contextlib
 import operator
 import os
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,6 +72,29 @@ def test_a_captured_array_keeps_its_values_for_code_that_may_fail():
             return x + weights
 
     same(function, [X])
+
+
+def test_what_a_tensors_class_would_answer_wrongly():
+    def of_a_scalar(x):
+        total = x.sum()
+        return x * isinstance(total, Iterable)
+
+    def of_an_array(x, dtype=None):
+        dtype = dtype if dtype is not None else x.dtype
+        return x.astype(dtype) * isinstance(x, Iterable) + (x.dtype.type is np.float32) + callable(x.sum)
+
+    for function in (of_a_scalar, lambda x: x + callable(x), lambda x: x + (x.dtype is np.dtype("f4"))):
+        with pytest.raises(kg.DefinitionError, match=AT_THIS_FILE):
+            kg.jit(function, "sim")(X)
+    same(of_an_array, [X])
+    weights = np.ones((4, 5))
+    same(lambda x: x * weights * (2 if callable(weights) else 3), [X])
+
+
+def test_text_cannot_hold_values():
+    for function in (lambda x, s: (x, f"{x.sum():.2f}"), lambda x, s: (x, f"rate {s}")):
+        with pytest.raises(kg.DefinitionError, match=AT_THIS_FILE + ".*after the call"):
+            kg.jit(function, "sim")(X, 0.5)
 
 
 def test_floating_point_errors_cannot_be_caught():
