@@ -28,6 +28,7 @@ from kernelgen.ops._sizes import (
     ceildiv,
     flatten,
     greatest,
+    holds,
     index,
     is_known,
     least,
@@ -263,6 +264,8 @@ def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype:
     call.broadcast_to(shape_of(given), shape, "The tensor of weights")
     if given.ndim and context.stands_for_arrays():
         call.agree(shape_of(given)[0], shape[0], "The lengths of the weights and the numbers")
+        if dtype is None and holds(shape[0], "eq", 0):
+            return bincount(numbers, None, minlength)  # NumPy ignores the weights of nothing, and their type
     inner = types.working(result) if result.is_float or result.bits >= 32 else INT32
     sums = combined(call, plan, "add", inner, [given], lambda read, point: read(given, point))
     return converted(with_rule(sums, lambda: _rule(call, plan, "add", zeros_like(sums), given, sums)), result)

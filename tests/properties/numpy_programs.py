@@ -311,8 +311,6 @@ def _is_undefined(expression, values, operands):
         if re.search("full_like|pad", expression):
             return not re.search(r"[ =](s|[012]|True|0\.5|a\.size)\)$", expression) or (low == 0 and "s)" in expression)
         return not all(np.all((each >= low) & (each <= 120)) for each in floats)
-    if "bincount" in expression:  # of nothing, it ignores the weights' type
-        return any(value.dtype.kind != "f" for value in values)
     if "reciprocal" in expression and values[0].dtype.kind != "f":
         return not all(map(np.all, itertools.chain(*operands)))
     has_zeros = any(each.dtype.kind == "f" and not each.all() for each in itertools.chain(*operands))
