@@ -56,7 +56,7 @@ cuda-test: $(call extras,test nvrtc sass) $(VENV)/.pycuda-without-driver
 # Needs g++ and Debian's hipcc, which brings clang, and no GPU. Only shuffles differ between AMD's architectures.
 rocm-metal-test: $(call extras,test rocm)
 	$(PYTEST) $(WORKERS) --target rocm --target metal --with rocm-double --with metal-double -m "on_target or needs" \
-		tests/conformance tests/rocm_double tests/metal_double
+		tests/conformance tests/backends/rocm_double tests/backends/metal_double
 	$(PYTEST) --target "rocm -from_device=1" --with rocm-double tests/conformance/test_thread_reductions.py
 
 # Needs Oclgrind, which runs some of what its own optimiser emits wrongly.
@@ -78,11 +78,11 @@ clang-test: $(call extras,test)
 	CC=clang $(PYTEST) $(WORKERS) --target c tests/conformance tests/runtime/test_host.py
 
 tune-test: $(call extras,test dask)
-	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py tests/cli
+	$(PYTEST) --with dask --with long-tuning -m needs tests/tune tests/compat/test_compat.py tests/tools/cli
 
 # Most of these tests' time is llvmpipe's LLVM, which this spares its optimiser.
 SHADER_PYTEST = GALLIVM_PERF=nopt $(PYTEST) $(WORKERS) -m "on_target or needs"
-SHADER_TESTS ?= tests/docs tests/shaders tests/conformance tests/graph/test_running.py
+SHADER_TESTS ?= tests/docs tests/backends/shaders tests/conformance tests/graph/test_running.py
 
 # Needs a Vulkan driver, glslang and the validation layers. With shaderc it takes a quarter less time.
 vulkan-test: $(call extras,test vulkan)
@@ -94,11 +94,11 @@ opengl-test: $(call extras,test opengl)
 
 # Downloads two models from Hugging Face.
 onnx-test: $(call extras,$(OPENCL_EXTRA) test models)
-	OMP_WAIT_POLICY=passive $(PYTEST) $(WORKERS) --with models -m needs tests/onnx
-	$(BIN)/python -m tests.onnx.conformance --every 7
+	OMP_WAIT_POLICY=passive $(PYTEST) $(WORKERS) --with models -m needs tests/graph/onnx
+	$(BIN)/python -m tests.graph.onnx.conformance --every 7
 
 onnx-conformance: $(call extras,test)
-	$(BIN)/python -m tests.onnx.conformance
+	$(BIN)/python -m tests.graph.onnx.conformance
 
 # Needs g++, and the Python of the GPU machine. pyenv runs that only when told its version.
 gpu-kit:
@@ -129,5 +129,5 @@ $(VENV)/.intel: | $(BIN)/python
 	touch $@
 
 $(VENV)/.pycuda-without-driver: | $(BIN)/python
-	tests/cuda_double/install_pycuda.sh $(BIN)/python
+	tests/backends/cuda_double/install_pycuda.sh $(BIN)/python
 	touch $@

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 
-from kernelgen._runtime.backend import Backend, BackendDevice, BackendKernel, DeviceInfo
-from kernelgen._runtime.device import Device, device
-from kernelgen._runtime.drivers import find_backend
-from kernelgen._target.dispatch import generic_func
-from kernelgen._target.kinds import DEVICE_TYPES
-from kernelgen._target.target import Target, TargetLike
+from kernelgen._core.target.dispatch import generic_func
+from kernelgen._core.target.kinds import DEVICE_TYPES
+from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._runtime.devices.backend import Backend, BackendDevice, BackendKernel, DeviceInfo
+from kernelgen._runtime.devices.device import Device, device
+from kernelgen._runtime.devices.drivers import find_backend
 
 __all__ = ["Backend", "BackendDevice", "BackendKernel", "DeviceInfo"]
 

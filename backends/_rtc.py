@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from kernelgen._runtime.cache import DiskEntry
+from kernelgen._core.cache import DiskEntry
 from kernelgen.errors import CompileError
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import kernelgen as kg
 from benchmarks import timing
 from benchmarks.schedules import is_cpu
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.timing import cache_bytes, seconds_on
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.timing import cache_bytes, seconds_on
 
 Call = Callable[[], object]
 

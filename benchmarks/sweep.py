@@ -31,9 +31,9 @@ from benchmarks.rows import BY_NAME
 from benchmarks.rows.products import half_matmul, matmul
 from benchmarks.workload import BenchmarkError, Workload
 from kernelgen import te
-from kernelgen._autoschedule.decisions import Decision, Decisions, Option, Value
-from kernelgen._autoschedule.driver import schedule_automatically
-from kernelgen._autoschedule.gpu import contractions, tilings
+from kernelgen._auto.decisions import Decision, Decisions, Option, Value
+from kernelgen._auto.driver import schedule_automatically
+from kernelgen._auto.gpu import contractions, tilings
 
 FORMAT = 1
 SAMPLES, BATCH_SECONDS = 5, 0.001

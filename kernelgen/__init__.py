@@ -9,9 +9,9 @@ if not os.path.isdir(os.path.join(__path__[0], "backends")):
     __path__.append(os.path.dirname(__path__[0]))
 
 from kernelgen import nd, runtime, target, te, tir
-from kernelgen._build import Lowered, build, lower
-from kernelgen._runtime.device import cpu, cuda, device, devices, metal, opencl, opengl, rocm, vulkan
-from kernelgen._runtime.registry import get_global_func, register_func
+from kernelgen._compiler.build import Lowered, build, lower
+from kernelgen._runtime.calls.registry import get_global_func, register_func
+from kernelgen._runtime.devices.device import cpu, cuda, device, devices, metal, opencl, opengl, rocm, vulkan
 from kernelgen.errors import (
     ArgumentError,
     CompileError,
@@ -26,9 +26,9 @@ from kernelgen.errors import (
 
 if TYPE_CHECKING:
     from kernelgen import compat, graph, ops, rules, testing, torch, tune  # noqa: F401
-    from kernelgen._autoschedule.driver import auto_schedule
-    from kernelgen._explain.page import Explanation, explain
+    from kernelgen._auto.driver import auto_schedule
     from kernelgen._jit.function import Jitted, jit
+    from kernelgen._tools.explain.page import Explanation, explain
 
 __all__ = [
     "ArgumentError",
@@ -69,9 +69,9 @@ __all__ = [
 # Imported at their first use, so that `import kernelgen` stays quick.
 _LAZY_MODULES = ("compat", "graph", "ops", "rules", "testing", "torch", "tune")
 _LAZY_NAMES = {
-    "auto_schedule": "_autoschedule.driver",
-    "explain": "_explain.page",
-    "Explanation": "_explain.page",
+    "auto_schedule": "_auto.driver",
+    "explain": "_tools.explain.page",
+    "Explanation": "_tools.explain.page",
     "jit": "_jit.function",
     "Jitted": "_jit.function",
 }

@@ -1,5 +1,5 @@
 """Arrays in a device's memory."""
 
-from kernelgen._runtime.ndarray import NDArray, array, empty, from_dlpack, view
+from kernelgen._runtime.devices.ndarray import NDArray, array, empty, from_dlpack, view
 
 __all__ = ["NDArray", "array", "empty", "from_dlpack", "view"]

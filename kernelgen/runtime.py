@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelgen._runtime.device import Device, device
-from kernelgen._runtime.module import Module, PathLike
-from kernelgen._runtime.ndarray import NDArray
-from kernelgen._runtime.timing import Timing
-from kernelgen._target.target import Target, TargetLike
+from kernelgen import tir
+from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._runtime.calls.module import Module, PathLike
+from kernelgen._runtime.devices.device import Device, device
+from kernelgen._runtime.devices.ndarray import NDArray
+from kernelgen._runtime.devices.timing import Timing
 from kernelgen.backends import backend_for, resolve_target
 from kernelgen.errors import KernelgenError
 
@@ -35,7 +35,7 @@ def load_module(path: PathLike, fmt: str = "") -> Module:
 
     A file that is damaged, foreign, too new or for another processor raises `FormatError`, and none of it is run.
     """
-    from kernelgen._export.contents import load
+    from kernelgen._compiler.export.contents import load
 
     return load(path)
 
@@ -47,7 +47,7 @@ def create_shared(
     cc: PathLike | None = None,
 ) -> None:
     """Links objects from `Module.save`, and any other objects or C files, into a library for `load_module`."""
-    from kernelgen._export import library
+    from kernelgen._compiler.export import library
 
     library.create_shared(output, objects, options, cc)
 
@@ -55,7 +55,7 @@ def create_shared(
 def convert(value: Any) -> Any:
     """`value` with each number in it made a constant expression. A list or a tuple gives a list."""
     if isinstance(value, numbers.Real | np.bool_):
-        return importlib.import_module("kernelgen.tir").const(value)
+        return tir.const(value)
     if isinstance(value, list | tuple):
         return [convert(item) for item in value]
     if isinstance(value, Mapping):

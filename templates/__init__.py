@@ -1,1 +1,1 @@
-"""Source templates: the C family, and one file for each dialect."""
+"""Jinja2 templates: `dialects` spell kernels, and the other folders hold what surrounds them."""

@@ -34,10 +34,10 @@ TOOLS = (
 )
 # The tools that stand in for a device: the kind that each one runs, and the plugin that sets it up.
 STAND_INS = {
-    "cuda-double": ("cuda", "tests.cuda_double.plugin"),
-    "metal-double": ("metal", "tests.metal_double.plugin"),
+    "cuda-double": ("cuda", "tests.backends.cuda_double.plugin"),
+    "metal-double": ("metal", "tests.backends.metal_double.plugin"),
     "oclgrind": ("opencl", "tests.oclgrind"),
-    "rocm-double": ("rocm", "tests.rocm_double.plugin"),
+    "rocm-double": ("rocm", "tests.backends.rocm_double.plugin"),
 }
 
 
@@ -70,7 +70,7 @@ def pytest_configure(config):
     for tool in present_tools(config) & STAND_INS.keys():
         config.pluginmanager.import_plugin(STAND_INS[tool][1])
     if "vulkan-layers" in present_tools(config):
-        config.pluginmanager.import_plugin("tests.shaders.validation")
+        config.pluginmanager.import_plugin("tests.backends.shaders.validation")
     config.pluginmanager.import_plugin("tests.refusals")
 
 

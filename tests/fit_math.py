@@ -1,4 +1,4 @@
-"""Prints the coefficients in kernelgen/_codegen/coefficients.py. Run `python -m tests.fit_math`, with mpmath.
+"""Prints the coefficients in the compiler's coefficients.py. Run `python -m tests.fit_math`, with mpmath.
 
 Each polynomial makes the largest weighted error small, by Lawson's method: a least-squares fit is repeated, and each
 point counts for more in proportion to its last error. The weight turns the polynomial's error into the function's

@@ -28,8 +28,8 @@ from benchmarks.run import choose
 from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.workload import BenchmarkError
 from kernelgen import te
-from kernelgen._autoschedule.gpu.device import Gpu
-from kernelgen._autoschedule.gpu.tilings import Problem, Tiling, cycles
+from kernelgen._auto.gpu.device import Gpu
+from kernelgen._auto.gpu.tilings import Problem, Tiling, cycles
 from kernelgen.target import Target
 
 each_workload = pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.name)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from kernelgen import _extras
+from kernelgen._core import extras
 
 ROOT = Path(__file__).parent.parent
 INSTALLED_AS = {"kernelgen": "kernelgen", "backends": "kernelgen/backends", "templates": "kernelgen/templates"}
@@ -72,9 +72,9 @@ def test_pocl_is_asked_for_only_where_pip_has_it(wheel, monkeypatch, system, mac
         Requirement(line).marker.evaluate({"sys_platform": system, "platform_machine": machine, "extra": "pocl"})
         == has_pocl
     )
-    monkeypatch.setattr(_extras, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(extras, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    assert bool(_extras._for_this_platform([line])) == has_pocl
+    assert bool(extras._for_this_platform([line])) == has_pocl
 
 
 def test_wheel_generates_source_from_another_directory(wheel, tmp_path):

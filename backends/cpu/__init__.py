@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelgen._runtime.backend import Backend, BackendDevice
-from kernelgen._target.target import Target
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import Backend, BackendDevice
 from kernelgen.backends.cpu.compiler import find_compiler
 from kernelgen.backends.cpu.device import HostDevice
 

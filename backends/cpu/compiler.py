@@ -10,9 +10,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgen._runtime.cache import DiskEntry
-from kernelgen._target import processors
-from kernelgen._target.target import Target
+from kernelgen._core.cache import DiskEntry
+from kernelgen._core.target import processors
+from kernelgen._core.target.target import Target
 from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.backends.cpu.features import Processor, processor_with
 from kernelgen.backends.cpu.flags import processor_flags

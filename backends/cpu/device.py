@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._ir.artifact import Variant
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._runtime.host_memory import HostMemory, aligned_empty, memory_of
-from kernelgen._runtime.scalars import struct_format
-from kernelgen._target.processors import host_machine
-from kernelgen._target.target import Target
+from kernelgen._core.ir.artifact import Variant
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.processors import host_machine
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.calls.scalars import struct_format
+from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.devices.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen.backends.cpu.compiler import compile_for_host, compile_support
 from kernelgen.backends.cpu.library import Library
 from kernelgen.errors import DeviceError
@@ -40,12 +40,12 @@ def with_entry_points(variant: Variant, prefix: str = _PREFIX, lender: str = "")
     program = variant.program
     imported = {name for text in program.imports for name in _DEFINITION.findall(text)} if lender else ()
     values = {"kernels": program.kernels, "imported": sorted(imported), "prefix": prefix, "lender": lender}
-    return render("c_entries", source=variant.source, **values)
+    return render("support/c_entries", source=variant.source, **values)
 
 
 @functools.cache
 def _lender() -> Library:
-    return Library(compile_support(render("c_threads", name="kg__lent", is_public=True)))
+    return Library(compile_support(render("support/c_threads", name="kg__lent", is_public=True)))
 
 
 class HostKernel(BackendKernel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
-from kernelgen._target.processors import can_detect, host_features, host_machine
+from kernelgen._core.target.processors import can_detect, host_features, host_machine
 
 # Linux's name for each extension that a compiler uses unasked, and the macro that says that it may.
 X86 = {

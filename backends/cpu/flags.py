@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from kernelgen._target.processors import is_native, machine_of
-from kernelgen._target.target import Target
+from kernelgen._core.target.processors import is_native, machine_of
+from kernelgen._core.target.target import Target
 
 _X86_PROCESSORS = {"generic": "x86-64", "skx": "skylake-avx512", "penryn": "core2"}
 _AARCH64_EXTENSIONS = {"neon": "simd", "fullfp16": "fp16", "fp-armv8": "fp", "rdm": "rdma", "mte": "memtag"}

@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from kernelgen._runtime.cache import cache_folder
+from kernelgen._core.cache import cache_folder
 from kernelgen.errors import CompileError
 
 _OMP_PAUSE_SOFT = 1

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelgen._extras import install_command
+from kernelgen._core.extras import install_command
 from kernelgen.backends._rtc import RuntimeCompiler, compile_once
 from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.backends.cuda.raw import driver_version

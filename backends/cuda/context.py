@@ -11,7 +11,7 @@ from typing import Any
 
 from pycuda import driver
 
-from kernelgen import _locks
+from kernelgen._core import locks
 from kernelgen.backends.cuda import raw
 from kernelgen.errors import DeviceError
 
@@ -24,7 +24,7 @@ class Context:
 
     def __init__(self, handle: Any, name: str, given: Any = None) -> None:
         self._handle, self._name, self._wrapper = handle, name, given
-        self._lock = _locks.lock()
+        self._lock = locks.lock()
         self._is_given, self._pid = given is not None, os.getpid()
 
     @property

@@ -15,14 +15,14 @@ from typing import Any
 
 from pycuda import driver
 
-from kernelgen._ir.make import ZERO
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.host_memory import address_of
-from kernelgen._runtime.scalars import struct_format
-from kernelgen._runtime.sharing import FIRST_CALL, SharingDevice, in_context
-from kernelgen._target.target import Target
+from kernelgen._core.ir.make import ZERO
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.calls.scalars import struct_format
+from kernelgen._runtime.devices.backend import BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.host_memory import address_of
+from kernelgen._runtime.devices.sharing import FIRST_CALL, SharingDevice, in_context
 from kernelgen.backends.cuda import compiler, raw
 from kernelgen.backends.cuda.context import Context
 from kernelgen.backends.cuda.memory import Block, Pool

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, TypeVar
 
-from kernelgen._runtime.backend import Extents
+from kernelgen._runtime.devices.backend import Extents
 from kernelgen.errors import DeviceError
 
 # A handle. None is the legacy default stream.

@@ -6,8 +6,8 @@ import ctypes
 import threading
 from ctypes import c_int, c_void_p
 
-from kernelgen import _locks
-from kernelgen._runtime.backend import CapturedQueue
+from kernelgen._core import locks
+from kernelgen._runtime.devices.backend import CapturedQueue
 from kernelgen.backends.cuda import raw
 
 # The driver tells of a graph's end on its own thread, where Python cannot safely run, by releasing one of these.
@@ -52,7 +52,7 @@ class Streams:
     def __init__(self) -> None:
         self._of_thread = _OfThread()
         self._graphs: dict[int, _Graph] = {}
-        self._lock = _locks.lock()
+        self._lock = locks.lock()
 
     def identify(self, handle: int) -> int:
         """This needs a current context."""

@@ -7,10 +7,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgen._ir.program import GRID_TAGS, Kernel
-from kernelgen._ir.signature import shader_bindings
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes, Memory
-from kernelgen._runtime.cache import MemoryCache
+from kernelgen._core.cache import MemoryCache
+from kernelgen._core.ir.program import GRID_TAGS, Kernel
+from kernelgen._core.ir.signature import shader_bindings
+from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes, Memory
 from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard
 from kernelgen.backends.glsl.mesa import is_mesa_software
 from kernelgen.errors import DeviceError

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelgen import _locks
-from kernelgen._origin import Origin
-from kernelgen._runtime.backend import HostBytes, Memory
+from kernelgen._core import locks
+from kernelgen._core.origin import Origin
+from kernelgen._runtime.devices.backend import HostBytes, Memory
 from kernelgen.errors import DeviceError
 
 FLAG_BYTES = 4
@@ -30,7 +30,7 @@ class Flag(NamedTuple):
 class LoopGuard:
     def __init__(self, device_name: str, read: Transfer, write: Transfer) -> None:
         self._device_name, self._read, self._write = device_name, read, write
-        self._lock = _locks.lock()
+        self._lock = locks.lock()
         # The flags of the kernels that have been launched since the last check, and by whom.
         self._unread: dict[Flag, set[threading.Thread]] = {}
         # One thread may find what spoils the results of another, which must then hear of it too.

@@ -22,6 +22,6 @@ def shaders_in(source: str, guards_loops: bool) -> dict[str, Shader]:
     for name, section in _SECTION.findall(source):
         text = f"{shared}\n\n{section}"
         if is_guarded := guards_loops and bool(_LOOP.search(text)):
-            text = render("loop_guard", shader=text, binding=section.count(" buffer Array") + 1)
+            text = render("support/loop_guard", shader=text, binding=section.count(" buffer Array") + 1)
         shaders[name] = Shader(text, is_guarded)
     return shaders

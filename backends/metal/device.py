@@ -17,10 +17,10 @@ import Metal
 import numpy as np
 import objc
 
-from kernelgen import _locks
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._target.target import Target
+from kernelgen._core import locks
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen.errors import CompileError, DeviceError
 
 # On macOS, a copy's size must be a multiple of 4, and the length of threadgroup memory one of 16.
@@ -58,7 +58,7 @@ class MetalDevice(BackendDevice):
         self._queue = handle.newCommandQueue()
         # The command buffers whose outcome has not been seen, oldest first.
         self._pending: collections.deque[Any] = collections.deque()
-        self._lock = _locks.reentrant_lock()
+        self._lock = locks.reentrant_lock()
 
     def submit(self, make_encoder: str, encode: Callable[[Any], None]) -> None:
         # Without a pool, a thread would keep every command buffer, and the memory that it used.

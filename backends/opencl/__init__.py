@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelgen._runtime.backend import Backend, BackendDevice
+from kernelgen._runtime.devices.backend import Backend, BackendDevice
 from kernelgen.errors import DeviceError
 
 

@@ -12,17 +12,17 @@ from typing import Any, cast
 import pyopencl as cl
 from pyopencl._cl import _Program
 
-from kernelgen import _locks
-from kernelgen._ir.expr import Var
-from kernelgen._ir.make import ZERO
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendKernel, CurrentQueue, Extents, HostBytes, KernelLimits
-from kernelgen._runtime.cache import DiskEntry
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.host_memory import address_of
-from kernelgen._runtime.scalars import carrier
-from kernelgen._runtime.sharing import SharingDevice, in_context
-from kernelgen._target.target import Target
+from kernelgen._core import locks
+from kernelgen._core.cache import DiskEntry
+from kernelgen._core.ir.expr import Var
+from kernelgen._core.ir.make import ZERO
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.calls.scalars import carrier
+from kernelgen._runtime.devices.backend import BackendKernel, CurrentQueue, Extents, HostBytes, KernelLimits
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.host_memory import address_of
+from kernelgen._runtime.devices.sharing import SharingDevice, in_context
 from kernelgen.backends.opencl.info import describe, miscompiles_barriers, pocl_version, preference
 from kernelgen.backends.opencl.memory import Pool, keep_from_pool
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES, on_roomy_stack, roomy_threads, worker_stack_bytes
@@ -84,7 +84,7 @@ class OpenCLDevice(SharingDevice):
         # A queue need not keep its context alive, and Intel's does not.
         self._own_context = context
         self._queue = None if context is None else cl.CommandQueue(context, handle, _TIMED)
-        self._lock, self._largest_buffer = _locks.lock(), handle.max_mem_alloc_size
+        self._lock, self._largest_buffer = locks.lock(), handle.max_mem_alloc_size
 
     @property
     def queue(self) -> cl.CommandQueue:
@@ -250,7 +250,7 @@ class OpenCLKernel(BackendKernel):
     def __init__(self, queue: cl.CommandQueue, current: CurrentQueue, handle: cl.Kernel) -> None:
         self._queue, self._current, self._handle = queue, current, handle
         # A kernel object holds its arguments, so only one thread may use it at a time.
-        self._lock = _locks.lock()
+        self._lock = locks.lock()
         self._launches = 0
         self._previous_batch: cl.Event | None = None
 

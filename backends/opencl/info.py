@@ -7,8 +7,8 @@ from typing import Any
 
 import pyopencl as cl
 
-from kernelgen._runtime.backend import DeviceInfo
-from kernelgen._target.target import Target
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import DeviceInfo
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES
 
 # By the names of their GPUs.

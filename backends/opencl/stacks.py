@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 import pyopencl as cl
 
-from kernelgen import _locks
+from kernelgen._core import locks
 
 Result = TypeVar("Result")
 
 ROOMY_BYTES = 8 << 20
-_starting = _locks.lock()
+_starting = locks.lock()
 
 
 class _ThisThread(threading.local):

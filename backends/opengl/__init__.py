@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelgen._extras import install_command
-from kernelgen._runtime.backend import Backend, BackendDevice
+from kernelgen._core.extras import install_command
+from kernelgen._runtime.devices.backend import Backend, BackendDevice
 from kernelgen.errors import DeviceError
 
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._target.target import Target
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen.backends.glsl.device import ShaderDevice, ShaderKernel
 from kernelgen.backends.glsl.mesa import driver_options, is_mesa_software
 from kernelgen.backends.glsl.shaders import Shader, shaders_in

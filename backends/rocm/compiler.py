@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Any
 
-from kernelgen._extras import install_command
+from kernelgen._core.extras import install_command
 from kernelgen.backends._rtc import RuntimeCompiler, compile_once
 from kernelgen.errors import CompileError
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from hip import hip
 
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
-from kernelgen._target.target import Target
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen.backends.rocm import compiler
 from kernelgen.errors import DeviceError
 

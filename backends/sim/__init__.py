@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelgen._dtype import INDEX, INT32
-from kernelgen._ir import make
-from kernelgen._ir.expr import Buffer, Fault, Var
-from kernelgen._ir.program import Binding, FaultFlags, Kernel, Program
-from kernelgen._ir.signature import kernel_buffers
-from kernelgen._ir.walk import bound_variable, expressions, postorder, statements, variables
-from kernelgen._runtime.backend import Backend, BackendDevice
+from kernelgen._core.dtype import INDEX, INT32
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Fault, Var
+from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program
+from kernelgen._core.ir.signature import kernel_buffers
+from kernelgen._core.ir.walk import bound_variable, expressions, postorder, statements, variables
+from kernelgen._runtime.devices.backend import Backend, BackendDevice
 from kernelgen.backends.sim.device import SimDevice
 
 

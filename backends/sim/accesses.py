@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer, Load
-from kernelgen._ir.stmt import Atomic, Stmt, Store
+from kernelgen._core.ir.expr import Buffer, Load
+from kernelgen._core.ir.stmt import Atomic, Stmt, Store
 from kernelgen.backends.sim import atomics
 from kernelgen.backends.sim.formula import Effect
 from kernelgen.backends.sim.memory import Storage

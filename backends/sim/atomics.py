@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelgen._ir.operations import MEANINGS
+from kernelgen._core.ir.operations import MEANINGS
 from kernelgen.backends.sim.values import Value
 
 # An element with more updates than this gets a NumPy call of its own.

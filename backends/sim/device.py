@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer, Expr, Var
-from kernelgen._ir.program import FaultFlags, Kernel
-from kernelgen._runtime.backend import BackendDevice, BackendKernel, Code, DeviceInfo, Extents, HostBytes
-from kernelgen._target.target import Target
+from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.program import FaultFlags, Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, Code, DeviceInfo, Extents, HostBytes
 from kernelgen.backends.sim.launch import Launch
 from kernelgen.backends.sim.machine import Machine, OutOfTimeError
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE, SimMemory

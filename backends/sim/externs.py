@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelgen._dtype import FLOAT32, FLOAT64
-from kernelgen._ir.expr import Extern
-from kernelgen._ir.operations import LIBRARY_FUNCTIONS
+from kernelgen._core.dtype import FLOAT32, FLOAT64
+from kernelgen._core.ir.expr import Extern
+from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
 from kernelgen.backends.sim.values import Function, Value, converter
 
 

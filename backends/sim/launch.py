@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from kernelgen._ir.program import BLOCK_TAGS, GRID_TAGS, Kernel
-from kernelgen._runtime.backend import Extents
+from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS, Kernel
+from kernelgen._runtime.devices.backend import Extents
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at
 from kernelgen.backends.sim.values import Value
 

@@ -6,10 +6,10 @@ from collections.abc import Container
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer, Expr, Load, Op, int_value, is_op
-from kernelgen._ir.operations import MEANINGS
-from kernelgen._ir.stmt import PARALLEL_KINDS, VECTOR_KINDS, Atomic, For, If, Let, Stmt, Store, While
-from kernelgen._ir.walk import (
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, int_value, is_op
+from kernelgen._core.ir.operations import MEANINGS
+from kernelgen._core.ir.stmt import PARALLEL_KINDS, VECTOR_KINDS, Atomic, For, If, Let, Stmt, Store, While
+from kernelgen._core.ir.walk import (
     allocations,
     bound_variable,
     expressions,

@@ -16,11 +16,24 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from kernelgen._ir.expr import Address, Buffer, Expr, Extern, Fault, Load
-from kernelgen._ir.instructions import Instruction
-from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Atomic, Barrier, Body, Evaluate, For, If, Let, Stmt, Store, While
-from kernelgen._ir.walk import written_buffers
+from kernelgen._core.ir.expr import Address, Buffer, Expr, Extern, Fault, Load
+from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.stmt import (
+    VECTOR_KINDS,
+    Allocate,
+    Atomic,
+    Barrier,
+    Body,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    While,
+)
+from kernelgen._core.ir.walk import written_buffers
 from kernelgen.backends.sim.accesses import Accesses
 from kernelgen.backends.sim.formula import Effect, Formula
 from kernelgen.backends.sim.launch import Launch

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16, FLOAT16
-from kernelgen._ir.expr import Address, Load
-from kernelgen._ir.instructions import MATRIX_LOADS, Instruction
-from kernelgen._ir.stmt import Stmt
+from kernelgen._core.dtype import BFLOAT16, FLOAT16
+from kernelgen._core.ir.expr import Address, Load
+from kernelgen._core.ir.instructions import MATRIX_LOADS, Instruction
+from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.accesses import Accesses
 from kernelgen.backends.sim.launch import WARP_SIZE, Launch
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points, first

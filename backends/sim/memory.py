@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer
+from kernelgen._core.ir.expr import Buffer
 from kernelgen.backends.sim.values import Value
 from kernelgen.errors import DeviceError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._ir.stmt import For
+from kernelgen._core.ir.stmt import For
 from kernelgen.backends.sim.values import Value
 
 # Each point's block, by its number in the grid and in the batch of blocks that is running, and its thread.

@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer
-from kernelgen._ir.stmt import For, is_parallel
+from kernelgen._core.ir.expr import Buffer
+from kernelgen._core.ir.stmt import For, is_parallel
 from kernelgen.backends.sim.launch import Launch
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
 from kernelgen.backends.sim.values import Value

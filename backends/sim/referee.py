@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernelgen._ir.stmt import Stmt
+from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.launch import Launch
 from kernelgen.backends.sim.loops import is_declared_independent
 from kernelgen.backends.sim.memory import Storage

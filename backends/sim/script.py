@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from kernelgen._ir.expr import Address, Buffer, Expr, int_value
-from kernelgen._ir.instructions import Instruction
-from kernelgen._ir.program import Kernel
-from kernelgen._ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
-from kernelgen._ir.walk import allocations, inner_statements, own_expressions, statements, written_buffers
-from kernelgen._origin import Origin
+from kernelgen._core.ir.expr import Address, Buffer, Expr, int_value
+from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
+from kernelgen._core.ir.walk import allocations, inner_statements, own_expressions, statements, written_buffers
+from kernelgen._core.origin import Origin
 from kernelgen.backends.sim import loops
 from kernelgen.backends.sim.formula import Formula
 

@@ -15,10 +15,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelgen._ir.expr import Load, int_value
-from kernelgen._ir.printer import format_expr
-from kernelgen._ir.stmt import VECTOR_KINDS, For, Stmt
-from kernelgen._ir.walk import statements, used_buffers
+from kernelgen._core.ir.expr import Load, int_value
+from kernelgen._core.ir.printer import format_expr
+from kernelgen._core.ir.stmt import VECTOR_KINDS, For, Stmt
+from kernelgen._core.ir.walk import statements, used_buffers
 from kernelgen.backends.sim.launch import WARP_SIZE
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points
 from kernelgen.backends.sim.races import Kind

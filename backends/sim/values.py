@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16, INT64, DType
-from kernelgen._ir.expr import Const, Op
-from kernelgen._ir.operations import MEANINGS
+from kernelgen._core.dtype import BFLOAT16, INT64, DType
+from kernelgen._core.ir.expr import Const, Op
+from kernelgen._core.ir.operations import MEANINGS
 
 # A NumPy scalar where all points agree, else an array with one entry for each point.
 Value: TypeAlias = Any

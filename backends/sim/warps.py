@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernelgen._ir.expr import Expr, is_op
-from kernelgen._ir.stmt import Stmt
+from kernelgen._core.ir.expr import Expr, is_op
+from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.launch import WARP_SIZE, Launch
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelgen._extras import install_command
-from kernelgen._runtime.backend import Backend, BackendDevice
-from kernelgen._target.target import Target
+from kernelgen._core.extras import install_command
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import Backend, BackendDevice
 from kernelgen.errors import DeviceError
 
 

@@ -9,7 +9,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from kernelgen._runtime.cache import DiskEntry
+from kernelgen._core.cache import DiskEntry
 from kernelgen.backends._tools import run_tool, work_folder
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
 from kernelgen.backends.vulkan import shaderc

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from kernelgen import _locks
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import BackendKernel, HostBytes
-from kernelgen._target.target import Target
+from kernelgen._core import locks
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import BackendKernel, HostBytes
 from kernelgen.backends.glsl.device import ShaderDevice
 from kernelgen.backends.vulkan import spirv
 from kernelgen.backends.vulkan.api import Handle
@@ -48,7 +48,7 @@ class VulkanDevice(ShaderDevice):
         super().__init__(hardware.info, hardware.largest_buffer)
         self.hardware = hardware
         self._opened: Opened | None = None
-        self._opening, self._staging_lock = _locks.lock(), _locks.lock()
+        self._opening, self._staging_lock = locks.lock(), locks.lock()
 
     def opened(self) -> Opened:
         if self._opened is None:

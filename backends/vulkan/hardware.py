@@ -6,8 +6,8 @@ import itertools
 import os
 from typing import Any
 
-from kernelgen._runtime.backend import DeviceInfo
-from kernelgen._target.target import Target
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.backend import DeviceInfo
 from kernelgen.backends.glsl.mesa import driver_options, is_mesa_software
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, enumerate_all, ffi, lib, pointer, vk
 from kernelgen.backends.vulkan.spirv import FLOAT_CONTROLS

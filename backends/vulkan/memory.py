@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen._runtime.backend import HostBytes
+from kernelgen._runtime.devices.backend import HostBytes
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, ffi, lib, on_release, pointer, vk
 from kernelgen.errors import DeviceError
 

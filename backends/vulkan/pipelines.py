@@ -7,8 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelgen._ir.program import Kernel
-from kernelgen._runtime.backend import Extents
+from kernelgen._core.ir.program import Kernel
+from kernelgen._runtime.devices.backend import Extents
 from kernelgen.backends.glsl.device import ShaderKernel
 from kernelgen.backends.vulkan import spirv
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, ffi, lib, on_release, pointer, vk

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelgen import _locks
+from kernelgen._core import locks
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, ffi, lib, pointer, vk
 from kernelgen.backends.vulkan.hardware import MAX_BUFFERS, MAX_SCALAR_BYTES
 from kernelgen.backends.vulkan.memory import ALIGNMENT, Allocator, Piece
@@ -87,7 +87,7 @@ class Queue:
     def __init__(self, device: Handle, family: int, allocator: Allocator) -> None:
         self._device, self._family, self._allocator = device, family, allocator
         lib.vkGetDeviceQueue(device, family, 0, found := ffi.new("VkQueue*"))
-        self._handle, self._lock = found[0], _locks.lock()
+        self._handle, self._lock = found[0], locks.lock()
         self._waiting: list[Command] = []
         self._descriptors = self._upload_bytes = 0
         self._running: list[Batch] = []

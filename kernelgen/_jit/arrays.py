@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._runtime.host_memory import address_of
-from kernelgen._runtime.ndarray import NDArray
+from kernelgen._runtime.devices.host_memory import address_of
+from kernelgen._runtime.devices.ndarray import NDArray
 
 
 def _on_host(value: Any) -> Any:

@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._interop.borrowing import refuse_first_call, run_borrowed
-from kernelgen._interop.libraries import NUMPY, Library, library_of
-from kernelgen._interop.views import View
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.walk import variables
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.walk import variables
 from kernelgen._jit.arrays import coincide, copy_into, overlap
 from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import Fixed, Group, Signature, is_group, leaves
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assemble
-from kernelgen._runtime import ndarray
-from kernelgen._runtime.arguments import OverlapError, repeats_elements
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.host_memory import aligned_empty
-from kernelgen._runtime.ndarray import Layout, NDArray, numpy_layout
-from kernelgen._runtime.sharing import sharing_driver
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._runtime.calls.arguments import OverlapError, repeats_elements
+from kernelgen._runtime.devices import ndarray
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.host_memory import aligned_empty
+from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
+from kernelgen._runtime.devices.sharing import sharing_driver
+from kernelgen._runtime.interop.borrowing import refuse_first_call, run_borrowed
+from kernelgen._runtime.interop.libraries import NUMPY, Library, library_of
+from kernelgen._runtime.interop.views import View
 from kernelgen.errors import ArgumentError, DefinitionError
 
 _PLAIN = (np.ndarray, NDArray)

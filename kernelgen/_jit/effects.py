@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from kernelgen import errors
+from kernelgen._core.origin import Origin, origin_of, user_origin
 from kernelgen._jit import state
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, Node
-from kernelgen._origin import Origin, origin_of, user_origin
-from kernelgen._tensor.context import SizeError
-from kernelgen._tensor.expression import ExprLike, PrimExpr
-from kernelgen._tensor.graph import host_variables
-from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor.context import SizeError
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr
+from kernelgen._language.tensor.graph import host_variables
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 _RANDOM = re.compile(r"rand|rng|seed|pcg|philox|sfc64|mt19937|secrets|uuid|shuffle|sample", re.IGNORECASE)

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from kernelgen._interop.borrowing import host_copy
-from kernelgen._interop.libraries import is_under_torch_compile, library_of, outside_torch_compile
-from kernelgen._interop.views import View
+from kernelgen._auto.logs.log import Log, PathLike, Record
+from kernelgen._auto.logs.lookup import chosen_schedule, tuned_schedule
+from kernelgen._auto.logs.task import Task
+from kernelgen._core.cache import MemoryCache
+from kernelgen._core.locks import reentrant_lock
+from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, Call
 from kernelgen._jit.reach import Wrapper
@@ -20,20 +23,17 @@ from kernelgen._jit.reading import Reader, Reading
 from kernelgen._jit.signature import IsTracedError, Signature, describe, is_group, leaves, map_group
 from kernelgen._jit.specialisation import Scheduler, Specialisation
 from kernelgen._jit.tracing import Roots, Traced
-from kernelgen._locks import reentrant_lock
-from kernelgen._runtime.cache import MemoryCache
-from kernelgen._runtime.device import Device, cpu, device
-from kernelgen._runtime.module import Module
-from kernelgen._runtime.ndarray import NDArray
-from kernelgen._schedule.replay import replay, trace_to_json
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import Target, TargetLike
-from kernelgen._tensor import context
-from kernelgen._tensor.constants import constant
-from kernelgen._tensor.stored import definition_to_json, digest
-from kernelgen._tuning.log import Log, PathLike, Record
-from kernelgen._tuning.lookup import chosen_schedule, tuned_schedule
-from kernelgen._tuning.task import Task
+from kernelgen._language.schedule.replay import replay, trace_to_json
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.constants import constant
+from kernelgen._language.tensor.stored import definition_to_json, digest
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device, cpu, device
+from kernelgen._runtime.devices.ndarray import NDArray
+from kernelgen._runtime.interop.borrowing import host_copy
+from kernelgen._runtime.interop.libraries import is_under_torch_compile, library_of, outside_torch_compile
+from kernelgen._runtime.interop.views import View
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, DefinitionError
 

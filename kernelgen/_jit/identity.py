@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from kernelgen._core.origin import Origin
 from kernelgen._jit.mentions import Mentions
-from kernelgen._origin import Origin
-from kernelgen._tensor.scalars import HostScalar
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor.scalars import HostScalar
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 # Words of the tests that a tensor's class answers as no array would, and as no scalar would.

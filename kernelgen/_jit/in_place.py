@@ -11,17 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kernelgen._arith.facts import Facts
-from kernelgen._arith.interval import UNBOUNDED, intersect
-from kernelgen._arith.poly import Poly
-from kernelgen._arith.scoped import call_facts
-from kernelgen._arith.simplify import simplify
-from kernelgen._ir import make
-from kernelgen._ir.expr import Address, Buffer, Expr, Var, int_value, is_op
-from kernelgen._ir.program import HostCall, Kernel, Launch, Program, Step, nested_steps
-from kernelgen._ir.signature import bind_parameters
-from kernelgen._ir.stmt import Barrier, Body, For, If, Stmt, Store
-from kernelgen._ir.walk import (
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.interval import UNBOUNDED, intersect
+from kernelgen._core.arith.poly import Poly
+from kernelgen._core.arith.scoped import call_facts
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Address, Buffer, Expr, Var, int_value, is_op
+from kernelgen._core.ir.program import HostCall, Kernel, Launch, Program, Step, nested_steps
+from kernelgen._core.ir.signature import bind_parameters
+from kernelgen._core.ir.stmt import Barrier, Body, For, If, Stmt, Store
+from kernelgen._core.ir.walk import (
     inner_statements,
     loads,
     own_expressions,

@@ -7,7 +7,7 @@ import functools
 from types import CodeType
 from typing import Any
 
-from kernelgen._origin import Origin
+from kernelgen._core.origin import Origin
 
 # What is taken from a value: some constant subscripts, and DOT for attributes. None is anything at all.
 Uses = frozenset[Any] | None

@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._arith.exact import as_index
-from kernelgen._dtype import FLOAT64, INT32, INT64, DType, parse_dtype
-from kernelgen._ir import make
-from kernelgen._ir.expr import Expr, Var
+from kernelgen._core.arith.exact import as_index
+from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType, parse_dtype
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr, Var
+from kernelgen._core.origin import Origin, user_origin
 from kernelgen._jit.tape import Tape
-from kernelgen._origin import Origin, user_origin
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.expression import NotConstantError, PrimExpr, value_of, whole_operation
-from kernelgen._tensor.scalars import HostScalar, unwrapped
-from kernelgen._tensor.type_names import parse_numpy_dtype
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.expression import NotConstantError, PrimExpr, value_of, whole_operation
+from kernelgen._language.tensor.scalars import HostScalar, unwrapped
+from kernelgen._language.tensor.type_names import parse_numpy_dtype
 from kernelgen.errors import ArgumentError
 
 _HIGHEST_SYMBOLIC_POWER = 8

@@ -28,12 +28,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._interop.libraries import library_of
+from kernelgen._core.origin import user_origin
 from kernelgen._jit import state
 from kernelgen._jit.mentions import COMPARISONS, DOT, Mentions, Uses, joined, mentions_of
 from kernelgen._jit.state import ATTRIBUTE, CELL, ENTRY, GLOBAL, ITEM, MISSING, SLOT, Node
-from kernelgen._origin import user_origin
-from kernelgen._runtime.ndarray import NDArray
+from kernelgen._runtime.devices.ndarray import NDArray
+from kernelgen._runtime.interop.libraries import library_of
 
 _MOST_NODES, _MOST_SINGLE_ITEMS = 20_000, 64
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, decimal.Decimal, np.dtype, np.generic)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._core.origin import user_origin
 from kernelgen._jit import effects, state
 from kernelgen._jit.identity import watches, watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
@@ -22,12 +23,11 @@ from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
 from kernelgen._jit.state import Node
 from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
-from kernelgen._origin import user_origin
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.ndarray import NDArray, array
-from kernelgen._tensor.constants import MOST_LITERALS
-from kernelgen._tensor.stored import fingerprint
-from kernelgen._tensor.tensor import Tensor, producers_first
+from kernelgen._language.tensor.constants import MOST_LITERALS
+from kernelgen._language.tensor.stored import fingerprint
+from kernelgen._language.tensor.tensor import Tensor, producers_first
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.ndarray import NDArray, array
 from kernelgen.errors import KernelgenError
 
 # Traces, given the forms of the captured values that are passed, and how to make the roots from stand-ins for them.

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._dtype import INT32, INT64, DType, parse_dtype
-from kernelgen._interop.libraries import NUMPY, PYTORCH, Library, library_of
-from kernelgen._interop.views import View
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.ndarray import HostArray, Layout, NDArray
-from kernelgen._tensor.expression import ExprLike
+from kernelgen._core.dtype import INT32, INT64, DType, parse_dtype
+from kernelgen._language.tensor.expression import ExprLike
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray
+from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, Library, library_of
+from kernelgen._runtime.interop.views import View
 from kernelgen.errors import ArgumentError, DefinitionError
 
 # By parameter and axis, the name of a size. Sizes without a name are not tied to any other.

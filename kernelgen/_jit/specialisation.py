@@ -7,21 +7,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelgen._cached_build import CachedBuild
-from kernelgen._fitting import within_driver_limits
-from kernelgen._ir.artifact import Artifact
-from kernelgen._ir.expr import Var, int_value
-from kernelgen._ir.walk import variables
+from kernelgen._auto.logs.task import Task
+from kernelgen._compiler.cached_build import CachedBuild
+from kernelgen._compiler.fitting import within_driver_limits
+from kernelgen._core.ir.artifact import Artifact
+from kernelgen._core.ir.expr import Var, int_value
+from kernelgen._core.ir.walk import variables
+from kernelgen._core.locks import reentrant_lock
+from kernelgen._core.origin import user_origin
+from kernelgen._core.target.target import Target
 from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
-from kernelgen._locks import reentrant_lock
-from kernelgen._origin import user_origin
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.module import Module
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import Target
-from kernelgen._tensor.tensor import PlaceholderOp, Tensor, producers_first
-from kernelgen._tuning.task import Task
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import CompileError, ScheduleError
 
 Scheduler = Callable[[list[Tensor]], Schedule]

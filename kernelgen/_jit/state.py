@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._interop.borrowing import host_copy
-from kernelgen._interop.libraries import library_of
-from kernelgen._interop.views import View
-from kernelgen._runtime.ndarray import NDArray
+from kernelgen._runtime.devices.ndarray import NDArray
+from kernelgen._runtime.interop.borrowing import host_copy
+from kernelgen._runtime.interop.libraries import library_of
+from kernelgen._runtime.interop.views import View
 
 MISSING = object()
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen._dtype import DType
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Expr, Var
-from kernelgen._ir.walk import variables
-from kernelgen._origin import Origin, user_origin
+from kernelgen._core.dtype import DType
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.expr import Expr, Var
+from kernelgen._core.ir.walk import variables
+from kernelgen._core.origin import Origin, user_origin
 from kernelgen.errors import ArgumentError
 
 Sizes = Mapping[Var, int]

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from kernelgen import ops
-from kernelgen._ir.expr import Var
+from kernelgen._core.ir.expr import Var
+from kernelgen._core.origin import origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
 from kernelgen._jit.numbers import SizeTrace, from_the_host
 from kernelgen._jit.signature import Array, Fixed, Group, Held, Scalar, Size, is_group, leaves, map_group, regroup
 from kernelgen._jit.tape import Reader, Tape
-from kernelgen._origin import origin_of, user_origin
-from kernelgen._tensor import context
-from kernelgen._tensor.aliases import Memory
-from kernelgen._tensor.constants import constant
-from kernelgen._tensor.declare import compute, placeholder, var
-from kernelgen._tensor.expression import ExprLike, NotConstantError, PrimExpr
-from kernelgen._tensor.graph import host_variables
-from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first, tensor_of
-from kernelgen._tensor.type_names import TypeName
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.aliases import Memory
+from kernelgen._language.tensor.constants import constant
+from kernelgen._language.tensor.declare import compute, placeholder, var
+from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr
+from kernelgen._language.tensor.graph import host_variables
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first, tensor_of
+from kernelgen._language.tensor.type_names import TypeName
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 # Gives the function and the objects that it is passed, with stand-ins for the captured values.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from kernelgen._runtime.registry import register_func
-from kernelgen._tensor.arithmetic import spelling
+from kernelgen._language.tensor.arithmetic import spelling
+from kernelgen._runtime.calls.registry import register_func
 from kernelgen.compat._contrib import PACKED_FUNCTIONS
 from kernelgen.compat._members import MEMBERS
 from kernelgen.compat._modules import Alias, publish

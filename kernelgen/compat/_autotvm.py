@@ -12,18 +12,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen._autoschedule.decisions import Decisions
-from kernelgen._runtime.device import device
-from kernelgen._tuning import task as tuning
-from kernelgen._tuning.log import Log, PathLike, Record
-from kernelgen._tuning.lookup import log_in_force
+from kernelgen._auto.decisions import Decisions
+from kernelgen._auto.logs import task as tuning
+from kernelgen._auto.logs.log import Log, PathLike, Record
+from kernelgen._auto.logs.lookup import log_in_force
+from kernelgen._runtime.devices.device import device
 from kernelgen.backends import resolve_target
 from kernelgen.compat import _autotvm_space as space
 from kernelgen.compat._autotvm_space import ConfigEntity, ConfigSpace, Entity, OtherOptionEntity
 from kernelgen.compat._hardware import OldTarget
 from kernelgen.compat._left_out import MissingNameError, explain
 from kernelgen.errors import ArgumentError, ScheduleError
-from kernelgen.graph._tasks import tasks_of
+from kernelgen.graph._build.tasks import tasks_of
 from kernelgen.tune import Config, Result, Template, Trial
 from kernelgen.tune._session import Budget
 from kernelgen.tune._spaces import RuleSpace

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelgen import te
-from kernelgen._origin import user_origin
+from kernelgen._core.origin import user_origin
 from kernelgen.errors import ArgumentError, ScheduleError
 
 _MOST_ENTITIES = 200_000

@@ -9,7 +9,7 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen import graph, te, tir
-from kernelgen._build import Lowered
+from kernelgen._compiler.build import Lowered
 from kernelgen.compat._adapt import instance_of, old_class, with_old_keywords
 from kernelgen.compat._hardware import todays
 from kernelgen.compat._left_out import explain

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import kernelgen as kg
-from kernelgen._target.kinds import DEVICE_TYPES, KINDS
+from kernelgen._core.target.kinds import DEVICE_TYPES, KINDS
 from kernelgen.compat._adapt import instance_of, old_class, with_old_keywords
 from kernelgen.errors import ArgumentError
 from kernelgen.runtime import NDArray

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te, tir
-from kernelgen._origin import Origin
-from kernelgen._tensor.builder import Pointer
+from kernelgen._core.origin import Origin
+from kernelgen._language.tensor.builder import Pointer
 from kernelgen.errors import DefinitionError
 from kernelgen.runtime import convert
 from kernelgen.target import Target

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._origin import user_origin
+from kernelgen._core.origin import user_origin
 from kernelgen.compat._adapt import instance_of, old_class
 from kernelgen.compat._hardware import todays
 from kernelgen.compat._left_out import explain

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._build import Lowered
-from kernelgen._tensor.tensor import Operation
+from kernelgen._compiler.build import Lowered
+from kernelgen._language.tensor.tensor import Operation
 from kernelgen.compat import _building, _contrib, _hardware
 from kernelgen.compat._adapt import with_old_keywords
 from kernelgen.compat._left_out import MissingNameError, explain

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import parse_dtype
-from kernelgen._ir import expr as ir
-from kernelgen._ir import make
-from kernelgen._ir.walk import substitute
-from kernelgen._tensor import axis
-from kernelgen._tensor.calls import as_statement
-from kernelgen._tensor.expression import PrimExpr, index_of, node_of, value_of
-from kernelgen._tensor.pointers import Stmt
-from kernelgen._tensor.reducers import Reduce
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.ir import expr as ir
+from kernelgen._core.ir import make
+from kernelgen._core.ir.walk import substitute
+from kernelgen._language.tensor import axis
+from kernelgen._language.tensor.calls import as_statement
+from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
+from kernelgen._language.tensor.pointers import Stmt
+from kernelgen._language.tensor.reducers import Reduce
 from kernelgen.compat._adapt import instance_of, old_class
 from kernelgen.runtime import convert
 

@@ -13,10 +13,10 @@ from kernelgen.compat._adapt import with_old_keywords
 from kernelgen.compat._building import PassContext
 from kernelgen.compat._hardware import todays
 from kernelgen.errors import ArgumentError
-from kernelgen.graph._function import as_function, bind_arrays
-from kernelgen.graph._lowering import map_tensors
-from kernelgen.graph._operators import lifted
-from kernelgen.graph._walk import postorder, substitute
+from kernelgen.graph._ir.function import as_function, bind_arrays
+from kernelgen.graph._ir.lowering import map_tensors
+from kernelgen.graph._ir.operators import lifted
+from kernelgen.graph._ir.walk import postorder, substitute
 from kernelgen.target import Target
 
 Names = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen import errors, te, testing, tir
-from kernelgen._tensor.extern import TensorIntrin
-from kernelgen._tensor.tensor import Operation, TensorSlice
+from kernelgen._language.tensor.extern import TensorIntrin
+from kernelgen._language.tensor.tensor import Operation, TensorSlice
 from kernelgen.compat import (
     _autotvm,
     _building,

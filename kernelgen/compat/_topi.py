@@ -9,11 +9,11 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen import ops, te
-from kernelgen._tensor import context
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.compat import _topi_nn
 from kernelgen.compat._adapt import with_old_keywords
-from kernelgen.graph._operators import sliced
+from kernelgen.graph._ir.operators import sliced
 from kernelgen.ops._call import listed
 from kernelgen.ops._elementwise import elementwise
 from kernelgen.ops._sizes import tidy, unflatten

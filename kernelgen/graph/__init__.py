@@ -6,16 +6,16 @@ Each of those operators is here under its own name, apart from `var`, which is `
 import typing
 
 from kernelgen.graph import nn, offload, transform
-from kernelgen.graph._build import build
-from kernelgen.graph._context import PassContext
-from kernelgen.graph._executor import GraphModule, create
-from kernelgen.graph._expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
-from kernelgen.graph._function import Function, IRModule, bind_params_by_name, free_vars
-from kernelgen.graph._library import Library
+from kernelgen.graph._build.build import build
+from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
+from kernelgen.graph._ir.function import Function, IRModule, bind_params_by_name, free_vars
+from kernelgen.graph._ir.operators import tensor_operators
+from kernelgen.graph._ir.parameters import load_param_dict, save_param_dict
+from kernelgen.graph._ir.types import Any, FuncType, TensorType, TupleType
 from kernelgen.graph._onnx import from_onnx
-from kernelgen.graph._operators import tensor_operators
-from kernelgen.graph._parameters import load_param_dict, save_param_dict
-from kernelgen.graph._types import Any, FuncType, TensorType, TupleType
+from kernelgen.graph._passes.context import PassContext
+from kernelgen.graph._run.executor import GraphModule, create
+from kernelgen.graph._run.library import Library
 from kernelgen.graph.offload import partition_for
 
 __all__ = [

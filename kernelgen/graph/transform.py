@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kernelgen._dtype import parse_dtype
-from kernelgen._origin import user_origin
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.origin import user_origin
 from kernelgen.errors import ArgumentError
-from kernelgen.graph._context import PassContext
-from kernelgen.graph._expr import Expr
-from kernelgen.graph._folding import fold_constants
-from kernelgen.graph._function import Function, IRModule, as_function
-from kernelgen.graph._precision import to_mixed_precision
-from kernelgen.graph._scales import fold_scales
-from kernelgen.graph._simplify import drop_dead_code, share_common_code
+from kernelgen.graph._ir.expr import Expr
+from kernelgen.graph._ir.function import Function, IRModule, as_function
+from kernelgen.graph._passes.context import PassContext
+from kernelgen.graph._passes.folding import fold_constants
+from kernelgen.graph._passes.precision import to_mixed_precision
+from kernelgen.graph._passes.scales import fold_scales
+from kernelgen.graph._passes.simplify import drop_dead_code, share_common_code
 
 __all__ = [
     "DeadCodeElimination",

@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernelgen import te
-from kernelgen._arith.poly import is_invariant
-from kernelgen._arith.simplify import simplify
-from kernelgen._ir import make
-from kernelgen._ir.program import Check
-from kernelgen._ir.walk import postorder, variables
-from kernelgen._origin import user_origin
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.constants import MOST_LITERALS, constant, require_plain
-from kernelgen._tensor.expression import ExprLike, PrimExpr, whole_operation
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import Whole, uses_an_axis
+from kernelgen._core.arith.poly import is_invariant
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.ir import make
+from kernelgen._core.ir.program import Check
+from kernelgen._core.ir.walk import postorder, variables
+from kernelgen._core.origin import user_origin
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, whole_operation
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import Whole, uses_an_axis
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, tidy

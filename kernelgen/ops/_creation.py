@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, FLOAT64, INT64
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import FLOAT32, FLOAT64, INT64
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import asarray, is_scalar

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._dtype import BOOL, FLOAT32, DType, Number
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.expression import PrimExpr, node_of, operand
-from kernelgen._tensor.gradients import differentiated_as
-from kernelgen._tensor.scalars import Element, HostScalar, unwrapped
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import UsuallyTensor, Whole, uses_an_axis
+from kernelgen._core.dtype import BOOL, FLOAT32, DType, Number
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.expression import PrimExpr, node_of, operand
+from kernelgen._language.tensor.gradients import differentiated_as
+from kernelgen._language.tensor.scalars import Element, HostScalar, unwrapped
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import UsuallyTensor, Whole, uses_an_axis
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._tensor.expression import PrimExpr, value_type
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import Whole, selects_many
+from kernelgen._language.tensor.expression import PrimExpr, value_type
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import Whole, selects_many
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._shapes import ravel

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _math
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._target.target import Target
-from kernelgen._tensor.builder import IRBuilder
+from kernelgen._core.target.target import Target
+from kernelgen._language.tensor.builder import IRBuilder
 from kernelgen.ops._sizes import Shape, Size, ceildiv, product, tidy, unflatten, wide
 
 _THREADS = 128

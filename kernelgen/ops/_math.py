@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, DType, parse_dtype
-from kernelgen._ir.expr import Fault
-from kernelgen._origin import user_origin
-from kernelgen._tensor import context
-from kernelgen._tensor.expression import PrimExpr, named, node_of
-from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
-from kernelgen._tensor.whole import UsuallyTensor, Whole
+from kernelgen._core.dtype import FLOAT32, DType, parse_dtype
+from kernelgen._core.ir.expr import Fault
+from kernelgen._core.origin import user_origin
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.expression import PrimExpr, named, node_of
+from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
+from kernelgen._language.tensor.whole import UsuallyTensor, Whole
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._elementwise import asarray, elementwise, in_floats, unified

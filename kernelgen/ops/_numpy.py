@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.expression import ExprLike, PrimExpr
-from kernelgen._tensor.scalars import HostScalar
-from kernelgen._tensor.whole import Whole
+from kernelgen._core import hooks
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr
+from kernelgen._language.tensor.scalars import HostScalar
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _numpy_formulas as formulas
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
@@ -71,7 +71,7 @@ def _changes_nothing(name: str, key: str, value: object) -> bool:
 
 
 def _counterpart(call: Call, name: str | None, options: Mapping[str, Any]) -> Any:
-    ops = importlib.import_module("kernelgen.ops")
+    ops = hooks.operators()
     if name in formulas.WITH_OPTIONS and not formulas.WITH_OPTIONS[name][0].isdisjoint(options):
         return formulas.WITH_OPTIONS[name][1]
     if name in formulas.FUNCTIONS:

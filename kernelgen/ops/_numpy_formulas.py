@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _creation, _joining, _reductions, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed

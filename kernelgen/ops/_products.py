@@ -10,9 +10,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te
-from kernelgen._dtype import DType
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.whole import UsuallyTensor
+from kernelgen._core.dtype import DType
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.ops import _math, _reductions
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed

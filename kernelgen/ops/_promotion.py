@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.expression import PrimExpr
-from kernelgen._tensor.scalars import Element, HostScalar, unwrapped
-from kernelgen._tensor.whole import Whole
+from kernelgen._core.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.scalars import Element, HostScalar, unwrapped
+from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._sizes import tidy

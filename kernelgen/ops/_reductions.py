@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._dtype import INT64, DType
-from kernelgen._tensor import context
-from kernelgen._tensor.expression import value_type
-from kernelgen._tensor.gradients import differentiated_as, held_constant
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import INT64, DType
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.expression import value_type
+from kernelgen._language.tensor.gradients import differentiated_as, held_constant
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
 from kernelgen.ops._elementwise import converted

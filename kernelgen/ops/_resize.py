@@ -9,8 +9,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from kernelgen import te
-from kernelgen._dtype import DType
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import DType
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call, listed
 from kernelgen.ops._sizes import Size, ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._dtype import DType
-from kernelgen._tensor.gradients import Rule, differentiated_as, with_rule
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import DType
+from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted, where

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te, tir
-from kernelgen._dtype import FLOAT64, INT32, INT64, DType
-from kernelgen._ir.expr import Fault
-from kernelgen._tensor import context
-from kernelgen._tensor.expression import PrimExpr, value_type
-from kernelgen._tensor.gradients import Rule, held_constant, with_rule
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType
+from kernelgen._core.ir.expr import Fault
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.expression import PrimExpr, value_type
+from kernelgen._language.tensor.gradients import Rule, held_constant, with_rule
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._creation import zeros_like

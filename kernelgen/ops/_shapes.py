@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernelgen._ir import make
-from kernelgen._tensor import context
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.ir import make
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops._call import Axes, Call, listed
 from kernelgen.ops._sizes import (
     Shape,

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._arith.facts import Facts
-from kernelgen._arith.poly import Poly
-from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import INT64
-from kernelgen._ir import make
-from kernelgen._ir.expr import Expr, int_value
-from kernelgen._tensor import context
-from kernelgen._tensor.expression import PrimExpr, index_of, node_of, value_of
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.poly import Poly
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.dtype import INT64
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr, int_value
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
+from kernelgen._language.tensor.tensor import Tensor
 
 # An int or a PrimExpr.
 Size = Any

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._dtype import DType, parse_dtype
-from kernelgen._tensor.builder import IRBuilder
-from kernelgen._tensor.expression import value_type
-from kernelgen._tensor.gradients import differentiated_as
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import DType, parse_dtype
+from kernelgen._language.tensor.builder import IRBuilder
+from kernelgen._language.tensor.expression import value_type
+from kernelgen._language.tensor.gradients import differentiated_as
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
-from kernelgen._tensor import context, promote
-from kernelgen._tensor.expression import PrimExpr, node_of
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tensor.type_names import parse_numpy_dtype
+from kernelgen._core.dtype import FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
+from kernelgen._language.tensor import context, promote
+from kernelgen._language.tensor.expression import PrimExpr, node_of
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.type_names import parse_numpy_dtype
 
 
 def type_of(value: Any) -> DType:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16, FLOAT16, DType
-from kernelgen._origin import user_frame
-from kernelgen._tensor import context
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import BFLOAT16, FLOAT16, DType
+from kernelgen._core.origin import user_frame
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._sizes import same, shape_of

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._dtype import FLOAT32, INT64, UINT32, DType
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import FLOAT32, INT64, UINT32, DType
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import is_scalar

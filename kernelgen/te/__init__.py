@@ -1,11 +1,11 @@
 """Tensor expressions: say what to compute, then schedule how."""
 
-from kernelgen._schedule.schedule import Schedule, create_schedule
-from kernelgen._schedule.stage import Stage
-from kernelgen._tensor.axis import reduce_axis, thread_axis
-from kernelgen._tensor.declare import compute, placeholder, size_var, tag_scope, var
-from kernelgen._tensor.extern import ExternOp, decl_tensor_intrin, extern
-from kernelgen._tensor.functions import (
+from kernelgen._language.schedule.schedule import Schedule, create_schedule
+from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.tensor.axis import reduce_axis, thread_axis
+from kernelgen._language.tensor.declare import compute, placeholder, size_var, tag_scope, var
+from kernelgen._language.tensor.extern import ExternOp, decl_tensor_intrin, extern
+from kernelgen._language.tensor.functions import (
     abs,
     acos,
     acosh,
@@ -63,10 +63,10 @@ from kernelgen._tensor.functions import (
     truncdiv,
     truncmod,
 )
-from kernelgen._tensor.gradients import custom_gradient, gradient, stop_gradient
-from kernelgen._tensor.reducers import comm_reducer, max, min, sum
-from kernelgen._tensor.scan import ScanOp, scan
-from kernelgen._tensor.tensor import ComputeOp, PlaceholderOp, Tensor
+from kernelgen._language.tensor.gradients import custom_gradient, gradient, stop_gradient
+from kernelgen._language.tensor.reducers import comm_reducer, max, min, sum
+from kernelgen._language.tensor.scan import ScanOp, scan
+from kernelgen._language.tensor.tensor import ComputeOp, PlaceholderOp, Tensor
 from kernelgen.te import schedule
 
 __all__ = [

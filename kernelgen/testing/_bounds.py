@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._dtype import BFLOAT16, FLOAT32, DType
-from kernelgen._ir.operations import COMPARISONS, LIBRARY_FUNCTIONS, MEANINGS
+from kernelgen._core.dtype import BFLOAT16, FLOAT32, DType
+from kernelgen._core.ir.operations import COMPARISONS, LIBRARY_FUNCTIONS, MEANINGS
 
 Array = np.ndarray[Any, Any]
 

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kernelgen._ir.expr import Buffer, Const, Expr, Load, Op, Var, is_op
-from kernelgen._ir.printer import format_expr
-from kernelgen._ir.walk import postorder
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var, is_op
+from kernelgen._core.ir.printer import format_expr
+from kernelgen._core.ir.walk import postorder
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds

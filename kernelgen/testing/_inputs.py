@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kernelgen._dtype import DType, Number
-from kernelgen._ir.expr import Buffer, Expr, Load, Var
-from kernelgen._ir.walk import postorder, variables
+from kernelgen._core.dtype import DType, Number
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
+from kernelgen._core.ir.walk import postorder, variables
 from kernelgen.testing._bounds import Array
 from kernelgen.testing._reference import Graph, Sized
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelgen._dtype import Number
-from kernelgen._ir.expr import Buffer, Expr, Var, is_op
-from kernelgen._ir.printer import format_expr
-from kernelgen._ir.stmt import Combiner
-from kernelgen._ir.walk import loads, postorder
-from kernelgen._tensor.definition import Definition, Reduction
-from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
+from kernelgen._core.dtype import Number
+from kernelgen._core.ir.expr import Buffer, Expr, Var, is_op
+from kernelgen._core.ir.printer import format_expr
+from kernelgen._core.ir.stmt import Combiner
+from kernelgen._core.ir.walk import loads, postorder
+from kernelgen._language.tensor.definition import Definition, Reduction
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kernelgen._runtime.device import Device, device
-from kernelgen._target.target import Target, TargetLike
+from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._runtime.devices.device import Device, device
 from kernelgen.runtime import enabled
 
 Test = TypeVar("Test", bound=Callable[..., Any])

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from kernelgen import nd
-from kernelgen._build import Lowered, build
-from kernelgen._dtype import DType, Number
-from kernelgen._ir.expr import Buffer, Var
-from kernelgen._runtime.device import Device
-from kernelgen._runtime.device import device as find_device
-from kernelgen._runtime.module import Module
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import TargetLike
-from kernelgen._tensor.expression import node_of
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._compiler.build import Lowered, build
+from kernelgen._core.dtype import DType, Number
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.target.target import TargetLike
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.expression import node_of
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.device import device as find_device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, DefinitionError, KernelgenWarning
 from kernelgen.testing import _inputs

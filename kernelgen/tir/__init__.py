@@ -1,10 +1,10 @@
 """Scalar and vector expressions."""
 
-from kernelgen._tensor.axis import IterVar
-from kernelgen._tensor.calls import call_extern, call_intrin, call_packed
-from kernelgen._tensor.calls import call_extern as call_pure_extern
-from kernelgen._tensor.expression import PrimExpr
-from kernelgen._tensor.functions import (
+from kernelgen._language.tensor.axis import IterVar
+from kernelgen._language.tensor.calls import call_extern, call_intrin, call_packed
+from kernelgen._language.tensor.calls import call_extern as call_pure_extern
+from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.functions import (
     abs,
     acos,
     acosh,
@@ -63,9 +63,9 @@ from kernelgen._tensor.functions import (
     truncdiv,
     truncmod,
 )
-from kernelgen._tensor.nodes import Broadcast, Cast, FloatImm, IntImm, Not, Ramp, Select, Var
-from kernelgen._tensor.pointers import Buffer, decl_buffer
-from kernelgen._tensor.reducers import comm_reducer, max, min, sum
+from kernelgen._language.tensor.nodes import Broadcast, Cast, FloatImm, IntImm, Not, Ramp, Select, Var
+from kernelgen._language.tensor.pointers import Buffer, decl_buffer
+from kernelgen._language.tensor.reducers import comm_reducer, max, min, sum
 from kernelgen.tir import ir_builder
 
 __all__ = [

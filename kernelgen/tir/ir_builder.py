@@ -1,5 +1,5 @@
 """Writing a kernel as statements, for `te.extern`."""
 
-from kernelgen._tensor.builder import IRBuilder, create
+from kernelgen._language.tensor.builder import IRBuilder, create
 
 __all__ = ["IRBuilder", "create"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from kernelgen._extras import install_command
+from kernelgen._core.extras import install_command
 from kernelgen._jit.function import Jitted
 from kernelgen.errors import ArgumentError
 

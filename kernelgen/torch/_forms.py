@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelgen._dtype import INT32, INT64
-from kernelgen._interop.libraries import PYTORCH, library_of, refuse_tangent
-from kernelgen._interop.views import element_type
+from kernelgen._core.dtype import INT32, INT64
 from kernelgen._jit.signature import (
     Array,
     Fixed,
@@ -25,6 +23,8 @@ from kernelgen._jit.signature import (
     watch_group,
 )
 from kernelgen._jit.state import on_host
+from kernelgen._runtime.interop.libraries import PYTORCH, library_of, refuse_tangent
+from kernelgen._runtime.interop.views import element_type
 from kernelgen.errors import ArgumentError
 
 

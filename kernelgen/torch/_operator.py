@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from kernelgen._core.locks import reentrant_lock
 from kernelgen._jit.function import Jitted
 from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import Array, leaves
 from kernelgen._jit.tracing import assemble
-from kernelgen._locks import reentrant_lock
-from kernelgen._runtime.device import Device
-from kernelgen._tensor.stored import fingerprint
+from kernelgen._language.tensor.stored import fingerprint
+from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError
 from kernelgen.torch._forms import flatten_argument, flatten_result, passed_as, restore_argument, with_scalars
 from kernelgen.torch._passes import Backward, Mask, Pass, Saving, distinct

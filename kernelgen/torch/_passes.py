@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from kernelgen import ops, te
-from kernelgen._ir.expr import Buffer, int_value
+from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._jit.function import Jitted
 from kernelgen._jit.signature import Array, Scalar, Size
 from kernelgen._jit.tracing import Traced
-from kernelgen._runtime.device import Device
-from kernelgen._tensor.expression import value_type
-from kernelgen._tensor.scan import ScanOp
-from kernelgen._tensor.tensor import ComputeOp, Operation, Tensor, producers_first
+from kernelgen._language.tensor.expression import value_type
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, producers_first
+from kernelgen._runtime.devices.device import Device
 
 # From tensors and floats to tensors.
 Body = Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]

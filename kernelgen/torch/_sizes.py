@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Const, Expr, Op
-from kernelgen._ir.walk import postorder, variables
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.expr import Const, Expr, Op
+from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._jit.signature import Array, Size
 from kernelgen._jit.tracing import Traced
 

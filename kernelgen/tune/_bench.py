@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from kernelgen import nd
-from kernelgen._cached_build import CachedBuild
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.printer import format_expr
-from kernelgen._preparation import split_constant_work
-from kernelgen._runtime.cache import MemoryCache
-from kernelgen._runtime.device import Device, device
-from kernelgen._runtime.module import Module
-from kernelgen._runtime.timing import seconds_per_call
-from kernelgen._target.target import Target
-from kernelgen._tensor.tensor import Tensor
-from kernelgen._tuning.task import describe_device, short_digest
+from kernelgen._auto.logs.task import describe_device, short_digest
+from kernelgen._compiler.cached_build import CachedBuild
+from kernelgen._compiler.preparation import split_constant_work
+from kernelgen._core.cache import MemoryCache
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.printer import format_expr
+from kernelgen._core.target.target import Target
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device, device
+from kernelgen._runtime.devices.timing import seconds_per_call
 from kernelgen.errors import CompileError, ScheduleError
 from kernelgen.tune._oracle import Case, Oracle, WrongError
 from kernelgen.tune._recipe import Json, Recipe

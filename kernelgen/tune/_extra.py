@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from kernelgen._extras import install_command
+from kernelgen._core.extras import install_command
 from kernelgen.errors import KernelgenError
 
 

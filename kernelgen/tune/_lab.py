@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, Executor, wait
 from typing import Any
 
-from kernelgen._runtime.device import Device
-from kernelgen._target.target import Target
-from kernelgen._tuning.task import describe_device, stated_target
+from kernelgen._auto.logs.task import describe_device, stated_target
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError, DeviceError
 from kernelgen.tune._machine import Machine, perform
 from kernelgen.tune._recipe import Json

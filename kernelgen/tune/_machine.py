@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from kernelgen import _locks
-from kernelgen._runtime.cache import cache_folder
+from kernelgen._core import locks
+from kernelgen._core.cache import cache_folder
 from kernelgen.errors import DeviceError
 from kernelgen.tune._recipe import Json
 from kernelgen.tune._statistics import Rounds
@@ -51,7 +51,7 @@ class Machine:
     def __init__(self) -> None:
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._lock, self._is_closed = _locks.lock(), False
+        self._lock, self._is_closed = locks.lock(), False
 
     def perform(self, job: Json) -> Json:
         """The answer has an `outcome`: "ok", a cause of failure, "elsewhere" or "needs examples"."""

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernelgen._dtype import DType
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Buffer
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._core.dtype import DType
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.expr import Buffer
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _inputs
 from kernelgen.testing._bounds import Array, Bounds, carrier

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kernelgen._dtype import Number
-from kernelgen._ir.expr import Var
-from kernelgen._origin import automatic_calls
-from kernelgen._schedule.replay import replay, trace_to_json
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import Target
-from kernelgen._tensor.expression import PrimExpr
-from kernelgen._tensor.stored import definition_from_json, definition_to_json
-from kernelgen._tensor.tensor import PlaceholderOp, Tensor
-from kernelgen._tuning.task import outputs_of
+from kernelgen._auto.logs.task import outputs_of
+from kernelgen._core.dtype import Number
+from kernelgen._core.ir.expr import Var
+from kernelgen._core.origin import automatic_calls
+from kernelgen._core.target.target import Target
+from kernelgen._language.schedule.replay import replay, trace_to_json
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.stored import definition_from_json, definition_to_json
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor
 
 Json = dict[str, Any]
 

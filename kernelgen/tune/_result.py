@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._tuning.log import PathLike, Record
+from kernelgen._auto.logs.log import PathLike, Record
+from kernelgen._language.schedule.schedule import Schedule
 from kernelgen.errors import ArgumentError
 from kernelgen.tune._extra import need
 from kernelgen.tune._writer import append, opened

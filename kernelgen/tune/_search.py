@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelgen import _locks
-from kernelgen._tuning.log import Log, Record, standing_choices
-from kernelgen._tuning.task import Key, short_digest
+from kernelgen._auto.logs.log import Log, Record, standing_choices
+from kernelgen._auto.logs.task import Key, short_digest
+from kernelgen._core import locks
 from kernelgen.errors import DeviceError, KernelgenError, ScheduleError
 from kernelgen.tune import _statistics
 from kernelgen.tune._lab import Lab
@@ -35,7 +35,7 @@ class Search:
         self._key = Key(space.definition, space.shapes, str(lab.stated), lab.device)
         self.trials: list[Trial] = []
         self.is_over = self._has_begun = False
-        self._lock, self._has_reference = _locks.reentrant_lock(), True
+        self._lock, self._has_reference = locks.reentrant_lock(), True
         # The default or, if a template's fails, the first candidate that works. All speed-ups are relative to it.
         self.baseline: Candidate | None = None
         self.default_seconds = self._preparing_seconds = 0.0

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kernelgen import _locks
-from kernelgen._tuning.log import Log
+from kernelgen._auto.logs.log import Log
+from kernelgen._core import locks
 from kernelgen.errors import DeviceError, ScheduleError
 from kernelgen.tune._lab import Lab
 from kernelgen.tune._machine import machine_lock
@@ -35,7 +35,7 @@ class Budget:
 class Session:
     def __init__(self, searches: Sequence[Search], lab: Lab, budget: Budget, start: float) -> None:
         self._searches, self._lab, self._budget, self._start = searches, lab, budget, start
-        self._changed, self._error = threading.Condition(_locks.reentrant_lock()), list[BaseException]()
+        self._changed, self._error = threading.Condition(locks.reentrant_lock()), list[BaseException]()
         self._in_flight, self._spent_on = Counter[Search](), Counter[Search]()
         self._lost = self._fruitless = 0
         self.spent = 0

@@ -11,17 +11,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelgen._autoschedule.driver import schedule_automatically
-from kernelgen._dtype import Number
-from kernelgen._ir.expr import Var
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import Target
-from kernelgen._tensor.expression import PrimExpr
-from kernelgen._tensor.graph import host_variables
-from kernelgen._tensor.tensor import producers_first
-from kernelgen._tuning.log import Record
-from kernelgen._tuning.lookup import chosen_schedule
-from kernelgen._tuning.task import Task, describe_shapes, outputs_of, schedule_digest
+from kernelgen._auto.driver import schedule_automatically
+from kernelgen._auto.logs.log import Record
+from kernelgen._auto.logs.lookup import chosen_schedule
+from kernelgen._auto.logs.task import Task, describe_shapes, outputs_of, schedule_digest
+from kernelgen._core.dtype import Number
+from kernelgen._core.ir.expr import Var
+from kernelgen._core.target.target import Target
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.graph import host_variables
+from kernelgen._language.tensor.tensor import producers_first
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.tune._recipe import Json, is_computed, pack
 from kernelgen.tune._template import Template

@@ -9,14 +9,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from kernelgen._origin import user_origin
-from kernelgen._runtime.device import Device, device
-from kernelgen._schedule.schedule import Schedule
-from kernelgen._target.target import Target, TargetLike
-from kernelgen._tensor.stored import fingerprint
-from kernelgen._tuning.log import Log, PathLike, Record, standing_choices
-from kernelgen._tuning.lookup import applicable
-from kernelgen._tuning.task import describe_shapes, outputs_of, short_digest
+from kernelgen._auto.logs.log import Log, PathLike, Record, standing_choices
+from kernelgen._auto.logs.lookup import applicable
+from kernelgen._auto.logs.task import describe_shapes, outputs_of, short_digest
+from kernelgen._core.origin import user_origin
+from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.stored import fingerprint
+from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, KernelgenError, ScheduleError
 from kernelgen.tune._tree import Node, Value, Walk, following

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen._autoschedule.decisions import Decisions
+from kernelgen._auto.decisions import Decisions
 
 Value = int | str
 Knobs = dict[str, Value]

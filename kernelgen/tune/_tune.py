@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._auto.logs.log import PathLike, Record
+from kernelgen._auto.logs.task import Task, describe_device
+from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._jit.function import Jitted, jit
-from kernelgen._runtime.device import Device, device
-from kernelgen._target.target import Target, TargetLike
-from kernelgen._tuning.log import PathLike, Record
-from kernelgen._tuning.task import Task, describe_device
+from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
 from kernelgen.tune._extra import need
@@ -177,7 +177,7 @@ def _is_model(subject: object) -> bool:
 
 
 def _model(model: Any, target: Any, params: Mapping[str, Any] | None, sizes: Mapping[Any, int] | None) -> Subject:
-    from kernelgen.graph._tasks import tasks_of
+    from kernelgen.graph._build.tasks import tasks_of
 
     resolved = resolve_target(target)
 

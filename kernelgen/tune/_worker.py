@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from kernelgen._origin import automatic_calls
+from kernelgen._core.origin import automatic_calls
 from kernelgen.errors import CompileError, DefinitionError, ScheduleError, SimulationError
 
 # The user's main module is never imported, as it would be by `multiprocessing`.

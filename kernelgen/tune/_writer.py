@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from kernelgen._tuning.log import Log, PathLike, Record, encoding_of
+from kernelgen._auto.logs.log import Log, PathLike, Record, encoding_of
 from kernelgen.errors import ArgumentError
 
 

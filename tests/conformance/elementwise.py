@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kernelgen import te
-from kernelgen._ir.walk import postorder
+from kernelgen._core.ir.walk import postorder
 from tests.conformance.harness import FLOATS, Built, batches, differences, held, like, most_arrays, spread
 
 LANES = 8

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kernelgen._schedule.trace import PRIMITIVES
+from kernelgen._language.schedule.trace import PRIMITIVES
 from tests.docs.pages import PAGES, ROOT, rewrite_outputs, snippets_in, stale_outputs
 
 

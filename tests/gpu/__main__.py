@@ -63,8 +63,8 @@ def environment_in(work, is_double):
     settings = {"TMPDIR": str(work), "KERNELGEN_CACHE_DIR": str(work / "cache"), "PYTHONUNBUFFERED": "1"}
     settings["PYTHONDONTWRITEBYTECODE"] = ""
     if is_double:
-        from tests.cuda_double.build import build_driver
-        from tests.fibers.build import environment
+        from tests.backends.cuda_double.build import build_driver
+        from tests.backends.fibers.build import environment
 
         build_driver(work)
         settings |= environment(work, "cuda_double")

@@ -20,7 +20,7 @@ fi
 mkdir "$work/kit" "$work/kit/bin" "$work/kit/lib" "$work/debian"
 
 site=$work/kit/site
-"$(dirname "$0")/../cuda_double/install_pycuda.sh" "$work/builder/bin/python" --no-compile --target "$site" \
+"$(dirname "$0")/../backends/cuda_double/install_pycuda.sh" "$work/builder/bin/python" --no-compile --target "$site" \
     'pyopencl>=2025.1' 'vulkan>=1.3.275,<2' 'threadpoolctl>=3.5'
 # The machine keeps the NumPy that its PyTorch was made for. What is built against one NumPy 2 runs on every other.
 rm -rf "$site"/numpy* "$site/bin"

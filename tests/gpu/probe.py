@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import kernelgen as kg
-from kernelgen._runtime.timing import cache_bytes
+from kernelgen._runtime.devices.timing import cache_bytes
 
 
 def describe(kind):

@@ -13,10 +13,10 @@ from unittest import mock
 
 import numpy as np
 
-from kernelgen._interop.cuda import LEGACY_STREAM
-from kernelgen._interop.libraries import _library_of_class
-from tests.cuda_double.attach import attach
-from tests.cuda_double.streams import NON_BLOCKING, Graph
+from kernelgen._runtime.interop.cuda import LEGACY_STREAM
+from kernelgen._runtime.interop.libraries import _library_of_class
+from tests.backends.cuda_double.attach import attach
+from tests.backends.cuda_double.streams import NON_BLOCKING, Graph
 
 ARENA_BYTES, ALIGNMENT = 2**21, 512
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kernelgen as kg
 from tests.gpu import stand_ins
 from tests.gpu.libraries import CuPy, Torch
-from tests.interop.programs import GRID, increment, pick
+from tests.runtime.interop.programs import GRID, increment, pick
 
 pytestmark = pytest.mark.needs("cuda")
 

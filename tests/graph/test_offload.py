@@ -6,7 +6,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import nn, offload
-from tests.export.c_caller import Library, Refused
+from tests.compiler.export.c_caller import Library, Refused
 from tests.graph.networks import assert_close, conv, normal, residual, run
 
 

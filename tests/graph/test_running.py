@@ -5,7 +5,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import graph, te
-from kernelgen.graph import _compiling
+from kernelgen.graph._build import compiling
 from tests.graph.networks import assert_close, built, embedder, encoder, normal, residual, run
 
 
@@ -124,9 +124,9 @@ def test_timing_and_the_profile(module):
 
 
 def test_helpers_generate_the_kernels_and_progress_is_shown(monkeypatch, capfd):
-    monkeypatch.setattr(_compiling, "_LEAST_TASKS_FOR_HELPERS", 2)
-    monkeypatch.setattr(_compiling, "_cores", lambda: 2)
-    monkeypatch.setattr("kernelgen._cached_build._generate", None)
+    monkeypatch.setattr(compiling, "_LEAST_TASKS_FOR_HELPERS", 2)
+    monkeypatch.setattr(compiling, "_cores", lambda: 2)
+    monkeypatch.setattr("kernelgen._compiler.cached_build._generate", None)
     x = graph.var("x", shape=(3,))
     lib = graph.build(graph.Tuple([x * 17, x - 19]), "c", progress=True)
     assert [each.tolist() for each in run(lib, "c", x=[0, 1, 2])] == [[0, 17, 34], [-19, -18, -17]]

@@ -9,8 +9,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import graph
-from tests.export.c_caller import Library, Refused, describe
-from tests.export.conftest import opencl_loader  # noqa: F401
+from tests.compiler.export.c_caller import Library, Refused, describe
+from tests.compiler.export.conftest import opencl_loader  # noqa: F401
 from tests.graph.networks import assert_close, built, conv, longer, normal, residual, run
 from tests.runtime.programs import run_python
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import kernelgen as kg
-from kernelgen import _cached_build, te
+from kernelgen import te
+from kernelgen._compiler import cached_build
 from tests.jit.helpers import mapped, may_be_serial, random
 
 pytestmark = may_be_serial
@@ -18,12 +19,12 @@ PROGRAM = """
 import sys
 import numpy as np
 import kernelgen as kg
-from kernelgen import _cached_build
+from kernelgen._compiler import cached_build
 from kernelgen.backends.cpu.compiler import Compiler
 from tests.jit.helpers import mapped, random
 
 if sys.argv[2] == "warm":
-    _cached_build._lower = _cached_build._generate = Compiler.shared_library = None
+    cached_build._lower = cached_build._generate = Compiler.shared_library = None
 jitted, x = kg.jit(lambda x: mapped(abs, x)), kg.nd.array(-random(5, 7), sys.argv[1])
 for result in (jitted(x), jitted(x, out=x)):
     np.testing.assert_allclose(result.numpy(), random(5, 7))
@@ -33,10 +34,10 @@ for result in (jitted(x), jitted(x, out=x)):
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """The programs that source has been generated for, with a cache that starts empty."""
-    made, generate = [], _cached_build._generate
+    made, generate = [], cached_build._generate
     monkeypatch.setenv("KERNELGEN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        _cached_build, "_generate", lambda program, *rest: made.append(program) or generate(program, *rest)
+        cached_build, "_generate", lambda program, *rest: made.append(program) or generate(program, *rest)
     )
     return made
 
@@ -72,7 +73,7 @@ def test_the_key_holds_all_that_the_source_depends_on(builds, monkeypatch):
     first = sources()
     assert len(set(first)) == len(builds) == 5
     assert sources() == first and len(builds) == 5
-    monkeypatch.setattr(_cached_build, "_own_digest", lambda: "another version")
+    monkeypatch.setattr(cached_build, "_own_digest", lambda: "another version")
     assert sources() == first and len(builds) == 10
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kernelgen as kg
 from kernelgen import te
 from kernelgen._jit import in_place
-from kernelgen._runtime.module import Module
+from kernelgen._runtime.calls.module import Module
 from kernelgen.backends import resolve_target
 from tests.jit.helpers import mapped, may_be_serial, numpy_softmax, random, softmax
 
@@ -215,7 +215,7 @@ def test_what_is_proved_safe_has_no_race_and_the_same_answer():
             verdicts.append(in_place.is_safe(program, 0, 1))
             if verdicts[-1]:
                 apart, merged = (
-                    Module([kg._build._generate(in_place.merge(program, pairs), target, True)], target)
+                    Module([kg._compiler.build._generate(in_place.merge(program, pairs), target, True)], target)
                     for pairs in ([], [(0, 1)])
                 )
                 x, y = kg.nd.array(values, "sim"), kg.nd.array(values, "sim")

@@ -349,9 +349,9 @@ FORK = """
 import os, sys, threading
 import numpy as np
 import kernelgen as kg
-from kernelgen import _cached_build
+from kernelgen._compiler import cached_build
 
-parent, inside, forked, lower = os.getpid(), threading.Event(), threading.Event(), _cached_build._lower
+parent, inside, forked, lower = os.getpid(), threading.Event(), threading.Event(), cached_build._lower
 
 def wait():
     if os.getpid() == parent:
@@ -363,7 +363,7 @@ def function(x):
     return x + 1
 
 sys.wait = wait if sys.argv[1] == "import" else lambda: None
-_cached_build._lower = lambda *args: wait() or lower(*args)
+cached_build._lower = lambda *args: wait() or lower(*args)
 jitted = kg.jit(function, "sim")
 (thread := threading.Thread(target=jitted, args=[np.ones(3)])).start()
 inside.wait()

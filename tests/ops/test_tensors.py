@@ -8,7 +8,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import ops, te
 from kernelgen.ops import nn
-from tests.errors.messages import refused
+from tests.language.errors.messages import refused
 from tests.ops.checking import Batch, normal
 
 n, m = te.var("n"), te.var("m")

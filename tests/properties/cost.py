@@ -3,10 +3,10 @@
 import collections
 import math
 
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.program import Repeat
-from kernelgen._ir.stmt import For, While
-from kernelgen._ir.walk import variables
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.program import Repeat
+from kernelgen._core.ir.stmt import For, While
+from kernelgen._core.ir.walk import variables
 
 _RAGGED_EXTENT = 8
 # The simulator takes about as long over this many threads as over one.

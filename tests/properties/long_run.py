@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from tests.cuda_double.build import build_driver
-from tests.fibers.build import environment
+from tests.backends.cuda_double.build import build_driver
+from tests.backends.fibers.build import environment
 from tests.properties.cases import CRASHED, FAILURES, LACKING, REFUSED, RIGHT, TOO_LONG, Result, run_case
 from tests.properties.choices import Choices, shrink
 

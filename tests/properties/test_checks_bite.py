@@ -8,8 +8,8 @@ from kernelgen import te
 from tests.properties.fuzz import fuzz
 
 SWITCHES = {
-    "tail guards": ("kernelgen._schedule.relations.tail_guards", lambda *_: {}),
-    "barriers": ("kernelgen._lower.kernel.place_barriers", lambda kernel, *_: kernel),
+    "tail guards": ("kernelgen._language.schedule.relations.tail_guards", lambda *_: {}),
+    "barriers": ("kernelgen._compiler.lower.kernel.place_barriers", lambda kernel, *_: kernel),
 }
 
 

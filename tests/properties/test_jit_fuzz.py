@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from kernelgen._tensor import context
+from kernelgen._language.tensor import context
 from tests.properties.jit_run import REFUSED, RIGHT, WRONG, check, run_one
 from tests.properties.numpy_programs import PAIRS, write
 

@@ -1,12 +1,12 @@
 """Modules made without the compiler, to test the runtime's side of their contract alone."""
 
-from kernelgen._dtype import FLOAT32, INDEX, INT32, INT64
-from kernelgen._ir.artifact import Artifact, Variant
-from kernelgen._ir.expr import Buffer, Var
-from kernelgen._ir.make import ONE, TRUE, ZERO, cast
-from kernelgen._ir.program import Binding, Kernel, LaunchAxis, Program, SizeRule
-from kernelgen._origin import Origin
-from kernelgen._runtime.module import Module
+from kernelgen._core.dtype import FLOAT32, INDEX, INT32, INT64
+from kernelgen._core.ir.artifact import Artifact, Variant
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.make import ONE, TRUE, ZERO, cast
+from kernelgen._core.ir.program import Binding, Kernel, LaunchAxis, Program, SizeRule
+from kernelgen._core.origin import Origin
+from kernelgen._runtime.calls.module import Module
 from kernelgen.backends import resolve_target
 
 ORIGIN = Origin("handmade.py", 1, "B")

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import kernelgen as kg
-from kernelgen._runtime import cache
-from kernelgen._runtime.cache import DiskEntry
+from kernelgen._core import cache
+from kernelgen._core.cache import DiskEntry
 from kernelgen.backends import backend_for
 from kernelgen.backends.cuda import compiler
 from kernelgen.backends.opencl import device as opencl

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import kernelgen as kg
 from kernelgen import te
-from kernelgen._runtime import timing
+from kernelgen._runtime.devices import timing
 from tests.runtime.programs import add_and_reverse, build, check_add_and_reverse
 
 
@@ -168,7 +168,7 @@ def test_time_evaluator_runs_the_function(add, device, ones):
 
 def test_timing_leaves_out_the_first_call_and_fills_the_least_time(monkeypatch):
     costs = []
-    monkeypatch.setattr("kernelgen._runtime.backend.perf_counter", lambda: sum(costs))
+    monkeypatch.setattr("kernelgen._runtime.devices.backend.perf_counter", lambda: sum(costs))
     measure = timing.evaluator(lambda: costs.append(0.25 if costs else 64), kg.cpu(), 1, 2, min_repeat_ms=10_000)
     result = measure()
     assert (result.results, result.mean, result.min, result.std) == ((0.25, 0.25), 0.25, 0.25, 0)

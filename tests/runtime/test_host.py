@@ -12,10 +12,10 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
-from kernelgen._ir.artifact import Artifact, Variant
-from kernelgen._ir.program import Binding, Kernel
-from kernelgen._runtime.module import Module
-from kernelgen._target import processors
+from kernelgen._core.ir.artifact import Artifact, Variant
+from kernelgen._core.ir.program import Binding, Kernel
+from kernelgen._core.target import processors
+from kernelgen._runtime.calls.module import Module
 from kernelgen.backends.cpu import features
 from kernelgen.backends.cpu.compiler import compile_for_host
 from kernelgen.backends.cpu.flags import processor_flags

@@ -48,7 +48,7 @@ def test_tiles_are_larger_than_every_stack(tmp_path):
     script = """
         import functools, pathlib, sys, threading
         from concurrent.futures import ThreadPoolExecutor
-        from tests.export.c_caller import Library
+        from tests.compiler.export.c_caller import Library
         from tests.runtime.test_host_threads import *
 
         exported = Library(reverse_rows(), pathlib.Path(sys.argv[1]))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import kernelgen as kg
-from kernelgen._dtype import FLOAT16, FLOAT32, INDEX, INT32, INT64
-from kernelgen._ir.expr import Buffer, Var
-from kernelgen._ir.make import cast, index, op
-from kernelgen._ir.program import Check, FaultFlags, ScalarPack
-from kernelgen._runtime import executor, function
+from kernelgen._core.dtype import FLOAT16, FLOAT32, INDEX, INT32, INT64
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.make import cast, index, op
+from kernelgen._core.ir.program import Check, FaultFlags, ScalarPack
+from kernelgen._runtime.calls import executor, function
 from tests.runtime.handmade import A, B, kernel, module, size, variant
 
 pytestmark = pytest.mark.parametrize("kind", ["opencl", pytest.param("cuda", marks=pytest.mark.needs("cuda"))])

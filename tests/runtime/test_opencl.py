@@ -8,8 +8,8 @@ import pytest
 import kernelgen as kg
 from kernelgen import te
 from kernelgen.testing import verify
+from tests.compiler.export.conftest import opencl_loader  # noqa: F401
 from tests.conformance.harness import bind, check, like, sample
-from tests.export.conftest import opencl_loader  # noqa: F401
 from tests.runtime.programs import add_and_reverse, run_python
 from tests.runtime.test_host_threads import reverse_rows
 
@@ -66,7 +66,7 @@ ON_SMALL_STACKS = """
     if resource.getrlimit(resource.RLIMIT_STACK)[0] != 512 << 10:
         resource.setrlimit(resource.RLIMIT_STACK, (512 << 10, 512 << 10))
         os.execv(sys.executable, sys.orig_argv)
-    from tests.export.c_caller import as_argument
+    from tests.compiler.export.c_caller import as_argument
     from tests.runtime.test_host_threads import *
 
     path, caller, is_started = sys.argv[1:]
@@ -113,7 +113,7 @@ def test_verify_admits_zero_for_a_subnormal_only_where_the_device_flushes(monkey
 
 
 def test_work_is_timed_by_the_devices_own_clock(monkeypatch):
-    monkeypatch.delattr("kernelgen._runtime.backend.perf_counter")
+    monkeypatch.delattr("kernelgen._runtime.devices.backend.perf_counter")
     arrays = [kg.nd.array(np.ones(1000, "float32"), "opencl") for _ in range(2)]
     # No device copies 4 kB in a nanosecond, which is what events without times would give.
     assert add_and_reverse("opencl").time_evaluator("f", kg.opencl(), number=1)(*arrays).min > 1e-9

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import kernelgen as kg
-from kernelgen._dtype import FLOAT32, INDEX, INT32
-from kernelgen._ir.expr import Buffer, Var
-from kernelgen._ir.make import ONE, ZERO, cast, op
-from kernelgen._ir.program import HostCall, Launch, Repeat, ScalarPack
-from kernelgen._runtime import plan, registry
+from kernelgen._core.dtype import FLOAT32, INDEX, INT32
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.make import ONE, ZERO, cast, op
+from kernelgen._core.ir.program import HostCall, Launch, Repeat, ScalarPack
+from kernelgen._runtime.calls import plan, registry
 from tests.runtime.handmade import ORIGIN, A, B, kernel, module, size
 from tests.runtime.test_launch_contract import run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import kernelgen as kg
 from kernelgen import te, tir
-from kernelgen._tuning.task import short_digest
+from kernelgen._auto.logs.task import short_digest
 
 DOUBLE = "for (int i = 0; i < 64; ++i) y[i] = 2 * x[i];"
 # Bodies of a C function that should double 64 floats.

@@ -4,8 +4,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
-from kernelgen._autoschedule.decisions import Decisions
-from kernelgen._autoschedule.driver import schedule_automatically
+from kernelgen._auto.decisions import Decisions
+from kernelgen._auto.driver import schedule_automatically
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
-from kernelgen._tuning import lookup
-from kernelgen._tuning.log import Log
+from kernelgen._auto.logs import lookup
+from kernelgen._auto.logs.log import Log
 from kernelgen.errors import KernelgenWarning
 from kernelgen.tune._writer import append
 from tests.tune.helpers import Scripted, lines_of, tiled, tune

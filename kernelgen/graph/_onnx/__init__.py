@@ -6,9 +6,9 @@ import importlib.util
 from typing import Any
 
 from kernelgen import nd
-from kernelgen._extras import install_command
+from kernelgen._core.extras import install_command
 from kernelgen.errors import KernelgenError
-from kernelgen.graph._function import IRModule
+from kernelgen.graph._ir.function import IRModule
 
 
 class _MissingExtra(KernelgenError, ImportError):

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from kernelgen import _locks, graph
-from kernelgen._runtime.cache import MemoryCache
-from kernelgen._runtime.device import device as device_of
+from kernelgen import graph
+from kernelgen._core import locks
+from kernelgen._core.cache import MemoryCache
+from kernelgen._runtime.devices.device import device as device_of
 from kernelgen.errors import ArgumentError, DefinitionError, KernelgenError
 from kernelgen.graph._onnx.definitions import opsets_of
 from kernelgen.graph._onnx.inputs import InputTypes, declared_dtype
@@ -52,7 +53,7 @@ class BackendRep(base.BackendRep):
         # The inputs whose values a build has needed.
         self._fixed: frozenset[str] = frozenset()
         self._builds: MemoryCache[Any] = MemoryCache(_KEPT_BUILDS)
-        self._lock = _locks.lock()
+        self._lock = locks.lock()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position and by name, for a list or a dict of arrays."""

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelgen import graph, ops
-from kernelgen._arith.facts import Facts
-from kernelgen._arith.simplify import simplify
-from kernelgen._ir import make
-from kernelgen._ir.evaluate import evaluate
-from kernelgen._ir.expr import Expr
-from kernelgen._ir.program import Check
-from kernelgen._origin import user_origin
-from kernelgen._tensor.tensor import producers_first
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.ir import make
+from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.program import Check
+from kernelgen._core.origin import user_origin
+from kernelgen._language.tensor.tensor import producers_first
 from kernelgen.errors import DefinitionError
-from kernelgen.graph._lowering import leaves, lower_node
+from kernelgen.graph._build.tasks import usual_sizes
+from kernelgen.graph._ir.lowering import leaves, lower_node
+from kernelgen.graph._ir.operator import placeholders
+from kernelgen.graph._ir.walk import postorder
 from kernelgen.graph._onnx.values import Value
-from kernelgen.graph._operator import placeholders
-from kernelgen.graph._tasks import usual_sizes
-from kernelgen.graph._walk import postorder
 
 
 class Demands:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen import graph, ops
-from kernelgen._dtype import parse_dtype
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen.graph._onnx.rounding import note_rounding, with_narrow_factors
 from kernelgen.graph._onnx.symbolic import ARITHMETIC, Inexact, calculate, item_of
 from kernelgen.graph._onnx.values import Known, Value, expression_of

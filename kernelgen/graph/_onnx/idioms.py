@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kernelgen import ops
-from kernelgen.graph._expr import Call, Constant, Expr, call
-from kernelgen.graph._walk import rewrite
+from kernelgen.graph._ir.expr import Call, Constant, Expr, call
+from kernelgen.graph._ir.walk import rewrite
 from kernelgen.ops import add, divide, erf, exp, log, mean, multiply, nn, reciprocal, sqrt, subtract
 
 Found = dict[str, Any]

@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 
 from kernelgen import te
-from kernelgen._dtype import parse_dtype
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen.errors import DefinitionError, FormatError
 from kernelgen.graph._onnx.reading import dtype_of
 from kernelgen.graph._onnx.refusals import Unsupported

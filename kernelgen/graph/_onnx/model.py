@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelgen import graph
-from kernelgen._dtype import parse_dtype
+from kernelgen._core.dtype import parse_dtype
+from kernelgen.graph._ir.walk import substitute
 from kernelgen.graph._onnx.definitions import opsets_of
 from kernelgen.graph._onnx.folding import MOST_ELEMENTS
 from kernelgen.graph._onnx.idioms import restore_operators
@@ -17,7 +18,6 @@ from kernelgen.graph._onnx.reading import Array, Source
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.values import Known, Value, expression_of
 from kernelgen.graph._onnx.walk import REFUSED, Scope, Walk
-from kernelgen.graph._walk import substitute
 
 
 def required_inputs(source: Source) -> list[str]:

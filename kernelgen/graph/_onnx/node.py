@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kernelgen import graph, ops
-from kernelgen._ir import make
-from kernelgen._origin import user_origin
+from kernelgen._core.ir import make
+from kernelgen._core.origin import user_origin
 from kernelgen.errors import DefinitionError
-from kernelgen.graph._folding import fold_constants
 from kernelgen.graph._onnx.demands import Demands
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.symbolic import Ratio, Symbolic
 from kernelgen.graph._onnx.values import Known, Value
+from kernelgen.graph._passes.folding import fold_constants
 from kernelgen.ops._sizes import Size, index
 
 # Takes the node and then its inputs, and gives a value or a tuple of them.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from kernelgen import graph, ops
 from kernelgen.errors import FormatError
-from kernelgen.graph._layers import is_call
+from kernelgen.graph._ir.layers import is_call
 from kernelgen.graph._onnx.values import Value
-from kernelgen.graph._precision import PRODUCTS, summed_wide
+from kernelgen.graph._passes.precision import PRODUCTS, summed_wide
 
 # The 16-bit results that the innermost node has computed so far.
 _steps: contextvars.ContextVar[list[Value] | None] = contextvars.ContextVar("kernelgen_steps", default=None)

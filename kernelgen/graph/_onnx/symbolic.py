@@ -9,12 +9,12 @@ from fractions import Fraction
 from typing import Any
 
 from kernelgen import ops, te
-from kernelgen._arith.facts import Facts
-from kernelgen._arith.simplify import simplify
-from kernelgen._dtype import parse_dtype
-from kernelgen._ir import make
-from kernelgen._ir.expr import Expr, int_value
-from kernelgen._tensor.expression import PrimExpr, value_of
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr, int_value
+from kernelgen._language.tensor.expression import PrimExpr, value_of
 from kernelgen.ops._sizes import Size, exact_quotient, index
 
 # With a finer factor, such as 0.7, the model's own rounding to float32 could move a result across a whole number.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen import graph, ops
-from kernelgen._dtype import parse_dtype
-from kernelgen._ir.expr import Expr
-from kernelgen._tensor.expression import PrimExpr
+from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.ir.expr import Expr
+from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen.graph._onnx.reading import Array
 from kernelgen.graph._onnx.symbolic import Symbolic, item_of
 from kernelgen.ops._sizes import Shape, Size, index, tidy, wide

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from kernelgen._origin import attributed_to, user_origin
+from kernelgen._core.origin import attributed_to, user_origin
 from kernelgen.errors import DefinitionError, FormatError
 from kernelgen.graph._onnx import definitions
 from kernelgen.graph._onnx.definitions import Opsets, domain_of, opsets_of, subgraphs, title

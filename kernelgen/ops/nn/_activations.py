@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen import te
-from kernelgen._tensor.gradients import differentiated_as
-from kernelgen._tensor.whole import UsuallyTensor
+from kernelgen._language.tensor.gradients import differentiated_as
+from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import asarray, clip, elementwise, in_floats, is_scalar

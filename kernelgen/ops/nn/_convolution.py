@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te
-from kernelgen._tensor.expression import named
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import named
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops._call import Call
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._joining import padded

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from kernelgen import te
-from kernelgen._tensor.gradients import held_constant
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.gradients import held_constant
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
 from kernelgen.ops._elementwise import converted, elementwise

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, Call
 from kernelgen.ops._reductions import Reducing

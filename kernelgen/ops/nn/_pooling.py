@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._tensor.expression import named
-from kernelgen._tensor.gradients import differentiated_as
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import named
+from kernelgen._language.tensor.gradients import differentiated_as
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Call, listed
 from kernelgen.ops._joining import padded

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops._call import Call, listed
 from kernelgen.ops._sizes import Size, ceildiv, greatest, least, shape_of, tidy
 

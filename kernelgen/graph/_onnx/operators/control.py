@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from kernelgen import graph
-from kernelgen._arith.facts import negate
-from kernelgen._arith.simplify import simplify
-from kernelgen._ir import make
-from kernelgen._ir.printer import format_expr
+from kernelgen._core.arith.facts import negate
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.ir import make
+from kernelgen._core.ir.printer import format_expr
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._onnx.folding import F, along, scalar
 from kernelgen.graph._onnx.node import BIND, Node, converts, number

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelgen._dtype import parse_dtype
+from kernelgen._core.dtype import parse_dtype
 from kernelgen.graph._onnx.folding import F, along, cast
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.operators.windows import convolve

@@ -1,0 +1,52 @@
+"""Guesses at sizes and costs. They steer choices, and never decide what is legal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Extern, Load, Op, Var, int_value
+from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
+from kernelgen._core.ir.walk import postorder, substitute, variables
+
+_TYPICAL_SIZE = 512
+# Rules leave an axis of one iteration alone, which a symbolic one must not be taken for.
+LEAST_SYMBOLIC_SIZE = 2
+_CHEAP_FUNCTIONS = ("floor", "ceil", "trunc", "rint")
+_SLOW_OPERATIONS = ("div", "floordiv", "floormod", "truncdiv", "truncmod", "sqrt")
+
+
+class Sizes:
+    def __init__(self, typical: Mapping[Var, int]) -> None:
+        self._typical = typical
+
+    def __call__(self, size: Expr) -> int:
+        """The likely value of an extent or a stride."""
+        if (known := int_value(size)) is not None:
+            return known
+        guesses = {
+            var: make.constant(max(self._typical.get(var, _TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE), var.dtype)
+            for var in variables(size)
+        }
+        guess = int_value(substitute(size, guesses))
+        return _TYPICAL_SIZE // 8 if guess is None else max(abs(guess), LEAST_SYMBOLIC_SIZE)
+
+    def elements(self, buffer: Buffer) -> int:
+        return self(make.product(buffer.shape))
+
+
+def operations_in(roots: Iterable[Expr]) -> int:
+    """Roughly how many instructions some values take. Affine addresses and loads are free."""
+    return sum(map(_cost, postorder(roots, lambda node: node.dtype.is_index)))
+
+
+def _cost(node: Expr) -> int:
+    if isinstance(node, Extern):
+        return 20
+    if isinstance(node, Load):
+        return 4 * sum(not index.is_pure for index in node.args)
+    if not isinstance(node, Op):
+        return 0
+    if node.name in _SLOW_OPERATIONS:
+        return 6
+    return 14 if node.name in (*LIBRARY_FUNCTIONS, "pow") and node.name not in _CHEAP_FUNCTIONS else 1

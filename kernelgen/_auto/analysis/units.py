@@ -1,0 +1,135 @@
+"""What rules see of a stored stage: its loops, the reduction that feeds it, and how each read moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelgen._core.arith.poly import Poly, is_invariant
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Load
+from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.tensor import Tensor
+
+# A contraction uses each element of both operands at least this often.
+_LEAST_REUSE = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    load: Load
+    # The row-major position that it reads, away from any clamped edge.
+    address: Poly
+    # The step in elements for each axis that it depends on; None where steps are uneven.
+    strides: dict[Axis, int | None]
+    # About how many different elements it reads.
+    elements: int
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.load.buffer
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.buffer.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Unit:
+    """A stored stage. Every expression is in terms of `loops` and `reduced`, with inlined stages expanded.
+
+    `core` is a reduction, of "global" scope and not yet attached, with one dimension for each of
+    `loops`. The stored stage reads it at exactly those, and is its epilogue or a plain copy.
+    """
+
+    tensor: Tensor
+    # The stage's leaves. An axis that some index divides by a constant has already been split there.
+    loops: list[Axis]
+    values: tuple[Expr, ...]
+    # What the epilogue reads, apart from the core.
+    reads: list[Read]
+    core: Tensor | None
+    core_definition: Definition | None
+    # What the reduction reads.
+    terms: list[Read]
+    # Estimates, of at least 1, for `loops` and `reduced`. The time axis of a scan's step has 1.
+    extents: dict[Axis, int]
+    # The axes that are used other than as a plain step of an address: as values, in conditions or clamped.
+    irregular: set[Axis]
+    # It runs in each step of a scan.
+    is_stepped: bool
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """The `loops` that have several iterations. The others must be neither split nor fused."""
+        return [axis for axis in self.loops if self.extents[axis] > 1]
+
+    @cached_property
+    def reduced(self) -> list[Axis]:
+        """The core's reduction axes that have several iterations."""
+        axes = self.core_definition.reduction_axes if self.core_definition else ()
+        return [axis for axis in axes if self.extents[axis] > 1]
+
+    @property
+    def elements(self) -> int:
+        return self.size(self.axes)
+
+    @property
+    def points(self) -> int:
+        return self.size([*self.axes, *self.reduced])
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes stored for each element."""
+        return sum(output.dtype.itemsize for output in self.tensor.op._outputs)
+
+    def size(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self.extents[axis] for axis in axes)
+
+    def exact_extent(self, axis: Axis) -> Expr:
+        """The extent as an expression. That of a reduction axis may depend on the element, or on data."""
+        ranges = self.core_definition.ranges if self.core_definition and axis.is_reduction else {}
+        return ranges[axis][1] if axis in ranges else axis.extent
+
+    def sides(self, axis: Axis) -> tuple[list[Axis], list[Axis]]:
+        """As in `C[m, n] = sum(X[m, k] * Y[k, n])` with `axis` among the n: the m axes and the n axes."""
+        with_it = {a for term in self.terms if axis in term.strides for a in term.strides}
+        without = {a for term in self.terms if axis not in term.strides for a in term.strides}
+        return [a for a in self.axes if a in without - with_it], [a for a in self.axes if a in with_it - without]
+
+    @cached_property
+    def is_contraction(self) -> bool:
+        """Whether a tile of results needs far fewer loads than operations, as in a matmul or convolution."""
+        if not self.reduced or self.core_definition is None or len(self.core_definition.values) > 1:
+            return False
+        fixed = not any(axis in self.ragged for axis in self.reduced)
+        return fixed and any(min(map(self.size, self.sides(axis))) >= _LEAST_REUSE for axis in self.axes)
+
+    @cached_property
+    def ragged(self) -> list[Axis]:
+        """The reduction axes whose range differs from element to element."""
+        ranges = self.core_definition.ranges if self.core_definition else {}
+        return [axis for axis, ends in ranges.items() if not all(map(is_invariant, ends))]
+
+    def runs(self, axes: Sequence[Axis], reads: Sequence[Read] | None = None) -> list[list[Axis]]:
+        """Cuts axes, given outermost first, into runs that every read walks as if each were one axis."""
+        runs: list[list[Axis]] = []
+        for axis in axes:
+            if runs and self._continues(runs[-1][-1], axis, [*self.reads, *self.terms] if reads is None else reads):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        return runs
+
+    def _continues(self, outer: Axis, inner: Axis, reads: Sequence[Read]) -> bool:
+        if outer in self.irregular or inner in self.irregular:
+            return False
+        if not inner.is_reduction and self.axes.index(outer) + 1 != self.axes.index(inner):
+            return False
+        extent = self.exact_extent(inner)
+        return extent is not make.ZERO and all(
+            read.address.split(outer.var)[0] == read.address.split(inner.var)[0] * extent for read in reads
+        )

@@ -1,0 +1,47 @@
+"""The rules for CPUs, whether they run C or OpenCL."""
+
+from __future__ import annotations
+
+from kernelgen._auto.cpu.contractions import schedule_contraction
+from kernelgen._auto.cpu.elements import schedule_elements
+from kernelgen._auto.cpu.machine import Machine
+from kernelgen._auto.cpu.part import Part
+from kernelgen._auto.cpu.reductions import schedule_reduction
+from kernelgen._auto.cpu.tiles import ROW_MULTIPLE, schedule_tiles
+from kernelgen._auto.fusion.grouping import Limits
+from kernelgen._auto.kernel import Kernel
+from kernelgen._language.schedule.schedule import Schedule
+
+__all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction"]
+
+
+def fusion_limits() -> Limits:
+    machine = Machine.current()
+    return Limits(
+        tile_bytes=machine.second_cache,
+        tiles=machine.cores,
+        serial_points=machine.serial_work,
+        row=machine.vector_bytes // 2,
+        resident_bytes=machine.second_cache // 2,
+        contraction_rows=ROW_MULTIPLE,
+    )
+
+
+def elementwise(s: Schedule, kernel: Kernel) -> None:
+    part = Part.alone(s, kernel)
+    schedule_elements(part)
+    part.stream()
+
+
+def reduction(s: Schedule, kernel: Kernel) -> None:
+    part = Part.alone(s, kernel)
+    schedule_reduction(part)
+    part.stream()
+
+
+def contraction(s: Schedule, kernel: Kernel) -> None:
+    schedule_contraction(Part.alone(s, kernel))
+
+
+def fused(s: Schedule, kernel: Kernel) -> None:
+    schedule_tiles(s, kernel)

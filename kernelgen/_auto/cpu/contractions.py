@@ -1,0 +1,232 @@
+"""Matmuls, convolutions and their kin: a tile of vector registers, fed from packed panels that stay in cache."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelgen._auto import dispatch
+from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.operands import Operand, as_stored, operands_of
+from kernelgen._auto.cpu.elements import schedule_elements
+from kernelgen._auto.cpu.part import (
+    Loop,
+    Part,
+    Place,
+    dividing_size,
+    even_size,
+    fuse,
+    loop_over,
+    order,
+    size_of,
+    split,
+    split_into,
+)
+from kernelgen._auto.cpu.reductions import schedule_reduction
+from kernelgen._auto.cpu.register_tiles import RegisterTile, best_tiles, chosen_tile
+from kernelgen._core.ir.walk import loads
+from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.tensor.axis import IterVar
+from kernelgen._language.tensor.tensor import Tensor
+
+# With fewer rows than this, packing the other operand takes longer than it saves.
+_LEAST_ROWS = 9
+_SHALLOW_DEPTH = 64
+_MAX_UNROLLED_STEPS, _UNROLLED_PRODUCTS = 9, 47
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A task multiplies one of `row_blocks` by `panels` panels, `depth` iterations of one reduction at a time."""
+
+    panels: int
+    row_blocks: int
+    depth: int | None
+    # Which reduction that is. Those outside it take one iteration in a block.
+    level: int = 0
+
+
+def schedule_contraction(part: Part) -> None:
+    unit = part.unit
+    assert unit.core_definition is not None
+    tiles = best_tiles(part, part.machine.lanes(unit.core_definition.values))
+    if not tiles or part.choose("streams", _is_skinny(part), [0, 1]):
+        schedule_reduction(part)
+        return
+    _Contraction(part, chosen_tile(part, tiles)).schedule()
+
+
+def _is_skinny(part: Part) -> bool:
+    """Whether the larger operand is used so few times that it is best read where it lies."""
+    unit = part.unit
+    heavy = max(unit.terms, key=lambda term: term.bytes)
+    if part.kernel._is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
+        return False
+    is_contiguous = any(heavy.strides.get(axis) == 1 and unit.extents[axis] >= 32 for axis in unit.reduced)
+    light = [term for term in unit.terms if term is not heavy]
+    if is_contiguous and not all(any(term.strides.get(axis) == 1 for axis in unit.reduced) for term in light):
+        return False
+    is_contiguous |= any(heavy.strides.get(axis) == 1 and unit.extents[axis] >= 32 for axis in part.axes)
+    return is_contiguous and part.size([axis for axis in part.axes if axis not in heavy.strides]) < _LEAST_ROWS
+
+
+class _Contraction:
+    def __init__(self, part: Part, tile: RegisterTile) -> None:
+        assert part.unit.core is not None
+        self._part, self._tile, self._s, self._core = part, tile, part.s, part.unit.core
+        self._reduced = [loop_over(part.unit, axis) for axis in part.unit.reduced]
+
+    def schedule(self) -> None:
+        part, tile, s, stage = self._part, self._tile, self._s, self._part.stage
+        if not tile.packs_rows:
+            self._store_rows()
+        used = {*tile.outer_rows, *tile.row_axes, *tile.column_axes}
+        batch_axes = [[axis] for axis in part.axes if axis not in used]
+        *outer, m, n = part.fused([*batch_axes, *([axis] for axis in tile.outer_rows), tile.row_axes, tile.column_axes])
+        batch, row_loops = outer[: len(batch_axes)], outer[len(batch_axes) :]
+        row_tiles, rows = split(stage, m, tile.rows)
+        # The last panel is padded, so a tile keeps its width even where the whole is narrower.
+        panels, columns = split(stage, n._replace(is_fixed=False), tile.columns)
+        panels, row_loops = panels._replace(is_fixed=n.is_fixed), [*row_loops, row_tiles]
+        blocks = self._blocks(size_of(batch), row_loops, panels)
+
+        row_blocks, row_loops = self._cut_rows(row_loops, blocks)
+        column_blocks, panels = split(stage, panels, blocks.panels)
+        outer, inner = [*batch, column_blocks, *row_blocks], [*row_loops, panels, rows, columns]
+        order(stage, [*outer, *inner])
+        leaves = stage.leaf_iter_vars
+        total = first_tensor(s.pack(self._core, "global", part.unit.tensor, leaves, recompute=True))
+        part.spread(outer, inner, part.unit.points // 4, are_tasks=True)
+        task, leading = part.place(), len(leaves) - len(inner)
+        stage.unroll(rows.var)
+        stage.vectorize(columns.var)
+
+        place, product = Place(stage, panels.var), total
+        if blocks.depth is not None:
+            s[total].compute_at(*task)
+            piece, inside = split(s[total], self._reduced[blocks.level], blocks.depth)
+            piece = fuse(s[total], [*self._reduced[: blocks.level], piece])
+            self._reduced[: blocks.level + 1] = [inside]
+            product = first_tensor(s.rfactor(total, piece.var))
+            axes = s[total].op.axis
+            s[total].reorder(*s[total].op.reduce_axis, *axes[leading:])
+            self._mark_tile(s[total])
+            task, place, leading = Place(s[total], s[total].op.reduce_axis[0]), Place(s[total], axes[-3]), leading + 1
+        s[product].compute_at(*place)
+        self._pack(product, task, leading, blocks)
+        self._multiply(s[product])
+
+    def _blocks(self, batches: int, row_loops: Sequence[Loop], panels: Loop) -> _Blocks:
+        part, tile, machine = self._part, self._tile, self._part.machine
+        row_bytes = tile.vectors * machine.vector_bytes
+        panel_bytes, depth, level = size_of(self._reduced) * row_bytes, None, 0
+        depths = [n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(self._reduced)]
+        steps = 1024 if panel_bytes > machine.second_cache * 3 // 4 else 0
+        # With few rows, packing is much of the work, and wide, shallow blocks read memory in order.
+        is_wide = tile.is_streamed and 2 * tile.packing_cycles > tile.panel_cycles
+        steps = _SHALLOW_DEPTH if is_wide else steps
+        if all(loop.is_fixed for loop in self._reduced) and (steps := part.choose("depth", steps, [0, *depths])):
+            # One iteration may itself be too deep, as one image is in the gradient of a convolution's weights.
+            level = next(k for k in range(len(self._reduced)) if size_of(self._reduced[k + 1 :]) <= max(steps, 1024))
+            steps //= size_of(self._reduced[level + 1 :])
+            depth = dividing_size(self._reduced[level].extent, max(steps, 1), 4 if steps > 16 else 1)
+            panel_bytes = depth * size_of(self._reduced[level + 1 :]) * row_bytes
+        most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)
+        row_tiles = size_of(row_loops)
+        least = 1 if depth is None else -(-row_tiles * tile.rows * most * row_bytes // (machine.second_cache // 2))
+        cores = machine.cores if part.tile is None else 1
+
+        def cycles(option: tuple[int, int]) -> float:
+            count, row_blocks = option
+            tasks = batches * -(-panels.extent // count) * row_blocks
+            # Each task brings its rows from a further cache once, and the last task may run alone.
+            fetching = tile.panel_cycles / tile.vectors / 16
+            one = count * tile.packing_cycles + (count * tile.panel_cycles + fetching) / row_blocks
+            fullness = panels.extent / (-(-panels.extent // count) * count)
+            return one * (fullness * tasks + (cores - 1) * (1 + (tasks % cores > 0))) / min(cores, tasks)
+
+        heights = sorted({min(least << k, row_tiles) for k in range(8)})
+        count, row_blocks = min(itertools.product(range(most, 0, -1), heights), key=cycles)
+        if is_wide:
+            count, row_blocks = even_size(panels.extent, min(most, -(-panels.extent // cores))), least
+        count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels.extent])
+        return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
+
+    def _cut_rows(self, loops: list[Loop], blocks: _Blocks) -> tuple[list[Loop], list[Loop]]:
+        """The loop over blocks of rows, if there are several, and the loops inside a block."""
+        stage, is_fixed = self._part.stage, all(loop.is_fixed for loop in loops)
+        if blocks.row_blocks == 1 and (is_fixed or blocks.depth is None):
+            return [], loops
+        order(stage, loops)
+        if not is_fixed:
+            last = max(k for k, loop in enumerate(loops) if not loop.is_fixed)
+            tiles = max(size_of(loops[last:]) // blocks.row_blocks, 32)
+            block, inside = split(stage, loops[last], tiles // size_of(loops[last + 1 :]))
+            return [*loops[:last], block], [inside, *loops[last + 1 :]]
+        count = next((n for n in range(1, len(loops)) if size_of(loops[:n]) >= blocks.row_blocks), len(loops))
+        block, inside = split_into(stage, fuse(stage, loops[:count]), blocks.row_blocks)
+        return [block], [inside, *loops[count:]]
+
+    def _store_rows(self) -> None:
+        """An operand that is computed, such as a cast or a padded image, is stored once in its own shape."""
+        part = self._part
+        axis = self._s[self._core].op.axis[part.unit.loops.index(self._tile.column_axes[-1])]
+        for operand in operands_of(part.kernel._analysis, self._core, without=axis):
+            if not operand.is_plain and (dimensions := as_stored(operand)):
+                stored = first_tensor(self._s.pack(operand.tensor, "global", self._core, dimensions))
+                self._schedule_copy(stored, part.tile if self._is_in_tile(operand) else None, {})
+
+    def _pack(self, product: Tensor, task: Place, leading: int, blocks: _Blocks) -> None:
+        """`leading` dimensions of the product are fixed in a task."""
+        part, s = self._part, self._s
+        *axes, row, column = s[product].op.axis
+        reduced = list(s[product].op.reduce_axis)
+        is_repeated = blocks.row_blocks > 4 or not part.cut.isdisjoint({*self._tile.outer_rows, *self._tile.row_axes})
+        for operand in operands_of(part.kernel._analysis, product, without=row):
+            if operand.uses(column):
+                loops = [axis for axis in (*axes, *reduced, column) if operand.uses(axis) or axis is axes[-1]]
+                is_constant = all(map(part.kernel._is_constant, operand.buffers))
+                is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
+                fixed = sum(any(axis is each for each in axes[:leading]) for axis in loops)
+                # Weights of 16 bits stay that small, and are widened as they are loaded.
+                is_narrow = is_constant and operand.load.dtype.is_small_float and len(loads(operand.value)) == 1
+                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, alone=is_narrow))
+                self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
+        for operand in operands_of(part.kernel._analysis, product, without=column) if self._tile.packs_rows else ():
+            if operand.uses(row) and not self._is_in_tile(operand):
+                loops = [axis for axis in (*axes, *reduced, row) if operand.uses(axis)]
+                self._schedule_copy(first_tensor(s.pack(operand.tensor, "global", product, loops)), None, {})
+
+    def _is_in_tile(self, operand: Operand) -> bool:
+        return not self._part.in_tile.isdisjoint(operand.buffers)
+
+    def _schedule_copy(self, copy: Tensor, place: Place | None, extents: dict[int, int]) -> None:
+        part = self._part
+        if place is None:
+            dispatch.schedule_kernel(self._s, part.kernel._helper(copy, f"{part.name}packing"))
+        else:
+            schedule_elements(part.attached(copy, place, extents))
+
+    def _multiply(self, stage: Stage) -> None:
+        loops, steps = self._reduced, 1
+        # In an unrolled window, compilers keep what neighbouring rows share in registers, and spill the tile.
+        most = self._part.choose("window", 1, [1, 3, 9]) if loops[1:] else _MAX_UNROLLED_STEPS
+        # A symbolic size gives a tile edges in every direction, and each would be unrolled too.
+        for loop in reversed(loops) if all(loop.is_fixed for loop in self._part.loops.values()) else ():
+            if not loop.is_fixed or (steps := steps * loop.extent) > most:
+                break
+            stage.unroll(loop.var)
+        is_long = loops[-1].is_fixed and loops[-1].extent > _MAX_UNROLLED_STEPS
+        # A large tile hides the loop's own instructions, and a tail would be one more copy of the tile.
+        most = _UNROLLED_PRODUCTS // (self._tile.rows * self._tile.vectors)
+        factor = next((n for n in (4, 2) if n <= most and loops[-1].extent % n == 0), 1)
+        if is_long and (factor := self._part.choose("unroll", factor, [1, 2, 4, 8])) > 1:
+            stage.unroll(split(stage, loops[-1], factor)[1].var)
+        tile: list[IterVar] = stage.op.axis[-2:]
+        order(stage, [Loop(axis, 0, True) for axis in tile])
+        self._mark_tile(stage)
+
+    def _mark_tile(self, stage: Stage) -> None:
+        stage.unroll(stage.op.axis[-2])
+        stage.vectorize(stage.op.axis[-1])

@@ -1,0 +1,120 @@
+"""Stages with no reduction: vectors along the stored row, and square blocks where a read runs across it."""
+
+from __future__ import annotations
+
+from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.units import Read
+from kernelgen._auto.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
+from kernelgen._core.arith.poly import Poly
+from kernelgen._core.ir.expr import Var, is_op
+from kernelgen._core.ir.walk import postorder, variables
+from kernelgen._language.tensor.axis import Axis
+
+# Up to this step, whole vectors are loaded and their lanes picked.
+_SHORT_STRIDE = 4
+# A row of fewer bytes is too short for a prefetcher to follow.
+_LONG_ROW_BYTES = 1024
+_MAX_CHOICES = 36
+_MAX_STENCIL_OPERATIONS = 32
+
+
+def schedule_elements(part: Part) -> None:
+    if not (runs := part.runs()):
+        return
+    lanes = part.machine.lanes(part.unit.values)
+    if (choosers := _choosers(part)) and part.size(runs[-1]) >= lanes:
+        _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
+        return
+    heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
+    across = _contiguous_run(heavy, runs) if heavy and 4 * heavy.elements >= part.unit.elements else None
+    if across is not None and part.size(runs[-1]) >= lanes // 2:
+        _transpose(part, runs, across, lanes)
+        return
+    steps = [abs(heavy.strides.get(run[-1]) or 0) if heavy else 0 for run in runs]
+    if all(steps) and steps[-1] == 1 and lanes <= part.size(runs[-1]) < _LONG_ROW_BYTES // part.unit.itemsize:
+        # Scattered stores cost less than scattered loads.
+        runs = [runs[k] for k in sorted(range(len(runs)), key=lambda k: -steps[k])]
+    *outer, row = part.fused(runs)
+    is_dense = heavy is None or [heavy.strides.get(run[-1]) for run in runs[-2:]] == [row.extent, 1]
+    if outer and row.is_fixed and row.extent < (lanes if is_dense else 4):
+        # A whole number of short rows fills some vectors, whose lanes then have fixed positions.
+        outer[-1], row = split(part.stage, fuse(part.stage, [outer[-1], row]), row.extent * lanes)
+    elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
+        pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
+        outer += pieces
+    is_long = part.tile is None and not part.kernel._is_helper and row.extent >= 4 * lanes
+    count = 4 if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
+    if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", count, [1, 2, 4])) > 1:
+        # Rows that advance together keep more reads in flight, and share those of a stencil.
+        (outer[-1], rows), (vectors, row) = split(part.stage, outer[-1], count), split(part.stage, row, 2 * lanes)
+        part.spread(outer, [vectors, rows, row])
+        part.stage.unroll(rows.var)
+    else:
+        part.spread(outer, [row])
+    part.stage.vectorize(row.var)
+
+
+def _is_plain_stencil(part: Part, rows: Loop) -> bool:
+    """Whether a large stage reads several rows of one tensor, with no test or clamp to copy for each."""
+    unit = part.unit
+    is_short = operations_in(unit.values) <= _MAX_STENCIL_OPERATIONS and not any(v.has_branch for v in unit.values)
+    is_large = rows.is_fixed and unit.elements * unit.itemsize > part.machine.second_cache
+    along = [read.load for read in unit.reads if read.strides.get(unit.axes[-1]) == 1]
+    is_affine = all(isinstance(atom, Var) for load in along for index in load.args for atom in Poly.of(index).atoms)
+    offsets = {(load.buffer, load.args[:-1]) for load in along}
+    return is_short and is_large and is_affine and len(offsets) >= len({load.buffer for load in along}) + 2
+
+
+def _choosers(part: Part) -> list[Axis]:
+    """The short axes, apart from the last, each of whose positions has a formula of its own."""
+    tests = [node.args[0] for node in postorder(part.unit.values) if is_op(node, "select")]
+    tested = [variables(test) for test in tests if is_op(test, "eq") and test.is_pure]
+    whole = [axis for axis in part.axes[:-1] if axis not in part.cut and part.loops[axis].is_fixed]
+    found = [axis for axis in whole if part.size([axis]) - 1 <= sum(list(used) == [axis.var] for used in tested)]
+    return found if part.size(found) <= _MAX_CHOICES else []
+
+
+def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], lanes: int) -> None:
+    """No choice is then left to make, and what the formulas share is computed once."""
+    *outer, row = part.fused(runs)
+    vectors, row = split(part.stage, row, lanes)
+    part.spread(outer or [vectors], [*([vectors] if outer else []), *(part.loops[axis] for axis in choosers), row])
+    for axis in choosers:
+        part.stage.unroll(part.loops[axis].var)
+    part.stage.vectorize(row.var)
+
+
+def _cut_row(part: Part, row: Loop, pieces: int, lanes: int) -> tuple[list[Loop], Loop]:
+    if not row.is_fixed:
+        outer, inner = split(part.stage, row, part.machine.serial_work)
+    elif pieces > 1:
+        outer, inner = split(part.stage, row, even_size(row.extent, -(-row.extent // pieces), 8 * lanes))
+    else:
+        return [], row
+    return [outer], inner
+
+
+def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
+    """The run along which a read is contiguous, if it leaps along the last."""
+    stride = read.strides.get(runs[-1][-1], 0)
+    if stride is not None and abs(stride) <= _SHORT_STRIDE:
+        return None
+    return next((k for k, run in enumerate(runs[:-1]) if read.strides.get(run[-1]) == 1), None)
+
+
+def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> None:
+    """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
+    stage, loops = part.stage, part.fused(runs)
+    line = max(64 // part.unit.itemsize, lanes)
+    part.splits_lines = lanes < line
+
+    def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
+        most = part.choose(name, lines, [1, 2, 4, 8, 16]) * line
+        return split(stage, loop, dividing_size(loop.extent, most, line) if loop.is_fixed else most)
+
+    row_blocks, row = cut(loops.pop(), "block_columns", 1 if part.tile else 4)
+    column_blocks, column = cut(loops.pop(across), "block_rows", 16)
+    (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
+    part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
+    stage.unroll(column.var)
+    stage.vectorize(row.var)

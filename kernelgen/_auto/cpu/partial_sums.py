@@ -1,0 +1,72 @@
+"""Cuts a reduction into blocks whose results are combined in levels, so that rounding errors stay small."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.cpu.part import (
+    Loop,
+    Part,
+    dividing_size,
+    even_size,
+    fuse,
+    loop_over,
+    order,
+    size_of,
+    split,
+)
+from kernelgen._core.ir.expr import is_op
+from kernelgen._core.ir.walk import postorder
+from kernelgen._language.tensor.tensor import Tensor
+
+# The most terms that are added one after another. 128 equal terms lose about ten ulp.
+MAX_CHAIN = 128
+
+
+def rounds(part: Part) -> bool:
+    """Whether the order of the terms can change the result."""
+    definition = part.unit.core_definition
+    assert definition is not None and definition.reduction is not None
+    results = definition.reduction.combiner.results
+    return any(is_op(node, "add", "sub", "mul") and node.dtype.is_float for node in postorder(results))
+
+
+def reduction_loops(part: Part, core: Tensor) -> list[Loop]:
+    """Orders a reduction's loops as its largest read lies in memory, and fuses what can be."""
+    unit, stage = part.unit, part.s[core]
+    if unit.ragged:
+        return [loop_over(unit, axis) for axis in unit.reduced]
+    heavy = max(unit.terms, key=lambda term: term.bytes, default=None)
+    strides = {axis: heavy.strides.get(axis, 0) if heavy else 0 for axis in unit.reduced}
+    axes = unit.reduced if None in strides.values() else sorted(unit.reduced, key=lambda a: -abs(strides[a] or 2**62))
+    order(stage, [loop_over(unit, axis) for axis in axes])
+    return [fuse(stage, [loop_over(unit, axis) for axis in run]) for run in unit.runs(axes, unit.terms)]
+
+
+def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> tuple[list[Tensor], list[Loop]]:
+    """Makes a stage that reduces one block of about `terms` points, and levels above it.
+
+    Gives the stages, `core` first, each of which reduces the next over its one reduction axis; and the
+    loops of the last. Each stage has one more dimension, in front, than the one above.
+    """
+    s, stage, outer, inner = part.s, part.s[core], list(loops), list[Loop]()
+    while len(outer) > 1 and outer[-1].is_fixed and size_of([outer[-1], *inner]) <= terms:
+        inner.insert(0, outer.pop())
+    if (share := terms // size_of(inner)) > 1:
+        outer[-1], piece = split(stage, outer[-1], _block_size(outer[-1], share))
+        inner.insert(0, piece)
+    blocks = fuse(stage, outer)
+    stages = [first_tensor(s.rfactor(core, blocks.var))]
+    count, is_growing = blocks.extent, not blocks.is_fixed
+    while rounds(part) and (count > MAX_CHAIN or is_growing):
+        size = even_size(count, MAX_CHAIN) if blocks.is_fixed else MAX_CHAIN
+        groups, _ = stage.split(stage.op.reduce_axis[0], factor=size)
+        stages.insert(0, first_tensor(s.rfactor(core, groups)))
+        count, is_growing = -(-count // MAX_CHAIN), False
+    return [core, *stages], inner
+
+
+def _block_size(loop: Loop, most: int) -> int:
+    """A divisor if one is near, and otherwise a size that whole vectors fill."""
+    return dividing_size(loop.extent, most, max(most // 64, 1)) if loop.is_fixed else most

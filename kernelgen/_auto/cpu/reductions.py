@@ -1,0 +1,244 @@
+"""Reductions whose operands are read where they lie. Vectors run along whichever axis is contiguous."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from kernelgen._auto import dispatch
+from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.units import Read, Unit
+from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
+from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
+from kernelgen._core.ir.expr import int_value
+from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.tensor import Tensor
+
+# How many vector operations of a window are written out.
+_MAX_UNROLLED = 200
+_SMALL_WINDOW = 9
+# A run of memory that is long enough to stream, and a row of partial results that stays in the first cache.
+_STRIP_BYTES = 16384
+
+
+def schedule_reduction(part: Part) -> None:
+    unit = part.unit
+    assert unit.core is not None and unit.core_definition is not None
+    lanes = part.machine.lanes(unit.core_definition.values)
+    heavy = max(unit.terms, key=lambda term: term.bytes, default=None)
+    along = _contiguous_reduction(unit, heavy)
+    across = [axis for axis in part.axes if heavy and heavy.strides.get(axis) == 1 and part.loops[axis].extent >= 4]
+    is_dot = along >= 2 * lanes and not (across and part.size(across[-1:]) >= lanes)
+    is_dot |= part.size(part.axes) < 4 and unit.size(unit.reduced) >= 2 * lanes and not across
+    if unit.ragged or not unit.reduced:
+        _one_by_one(part)
+    elif not _split_over_cores(part, None if is_dot else across[-1] if across else None):
+        if is_dot:
+            _along_reduction(part, heavy, lanes)
+        else:
+            _along_elements(part, heavy, across[-1] if across else None, lanes)
+
+
+def _contiguous_reduction(unit: Unit, heavy: Read | None) -> int:
+    """The length of the run of terms that a read finds side by side."""
+    runs = unit.runs(unit.reduced, unit.terms)
+    return max((unit.size(run) for run in runs if heavy and heavy.strides.get(run[-1]) in (1, -1)), default=0)
+
+
+def _one_by_one(part: Part) -> None:
+    assert part.unit.core is not None
+    part.spread([part.loops[axis] for axis in part.axes], [])
+    part.s[part.unit.core].compute_at(*part.place())
+
+
+def _split_over_cores(part: Part, across: Axis | None) -> bool:
+    """With too few results to share out, each core reduces a piece, and a second kernel combines the pieces."""
+    unit, machine = part.unit, part.machine
+    assert unit.core is not None
+    row = unit.extents[across] if across else 1
+    pieces = unit.elements // row * max(row * unit.itemsize // _STRIP_BYTES, 1)
+    is_fixed = all(int_value(unit.exact_extent(axis)) is not None for axis in unit.reduced)
+    parts = machine.tasks(part.work // 4) if is_fixed else machine.tasks(part.work * machine.serial_work)
+    # Each task streams several pieces at once.
+    parts = min(parts * (1 if across else 8), unit.size(unit.reduced) // 32)
+    if part.tile is not None or part.kernel._is_helper or pieces >= 4 * machine.cores or parts < 2 * pieces:
+        return False
+    stage = part.s[unit.core]
+    loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
+    size = even_size(loop.extent, -(-loop.extent * pieces // parts), 256 if loop.extent > 256 * parts else 1)
+    piece, _ = split(stage, loop, size if loop.is_fixed else max(4 * machine.serial_work // row, 256))
+    partials = first_tensor(part.s.rfactor(unit.core, piece.var))
+    dispatch.schedule_kernel(part.s, part.kernel._helper(partials, "pieces"))
+    dispatch.schedule_kernel(part.s, part.kernel._again())
+    return True
+
+
+def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
+    """Each result has vectors of partial results. Several results at once share loads, and fill the pipelines."""
+    s, unit, core = part.s, part.unit, part.unit.core
+    assert core is not None and unit.core_definition is not None
+    tile = _dot_tile(part, heavy)
+    rest = [part.loops[axis] for axis in part.axes if axis not in tile]
+    halves = [split(part.stage, part.loops[axis], size) for axis, size in tile.items()]
+    part.spread([*rest, *(outer for outer, _ in halves)], [inner for _, inner in halves])
+    place, results = part.place(), size_of([inner for _, inner in halves])
+
+    loops = reduction_loops(part, core)
+    is_light = _is_light(unit)
+    vectors = part.choose("vectors", max((4 if is_light else 2) // results, 1), [1, 2, 4, 8])
+    while vectors > 1 and loops[-1].extent < 4 * vectors * lanes:
+        vectors //= 2
+    terms = MAX_CHAIN * vectors * lanes
+    if rounds(part) and (size_of(loops) > terms or not all(loop.is_fixed for loop in loops)):
+        levels, loops = into_blocks(part, core, loops, terms)
+        for level in levels[:-1]:
+            s[level].compute_at(*place)
+            place = _reduce_outermost(s[level])
+        core = levels[-1]
+    s[core].compute_at(*place)
+    tile_dimensions = [unit.loops.index(axis) - len(unit.loops) - 1 for axis in tile]
+    loop = loops[-1] if loops else None
+    for width in dict.fromkeys([vectors * lanes, lanes]):
+        if loop is None or (loop.is_fixed and loop.extent < width):
+            continue
+        partials = first_tensor(s.rfactor(core, split(s[core], loop, width)[1].var, factor_axis=-1))
+        stage, axes = s[partials], partials.op.axis
+        stage.compute_at(*place)
+        _reduce_outermost(stage)
+        for dimension in tile_dimensions:
+            stage.unroll(axes[dimension])
+        stage.vectorize(axes[-1])
+        if width == lanes and vectors > 1 and loop.extent == vectors * lanes:
+            stage.unroll(stage.op.reduce_axis[-1])
+        loop = Loop(s[core].op.reduce_axis[0], width, True)
+    if loop is not None and loop.is_fixed and loop.extent <= lanes:
+        s[core].unroll(loop.var)
+
+
+def _dot_tile(part: Part, heavy: Read | None) -> dict[Axis, int]:
+    """How many results to compute together along some axes, the outer first."""
+    axes, registers = part.axes, part.machine.registers
+    own = [axis for axis in axes if heavy and axis in heavy.strides][-1:]
+    shared = [axis for axis in axes if heavy and axis not in heavy.strides][-1:]
+    if not shared:
+        is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= 256
+        # Memory delivers most when several rows are read at once.
+        streams = max(min(8, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
+        return {axis: part.choose("rows", min(streams, 8 if _is_light(part.unit) else 2), [1, 2, 4, 8]) for axis in own}
+    reuse = even_size(part.size(shared), part.choose("columns", 4, [2, 3, 4, 6]))
+    most = min((registers - 1) // (reuse + 1), 4)
+    return dict.fromkeys(own, part.choose("rows", most, [1, 2, 3, 4])) | {shared[0]: reuse}
+
+
+def _is_light(unit: Unit) -> bool:
+    """Whether a term takes so few operations that many can be in flight without spilling."""
+    assert unit.core_definition is not None
+    return operations_in(unit.core_definition.values) < 8 and len(unit.core_definition.values) == 1
+
+
+def _reduce_outermost(stage: Stage) -> Place:
+    loops = stage.leaf_iter_vars
+    reduced = [loop for loop in loops if loop._axis.is_reduction]
+    order(stage, [Loop(loop, 0, False) for loop in loops if not loop._axis.is_reduction])
+    return Place(stage, reduced[-1] if reduced else loops[0])
+
+
+def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: int) -> None:
+    """A tile of results sits in vector registers. A long reduction sweeps a strip of tiles, a few terms at a time."""
+    s, unit, core, stage = part.s, part.unit, part.unit.core, part.stage
+    assert core is not None
+    runs = part.runs()
+    if not runs:
+        _one_by_one(part)
+        return
+    vector = next((run for run in runs if across in run and (run is runs[-1] or across not in part.cut)), runs[-1])
+    others = [[axis] for run in runs if run is not vector for axis in run]
+    shared = [run for run in others if heavy and run[0] not in heavy.strides]
+    is_gathered = heavy is not None and heavy.strides.get(vector[-1], 0) not in (0, 1, -1, 2)
+    rows, columns = (1, lanes) if is_gathered else _window_tile(part, part.size(vector), bool(shared), lanes)
+    row_run = (shared or others)[-1:] if rows > 1 else []
+    *outer, column = part.fused([*(run for run in others if run not in row_run), *row_run, vector])
+    row = [outer.pop()] if row_run else []
+
+    is_long = unit.size(unit.reduced) > MAX_CHAIN or any(int_value(unit.exact_extent(a)) is None for a in unit.reduced)
+    if is_long:
+        reused = min(size_of(row), 4 * rows) if shared else rows
+        most = max(
+            part.choose("strip_kib", _STRIP_BYTES // 1024, [2, 4, 8, 16, 32, 64]) * 1024 // (unit.itemsize * reused),
+            8 * columns,
+        )
+        rows_here, columns_here = reused, even_size(column.extent, most, columns)
+    else:
+        rows_here, columns_here = rows, columns
+    halves = [*(split(stage, loop, rows_here) for loop in row), split(stage, column, columns_here)]
+    tiles, tile = [each for each, _ in halves], [each for _, each in halves]
+    order(stage, [*outer, *tiles, *tile])
+    if len(vector) > 1 or vector is not runs[-1]:
+        core = first_tensor(s.pack(core, "global", unit.tensor, stage.leaf_iter_vars, recompute=True))
+        dimensions = list(range(-len(tile), 0))
+    else:
+        dimensions = [unit.loops.index(run[0]) - len(unit.loops) for run in (*row_run, vector)]
+    part.spread([*outer, *tiles], tile)
+    _mark_tile(stage, tile, is_unrolled=not is_long)
+    place, loops = part.place(), reduction_loops(part, core)
+
+    def tile_of(tensor: Tensor) -> list[Loop]:
+        return [loop._replace(var=tensor.op.axis[d]) for d, loop in zip(dimensions, tile, strict=True)]
+
+    if is_long:
+        is_narrow = column.extent * unit.itemsize <= 1024 and column.is_fixed
+        terms = part.choose("terms", MAX_CHAIN // 2 if is_narrow else 16 if shared else 8, [4, 8, 16, 32, 64])
+        (*levels, core), loops = into_blocks(part, core, loops, terms)
+        for level in levels:
+            s[level].compute_at(*place)
+            place, strip = _reduce_outermost(s[level]), tile_of(level)
+            if level is levels[-1]:
+                sizes = [rows] * len(row) + [columns]
+                halves = [split(s[level], loop, size) for loop, size in zip(strip, sizes, strict=True)]
+                strip = [each for _, each in halves]
+                order(s[level], [*(each for each, _ in reversed(halves)), *strip])
+                place, tile = Place(s[level], halves[0][0].var), strip
+            _mark_tile(s[level], strip, is_unrolled=level is levels[-1])
+    s[core].compute_at(*place)
+    order(s[core], [*loops, *tile_of(core)])
+    _mark_tile(s[core], tile_of(core), is_unrolled=True)
+    _unroll_window(part, s[core], loops, size_of(tile[:-1]) * -(-tile[-1].extent // lanes))
+
+
+def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[int, int]:
+    """Rows and columns of a tile with enough independent chains to keep the pipelines full."""
+    unit = part.unit
+    is_light = _is_light(unit)
+    chains = 1 if not is_light else 2 if unit.size(unit.reduced) <= _SMALL_WINDOW else 6
+    if has_reuse and is_light:
+        rows, vectors = 4, (part.machine.registers - 1) // 5
+    elif is_light and _has_small_windows(part):
+        rows, vectors = 2, even_size(-(-extent // lanes), 4)
+    else:
+        vectors = even_size(-(-extent // lanes), chains)
+        rows = -(-chains // (2 * vectors)) if extent < 4 * lanes else 1
+    vectors = next((n for n in range(vectors, vectors // 2, -1) if extent % (n * lanes) == 0), vectors)
+    return part.choose("rows", rows, [1, 2, 3, 4]), part.choose("vectors", vectors, [1, 2, 3, 4, 6, 8]) * lanes
+
+
+def _has_small_windows(part: Part) -> bool:
+    """Whether neighbouring results share terms, as in a 3 x 3 filter or pool, so that a larger tile saves loads."""
+    unit = part.unit
+    is_fixed = all(loop.is_fixed for loop in part.loops.values())
+    return is_fixed and unit.size(unit.reduced) <= _SMALL_WINDOW and all(t.elements < unit.points for t in unit.terms)
+
+
+def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
+    for loop in tile[:-1] if is_unrolled else ():
+        stage.unroll(loop.var)
+    stage.vectorize(tile[-1].var)
+
+
+def _unroll_window(part: Part, stage: Stage, loops: Sequence[Loop], vectors: int) -> None:
+    assert part.unit.core_definition is not None
+    size = vectors * (1 + operations_in(part.unit.core_definition.values))
+    for loop in itertools.takewhile(lambda loop: loop.is_fixed and loop.extent <= 16, reversed(loops)):
+        if (size := size * loop.extent) <= _MAX_UNROLLED:
+            stage.unroll(loop.var)

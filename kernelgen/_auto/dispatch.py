@@ -1,0 +1,58 @@
+"""The generic functions through which a target's rules are found."""
+
+from __future__ import annotations
+
+from kernelgen._auto.fusion.grouping import Limits
+from kernelgen._auto.kernel import Kernel
+from kernelgen._core.target.dispatch import generic_func
+from kernelgen._core.target.target import Target
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen.errors import ScheduleError
+
+
+def _no_rule() -> ScheduleError:
+    keys = ", ".join(Target.current(allow_none=False).keys)
+    return ScheduleError(f"No rule of kernelgen.rules is registered for any of this target's keys: {keys}.")
+
+
+@generic_func
+def elementwise(s: Schedule, kernel: Kernel) -> None:
+    """Schedules one stage that has no reduction: arithmetic, a copy, a transpose or a written-out stencil."""
+    raise _no_rule()
+
+
+@generic_func
+def reduction(s: Schedule, kernel: Kernel) -> None:
+    """Schedules one reduction that reuses little, and its epilogue: sums, pooling, matrix times vector."""
+    raise _no_rule()
+
+
+@generic_func
+def contraction(s: Schedule, kernel: Kernel) -> None:
+    """Schedules one reduction that reuses two operands, and its epilogue: matmuls and convolutions."""
+    raise _no_rule()
+
+
+@generic_func
+def fused(s: Schedule, kernel: Kernel) -> None:
+    """Schedules several stored stages that can be cut into the same tiles: softmax, stencil chains, attention."""
+    raise _no_rule()
+
+
+@generic_func
+def schedule_kernel(s: Schedule, kernel: Kernel) -> None:
+    """Is called for every kernel, and picks one of the other rules from its structure."""
+    group = kernel._group
+    if group.members:
+        fused(s, kernel)
+    elif group.root.core is None:
+        elementwise(s, kernel)
+    elif group.root.is_contraction:
+        contraction(s, kernel)
+    else:
+        reduction(s, kernel)
+
+
+@generic_func
+def fusion_limits() -> Limits:
+    raise _no_rule()

@@ -1,0 +1,118 @@
+"""`auto_schedule`, as one list of steps: inline, find units, group them into kernels, and apply a rule to each."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from kernelgen._auto import cpu, dispatch, gpu
+from kernelgen._auto.analysis.describe import Analysis
+from kernelgen._auto.analysis.sizes import Sizes
+from kernelgen._auto.decisions import Decisions
+from kernelgen._auto.fusion.grouping import find_groups, find_units
+from kernelgen._auto.fusion.groups import Group
+from kernelgen._auto.fusion.inlining import stages_to_inline
+from kernelgen._auto.kernel import Context, Kernel
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.origin import automatic_calls, user_origin
+from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.schedule import Schedule, create_schedule
+from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.scan import ScanOp, definitions_of
+from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._runtime.devices.device import Device
+from kernelgen.backends import resolve_target
+from kernelgen.errors import ArgumentError
+
+for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
+    for _name in ("elementwise", "reduction", "contraction", "fused", "fusion_limits"):
+        getattr(dispatch, _name).register(_keys, getattr(_rules, _name))
+
+
+def auto_schedule(
+    outputs: Any, target: TargetLike | Device | None = None, *, sizes: Mapping[PrimExpr, int] | None = None
+) -> Schedule:
+    """A fast schedule for one or more tensors, chosen from their definitions and the target's capabilities.
+
+    It is an ordinary schedule: print it to see its primitives, change it, and build it for the same
+    target. `sizes` gives typical values of symbolic sizes; the result is right for any.
+    """
+    return schedule_automatically(outputs, target, typical=_typical_sizes(sizes or {}))
+
+
+def schedule_automatically(
+    outputs: Any,
+    target: TargetLike | Device | None,
+    *,
+    typical: Mapping[Var, int] | None = None,
+    decisions: Decisions | None = None,
+    constants: Collection[Tensor] = (),
+) -> Schedule:
+    """`constants` are inputs whose values never change. What depends on them alone gets kernels of its own."""
+    s, resolved = create_schedule(outputs), resolve_target(target)
+
+    def run() -> None:
+        with automatic_calls():
+            _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(t._buffer for t in constants))
+
+    resolved._run_in_force(run)
+    again = functools.partial(schedule_automatically, s.outputs, typical=typical, constants=constants)
+    s._rules = len(s._trace.steps), again
+    return s
+
+
+def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -> set[Buffer]:
+    """The tensors that kernels would hand to each other, scans' steps apart. It spends a new schedule to find them."""
+
+    def run() -> set[Buffer]:
+        with automatic_calls():
+            roots = [group.root for group in _groups(s, Sizes(typical))[1]]
+        return {buffer for root in roots if not root.is_stepped for buffer in root.tensor.op._outputs}
+
+    return target._run_in_force(run)
+
+
+def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
+    analysis, groups = _groups(s, sizes)
+    context = Context(analysis, decisions, constants)
+    for position, group in enumerate(groups):
+        name = f"kernel{position}"
+        if group.members and not decisions.choose(f"{name}.fused", 1, [0, 1]):
+            for number, unit in enumerate(reversed(group.units)):
+                dispatch.schedule_kernel(s, Kernel(Group.of(unit), context, f"{name}.alone{number}"))
+        else:
+            dispatch.schedule_kernel(s, Kernel(group, context, name))
+
+
+def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
+    plans = s._plans()
+    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
+    whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
+    time_dimensions = _time_dimensions(plans)
+    limits = dispatch.fusion_limits()
+    for plan in stages_to_inline(plans, whole, sizes, limits.gathers_windows, limits.arrays):
+        s[tensor_of(plan.outputs[0])].compute_inline()
+    analysis = Analysis(s, sizes, time_dimensions)
+    units = find_units(analysis, whole)
+    stored = {buffer for plan in whole for buffer in plan.outputs}
+    return analysis, find_groups(units, stored, limits)
+
+
+def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:
+    ops = [plan.op for plan in plans]
+    cells = [op._cell(definitions_of(ops)) for op in ops if isinstance(op, ScanOp)]
+    return {output: timing.dimension for cell in cells for stage, timing in cell.items() for output in stage.outputs}
+
+
+def _typical_sizes(sizes: Mapping[PrimExpr, int]) -> dict[Var, int]:
+    typical = {}
+    for size, value in sizes.items():
+        node = size._as_node() if isinstance(size, PrimExpr) else None
+        if not isinstance(node, Var) or not hasattr(value, "__index__"):
+            rule = f"sizes= maps each te.var to a whole number, not {size!r} to {value!r}."
+            raise ArgumentError(user_origin("auto_schedule").explain(rule))
+        typical[node] = operator.index(value)
+    return typical

@@ -1,0 +1,1 @@
+"""Which stages are stored, and which of those share a kernel."""

@@ -1,0 +1,8 @@
+"""The rules for GPUs."""
+
+from kernelgen._auto.gpu.contractions import contraction
+from kernelgen._auto.gpu.fusing import fused, fusion_limits
+from kernelgen._auto.gpu.maps import elementwise
+from kernelgen._auto.gpu.reductions import reduction
+
+__all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction"]

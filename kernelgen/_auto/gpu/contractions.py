@@ -1,0 +1,124 @@
+"""One matmul or convolution, and its epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelgen._auto.gpu import accesses
+from kernelgen._auto.gpu.device import Block, Gpu, ceildiv, own_loops
+from kernelgen._auto.gpu.maps import elementwise
+from kernelgen._auto.gpu.products import Product, Side, lay_out_sums
+from kernelgen._auto.gpu.reductions import reduction
+from kernelgen._auto.gpu.spreading import spread
+from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
+from kernelgen._auto.kernel import Kernel
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.tensor import Tensor
+
+# A smaller product would leave most of the smallest tile empty.
+_LEAST_RESULTS = 48
+# A copy of an operand pays if each of its elements is used this often.
+_LEAST_REUSE_OF_A_COPY = 512
+_PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+# No sum in registers has more terms, as long as there is room for the partial results.
+_SHORTEST_PIECE, _LONGEST_PIECE, _MAX_PARTIAL_BYTES = 256, 2**15, 2**26
+
+
+def contraction(s: Schedule, kernel: Kernel) -> None:
+    gpu, unit = Gpu(), kernel._group.root
+    product = Product.of(s, gpu, unit)
+    if product is None or product.problem.rows * product.problem.columns < _LEAST_RESULTS:
+        reduction(s, kernel)
+        return
+    is_packed = [_is_worth_packing(product, side) for side in (product.left, product.right)]
+    if any(is_packed):
+        product.left, product.right = (
+            replace(side, lanes=gpu.lanes(2)) if is_chosen else side
+            for side, is_chosen in zip((product.left, product.right), is_packed, strict=True)
+        )
+        is_copied = gpu.capabilities.has_async_copy and min(product.left.lanes, product.right.lanes) > 1
+        product.problem = replace(product.problem, is_copied=is_copied)
+    if not (choice := _choose(kernel, gpu, product)):
+        reduction(s, kernel)
+        return
+    tiling, pieces = choice
+    sums, *tiles = product.restate(s, tiling, pieces)
+    copies = [
+        operand for operands, is_chosen in zip(tiles, is_packed, strict=True) if is_chosen for operand in operands
+    ]
+    tiles = [[s.cache_read(each, "shared", [sums]) if each in copies else each for each in side] for side in tiles]
+    for number, copy in enumerate(copies):
+        elementwise(s, kernel._helper(copy, f"operand{number}"))
+    own_loops(s[unit.tensor], unit)
+    if pieces > 1:
+        _in_pieces(s, kernel, gpu, product, sums, tiles, tiling, pieces)
+    else:
+        _whole(s, gpu, product, sums, tiles, tiling)
+
+
+def _is_worth_packing(product: Product, side: Side) -> bool:
+    """Tensor cores starve on an operand whose rows are not aligned, but a padded copy of it is."""
+    unit, problem = product.unit, product.problem
+    reuse = problem.columns if side is product.left else problem.rows
+    is_plain = side.reads[0].elements >= unit.size(side.axes) * problem.depth and not unit.is_stepped
+    return problem.has_tensor_cores and side.lanes < 4 and is_plain and reuse >= _LEAST_REUSE_OF_A_COPY
+
+
+def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | None:
+    problem, unit = product.problem, product.unit
+    room = gpu.capabilities.max_dynamic_shared_bytes - 256
+    fitting = [each for each in tilings(gpu, problem, room) if product.shared_bytes(each) <= room]
+    options = {str(tiling): tiling for tiling in fitting}
+    if not options:
+        return None
+    most = min(problem.depth // _SHORTEST_PIECE, _MAX_PARTIAL_BYTES // (unit.elements * problem.accumulator))
+    is_fixed = not (unit.is_stepped or accesses.is_symbolic(unit, unit.axes))
+    counts = [count for count in _PIECES if count == 1 or (is_fixed and count <= most)]
+    counts = [count for count in counts if problem.depth <= count * _LONGEST_PIECE] or counts[-1:]
+    costs = {name: {count: cycles(gpu, problem, tiling, count) for count in counts} for name, tiling in options.items()}
+    ranked = sorted(costs, key=lambda name: min(costs[name].values()))
+    name = kernel.choose("tile", ranked[0], ranked[:8])
+    return options[name], kernel.choose("pieces", min(counts, key=costs[name].__getitem__), counts[:8])
+
+
+def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[list[Tensor]], tiling: Tiling) -> None:
+    stage = s[product.unit.tensor]
+    batch, rows, columns = product.output_loops(stage)
+    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block)
+    block = gpu.bind_blocks(stage, [*batch, *blocks])
+    staging = product.staging_bytes(tiling)
+    scope = gpu.shared_scope(staging + tiling.shared_bytes(product.problem))
+    product.store(s, sums, block, (rows, columns), tiling, scope if staging else "local", tiling.warps)
+    product.multiply(s, sums, tiles, tiling, scope, tiling.warps)
+
+
+def _in_pieces(
+    s: Schedule,
+    kernel: Kernel,
+    gpu: Gpu,
+    product: Product,
+    sums: Tensor,
+    tiles: list[list[Tensor]],
+    tiling: Tiling,
+    pieces: int,
+) -> None:
+    """Blocks compute partial products, and a second kernel adds those and finishes the unit."""
+    partials = s.rfactor(sums, s[sums].split(s[sums].op.reduce_axis[0], nparts=pieces)[0])
+    registers, stage = s.cache_write(partials, "local"), s[partials]
+    *batch, rows, columns = stage.op.axis
+    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block)
+    gpu.bind_blocks(stage, [*batch, *blocks])
+    s[registers].compute_at(stage, lay_out_sums(stage, rows, columns, tiling))
+    product.multiply(s, registers, tiles, tiling, gpu.shared_scope(tiling.shared_bytes(product.problem)), tiling.warps)
+
+    stage = s[product.unit.tensor]
+    batch, rows, columns = product.output_loops(stage)
+    lanes = min(product.stored_lanes, gpu.lanes(product.problem.accumulator))
+    rest, thread = spread(stage, [*batch, rows, columns], Block(min(gpu.threads, 128)), lanes)
+    gpu.bind_blocks(stage, [rest])
+    total = s[sums]
+    total.set_scope("local")
+    total.compute_at(stage, thread)
+    total.reorder(*total.op.reduce_axis, total.op.axis[-1])
+    total.vectorize(total.op.axis[-1])
+    total.unroll(total.split(total.op.reduce_axis[0], factor=ceildiv(pieces, ceildiv(pieces, 8)))[1])

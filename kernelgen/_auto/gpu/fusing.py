@@ -1,0 +1,113 @@
+"""Several stored stages in one kernel. A block computes one tile of the output, and keeps the rest in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelgen._auto import dispatch
+from kernelgen._auto.fusion.grouping import Limits, find_groups
+from kernelgen._auto.fusion.groups import Group
+from kernelgen._auto.gpu import tiles
+from kernelgen._auto.gpu.attention import fuse_products
+from kernelgen._auto.gpu.device import WARP, Block, Gpu, round_up
+from kernelgen._auto.gpu.maps import stored_lanes
+from kernelgen._auto.gpu.reductions import column_block, row_block
+from kernelgen._auto.gpu.spreading import sharing
+from kernelgen._auto.kernel import Kernel
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.axis import Axis
+
+# What one block gets through in about the time of a few launches.
+_SERIAL_POINTS = 2**18
+_MAX_REDUNDANCY = 1.6
+# Widths and heights, from the best down.
+_HALO_TILES = ((128, 32), (64, 32), (64, 16), (32, 16), (32, 8), (32, 1))
+_FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
+
+
+def fusion_limits() -> Limits:
+    """Generous, because a row that is too long to keep can be computed again. `fused` may still decline."""
+    return Limits(
+        tile_bytes=2**40,
+        tiles=1,
+        serial_points=_SERIAL_POINTS,
+        row=WARP,
+        resident_bytes=2**20,
+        gathers_windows=True,
+        arrays=Gpu().capabilities.max_buffers or Limits.arrays,
+    )
+
+
+def fused(s: Schedule, kernel: Kernel) -> None:
+    gpu = Gpu()
+    has_products = any(unit.is_contraction for unit in kernel._group.units)
+    if not (fuse_products if has_products else _fuse)(s, kernel, gpu):
+        _regroup(s, kernel, gpu, has_products)
+
+
+def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
+    """Says whether the group suits one kernel."""
+    group = kernel._group
+    block, tile = _shape(gpu, group)
+    sizes = {unit: tiles.stored_bytes(group, unit, tile) for unit in group.members}
+    recomputed = tiles.recomputable(group, tile, gpu.shared_bytes / 8) if sum(sizes.values()) > gpu.shared_bytes else []
+    kept = [unit for unit in group.members if unit not in recomputed]
+    room = gpu.shared_bytes - sum(sizes[unit] for unit in kept)
+    is_idle = 2 * group.count(tile) < gpu.cores and group.points > _SERIAL_POINTS * group.count(tile)
+    if room < 0 or is_idle or group.redundancy(tile) > _MAX_REDUNDANCY:
+        return False
+    at, loops = tiles.cut_output(s, gpu, group, tile)
+    if not group.has_halo:
+        tiles.cache_inputs(s, gpu, group, tile, block, at, room)
+    for unit in recomputed:
+        s[unit.tensor].compute_inline()
+    for unit in kept:
+        # With this scope a stage is in shared memory too, but is not refused if it is larger than it looks.
+        tiles.keep(s, gpu, group, unit, at, "global", tile, block)
+    tiles.lay_out(s, gpu, group, group.root, loops, tile, block)
+    return True
+
+
+def _regroup(s: Schedule, kernel: Kernel, gpu: Gpu, has_products: bool) -> None:
+    """Cuts a group that does not suit one kernel into smaller ones."""
+    units, whole = kernel._group.units[::-1], kernel._group.root.tensor.op._outputs
+    limits = replace(fusion_limits(), resident_bytes=0)
+    if not has_products:
+        limits = replace(limits, tile_bytes=gpu.shared_bytes // 2, tiles=gpu.cores // 2, serial_points=0)
+    groups = find_groups(units, whole, limits)
+    for number, group in enumerate(groups if len(groups) > 1 else map(Group.of, units)):
+        name = f"{kernel._name}.part{number}"
+        dispatch.schedule_kernel(s, Kernel(group, kernel._context, name, is_helper=True))
+
+
+def _shape(gpu: Gpu, group: Group) -> tuple[Block, dict[Axis, int]]:
+    """The threads of a block and its tile, which suit the largest reduction that threads share."""
+    shared = [unit for unit in group.units if sharing(unit)]
+    if not shared or group.has_halo:
+        room = gpu.shared_bytes if group.has_halo else gpu.shared_bytes // 2
+        for width, rows in _HALO_TILES if group.has_halo else _FLAT_TILES:
+            tile = _tile(group, width * rows, width)
+            fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= room
+            if fits and (group.count(tile) >= 2 * gpu.cores or width * rows <= (1024 if group.has_halo else 128)):
+                break
+        return gpu.block(WARP, gpu.threads // WARP), tile
+    unit = max(shared, key=lambda unit: unit.points)
+    if sharing(unit) == "x":
+        block = row_block(gpu, unit, loads=4)
+        if unit.size(unit.reduced) >= 16 * gpu.most_threads or (block.y == 1 and unit.elements < gpu.cores):
+            block = gpu.block(round_up(unit.size(unit.reduced) / 8), 1)
+        return block, _tile(group, block.y, block.y)
+    lanes = stored_lanes(gpu, unit)[1] if unit.axes else 1
+    # Narrow tiles give more blocks, down to a sector of each row.
+    x = min(column_block(gpu, unit, lanes).x, max(round_up(unit.elements / lanes / gpu.cores), 8 // lanes, 2))
+    block = gpu.block(x, min(round_up(unit.size(unit.reduced) / 4), 512 // x))
+    return block, _tile(group, x * lanes, x * lanes)
+
+
+def _tile(group: Group, elements: int, width: int) -> dict[Axis, int]:
+    """Filled from the last axis outward."""
+    tile: dict[Axis, int] = {}
+    for axis in reversed(group.tile_axes):
+        tile[axis] = min(group.root.extents[axis], max(elements if tile else width, 1))
+        elements //= tile[axis]
+    return tile

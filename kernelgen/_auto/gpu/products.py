@@ -1,0 +1,223 @@
+"""Schedules a matrix product inside a block: tiles of its operands in shared memory, and its sums in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kernelgen._auto.analysis.units import Read, Unit
+from kernelgen._auto.gpu import accesses
+from kernelgen._auto.gpu.device import SECTOR_BYTES, WARP, Block, Gpu, bind
+from kernelgen._auto.gpu.spreading import spread
+from kernelgen._auto.gpu.tilings import Problem, Tiling
+from kernelgen._core.ir.expr import Expr, Load, int_value
+from kernelgen._core.ir.walk import loads
+from kernelgen._language.schedule.matmul import Operands, find_operands
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.tensor.axis import Axis, IterVar, thread_axis
+from kernelgen._language.tensor.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a product, and how their operands lie in memory."""
+
+    axes: list[Axis]
+    reads: list[Read]
+    is_along_depth: bool
+    # How many elements can be loaded at once.
+    lanes: int
+
+
+class Product:
+    """A unit whose reduction is a matrix product."""
+
+    def __init__(self, gpu: Gpu, unit: Unit, rows: list[Axis], columns: list[Axis], operands: Operands) -> None:
+        assert unit.core_definition is not None
+        self.unit, self._gpu = unit, gpu
+        tightest = min(unit.terms, key=lambda read: min(accesses.stride(read, axis) for axis in unit.reduced))
+        self.depth = sorted(unit.reduced, key=lambda axis: -accesses.stride(tightest, axis))
+        self.left, self.right = self._side(rows, operands.left), self._side(columns, operands.right)
+        self.batch = [axis for axis in unit.axes if axis not in (*rows, *columns)]
+        dtypes = {str(part.dtype) for part in (*operands.left, *operands.right)}
+        has_tensor_cores = (
+            operands.is_sum_of_products and len(dtypes) == 1 and dtypes <= {*gpu.capabilities.matrix_types}
+        )
+        accumulator = unit.core_definition.values[0].dtype
+        has_tensor_cores &= accumulator.is_float and accumulator.bits == 32
+        is_copied = gpu.capabilities.has_async_copy and all(
+            side.lanes > 1 and (has_tensor_cores or not side.is_along_depth) and len(loads(*parts)) == 1
+            for side, parts in ((self.left, operands.left), (self.right, operands.right))
+        )
+        left, right = (sum(part.dtype.itemsize for part in parts) for parts in (operands.left, operands.right))
+        count, m, n, k = map(unit.size, (self.batch, rows, columns, self.depth))
+        self.problem = Problem(count, m, n, k, left, right, accumulator.itemsize, has_tensor_cores, is_copied)
+
+    @staticmethod
+    def of(s: Schedule, gpu: Gpu, unit: Unit, row: Axis | None = None) -> Product | None:
+        """With `row`, the other axes of the left side count as a batch."""
+        if unit.core is None or unit.core_definition is None or not unit.is_contraction:
+            return None
+        definition = s[unit.core]._plan.definition
+        assert definition is not None
+        rows, columns = next(sides for sides in map(unit.sides, reversed(unit.axes)) if all(sides))
+        if row is not None and row not in rows:
+            return None
+        rows = rows if row is None else [row]
+        own = ([definition.axes[unit.loops.index(axis)] for axis in axes] for axes in (rows, columns))
+        operands = find_operands(definition, *own)
+        if isinstance(operands, str) or not (operands.left and operands.right) or definition.values[0].dtype.lanes > 1:
+            return None
+        return Product(gpu, unit, rows, columns, operands)
+
+    def _side(self, axes: list[Axis], parts: Sequence[Expr]) -> Side:
+        unit = self.unit
+        reads = accesses.main_reads([read for read in unit.terms if any(axis in read.strides for axis in axes)])
+        step = accesses.stride(reads[0], axes[-1])
+        # The few taps of a strided window make a shorter run than its positions do.
+        is_short = unit.size(unit.runs(self.depth, reads)[-1]) < 8 and step < unit.extents[self.depth[-1]]
+        is_along_depth = accesses.stride(reads[0], self.depth[-1]) < step and not is_short
+        # The padding of an image does not interrupt the runs of its filters.
+        is_plain = all(isinstance(part, Load) and not any(index.args for index in part.args) for part in parts)
+        is_plain &= {load.buffer for load in loads(*parts)} == {read.buffer for read in reads}
+        walker = replace(unit, irregular=set()) if is_plain else unit
+        run = walker.runs(self.depth if is_along_depth else axes, reads)[-1]
+        most = self._gpu.lanes(max(read.buffer.dtype.itemsize for read in reads))
+        return Side(axes, reads, is_along_depth, accesses.aligned_lanes(unit, run, reads, most))
+
+    def restate(self, s: Schedule, tiling: Tiling, pieces: int = 1) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Tensor cores take operands as they lie. Other threads load runs of rows and of columns."""
+        core, is_free = self.unit.core, self.problem.has_tensor_cores
+        assert core is not None
+        own = s[core].op.axis
+        rows, columns = ([own[self.unit.loops.index(axis)] for axis in side.axes] for side in (self.left, self.right))
+        depth = [axis for axis in s[core].op.reduce_axis if axis._axis not in self.depth]
+        made = s.as_matmul(
+            core,
+            rows,
+            columns,
+            tile=(*tiling.block, tiling.depth * pieces),
+            depth=[*depth, *(axis.public for axis in self.depth)],
+            transposed=(not (is_free and self.left.is_along_depth), is_free and self.right.is_along_depth),
+        )
+        s[core].compute_inline()
+        return made
+
+    def output_loops(self, stage: Stage) -> tuple[list[IterVar], IterVar, IterVar]:
+        """The unit's batch axes, its fused rows and its fused columns, in that order."""
+        groups = [[axis.public for axis in axes] for axes in (self.batch, self.left.axes, self.right.axes)]
+        stage.reorder(*groups[0], *groups[1], *groups[2])
+        return groups[0], stage.fuse(*groups[1]), stage.fuse(*groups[2])
+
+    @property
+    def stored_lanes(self) -> int:
+        """How many neighbouring columns can be stored at once."""
+        unit, columns = self.unit, self.right.axes
+        run = [axis for axis in columns if set(unit.axes[unit.axes.index(axis) :]) <= set(columns)]
+        return accesses.aligned_lanes(
+            unit, run, [], accesses.widest_lanes(self._gpu, unit, accesses.main_reads(unit.reads))
+        )
+
+    def staging_bytes(self, tiling: Tiling) -> int:
+        """Where threads hold too short runs of results to store whole sectors, they exchange them in shared memory."""
+        core, definition = self.unit.core, self.unit.core_definition
+        assert core is not None and definition is not None and definition.reduction is not None
+        itemsize = min(output.dtype.itemsize for output in self.unit.tensor.op._outputs)
+        if self.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
+            return 0
+        size = self.problem.accumulator if definition.reduction.init else core._buffer.dtype.itemsize
+        return tiling.block[0] * (tiling.block[1] + 8) * size
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        return tiling.shared_bytes(self.problem) + self.staging_bytes(tiling)
+
+    def store(
+        self, s: Schedule, sums: Tensor, at: IterVar, loops: Sequence[IterVar], tiling: Tiling, scope: str, block: Block
+    ) -> None:
+        """Schedules the two loops of the unit's tile, which are inside `at`, and keeps the sums in a scope."""
+        stage, (*_, rows, columns) = s[self.unit.tensor], s[sums].op.axis
+        s[sums].set_scope(scope)
+        if scope == "local":
+            s[sums].compute_at(stage, lay_out_sums(stage, loops[0], loops[1], tiling))
+            return
+        s[sums].compute_at(stage, at)
+        s[sums].storage_align(rows, 16, 8)
+        lay_out_sums(s[sums], rows, columns, tiling)
+        loops = _rows_apart(stage, loops, tiling.block[1]) if sums._buffer.dtype.itemsize == 2 else loops
+        stage.unroll(stage.split(spread(stage, loops, block, self.stored_lanes)[0], factor=4)[1])
+
+    def multiply(
+        self, s: Schedule, sums: Tensor, tiles: Sequence[Sequence[Tensor]], tiling: Tiling, scope: str, block: Block
+    ) -> None:
+        """Schedules the reduction of a stage, whose other loops are a thread's, and the tiles that it reads."""
+        stage = s[sums]
+        steps, step = stage.split(stage.op.reduce_axis[-1], factor=tiling.depth)
+        row, column = [loop for loop in stage.leaf_iter_vars if not loop._axis.is_reduction][-2:]
+        stage.reorder(steps, step, row, column)
+        stage.unroll(row)
+        stage.vectorize(column)
+        if self.problem.has_tensor_cores:
+            stage.pragma(step, "tensor_core")
+        else:
+            stage.unroll(step)
+        count = int_value(steps._axis.extent)
+        for side, length, operands in zip((self.left, self.right), tiling.block, tiles, strict=True):
+            for tile in operands:
+                if not self.problem.has_tensor_cores:
+                    registers = s[s.cache_read(tile, "local", [sums])]
+                    registers.compute_at(stage, step)
+                    registers.vectorize(registers.op.axis[-1])
+                s[tile].set_scope(scope)
+                s[tile].compute_at(stage, steps)
+                if count is None or count > 1:
+                    s[tile].double_buffer()
+                self._fill(s[tile], side, length, tiling.depth, block)
+
+    def _fill(self, stage: Stage, side: Side, length: int, depth: int, block: Block) -> None:
+        *_, outer, inner = stage.op.axis
+        width = depth if side.is_along_depth else length
+        lanes = min(side.lanes, width, max(length * depth // block.threads, 1))
+        loops = [outer, inner]
+        if self.problem.has_tensor_cores:
+            stage.storage_align(outer, 16, 8)
+            loops = _rows_apart(stage, loops, width)
+        elif side.is_along_depth:
+            # A warp loads one sector of several rows, and scatters them to columns in different banks.
+            stage.storage_align(outer, WARP, 4)
+            sector = max(SECTOR_BYTES // stage.op.output(0)._buffer.dtype.itemsize, lanes)
+            sectors, element = stage.split(outer, factor=min(sector, width))
+            loops = [sectors, inner, element]
+            stage.reorder(*loops)
+        stage.unroll(spread(stage, loops, block, lanes)[0])
+
+
+def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[IterVar]:
+    """For a tile of 16-bit values whose rows are padded by 8, so that any eight start in different banks.
+
+    A quarter of a warp moves 64 values at once. Where those are several rows, it takes rows that share no bank.
+    """
+    if width >= 64:
+        return list(loops)
+    eights, row = stage.split(loops[0], factor=8)
+    far, near = stage.split(row, factor=width // 8)
+    stage.reorder(near, far)
+    return [eights, near, far, loops[1]]
+
+
+def lay_out_sums(stage: Stage, rows: IterVar, columns: IterVar, tiling: Tiling) -> IterVar:
+    """Gives each thread its runs of a block's tile, and gives the thread axis."""
+    parts = []
+    for loop, per_warp, count, length in zip((rows, columns), tiling.warp, tiling.lanes, tiling.run, strict=True):
+        loop, run = stage.split(loop, factor=length)
+        loop, lane = stage.split(loop, factor=count)
+        parts.append((*stage.split(loop, factor=per_warp // count // length), lane, run))
+    warps, virtual, lanes, runs = zip(*parts, strict=True)
+    stage.reorder(*virtual, *warps, *lanes, *runs)
+    for loop in virtual:
+        stage.bind(loop, thread_axis("vthread"))
+    bind(stage, stage.fuse(*warps), "y")
+    bind(stage, thread := stage.fuse(*lanes), "x")
+    stage.unroll(runs[0])
+    stage.vectorize(runs[1])
+    return thread

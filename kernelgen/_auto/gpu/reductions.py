@@ -1,0 +1,105 @@
+"""One reduction and its epilogue. Threads share the terms of a result, and blocks do too where results are few."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.units import Unit
+from kernelgen._auto.gpu import accesses
+from kernelgen._auto.gpu.device import WARP, Block, Gpu, bind, ceildiv, own_loops, round_up
+from kernelgen._auto.gpu.maps import elementwise, stored_lanes
+from kernelgen._auto.gpu.spreading import (
+    Sharing,
+    attach_reduction,
+    sharing,
+    spread,
+    summed_lanes,
+    summing_order,
+)
+from kernelgen._auto.kernel import Kernel
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.axis import IterVar
+
+# The loads that a thread makes before its sum is worth combining with others', and after which a launch is.
+_LOADS, _MANY_LOADS = 8, 32
+
+
+def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
+    gpu, unit = Gpu(), kernel._group.root
+    letter = sharing(unit)
+    lanes = stored_lanes(gpu, unit)[1] if letter == "y" and unit.axes else 1
+    if not letter or (letter == "y" and 2 * unit.elements >= gpu.busy_threads * lanes):
+        elementwise(s, kernel)
+        return
+    block = row_block(gpu, unit) if letter == "x" else column_block(gpu, unit, lanes)
+    sharers = block.x * summed_lanes(gpu, unit) if letter == "x" else block.y
+    if may_split and _split(s, kernel, gpu, sharers, ceildiv(unit.elements, lanes) * getattr(block, letter)):
+        return
+    stage = s[unit.tensor]
+    gpu.bind_blocks(stage, [share(s, gpu, unit, own_loops(stage, unit) or [stage.fuse()], block, letter)])
+
+
+def _terms(unit: Unit) -> int:
+    """A symbolic count may be much larger than its estimate."""
+    terms = unit.size(unit.reduced)
+    return max(terms, 256) if accesses.is_symbolic(unit, unit.reduced) else terms
+
+
+def row_block(gpu: Gpu, unit: Unit, loads: int = _LOADS) -> Block:
+    """For a reduction that the threads along x share."""
+    vectors = round_up(_terms(unit) / summed_lanes(gpu, unit))
+    # A few threads make a whole sector. Where results are few, more keep the cores busy.
+    x = max(vectors // loads, min(vectors, max(8, round_up(gpu.busy_threads / 4 / unit.elements))))
+    x = min(WARP if unit.ragged else x, gpu.threads)
+    return gpu.block(x, min(gpu.threads // x, round_up(unit.elements / gpu.cores) * max(WARP // x, 1)))
+
+
+def column_block(gpu: Gpu, unit: Unit, lanes: int) -> Block:
+    """For a reduction that the threads along y share."""
+    x = min(round_up(unit.elements / lanes), WARP, gpu.threads)
+    return gpu.block(x, min(gpu.threads // x, round_up(_terms(unit) / 2)))
+
+
+def share(s: Schedule, gpu: Gpu, unit: Unit, loops: Sequence[IterVar], block: Block, letter: Sharing) -> IterVar:
+    """Lays some loops of a unit over the threads that do not share its reduction, and gives the loop that is left."""
+    stage = s[unit.tensor]
+    if letter == "x":
+        rest, thread = stage.split(stage.fuse(*loops), factor=block.y)
+        bind(stage, thread, "y")
+        attach_reduction(s, unit, thread, letter, block.x, summed_lanes(gpu, unit))
+        return rest
+    run, lanes = stored_lanes(gpu, unit) if unit.axes else ([], 1)
+    if len(run) > 1:
+        loops = [*loops[: -len(run)], stage.fuse(*loops[-len(run) :])]
+    rest, thread = spread(stage, loops, Block(block.x), lanes)
+    attach_reduction(s, unit, thread, letter, block.y, tile=lanes)
+    return rest
+
+
+def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) -> bool:
+    """Gives pieces of the reduction to different blocks, and adds their results in a second kernel, if that pays.
+
+    `sharers` terms are loaded at once for each result, by `threads` threads in all.
+    """
+    unit = kernel._group.root
+    if unit.core is None or unit.ragged or unit.is_stepped or 2 * threads > gpu.busy_threads:
+        return False
+    order = summing_order(unit)
+    outermost = unit.runs(order, accesses.main_reads(unit.terms))[0]
+    terms = unit.size(order)
+    piece = max(sharers * _LOADS, round_up(terms * threads / (2 * gpu.busy_threads)))
+    if accesses.is_symbolic(unit, outermost) and (sharing(unit) == "y" or unit.elements < gpu.cores):
+        piece = max(piece, gpu.threads * _MANY_LOADS if sharing(unit) == "x" else sharers * _MANY_LOADS)
+    elif terms <= sharers * _MANY_LOADS:
+        return False
+    piece = kernel.choose("piece", piece, (piece // 2, 2 * piece, 4 * piece))
+    stage = s[unit.core]
+    stage.reorder(*(axis.public for axis in (*(a for a in stage._plan.leaves if a not in order), *order)))
+    pieces = stage.fuse(*(axis.public for axis in outermost))
+    if (length := round_up(piece * unit.size(outermost) / terms)) > 1:
+        pieces = stage.split(pieces, factor=length)[0]
+    partials = s.rfactor(unit.core, pieces, factor_axis=len(unit.loops) if sharing(unit) == "x" else 0)
+    reduction(s, kernel._helper(first_tensor(partials), "pieces"), may_split=length == 1)
+    reduction(s, kernel._again(), may_split=False)
+    return True

@@ -1,0 +1,142 @@
+"""A program's interface: its parameters, how a call finds its sizes, and what the call must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.poly import Poly
+from kernelgen._core.arith.simplify import Simplifier
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Var, is_op
+from kernelgen._core.ir.printer import format_expr
+from kernelgen._core.ir.program import Check, SizeRule
+from kernelgen._core.ir.walk import variables
+from kernelgen._core.origin import Origin
+from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.tensor import pointers
+from kernelgen._language.tensor.expression import PrimExpr, node_of
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, tensor_of
+from kernelgen.errors import DefinitionError, ScheduleError
+
+
+class _ReadOutOfRangeError(DefinitionError, ScheduleError):
+    """The definition is at fault, but it is found when a schedule is lowered."""
+
+
+def declared_buffers(binds: object, origin: Origin) -> dict[Buffer, pointers.Buffer]:
+    """`binds` by the tensors' own buffers.
+
+    A call reads an array of any strides and offset as its logical value, so those need no code.
+    """
+    declared = {}
+    for tensor, view in binds.items() if isinstance(binds, Mapping) else [(binds, None)] if binds else ():
+        if not isinstance(tensor, Tensor) or not isinstance(view, pointers.Buffer):
+            raise DefinitionError(origin.explain("binds= maps tensors to buffers from tir.decl_buffer."))
+        sizes = zip(view._shape, tensor._buffer.shape, strict=False)
+        if (view.dtype, len(view.shape)) != (tensor.dtype, tensor.ndim) or any(
+            (Poly.of(a) - b).constant for a, b in sizes
+        ):
+            raise DefinitionError(origin.explain(f"{view!r} does not have the dtype and shape of {tensor!r}."))
+        declared[tensor._buffer] = view
+    return declared
+
+
+def parameters(
+    args: object, declared: Mapping[Buffer, pointers.Buffer], plans: Sequence[Plan], origin: Origin
+) -> tuple[Buffer | Var, ...]:
+    if not isinstance(args, Iterable) or isinstance(args, Tensor | str):
+        raise DefinitionError(
+            origin.explain("The arguments must be a list of tensors and variables, such as [A, B, C].")
+        )
+    scheduled = {output for plan in plans for output in plan.outputs}
+    params: dict[Buffer | Var, None] = {}
+    for given in args:
+        arg = next((tensor_of(tensor) for tensor, view in declared.items() if view is given), given)
+        param = arg._buffer if isinstance(arg, Tensor) else node_of(arg) if isinstance(arg, PrimExpr) else None
+        if not isinstance(param, Buffer | Var):
+            rule = f"The argument {arg!r} is neither a tensor nor a te.var."
+        elif param in params:
+            rule = f"{param.name} is listed twice among the arguments."
+        elif isinstance(arg, Tensor) and not isinstance(arg.op, PlaceholderOp) and param not in scheduled:
+            rule = f"The schedule does not compute the argument {param.name}. Add its op to te.create_schedule."
+        else:
+            params[param] = None
+            continue
+        raise DefinitionError(origin.explain(rule))
+    states = {t._buffer for plan in plans if isinstance(plan.op, ScanOp) for t in plan.op.state_placeholder}
+    for plan in plans:
+        if plan.is_input and plan.outputs[0] not in params and plan.outputs[0] not in states:
+            raise DefinitionError(origin.explain(f"The input {plan.name} is read, but is not among the arguments."))
+    return tuple(params)
+
+
+def size_rules(params: Sequence[Buffer | Var]) -> tuple[SizeRule, ...]:
+    """Solves the parameters' shapes for the variables that are not parameters themselves."""
+    known = {param for param in params if isinstance(param, Var)}
+    dimensions = [(param, d) for param in params if isinstance(param, Buffer) for d in range(len(param.shape))]
+    rules: list[SizeRule] = []
+    # A plain size is trusted first, and a product last, since its other factor may be zero.
+    for tolerance in (0, 1, *[2] * len(dimensions)):
+        before = len(rules)
+        for buffer, dimension in dimensions:
+            rule = _solve(buffer, dimension, known)
+            if (
+                rule
+                and (rule.scale is not make.ONE or rule.offset is not make.ZERO) + bool(variables(rule.scale))
+                <= tolerance
+            ):
+                rules.append(rule)
+                known.add(rule.var)
+        if tolerance == 2 and len(rules) == before:
+            break
+    return tuple(rules)
+
+
+def _solve(buffer: Buffer, dimension: int, known: set[Var]) -> SizeRule | None:
+    extent = Poly.of(buffer.shape[dimension])
+    unknown = [atom for atom in extent.atoms if not known.issuperset(variables(atom))]
+    if len(unknown) != 1 or not is_op(unknown[0], "cast") or not isinstance(var := unknown[0].args[0], Var):
+        return None
+    scale, offset = extent.split(unknown[0])
+    return None if unknown[0] in scale.atoms else SizeRule(var, buffer, dimension, offset.expr(), scale.expr())
+
+
+def check_known(
+    expressions: Iterable[Expr], params: Sequence[Buffer | Var], rules: Sequence[SizeRule], origin: Origin
+) -> None:
+    known = {*params, *(rule.var for rule in rules)}
+    for var in variables(*expressions):
+        if var.is_from_host and not var.dtype.is_index and var not in known:
+            rule = f"The variable {var.name} is used, but is not an argument and cannot be found from their shapes."
+            raise DefinitionError(origin.explain(rule, f"Add {var.name} to the arguments."))
+
+
+def call_checks(plans: Sequence[Plan], broadcast: Collection[Buffer], facts: Facts) -> tuple[Check, ...]:
+    """What a call must meet beyond `facts`, so that no shape is negative and no read is out of range."""
+    simplify, checks = Simplifier(), dict[Expr, Check]()
+    for plan in plans:
+        for check in tensor_of(plan.outputs[0]).op._requirements:
+            condition = simplify(check.condition, facts)
+            checks.setdefault(condition, replace(check, condition=condition))
+        for extent in plan.outputs[0].shape:
+            condition = simplify(make.op("ge", extent, 0), facts)
+            text = f"{plan.op._origin} has the size {format_expr(extent)}, which in this call is "
+            checks.setdefault(condition, Check(condition, (text, extent, ".")))
+        if plan.reads and plan.reads.violation:
+            raise _ReadOutOfRangeError(plan.reads.violation)
+        if isinstance(plan.op, ScanOp):
+            start, stop = plan.op._time.start, plan.op._time.stop
+            condition = simplify(make.op("or", make.op("le", start, stop), make.op("le", stop, 0)), facts)
+            checks[condition] = Check(
+                condition, (f"{plan.op._origin} has ", stop, " rows, fewer than the ", start, " of its init.")
+            )
+        for check, buffer, dimension in plan.reads.checks if plan.reads else ():
+            if buffer in broadcast:
+                check = replace(
+                    check, condition=make.op("or", make.op("eq", buffer.shape[dimension], 1), check.condition)
+                )
+            checks.setdefault(check.condition, check)
+    return tuple(check for condition, check in checks.items() if condition is not make.TRUE)

@@ -1,0 +1,122 @@
+"""Lowers one root stage, and those attached to it, to a kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from kernelgen._compiler.lower.barriers import place_barriers
+from kernelgen._compiler.lower.bounds import KernelBounds, StageBounds
+from kernelgen._compiler.lower.imperative import check_is_self_contained
+from kernelgen._compiler.lower.nest import Nest
+from kernelgen._compiler.lower.placement import Site
+from kernelgen._compiler.lower.prefetch import prefetch
+from kernelgen._compiler.lower.tensorize import TensorizedNest
+from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.poly import is_polynomial
+from kernelgen._core.arith.scoped import kernel_facts
+from kernelgen._core.arith.simplify import guarded
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.stmt import Allocate, Body, For, Stmt
+from kernelgen._core.ir.walk import map_statements, nesting, substitute_in, used_buffers
+from kernelgen._core.ir.watch import after
+from kernelgen._language.schedule.plan import refuse
+
+MAX_LOOP_NESTING = 80
+
+
+def lower_kernel(root: Site, facts: Facts) -> Kernel:
+    bounds = KernelBounds(root, facts)
+    origin = root.definition.origin
+    pragmas = {pragma.what[0] for site in root.members for pragma in site.plan.pragmas}
+    kernel = after("make loops", Kernel("", (), bounds.axes, _nests(bounds), origin, bounds.condition))
+    kernel = replace(kernel, has_team="parallel_launch_point" in pragmas, streams_stores="streaming_stores" in pragmas)
+    if nesting(kernel.body) > MAX_LOOP_NESTING:
+        raise refuse(
+            origin, f"Loops are nested more than {MAX_LOOP_NESTING} deep.", "Attach fewer stages inside one another."
+        )
+    check_is_self_contained(kernel.body, origin)
+    facts = kernel_facts(kernel, facts)
+    filled_ahead = {
+        buffer: stage.filled_ahead_in.var
+        for stage in bounds.stages.values()
+        if stage.filled_ahead_in
+        for buffer in stage.storage.values()
+    }
+    kernel = after("place barriers", place_barriers(kernel, facts, filled_ahead))
+    body = bounds.simplify.body(expand_loops(kernel.body), facts)
+    return after("unroll and simplify", replace(kernel, body=body, labels=_labels(bounds)))
+
+
+def _nests(bounds: KernelBounds) -> Body:
+    """Producers first, so that each nest is ready when the stage that it is attached to needs it."""
+    attached: dict[Site | None, dict[int, list[Stmt]]] = {}
+    # What must come just before a loop, by its stage and its variable.
+    prologues: dict[Site | None, dict[Expr, list[Stmt]]] = {}
+    for site, stage in reversed(bounds.stages.items()):
+        inside = attached.pop(site, {})
+        for slot, ahead in (prefetch(request, stage, bounds) for request in site.plan.prefetches):
+            inside.setdefault(slot, []).extend(ahead)
+        nest = (TensorizedNest if site.plan.intrinsic else Nest)(
+            stage, bounds, {slot: tuple(b) for slot, b in inside.items()}
+        )
+        body = _apply_pragmas(_with_prologues(nest.build(), prologues.pop(site, {})), stage)
+        if loop := stage.filled_ahead_in:
+            declarations = [
+                stmt for stmt in body if isinstance(stmt, Allocate) and stmt.buffer in stage.storage.values()
+            ]
+            fill, following = tuple(stmt for stmt in body if stmt not in declarations), make.op("add", loop.var, 1)
+            first = guarded(make.op("gt", loop.extent, 0), substitute_in(fill, {loop.var: make.ZERO}))
+            prologues.setdefault(site.parent, {}).setdefault(loop.var, []).extend([*declarations, *first])
+            body = guarded(make.op("lt", following, loop.extent), substitute_in(fill, {loop.var: following}))
+        attached.setdefault(site.parent, {}).setdefault(stage.slot, []).extend(body)
+    return tuple(attached[None][0])
+
+
+def _with_prologues(body: Body, prologues: dict[Expr, list[Stmt]]) -> Body:
+    def precede(loop: Stmt) -> list[Stmt]:
+        # A reduction has several loops over one variable, and only one holds the attached stages.
+        before = prologues.get(loop.var, []) if isinstance(loop, For) else []
+        holds_them = before and isinstance(before[0], Allocate) and before[0].buffer in used_buffers((loop,))
+        return [*before, loop] if holds_them else [loop]
+
+    return map_statements(body, precede) if prologues else body
+
+
+def _apply_pragmas(body: Body, stage: StageBounds) -> Body:
+    plan = stage.site.plan
+    for axis in dict.fromkeys(pragma.axis for pragma in plan.pragmas if pragma.axis in plan.leaves):
+        values = dict(pragma.what for pragma in plan.pragmas if pragma.axis is axis)
+        most, is_explicit = values.get("auto_unroll_max_step", 0), bool(values.get("unroll_explicit"))
+        assert isinstance(most, int)
+        slot = stage.slot_at(plan.leaves.index(axis))
+        if most or is_explicit:
+            body = _inside(
+                body,
+                stage.loops[slot - 1].var if slot else None,
+                functools.partial(mark_for_unrolling, most_statements=most, is_explicit=is_explicit),
+            )
+    return body
+
+
+def _inside(body: Body, var: Expr | None, change: Callable[[Body], Body]) -> Body:
+    """Applies a change to the body of each loop over a variable, or else to everything."""
+    if var is None:
+        return change(body)
+    return map_statements(
+        body, lambda s: [replace(s, body=change(s.body)) if isinstance(s, For) and s.var is var else s]
+    )
+
+
+def _labels(bounds: KernelBounds) -> dict[Expr, str]:
+    labels: dict[Expr, str] = {}
+    for stage in bounds.stages.values():
+        split = {axis.var: stage.positions[axis] for r in stage.site.plan.relations for axis in r.parents}
+        for var, value in (split | stage.values).items():
+            if is_polynomial(simplified := bounds.simplify(value, stage.facts)):
+                labels.setdefault(simplified, var.name)
+    return labels

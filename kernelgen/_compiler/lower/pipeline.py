@@ -1,0 +1,99 @@
+"""Lowering, as one list of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from kernelgen._compiler.lower import arguments
+from kernelgen._compiler.lower.imperative import lower_extern
+from kernelgen._compiler.lower.kernel import lower_kernel
+from kernelgen._compiler.lower.placement import Site, place
+from kernelgen._compiler.lower.scans import ScanLowering
+from kernelgen._compiler.lower.steps import Work, number_kernels
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.scoped import call_facts
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr
+from kernelgen._core.ir.program import HostCall, Launch, Program, Repeat, nested_steps
+from kernelgen._core.ir.signature import bind_parameters
+from kernelgen._core.ir.walk import expressions, written_buffers
+from kernelgen._core.origin import Origin
+from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.extern import ExternOp
+from kernelgen._language.tensor.scan import ScanOp
+
+
+def lower(schedule: Schedule, args: object, name: str, binds: object, origin: Origin) -> Program:
+    plans = schedule._plans()
+    declared = arguments.declared_buffers(binds, origin)
+    params = arguments.parameters(args, declared, plans, origin)
+    broadcast = [tensor for tensor, buffer in declared.items() if buffer._broadcasts]
+    checks = arguments.call_checks(plans, broadcast, call_facts(params))
+    facts = call_facts(params, checks)
+    given = {param for param in params if isinstance(param, Buffer)}
+    roots = place(plans, given, broadcast, facts)
+    kernels, steps = number_kernels(_work(plans, roots, given, facts), name)
+    is_plain = all(isinstance(step, Launch) for step in steps)
+    sizes, imports = arguments.size_rules(params), _imports(plans)
+    program = bind_parameters(
+        Program(name, params, (), sizes, checks, (), kernels, None, None if is_plain else steps, imports)
+    )
+    program = _with_memory(program, [output for plan in plans if not plan.is_input for output in plan.outputs])
+    shapes = [
+        extent
+        for buffer in (*params, *(p.outputs[0] for p in plans), *program.workspaces)
+        if isinstance(buffer, Buffer)
+        for extent in buffer.shape
+    ]
+    arguments.check_known([*shapes, *_host_expressions(program)], params, sizes, origin)
+    return program
+
+
+def _work(plans: Sequence[Plan], roots: Sequence[Site], given: Collection[Buffer], facts: Facts) -> list[Work]:
+    scans = {plan: ScanLowering(plan.op, roots, given) for plan in plans if isinstance(plan.op, ScanOp)}
+    taken = {root for scan in scans.values() for root in scan.roots}
+    alone = {root.plan: root for root in roots if root not in taken and make.ZERO not in root.plan.outputs[0].shape}
+    work: list[Work] = []
+    for plan in plans:
+        if plan in alone:
+            work.append(lower_kernel(alone[plan], facts))
+        elif plan in scans:
+            work += scans[plan].lower(facts)
+        elif isinstance(plan.op, ExternOp):
+            work += lower_extern(plan.op, facts)
+    return work
+
+
+def _imports(plans: Sequence[Plan]) -> tuple[str, ...]:
+    texts = [str(pragma.what[1]) for plan in plans for pragma in plan.pragmas if pragma.what[0] == "import_c"]
+    codes = [plan.op._code for plan in plans if isinstance(plan.op, ExternOp)]
+    for intrinsic in (plan.intrinsic.what for plan in plans if plan.intrinsic):
+        codes += filter(None, [intrinsic._body, intrinsic._reset, intrinsic._update])
+    return tuple(dict.fromkeys([*texts, *(text for code in codes for text in code._imports)]))
+
+
+def _with_memory(program: Program, computed: Sequence[Buffer]) -> Program:
+    """Lists the arguments that the program writes, and the workspaces that it needs besides."""
+    written, used = set[object](computed), list[object]()
+    for kernel in program.kernels:
+        sources = {binding.param: binding.source for binding in kernel.bindings}
+        written.update(sources.get(buffer) for buffer in written_buffers(kernel.body))
+        used += sources.values()
+    used += [arg for step in nested_steps(program.steps) if isinstance(step, HostCall) for arg in step.args]
+    params = {param: None for param in program.params if isinstance(param, Buffer)}
+    workspaces = [buffer for buffer in dict.fromkeys(used) if isinstance(buffer, Buffer) and buffer not in params]
+    return replace(program, outputs=tuple(param for param in params if param in written), workspaces=tuple(workspaces))
+
+
+def _host_expressions(program: Program) -> Iterator[Expr]:
+    """Everything in which a variable may need a value from the call."""
+    yield from (check.condition for check in program.checks)
+    for kernel in program.kernels:
+        yield from (kernel.condition, *kernel.grid, *kernel.block, *expressions(kernel.body))
+    for step in nested_steps(program.steps):
+        if isinstance(step, Repeat):
+            yield from (step.start, step.stop)
+        elif isinstance(step, HostCall):
+            yield from (step.condition, *(arg for arg in step.args if isinstance(arg, Expr)))

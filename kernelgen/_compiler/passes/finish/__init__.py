@@ -1,0 +1,1 @@
+"""Passes that leave only what a dialect can spell."""

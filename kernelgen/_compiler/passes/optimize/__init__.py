@@ -1,0 +1,1 @@
+"""Passes that make a fitted program fast: flat buffers, interiors without guards, and vectors."""

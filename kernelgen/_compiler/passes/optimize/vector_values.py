@@ -1,0 +1,145 @@
+"""Turns a scalar expression of a lane variable into a vector.
+
+Whatever has no vector form, such as a gather or a guarded read, is computed lane by lane and packed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from kernelgen._compiler.passes.optimize.permutes import MAX_STRIDE, strided_load
+from kernelgen._core.arith.facts import Facts, compares_indices
+from kernelgen._core.arith.poly import Poly
+from kernelgen._core.arith.simplify import Simplifier
+from kernelgen._core.dtype import INDEX, INT32, INT64
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value
+from kernelgen._core.ir.walk import convert, mentions, postorder, solve, substitute
+from kernelgen._core.target.capabilities import Capabilities
+
+_FAR = 2**30
+
+
+class VectorValues:
+    def __init__(self, lane: Var, width: int, facts: Facts, simplify: Simplifier, capabilities: Capabilities) -> None:
+        self._lane, self._width, self._facts = lane, width, facts
+        self._simplify, self._capabilities = simplify, capabilities
+        self._varying: set[Expr] = {lane}
+        self._memo: dict[Expr, Expr] = {}
+
+    def vector(self, expr: Expr) -> Expr:
+        self._varying.update(node for node in postorder([expr]) if not self._varying.isdisjoint(node.args))
+        value = make.broadcast(solve(expr, self._step, self._memo), self._width)
+        return value if self._capabilities.has_vector_arithmetic else _without_vector_arithmetic(value)
+
+    def provide(self, node: Expr, vector: Expr) -> None:
+        """Says that the lanes of a scalar expression are already in a vector."""
+        self._memo[node] = vector
+
+    def contiguous_base(self, index: Expr) -> Expr | None:
+        """The first lane's index, if the others follow it one by one."""
+        base, stride = self._line(index) or (None, None)
+        return base if stride is make.ONE else None
+
+    def address(self, buffer: Buffer, index: Expr) -> Expr | None:
+        """The index of one access to all lanes, if the target can make it."""
+        base = self.contiguous_base(index)
+        if base is None or not (self._capabilities.has_vector_arithmetic or self._is_aligned(buffer, base)):
+            return None
+        return make.ramp(base, make.ONE, self._width)
+
+    def at(self, expr: Expr, lane: int) -> Expr:
+        return self._simplify(substitute(expr, {self._lane: make.index(lane)}), self._facts)
+
+    def alignment(self, base: Expr) -> Expr:
+        return self._simplify(make.op("eq", make.op("floormod", base, self._width), 0), self._facts)
+
+    def _is_aligned(self, buffer: Buffer, base: Expr) -> bool:
+        # There, a local array lives in scalar registers.
+        return buffer.scope != "local" and self.alignment(base) is make.TRUE
+
+    def _line(self, index: Expr) -> tuple[Expr, Expr] | None:
+        """`base` and `stride` such that the index is `base + stride*lane`."""
+        stride, base = Poly.of(index).split(self._lane)
+        is_linear = not any(mentions(atom, {self._lane}) for atom in (*stride.atoms, *base.atoms))
+        return (base.expr(), stride.expr()) if is_linear else None
+
+    def _lane_by_lane(self, node: Expr) -> Expr:
+        return make.pack([self.at(node, lane) for lane in range(self._width)])
+
+    def _gathered(self, load: Load) -> Expr:
+        base, step = self._line(load.args[0]) or (None, make.ZERO)
+        stride = int_value(step) or 0
+        if self._capabilities.is_gpu or base is None or not 0 < abs(stride) <= min(MAX_STRIDE, self._width // 2):
+            return self._lane_by_lane(load)
+        return strided_load(load.buffer, base, stride, self._width)
+
+    def _steps(self, stride: Expr) -> Expr:
+        return make.pack([make.op("mul", stride, lane) for lane in range(self._width)])
+
+    def _step(self, node: Expr) -> Generator[Expr, Expr, Expr]:
+        if node not in self._varying:
+            return node
+        if isinstance(node, Load):
+            address = self.address(node.buffer, node.args[0])
+            return self._gathered(node) if address is None else Load(node.buffer, [address])
+        if not isinstance(node, Op):
+            return self._lane_by_lane(node)
+        if node.args[0].dtype == INDEX:
+            return self._from_indices(node) or self._lane_by_lane(node)
+        is_lazy = node.name in ("select", "and", "or")
+        if is_lazy and node.args[0] in self._varying and not self._is_harmless(node):
+            return self._lane_by_lane(node)
+        args = []
+        for arg in node.args:
+            args.append(make.broadcast((yield arg), self._width))
+        if is_lazy and node.args[0] not in self._varying:  # all lanes agree, so it stays lazy
+            sides = {"and": (args[1], make.FALSE), "or": (make.TRUE, args[1])}.get(node.name, args[1:])
+            return make.select(node.args[0], *(make.broadcast(side, self._width) for side in sides))
+        return Op(node.name, node.dtype.with_lanes(self._width), *args)
+
+    def _from_indices(self, node: Op) -> Expr | None:
+        """An axis used as a value, or compared. Indices themselves are never vectors."""
+        if not self._capabilities.has_vector_arithmetic:
+            return None
+        if node.name == "cast" and node.dtype in (INT32, INT64) and (line := self._line(node.args[0])):
+            base, stride = (make.cast(part, node.dtype) for part in line)
+            return make.op("add", make.broadcast(base, self._width), self._steps(stride))
+        if compares_indices(node) and (line := self._line(make.op("sub", *node.args))):
+            base, stride = line
+            if abs(Poly.of(stride).constant or _FAR) * self._width < _FAR:
+                # However far off the first lane is, it only matters on which side.
+                limit = self._simplify(make.op("max", make.op("min", make.op("neg", base), _FAR), -_FAR), self._facts)
+                return make.op(
+                    node.name,
+                    self._steps(make.cast(stride, INT32)),
+                    make.broadcast(make.cast(limit, INT32), self._width),
+                )
+        return None
+
+    def _is_harmless(self, lazy: Expr) -> bool:
+        """Whether the lazy operands may be evaluated in every lane."""
+        for node in postorder(lazy.args[1:], lambda node: node.is_pure):
+            if isinstance(node, Fault | Extern) or (isinstance(node, Load) and not self.is_always_readable(node)):
+                return False
+        return True
+
+    def is_always_readable(self, load: Load) -> bool:
+        inside = make.all_of(map(make.in_range, load.args, load.buffer.shape))
+        return self._simplify(inside, self._facts) is make.TRUE
+
+
+def _without_vector_arithmetic(value: Expr) -> Expr:
+    """The same vector, with only its loads left as vectors."""
+    width = value.dtype.lanes
+
+    def split(node: Expr, args: list[Expr]) -> Expr:
+        if node.dtype.lanes == 1 or not isinstance(node, Op) or node.name in ("broadcast", "pack", "ramp"):
+            return node
+        if node.name == "select" and node.args[0].dtype.lanes == 1 and not node.dtype.is_bool:
+            return make.select(*args)
+        return make.pack(
+            [make.fold(Op(node.name, node.dtype.scalar, *(make.lane(arg, k) for arg in args))) for k in range(width)]
+        )
+
+    return convert(value, split)

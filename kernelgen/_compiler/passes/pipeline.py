@@ -1,0 +1,141 @@
+"""The target's passes, as three lists.
+
+`fit` gives a program whose launches and memory suit the target, with accesses still in several
+dimensions. `optimize` makes it flat and fast. `finish` makes it C, for one width of index.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelgen._compiler.passes.finish import arrays, parameters
+from kernelgen._compiler.passes.finish.arithmetic import Arithmetic, mark_exact_operations
+from kernelgen._compiler.passes.finish.masks import Masks
+from kernelgen._compiler.passes.finish.sequence import Sequencer
+from kernelgen._compiler.passes.fit import host, limits, overlap, storage
+from kernelgen._compiler.passes.fit.edges import has_register_tile
+from kernelgen._compiler.passes.fit.hints import keep_rolled, settle_hints
+from kernelgen._compiler.passes.fit.lanes import spread_lanes
+from kernelgen._compiler.passes.fit.launch import narrow_blocks, spread_parallel_loops, warn_if_serial
+from kernelgen._compiler.passes.fit.tensor_cores import use_tensor_cores
+from kernelgen._compiler.passes.fit.thread_reduce import expand_thread_reductions
+from kernelgen._compiler.passes.functions import library
+from kernelgen._compiler.passes.optimize import index_width
+from kernelgen._compiler.passes.optimize.atomics import expand_atomics
+from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
+from kernelgen._compiler.passes.optimize.panels import prefetch_panels
+from kernelgen._compiler.passes.optimize.partition import partition
+from kernelgen._compiler.passes.optimize.representation import represent
+from kernelgen._compiler.passes.optimize.team import form_team
+from kernelgen._compiler.passes.optimize.vectorize import vectorize
+from kernelgen._compiler.passes.optimize.workspaces import share_workspaces
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.scoped import call_facts, kernel_facts
+from kernelgen._core.arith.simplify import Simplifier
+from kernelgen._core.dtype import INT32, DType
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, is_op
+from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
+from kernelgen._core.ir.signature import bind_parameters
+from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite, synchronizes
+from kernelgen._core.ir.watch import after
+from kernelgen._core.target.capabilities import Capabilities
+
+
+def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Program:
+    facts, simplify = _facts(program), Simplifier()
+    kernels, checks, workspaces = [], list(program.checks), list(program.workspaces)
+    for kernel in program.kernels:
+        simplified = expressions(kernel.body)
+        kernel = kernel if check_indices else after("drop index checks", _without_faults(kernel))
+        limits.check_types(kernel, capabilities)
+        kernel = after("reduce across threads", expand_thread_reductions(kernel, capabilities))
+        kernel = after("spread lanes", spread_lanes(kernel))
+        if capabilities.has_blocks:
+            if not (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
+                kernel, _ = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
+            kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
+            kernel = after("narrow blocks", narrow_blocks(kernel, capabilities))
+            kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
+            warn_if_serial(kernel, capabilities)
+            if not capabilities.has_barriers and synchronizes(kernel.body):
+                checks += limits.check_launch(kernel, facts, capabilities)
+                kernel = use_tensor_cores(kernel, facts, capabilities)  # while it can still say why there are none
+                kernel = after("run threads as loops", host.without_threads(kernel))
+            owners = storage.launch_owners(kernel, storage.choose_spills(kernel, capabilities))
+        else:
+            kernel = after("run threads as loops", host.run_as_loops(kernel))
+            kernel, owners = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
+        kernel = after("settle hints", settle_hints(kernel, owners, capabilities))
+        kernel, added = storage.spill(kernel, owners)
+        kernel = after("spill", kernel)
+        kernel = after("use tensor cores", use_tensor_cores(kernel, facts, capabilities))
+        kernel = after("overlap fills", overlap.overlap_fills(kernel, capabilities))
+        checks += limits.check_launch(kernel, facts, capabilities)
+        limits.check_memory(kernel, capabilities)
+        workspaces += added
+        if expressions(kernel.body) != simplified:
+            kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts))))
+        kernels.append(kernel)
+    return bind_parameters(replace(program, kernels=tuple(kernels), checks=tuple(checks), workspaces=tuple(workspaces)))
+
+
+def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Expr]:
+    """Also gives a bound on the magnitude of its indices, as an expression of the call's sizes."""
+    facts, simplify = _facts(program), Simplifier()
+    repeats = [step for step in nested_steps(program.steps) if isinstance(step, Repeat)]
+    kernels, bounds = [], []
+    for kernel in program.kernels:
+        known = kernel_facts(kernel, facts)
+        kernel = after("expand atomics", expand_atomics(kernel, capabilities))
+        kernel = after("fuse products", fuse_products(kernel))
+        kernel = after("flatten", represent(kernel))
+        kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
+        kernel = after("partition", partition(kernel, known, simplify, capabilities))
+        kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
+        kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
+        bounds += index_width.index_bounds(kernel, known, repeats)
+        kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel, capabilities))
+        kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))
+        kernel = after("keep loops rolled", keep_rolled(kernel, capabilities))
+        kernels.append(kernel if capabilities.has_blocks else after("form a team", form_team(kernel)))
+    program = share_workspaces(bind_parameters(replace(program, kernels=tuple(kernels))))
+    return program, index_width.largest(bounds, facts)
+
+
+def finish(program: Program, capabilities: Capabilities, index_type: DType) -> Program:
+    nodes = postorder(expr for kernel in program.kernels for expr in expressions(kernel.body))
+    faults = FaultFlags(tuple(dict.fromkeys(node.message for node in nodes if isinstance(node, Fault))))
+    flags = Buffer("faults", INT32, (make.index(len(faults.messages)),))
+    arithmetic = Arithmetic(index_type, capabilities)
+    masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages, capabilities.needs_precise), []
+    for kernel in program.kernels:
+        kernel = after("pass sizes", parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type))
+        if not capabilities.has_c_library:
+            kernel = after("supply math functions", library.answer_calls(kernel, program.imports))
+        if not capabilities.has_pointers:
+            kernel = after("remove pointers", arrays.without_pointers(kernel, capabilities, index_type))
+        kernel = after("spell arithmetic", arithmetic.kernel(kernel))
+        kernel = after("make masks", replace(kernel, body=map_expressions(kernel.body, masks)))
+        kernel = after("sequence", sequencer.kernel(kernel))
+        kernels.append(replace(kernel, bindings=(*kernel.bindings, Binding(flags, faults))))
+    program = bind_parameters(replace(program, kernels=tuple(kernels), faults=faults if faults.messages else None))
+    kernels = [parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels]
+    return replace(program, kernels=tuple(kernels if capabilities.has_pointers else map(arrays.pass_lengths, kernels)))
+
+
+def prefers_wide_indices(program: Program, capabilities: Capabilities) -> bool:
+    """The compilers of CPU drivers widen each 32-bit address anew in a register tile's loop, which costs a fifth."""
+    is_driver = capabilities.has_blocks and capabilities.has_int64 and not capabilities.is_gpu
+    return is_driver and any(has_register_tile(k.body, capabilities.max_vector_lanes) for k in program.kernels)
+
+
+def _facts(program: Program) -> Facts:
+    return call_facts(program.params, program.checks)
+
+
+def _without_faults(kernel: Kernel) -> Kernel:
+    def unchecked(node: Expr) -> Expr:
+        return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
+
+    return replace(kernel, body=map_expressions(kernel.body, lambda expr: rewrite(expr, unchecked)))

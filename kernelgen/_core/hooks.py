@@ -1,0 +1,36 @@
+"""Every place where a low layer needs a higher one. Each hook gives its module, which is imported at the first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+
+def _hook(name: str) -> Callable[[], ModuleType]:
+    return functools.cache(lambda: importlib.import_module(f"kernelgen.{name}"))
+
+
+# `a + b` of whole tensors is an operator, and operators are written in the language.
+operators = _hook("ops")
+# `te.gradient` is written with the operators.
+gradients = _hook("ops._gradient.reverse")
+# `Target.from_device` asks a device.
+devices = _hook("_runtime.devices.device")
+# Arrays and calls meet other libraries' arrays.
+interop = _hook("_runtime.interop.entries")
+# Only a back end can see the memory of another library's array on its devices.
+cuda_interop = _hook("backends.cuda.device")
+opencl_interop = _hook("backends.opencl.interop")
+# A view that is not dense is copied by a generated kernel.
+strided_copies = _hook("_compiler.strided")
+# `Module.export_library` compiles.
+export = _hook("_compiler.export.library")
+# `load_module` may find a whole model.
+models = _hook("graph._run.library")
+
+
+def backend(kind: str) -> ModuleType:
+    """The package of one of kernelgen's own back ends."""
+    return importlib.import_module(f"kernelgen.backends.{kind}")

@@ -1,0 +1,103 @@
+"""Where in the user's program something was asked for, and messages that point there."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelgen.errors import KernelgenWarning
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_USER = (PACKAGE_FOLDER + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__)
+_GO_BETWEENS = frozenset({"abc", "collections", "copy", "functools", "inspect", "typing", "weakref"})
+_is_automatic = contextvars.ContextVar("kernelgen_automatic", default=False)
+_attribution: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("kernelgen_attribution", default=None)
+
+
+class Origin(NamedTuple):
+    """A line of the user's program, and what it did there: `s[C].parallel(k)`."""
+
+    file: str
+    line: int
+    action: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}: {self.action}"
+
+    def explain(self, *lines: str) -> str:
+        """A message that opens with this place, followed by the rule and the remedy."""
+        return "\n  ".join([str(self), *lines])
+
+    def warn(self, *lines: str) -> None:
+        warnings.warn_explicit(self.explain(*lines), KernelgenWarning, self.file, self.line)
+
+
+class _AutomaticOrigin(Origin):
+    """A hint that the user never gave is nothing to warn them about."""
+
+    __slots__ = ()
+
+    def warn(self, *lines: str) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def automatic_calls() -> Iterator[None]:
+    """Marks the calls inside it as kernelgen's own choices."""
+    token = _is_automatic.set(True)
+    try:
+        yield
+    finally:
+        _is_automatic.reset(token)
+
+
+@contextlib.contextmanager
+def attributed_to(origin: Origin) -> Iterator[None]:
+    """The calls inside it carry out what the user asked for earlier, at `origin`."""
+    token = _attribution.set(origin)
+    try:
+        yield
+    finally:
+        _attribution.reset(token)
+
+
+def is_called_by_user(depth: int = 1) -> bool:
+    """Whether the function `depth` frames above this one was called from outside kernelgen.
+
+    Python's own library, through which `isinstance` or a cache may ask, does not count as a caller.
+    """
+    frame: FrameType = sys._getframe(depth + 1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] != "kernelgen"
+
+
+def user_frame(innermost: FrameType) -> FrameType:
+    frame = innermost
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+        frame = frame.f_back
+    return frame
+
+
+def origin_of(error: BaseException) -> Origin:
+    """The innermost line outside kernelgen that an exception has passed."""
+    places = traceback.extract_tb(error.__traceback__)
+    place = next((each for each in reversed(places) if not each.filename.startswith(_NOT_THE_USER)), places[-1])
+    return Origin(place.filename, place.lineno or 0, place.line or place.name)
+
+
+def user_origin(action: str) -> Origin:
+    """The innermost caller outside kernelgen."""
+    if origin := _attribution.get():
+        return origin
+    frame = user_frame(sys._getframe(1))
+    return (_AutomaticOrigin if _is_automatic.get() else Origin)(frame.f_code.co_filename, frame.f_lineno, action)

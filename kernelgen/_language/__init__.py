@@ -1,0 +1,1 @@
+"""What a user writes: `tensor` says what to compute, and `schedule` says how."""

@@ -1,0 +1,185 @@
+"""What a schedule has decided for one stage. Primitives change it, and lowering reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr
+from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS
+from kernelgen._core.origin import Origin
+from kernelgen._language.schedule.reads import CheckedReads
+from kernelgen._language.schedule.relations import Relation
+from kernelgen._language.tensor.axis import VIRTUAL_TAG, Axis, axis_of
+from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.extern import TensorIntrin
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp
+from kernelgen.errors import ScheduleError
+
+T = TypeVar("T")
+
+
+def refuse(origin: Origin, rule: str, *remedies: str) -> ScheduleError:
+    return ScheduleError(origin.explain(rule, *remedies))
+
+
+def listing(names: list[str], conjunction: str = "or") -> str:
+    """As in a sentence: "i, j or k"."""
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How one loop runs."""
+
+    kind: Literal["unrolled", "vectorized", "parallel", "bound"]
+    origin: Origin
+    tag: str = ""
+
+    @property
+    def is_block(self) -> bool:
+        return self.tag in GRID_TAGS
+
+    @property
+    def is_thread(self) -> bool:
+        return self.tag in BLOCK_TAGS
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.tag == VIRTUAL_TAG
+
+
+@dataclass(frozen=True)
+class Attachment:
+    parent: Plan
+    axis: Axis
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Request(Generic[T]):
+    """Something asked of one loop: a pragma, a prefetch or a tensor intrinsic."""
+
+    axis: Axis
+    what: T
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Plan:
+    op: Operation
+    is_output: bool = False
+    # What the user's definition needs in order to read nothing out of range.
+    reads: CheckedReads | None = None
+    # None unless the operation is a compute. Its reads are checked, so it can differ from the operation's own.
+    definition: Definition | None = None
+
+    leaves: list[Axis] = field(default_factory=list)
+    relations: list[Relation] = field(default_factory=list)
+    marks: dict[Axis, Mark] = field(default_factory=dict)
+    # Axes that once were leaves, and the primitive that replaced each.
+    retired: dict[Axis, Origin] = field(default_factory=dict)
+    # A fusion of data and reduction loops stays serial, so it only stands for those loops, which keep their order.
+    mixed: dict[Axis, tuple[Axis, ...]] = field(default_factory=dict)
+
+    attachment: Attachment | None = None
+    inlined_by: Origin | None = None
+    scope: tuple[str, Origin] | None = None
+    store_predicate: tuple[Expr, Origin] | None = None
+    double_buffered_by: Origin | None = None
+    # By dimension: its stride must be `offset` more than a multiple of `factor`.
+    alignments: dict[int, Request[tuple[int, int]]] = field(default_factory=dict)
+
+    pragmas: list[Request[tuple[str, object]]] = field(default_factory=list)
+    prefetches: list[Request[tuple[Buffer, int]]] = field(default_factory=list)
+    intrinsic: Request[TensorIntrin] | None = None
+
+    @staticmethod
+    def default(op: Operation, is_output: bool, needed: Mapping[Definition, Expr]) -> Plan:
+        """`needed` says which elements of a scan's stages are ever computed."""
+        plan = Plan(op, is_output)
+        if isinstance(op, ScanOp):
+            plan.leaves = [op._time]
+        if isinstance(op, ComputeOp):
+            plan.reads = CheckedReads(op._definition.only_where(needed.get(op._definition, make.TRUE)))
+            plan.definition = plan.reads.definition
+            plan.leaves = list(plan.definition.ranges)
+        return plan
+
+    @staticmethod
+    def derived(name: str, definition: Definition) -> Plan:
+        """The plan of a stage that a primitive adds."""
+        return Plan(ComputeOp(name, definition), definition=definition, leaves=list(definition.ranges))
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.op._outputs
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return self.definition.inputs if self.definition else [tensor._buffer for tensor in self.op.input_tensors]
+
+    @property
+    def is_input(self) -> bool:
+        return isinstance(self.op, PlaceholderOp)
+
+    def redefine(self, definition: Definition) -> None:
+        """Gives the same outputs another definition."""
+        self.op, self.definition = ComputeOp(self.name, definition, self.op.tag, self.op.attrs), definition
+
+    def restart_loops(self, origin: Origin) -> None:
+        """Forgets every split, fuse and mark."""
+        assert self.definition is not None
+        self.retired.update(dict.fromkeys(self.leaves, origin))
+        self.leaves, self.relations, self.marks = list(self.definition.ranges), [], {}
+        self.prefetches, self.intrinsic = [], None
+
+    def computed(self, origin: Origin) -> Definition:
+        if self.definition is None and not self.is_input:
+            kind, place = ("scan", "its init and update") if self.leaves else ("extern", "the stages around it")
+            raise refuse(
+                origin, f"{self.name} is a te.{kind}, which runs as a whole, at the root.", f"Schedule {place}."
+            )
+        if self.definition is None:
+            raise refuse(
+                origin,
+                f"{self.name} is an input, so it has no loops or storage to schedule.",
+                f"Use s.cache_read({self.name}, scope, readers) to make a copy that has.",
+            )
+        return self.definition
+
+    def unmixed(self, value: object) -> list[object]:
+        """The loops that a primitive's argument stands for."""
+        axis = axis_of(value)
+        return [loop.public for loop in self.mixed[axis]] if axis and axis in self.mixed else [value]
+
+    def leaf(self, value: object, origin: Origin) -> Axis:
+        """The loop that a primitive's argument names."""
+        if not self.leaves:
+            self.computed(origin)
+        axis = axis_of(value)
+        if axis in self.leaves:
+            return axis
+        if axis in self.mixed:
+            reduced = next(loop.name for loop in self.mixed[axis] if loop.is_reduction)
+            rule = f"{axis.name} holds both data axes and the reduction axis {reduced}, so it can only run in order."
+            raise refuse(origin, rule, "Fuse data axes only with data axes, and reduction axes with reduction axes.")
+        if axis is None or axis.kind == "thread":
+            rule = f"{value!r} is not an axis of a stage."
+        elif axis in self.retired:
+            rule = f"{axis.name} is no longer a loop of {self.name}: it was replaced by {self.retired[axis]}."
+        else:
+            rule = f"This {axis.name} belongs to another stage, not to {self.name}."
+        if not self.leaves:
+            raise refuse(
+                origin, rule, f"{self.name} has no loops; s[{self.name}].fuse() makes one of a single iteration."
+            )
+        loops = listing([leaf.name for leaf in self.leaves], "and")
+        raise refuse(origin, rule, f"The loops of {self.name} are {loops}; s[{self.name}].leaf_iter_vars lists them.")

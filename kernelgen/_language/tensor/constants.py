@@ -1,0 +1,33 @@
+"""Inputs whose values are known when they are declared, such as a NumPy array that a traced function uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kernelgen._core.origin import user_origin
+from kernelgen._core.subclasses import refuse_subclass
+from kernelgen._language.tensor.aliases import Memory
+from kernelgen._language.tensor.declare import placeholder
+from kernelgen._language.tensor.tensor import Tensor
+from kernelgen.errors import ArgumentError, DefinitionError
+
+# An array this small is written into the kernel's source. A larger one is an input that keeps its values.
+MOST_LITERALS = 16
+
+
+def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
+    """A placeholder that keeps a copy of its values. `jit` passes them itself; `build` takes it like any input."""
+    require_plain(values)
+    tensor = placeholder(values.shape, values.dtype, name)
+    tensor.op._values = np.array(values, values.dtype.newbyteorder("="), order="C")
+    tensor._memory = Memory("a NumPy array", is_array=True)
+    return tensor
+
+
+def require_plain(values: object) -> None:
+    try:
+        refuse_subclass(values)
+    except ArgumentError as error:
+        raise DefinitionError(user_origin(type(values).__name__).explain(str(error))) from None

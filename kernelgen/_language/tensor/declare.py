@@ -1,0 +1,149 @@
+"""Declaring variables, inputs and computed tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kernelgen._core.arith.poly import is_invariant
+from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.dtype import DType, parse_dtype
+from kernelgen._core.ir.expr import Expr, Var, int_value
+from kernelgen._core.ir.size import MAX_EXPRESSION_NODES, is_too_large
+from kernelgen._core.ir.walk import variables
+from kernelgen._core.origin import Origin, user_origin
+from kernelgen._language.tensor import context
+from kernelgen._language.tensor.axis import data_axis
+from kernelgen._language.tensor.definition import Definition, Reduction
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of
+from kernelgen._language.tensor.one_or_many import as_list
+from kernelgen._language.tensor.reducers import Reduce
+from kernelgen._language.tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
+from kernelgen._language.tensor.whole import UsuallyTensor
+from kernelgen.errors import DefinitionError
+
+MAX_RANK = 32
+
+_scope_tag = contextvars.ContextVar("kernelgen_tag", default="")
+
+
+def var(name: str = "tindex", dtype: object = "int32") -> PrimExpr:
+    """A value that is known at the call: a scalar argument, or a size found from the arrays."""
+    parsed = parse_dtype(dtype)
+    if parsed.lanes > 1:
+        raise DefinitionError(f"A variable is a scalar, but {name} is declared {parsed}.")
+    return PrimExpr(Var(str(name), parsed, is_from_host=True))
+
+
+def size_var(name: str = "size", dtype: object = "int32") -> PrimExpr:
+    """A variable that stands for a size."""
+    return var(name, dtype)
+
+
+def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
+    """An input tensor, of float32 unless `dtype` says otherwise."""
+    buffer = new_buffer(str(name), parse_dtype("float32" if dtype is None else dtype), parse_shape(shape, name))
+    return PlaceholderOp(str(name), [buffer], user_origin(str(name))).output(0)
+
+
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> UsuallyTensor:
+    """The tensor whose element at `indices` is `fcompute(*indices)`; several, if that is a tuple."""
+    name, extents = str(name), parse_shape(shape, name)
+    axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))
+    with context.changed(is_in_element=True):
+        body = fcompute(*(axis.public.var for axis in axes))
+    values, reduction, dtypes = _unpack(as_list(body), name)
+    outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]
+    definition = Definition(tuple(outputs), axes, values, reduction, user_origin(name))
+    if is_too_large(definition.inner_expressions):
+        rule = f"The expression has more than {MAX_EXPRESSION_NODES:,} operations."
+        raise DefinitionError(definition.origin.explain(rule, "Use te.sum for a long sum, or several stages."))
+    _check_axes_are_bound(definition)
+    op = ComputeOp(name, definition, tag or current_tag(), attrs)
+    return op.output(0) if len(outputs) == 1 else tuple(map(op.output, range(len(outputs))))
+
+
+@contextlib.contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Gives `tag` to the operations made inside it. It is also a decorator."""
+    token = _scope_tag.set(tag)
+    try:
+        yield
+    finally:
+        _scope_tag.reset(token)
+
+
+def current_tag() -> str:
+    return _scope_tag.get()
+
+
+def parse_shape(shape: Any, name: str) -> tuple[Expr, ...]:
+    sizes = list(shape) if isinstance(shape, Iterable) and not isinstance(shape, ExprLike | str) else [shape]
+    if len(sizes) > MAX_RANK:
+        raise DefinitionError(f"{name} has {len(sizes)} dimensions; the limit is {MAX_RANK}.")
+    extents = tuple(simplify(index_of(size, f"A size of {name}")) for size in sizes)
+    for size, extent in zip(sizes, extents, strict=True):
+        if not is_invariant(extent):
+            raise DefinitionError(
+                f"A size of {name} may use numbers and te.var only, but {size!r} uses an axis or a tensor."
+            )
+        if not 0 <= (int_value(extent) or 0) < 2**63:
+            raise DefinitionError(f"{size!r} cannot be a size of {name}: it is negative, or needs more than 63 bits.")
+    return extents
+
+
+def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+    try:
+        signature = inspect.signature(fcompute)
+        bound = signature.bind(*range(rank))
+    except (TypeError, ValueError):
+        raise DefinitionError(f"{name} has {rank} dimensions, so it needs a function of {rank} indices.") from None
+    names: list[str] = []
+    for parameter, positions in bound.arguments.items():
+        names.extend([f"i{position}" for position in positions] if isinstance(positions, tuple) else [parameter])
+    return names
+
+
+def _unpack(results: list[Any], name: str) -> tuple[tuple[Expr, ...], Reduction | None, Sequence[DType]]:
+    if not results or any(result is None for result in results):
+        raise DefinitionError(f"The function that computes {name} returns nothing.")
+    if not any(isinstance(result, Reduce) for result in results):
+        values = tuple(map(node_of, results))
+        return values, None, [value.dtype for value in values]
+    first = results[0]
+    is_whole = isinstance(first, Reduce) and len(results) == len(first._sources)
+    if not is_whole or any(
+        not isinstance(result, Reduce) or (result._reduction, result._position) != (first._reduction, position)
+        for position, result in enumerate(results)
+    ):
+        raise DefinitionError(
+            f"The outputs of {name} must be all the results of one reduction, in order. "
+            "Reduce a tuple with te.comm_reducer, or use a te.compute for each output."
+        )
+    return first._sources, first._reduction, [result._dtype for result in results]
+
+
+def _check_axes_are_bound(definition: Definition) -> None:
+    data = {axis.var for axis in definition.axes}
+    every = data | {axis.var for axis in definition.reduction_axes}
+    for expressions, bound in ((definition.inner_expressions, every), (definition.outer_expressions, data)):
+        for variable in variables(*expressions):
+            if variable.dtype.is_index and variable not in bound:
+                raise _unbound_axis(definition.origin, variable, is_reduced=variable in every)
+
+
+def _unbound_axis(origin: Origin, variable: Var, is_reduced: bool) -> DefinitionError:
+    if is_reduced:
+        rule = f"{variable.name} is being reduced over, so it has no value in init= or in the range of another axis."
+        return DefinitionError(origin.explain(rule, "Use where= to leave points out of a reduction."))
+    rule = f"{variable.name} is neither an index of {origin.action} nor an axis that it reduces over."
+    return DefinitionError(origin.explain(rule, f"To reduce over it, use te.sum(..., axis={variable.name})."))

@@ -1,0 +1,65 @@
+"""The scalars of a jitted function. They are expressions in the body of a stage, and NumPy's scalars outside."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from kernelgen._core.arith.exact import as_index
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.dtype import INDEX, INT32, INT64, DType
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.walk import postorder, variables
+from kernelgen._language.tensor.expression import PrimExpr, whole_operation
+from kernelgen._language.tensor.whole import Whole
+
+if TYPE_CHECKING:
+    from kernelgen._language.tensor.tensor import Tensor
+
+
+def unwrapped(size: Expr) -> Expr:
+    """Arithmetic on sizes as a value: in 64 bits, if it could wrap in 32."""
+    if size.dtype not in (INT32, INT64) or not size.args:
+        return size
+    exact = as_index(size)
+    facts = Facts()
+    for var in variables(size):
+        facts = facts.within(make.cast(var, INDEX), make.ZERO, make.index(int(var.dtype.limits[1]) + 1))
+    fits = size.dtype == INT32 and all(
+        INT32.holds(*facts.interval(part)) for part in postorder([exact]) if part.dtype == INDEX
+    )
+    return size if fits else make.cast(exact, INT64)
+
+
+class HostScalar(PrimExpr):
+    """A number that the host works out for each call. Its `astype` is as exact as NumPy's."""
+
+    __slots__ = ()
+    # A Python or NumPy number of the same type.
+    _example: Any
+    # Whether that is its value in the call that is being traced. Only what follows from sizes has one.
+    _is_known: bool
+
+
+class Element(Whole, PrimExpr):
+    """`x[0]`, and what is computed from such scalars alone. It makes no stage."""
+
+    name = "scalar"
+    shape = ()
+
+    def __init__(self, node: Expr) -> None:
+        PrimExpr.__init__(self, node)
+
+    @property
+    def _type(self) -> DType:
+        return self._node.dtype
+
+    def _as_tensor(self) -> Tensor:
+        tensor: Tensor = whole_operation("full")((), PrimExpr(self._node))
+        return tensor
+
+    def _compared(self, name: str, other: object) -> Any:
+        return whole_operation(name)(self, other)
+
+    def __getitem__(self, indices: Any) -> Any:
+        return self._as_tensor()[indices]

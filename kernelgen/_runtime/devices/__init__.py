@@ -1,0 +1,1 @@
+"""Devices and their arrays, and what a back end provides for them."""

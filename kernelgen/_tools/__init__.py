@@ -1,0 +1,1 @@
+"""What people run to look at kernels: the command line, and `kg.explain`."""

@@ -1,0 +1,56 @@
+"""Prints what is computed, a stage at a time, in the notation of the loop nests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Expr, Load
+from kernelgen._core.ir.printer import ProgramPrinter
+from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.extern import ExternOp
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import ComputeOp, Operation, producers_first
+
+
+def format_definition(outputs: Sequence[Operation]) -> str:
+    printer, stages = _Printer(), producers_first(outputs)
+    inputs = [line for op in stages if not op.input_tensors for line in printer.stage(op)]
+    blocks = [inputs, *(printer.stage(op) for op in stages if op.input_tensors)]
+    return "\n\n".join(filter(None, map("\n".join, blocks)))
+
+
+class _Printer(ProgramPrinter):
+    def stage(self, op: Operation) -> Iterator[str]:
+        place = str(op._origin)
+        yield f"{', '.join(map(self._typed, op._outputs))}  # {place if place.isprintable() else repr(place)}"
+        if isinstance(op, ComputeOp):
+            yield from self._compute(op._definition)
+        elif isinstance(op, ScanOp):
+            for output, *parts in zip(op._outputs, op.init, op.update, op.state_placeholder, strict=True):
+                init, update, state = (self._name(tensor._buffer) for tensor in parts)
+                yield f"{self._name(output)} = scan(init={init}, update={update}, state={state})"
+        elif isinstance(op, ExternOp):
+            self._names.update({view: self._name(buffer) for view, buffer in op._views.items()})
+            yield from self.body(op._code._body, 0)
+
+    def _compute(self, definition: Definition) -> Iterator[str]:
+        self._start_statement()
+        new = [axis.var for axis in definition.ranges if axis.var not in self._names]
+        left = self._list(Load(output, [axis.var for axis in definition.axes]) for output in definition.outputs)
+        right = self._list(definition.values)
+        if reduction := definition.reduction:
+            right = f"({right})" if len(definition.values) > 1 else right
+            right += "".join(map(self._loop, reduction.axes, reduction.starts, reduction.extents))
+            right += "" if reduction.where is make.TRUE else f" if {self._expr(reduction.where)}"
+            right += f", init={self._list(reduction.init)}" if reduction.init else ""
+            right = f"{reduction.combiner.name}({right})"
+        yield from [*self._preamble, f"{left} = {right}"]
+        self._preamble.clear()
+        for var in new:
+            self._forget(var)
+
+    def _loop(self, axis: Axis, start: Expr, extent: Expr) -> str:
+        bounds = [extent] if start is make.ZERO else [start, make.op("add", start, extent)]
+        return f" for {self._name(axis.var)} in range({self._list(bounds)})"

@@ -1,0 +1,1 @@
+"""Typed graphs of operators."""

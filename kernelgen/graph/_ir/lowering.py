@@ -1,0 +1,71 @@
+"""From a graph to `te` tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from kernelgen import ops, te
+from kernelgen._core.ir.expr import Buffer
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, tensor_of
+from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
+from kernelgen.graph._ir.walk import postorder
+
+
+def to_tensors(
+    root: Expr, given: Mapping[Expr, Any], lower: Callable[[Expr, list[Any]], Any] | None = None
+) -> dict[Expr, Any]:
+    """A tensor, or nested tuples of them, for each expression. A constant is a placeholder that keeps its values."""
+    values = dict(given)
+    for node in postorder(root):
+        if node not in values:
+            values[node] = (lower or lower_node)(node, [values[operand] for operand in node._operands])
+    return values
+
+
+def lower_node(node: Expr, operands: list[Any]) -> Any:
+    if isinstance(node, Call):
+        return node.op.apply(node._arguments, operands, node._origin)
+    if isinstance(node, Tuple):
+        return tuple(operands)
+    if isinstance(node, TupleGetItem):
+        return operands[0][node.index]
+    assert isinstance(node, Constant)
+    array = node._values
+    if array.size == 1:
+        return te.compute(array.shape, lambda *_: te.const(array.item(), array.dtype), "constant")
+    return weight(array)
+
+
+def weight(array: Any) -> Tensor:
+    tensor = te.placeholder(array.shape, array.dtype, "weight")
+    tensor.op._values = array
+    return tensor
+
+
+def leaves(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, tuple):
+        for field in value:
+            yield from leaves(field)
+    else:
+        yield value
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    return tuple(map_tensors(field, change) for field in value) if isinstance(value, tuple) else change(value)
+
+
+def new_outputs(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """With a copy in place of each that is an input, or is there twice."""
+    outputs: dict[object, Tensor] = {}
+    for tensor in tensors:
+        is_new = tensor._buffer not in outputs and not isinstance(tensor.op, PlaceholderOp)
+        chosen = tensor if is_new else ops.copy(tensor)
+        outputs[chosen._buffer] = chosen
+    return list(outputs.values())
+
+
+def values_of(buffer: Buffer) -> Any:
+    """The array of a weight, and None for any other tensor."""
+    op = tensor_of(buffer).op
+    return op._values if isinstance(op, PlaceholderOp) else None

@@ -1,0 +1,62 @@
+"""Walks over a graph. None recurses, since a model of thousands of layers is ordinary."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from kernelgen.errors import DefinitionError
+from kernelgen.graph._ir.expr import Expr, Var
+
+
+def postorder(root: Expr) -> list[Expr]:
+    """Each expression once, after its operands."""
+    ordered: dict[Expr, None] = {}
+    stack = [(root, False)]
+    while stack:
+        node, is_expanded = stack.pop()
+        if is_expanded:
+            ordered[node] = None
+        elif node not in ordered:
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node._operands))
+    return list(ordered)
+
+
+def use_counts(root: Expr) -> Counter[Expr]:
+    return Counter([root, *(operand for node in postorder(root) for operand in node._operands)])
+
+
+def rewrite(root: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Replaces each expression, operands first, by `change(the same of its new operands, the old one)`."""
+    done: dict[Expr, Expr] = {}
+    for old in postorder(root):
+        operands = [done[operand] for operand in old._operands]
+        is_current = old._type is not None and all(map(operator.is_, operands, old._operands))
+        done[old] = change(old if is_current else old._with(operands), old)
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    return rewrite(root, lambda node, old: values.get(old, node))
+
+
+def variables(root: Expr) -> list[Var]:
+    return [node for node in postorder(root) if isinstance(node, Var)]
+
+
+def typed(root: Expr) -> Expr:
+    """The same expression with every type known. A variable may have been given its own since it was first used."""
+    if root._type is not None:
+        return root
+    root = substitute(root, {})
+    for variable in variables(root):
+        require_type(variable)
+    return root
+
+
+def require_type(variable: Var) -> None:
+    if variable._type is None:
+        rule = f"The variable {variable.name_hint} has no shape, and none follows from its uses."
+        raise DefinitionError(variable._origin.explain(rule, "Declare it with shape=, or give its array in params."))

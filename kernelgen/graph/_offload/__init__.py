@@ -1,0 +1,1 @@
+"""Hands parts of a model to vendors' libraries."""

@@ -1,0 +1,1 @@
+"""Rewrites of a graph. `transform.py` gives them their public names."""

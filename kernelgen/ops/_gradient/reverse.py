@@ -1,0 +1,226 @@
+"""Walks from some outputs back to some inputs, and gives each tensor on the way its gradient."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen import ops, te
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Load
+from kernelgen._language.tensor.gradients import Rule
+from kernelgen._language.tensor.one_or_many import as_list
+from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, producers_first, tensor_of
+from kernelgen._language.tensor.whole import Whole
+from kernelgen.errors import DefinitionError
+from kernelgen.ops._call import Call
+from kernelgen.ops._gradient.gathering import gathered
+from kernelgen.ops._gradient.reducers import restated
+from kernelgen.ops._gradient.scans import Unrolled
+from kernelgen.ops._gradient.slopes import NoSlopeError, varying_reads
+from kernelgen.ops._gradient.stages import terms_of
+from kernelgen.ops._gradient.terms import Box, Term, box_of, stage, total, widened
+from kernelgen.ops._sizes import shape_of
+
+_REMEDY = "State its gradient with te.custom_gradient, or make it a constant with te.stop_gradient."
+
+Heads = Sequence[Tensor | None]
+Parts = Iterable[tuple[Buffer, Tensor | Term]]
+
+
+class _Step(NamedTuple):
+    """How the gradients of some tensors reach their sources, of which only some may be wanted."""
+
+    outputs: Sequence[Buffer]
+    sources: Sequence[Buffer]
+    backward: Callable[[Heads, Container[Buffer]], Parts]
+
+
+def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
+    call = Call("gradient")
+    outputs, sources = (_floats(call, given, role) for given, role in ((output, "output"), (inputs, "input")))
+    heads = [*head] if isinstance(output, list | tuple) and isinstance(head, list | tuple) else [head] * len(outputs)
+    if not outputs or len(heads) != len(outputs):
+        call.refuse(f"There are {len(outputs)} outputs and {len(heads)} heads. Give one or more, and a head for each.")
+    tensors = [
+        _identity(each) if given is None else call.tensor(given) for each, given in zip(outputs, heads, strict=True)
+    ]
+    prefix = shape_of(tensors[0])[: max(tensors[0].ndim - outputs[0].ndim, 0)]
+    seeds = [
+        (each, _fitted(call, given, prefix, each, "The head")) for each, given in zip(outputs, tensors, strict=True)
+    ]
+    old = producers_first([tensor.op for tensor in (*outputs, *sources, *tensors)])
+    found = _Reverse(box_of(tensors[0]._buffer.shape[: len(prefix)])).pull(seeds, sources)
+    results: list[Tensor] = []
+    for source, each in zip(sources, found, strict=True):
+        result = ops.zeros([*prefix, *shape_of(source)], source.dtype) if each is None else each
+        if result.op in old or result in results:
+            result = ops.copy(result)
+        # A build may leave out the stages that were differentiated, and their rules for sizes hold all the same.
+        rules = (rule for op in (*old, call.guard(result).op) for rule in op._requirements)
+        result.op._requirements = tuple(dict.fromkeys(rules))
+        results.append(result)
+    return results
+
+
+def _floats(call: Call, given: Any, role: str) -> list[Tensor]:
+    listed = as_list(given)
+    for each in listed:
+        if not isinstance(each, Whole):
+            call.refuse(
+                f"An {role} must be a tensor, not {each!r}.", "A tensor of the shape () can stand for a scalar."
+            )
+        dtype = each._as_tensor()._buffer.dtype
+        if not dtype.is_float or dtype.lanes > 1:
+            call.refuse(f"The {role} {each.name} is {dtype}, and only tensors of scalar floats have gradients.")
+    return [each._as_tensor() for each in listed]
+
+
+def _identity(output: Tensor) -> Tensor:
+    def element(*i: Any) -> Any:
+        return te.all(*(a.equal(b) for a, b in zip(i, i[output.ndim :], strict=False))).astype(output.dtype)
+
+    identity: Tensor = te.compute([*output.shape, *output.shape], element, name="identity")
+    return identity
+
+
+def _fitted(call: Call, given: Tensor, prefix: Sequence[Any], tensor: Tensor, what: str) -> Tensor:
+    """A gradient of `tensor`, with exactly its sizes and type."""
+    shape = (*prefix, *shape_of(tensor))
+    if given.ndim != len(shape):
+        call.refuse(f"{what} has the shape {given.shape}, but must have {shape} to go with {tensor.name}.")
+    for own, size in zip(shape_of(given), shape, strict=True):
+        call.require(own, "eq", size, f"{what} has a size of {{0}} where {tensor.name} has {{1}}.")
+    if given.dtype == tensor.dtype and given.shape == shape:
+        return given
+    return call.compute(shape, lambda *i: given(*i).astype(tensor.dtype), given.name)
+
+
+@contextlib.contextmanager
+def _blaming(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except NoSlopeError as error:
+        raise DefinitionError(op._origin.explain(str(error), _REMEDY)) from None
+
+
+class _Reverse:
+    def __init__(self, lead: Box) -> None:
+        self._lead = lead
+        self._steps: dict[object, _Step] = {}
+
+    def pull(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradient of each input, or None where it is zero."""
+        order = self._sources_first([output._buffer for output, _ in seeds])
+        wanted = {tensor._buffer for tensor in inputs}
+        for step in order:
+            if not wanted.isdisjoint(step.sources):
+                wanted.update(step.outputs)
+        parts: dict[Buffer, list[Tensor | Term]] = collections.defaultdict(list)
+        for output, head in seeds:
+            parts[output._buffer].append(head)
+        found: dict[Buffer, Tensor | None] = {}
+        for step in reversed(order):
+            found |= {output: self._sum(output, parts.pop(output, [])) for output in step.outputs if output in wanted}
+            heads = [found.get(output) for output in step.outputs]
+            if any(head is not None for head in heads) and not wanted.isdisjoint(step.sources):
+                with _blaming(tensor_of(step.outputs[0]).op):
+                    for source, part in step.backward(heads, wanted):
+                        parts[source].append(part)
+        return [found.get(tensor._buffer) for tensor in inputs]
+
+    def _sum(self, buffer: Buffer, parts: Sequence[Tensor | Term]) -> Tensor | None:
+        call, targets = Call(f"{buffer.name}_grad"), box_of([*self._lead.values(), *buffer.shape])
+        values: list[Expr] = []
+        for part in parts:
+            value = gathered(call, part, targets) if isinstance(part, Term) else Load(part._buffer, list(targets))
+            if not (isinstance(value, Const) and value.value == 0):
+                values.append(value)
+        if not values:
+            return None
+        value = total(list(map(widened, values))) if len(values) > 1 else values[0]
+        return stage(call.name, targets, make.cast(value, buffer.dtype))
+
+    def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Step]:
+        ordered: dict[int, _Step] = {}
+        stack = [(self._step(output), False) for output in outputs]
+        while stack:
+            step, is_expanded = stack.pop()
+            if is_expanded:
+                ordered.setdefault(id(step), step)
+            elif id(step) not in ordered:
+                stack.append((step, True))
+                stack += [(self._step(source), False) for source in step.sources if source.dtype.is_float]
+        return list(ordered.values())
+
+    def _step(self, buffer: Buffer) -> _Step:
+        tensor = tensor_of(buffer)
+        make_rule = tensor._gradient_rule
+        key = tensor.op if make_rule is None else buffer
+        if key not in self._steps:
+            self._steps[key] = (
+                self._of_operation(tensor.op) if make_rule is None else self._of_rule(tensor, make_rule())
+            )
+        return self._steps[key]
+
+    def _hold(self, tensor: Tensor) -> None:
+        self._steps[tensor.op] = _Step([tensor._buffer], [], lambda heads, wanted: [])
+
+    def _of_rule(self, tensor: Tensor, rule: Rule) -> _Step:
+        def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
+            assert heads[0] is not None
+            call, given = Call(f"the gradient of {tensor.name}"), rule.backward(heads[0])
+            results = as_list(given)
+            if len(results) != len(rule.inputs):
+                call.refuse(f"backward gives {len(results)} gradients for {len(rule.inputs)} inputs.")
+            prefix = shape_of(heads[0])[: len(self._lead)]
+            for source, result in zip(rule.inputs, results, strict=True):
+                if result is not None and source._buffer in wanted:
+                    yield source._buffer, _fitted(call, call.tensor(result), prefix, source, "What backward gives")
+
+        return _Step([tensor._buffer], [source._buffer for source in rule.inputs], backward)
+
+    def _of_operation(self, op: Operation) -> _Step:
+        outputs = op._outputs
+        if isinstance(op, ScanOp):
+            try:
+                scan = Unrolled(op, self._hold)
+            except NoSlopeError as error:
+                return _Step(outputs, [tensor._buffer for tensor in op.input_tensors], _refusal(str(error)))
+            sources = [source._buffer for source in scan.sources]
+            return _Step(
+                outputs,
+                sources,
+                lambda heads, _: zip(sources, scan.backward(heads, self._lead, self.pull), strict=True),
+            )
+        if not isinstance(op, ComputeOp):
+            return _Step(
+                outputs,
+                [t._buffer for t in op.input_tensors],
+                _refusal(f"{op.name} is imperative code, which has no gradient of its own."),
+            )
+        definition = op._definition
+        try:
+            equals = restated(definition)
+        except NoSlopeError as error:
+            return _Step(outputs, varying_reads(definition.values), _refusal(str(error)))
+        if equals is None:
+            return _Step(
+                outputs,
+                varying_reads(definition.values),
+                lambda heads, wanted: terms_of(definition, heads, self._lead, wanted),
+            )
+        sources = [tensor._buffer for tensor in equals]
+        return _Step(
+            outputs, sources, lambda heads, _: [(b, h) for b, h in zip(sources, heads, strict=True) if h is not None]
+        )
+
+
+def _refusal(reason: str) -> Callable[[Heads, Container[Buffer]], Parts]:
+    def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
+        raise NoSlopeError(reason)
+
+    return backward
