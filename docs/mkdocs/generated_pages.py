@@ -19,7 +19,7 @@ def on_config(config):
         {"API reference": [{module: f"api/{module}.md"} for module in MODULES]},
         {"Examples": [{path.name: f"examples/{path.name}.md"} for path in EXAMPLES]},
     ]
-    config.nav[-1]["The project"].append({"Licence": "LICENSE.md"})
+    config.nav[-1]["Internals"].append({"Licence": "LICENSE.md"})
 
 
 def on_files(files, config):

@@ -61,35 +61,34 @@ nav:
       - first-kernel.md
       - matmul.md
       - from-tvm.md
-  - Functions and models:
+  - Guides:
       - jit.md
-      - operators.md
       - gradients.md
       - interop.md
       - models.md
       - onnx.md
       - offload.md
-      - tuning.md
-      - deployment.md
-      - command-line.md
-  - Kernels:
-      - Definitions and semantics: language.md
-      - schedules.md
-      - primitives.md
       - auto-schedule.md
+      - tuning.md
+      - gpus.md
       - imperative.md
+      - deployment.md
       - explain.md
       - simulator.md
       - verification.md
-  - Hardware:
+  - Reference:
+      - operators.md
+      - Definitions and semantics: language.md
+      - schedules.md
+      - primitives.md
       - Targets and limits: targets.md
       - runtime.md
-      - gpus.md
       - vulkan-and-opengl.md
       - rocm-and-metal.md
+      - command-line.md
       - benchmarks.md
-  - The project:
-      - contributing.md
+  - Internals:
       - architecture.md
+      - contributing.md
       - backends.md
       - testing.md
