@@ -10,14 +10,14 @@ from kernelgen._core.cache import DiskEntry
 from kernelgen.errors import CompileError
 
 
-class Compiler(Protocol):
+class SourceCompiler(Protocol):
     # Changes whenever its output may.
     identity: str
 
     def compile(self, source: str, options: list[str]) -> bytes: ...
 
 
-def compile_once(compiler: Compiler, source: str, options: list[str]) -> bytes:
+def compile_once(compiler: SourceCompiler, source: str, options: list[str]) -> bytes:
     entry = DiskEntry([compiler.identity, *options, source])
     if binary := entry.read():
         return binary

@@ -31,7 +31,7 @@ _KERNEL_FLAGS = (
 _OPENMP_PROBE = "#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }\n"
 
 
-class Compiler:
+class CCompiler:
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         self.name = shlex.join(command)
@@ -86,7 +86,7 @@ class Compiler:
         return run_tool(self._command, *words, folder=folder)
 
 
-def find_compiler(chosen: str | None = None) -> Compiler:
+def find_compiler(chosen: str | None = None) -> CCompiler:
     """The command that is chosen, else the one in `CC`, else the system's."""
     if command := chosen or os.environ.get("CC", "").strip():
         try:
@@ -103,8 +103,8 @@ def find_compiler(chosen: str | None = None) -> Compiler:
 
 
 @functools.cache
-def _compiler(*command: str) -> Compiler:
-    return Compiler(command)
+def _compiler(*command: str) -> CCompiler:
+    return CCompiler(command)
 
 
 def compile_for_host(source: str, target: Target) -> bytes:

@@ -19,7 +19,7 @@ from kernelgen._runtime.calls.scalars import struct_format
 from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.devices.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen.backends.cpu.compiler import compile_for_host, compile_support
-from kernelgen.backends.cpu.library import Library
+from kernelgen.backends.cpu.library import SharedLibrary
 from kernelgen.errors import DeviceError
 from kernelgen.templates.loader import render
 
@@ -30,7 +30,7 @@ _DEFINITION = re.compile(r"[\w*]\s*\b(?!(?:if|for|while|switch)\b)(\w+)\s*\([^()
 
 
 class HostCode(NamedTuple):
-    library: Library
+    library: SharedLibrary
     # What the entry point of each kernel has in front of the kernel's name.
     prefix: str = _PREFIX
 
@@ -44,8 +44,8 @@ def with_entry_points(variant: Variant, prefix: str = _PREFIX, lender: str = "")
 
 
 @functools.cache
-def _lender() -> Library:
-    return Library(compile_support(render("support/c_threads", name="kg__lent", is_public=True)))
+def _lender() -> SharedLibrary:
+    return SharedLibrary(compile_support(render("support/c_threads", name="kg__lent", is_public=True)))
 
 
 class HostKernel(BackendKernel):
@@ -92,7 +92,7 @@ class HostDevice(BackendDevice):
         return with_entry_points(variant)
 
     def load(self, source: str, target: Target) -> HostCode:
-        library = Library(compile_for_host(source, target))
+        library = SharedLibrary(compile_for_host(source, target))
         if library.has("kg__lender"):
             library.point("kg__lender", _lender(), "kg__lent")
         return HostCode(library)

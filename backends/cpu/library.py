@@ -20,12 +20,12 @@ _OMP_PAUSE_SOFT = 1
 _runtimes: dict[bytes, ctypes.CDLL] = {}
 
 
-class Library:
+class SharedLibrary:
     """A shared library, given as bytes. It is unloaded when it is dropped."""
 
     def __init__(self, contents: bytes | memoryview) -> None:
         self._handle = _open(contents)
-        self._needed: list[Library] = []
+        self._needed: list[SharedLibrary] = []
         # Windows would unload OpenMP's runtime too, under its threads.
         if sys.platform != "win32":
             _keep_openmp(self._handle)
@@ -34,7 +34,7 @@ class Library:
     def has(self, name: str) -> bool:
         return hasattr(self._handle, name)
 
-    def point(self, pointer: str, other: Library, name: str) -> None:
+    def point(self, pointer: str, other: SharedLibrary, name: str) -> None:
         """Sets one of its variables to an address in another library."""
         self._needed.append(other)
         address = ctypes.addressof(ctypes.c_char.in_dll(other._handle, name))

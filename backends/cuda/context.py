@@ -16,7 +16,7 @@ from kernelgen.backends.cuda import raw
 from kernelgen.errors import DeviceError
 
 
-class Context:
+class CudaContext:
     """The context that is given, or else a device's primary one, retained at its first use."""
 
     # A module's names may be gone by the time that it is true.

@@ -24,8 +24,8 @@ from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import address_of
 from kernelgen._runtime.devices.sharing import FIRST_CALL, SharingDevice, in_context
 from kernelgen.backends.cuda import compiler, raw
-from kernelgen.backends.cuda.context import Context
-from kernelgen.backends.cuda.memory import Block, Pool
+from kernelgen.backends.cuda.context import CudaContext
+from kernelgen.backends.cuda.memory import CudaAllocation, CudaPool
 from kernelgen.backends.cuda.streams import CapturedStream, Streams
 from kernelgen.errors import DeviceError
 
@@ -88,8 +88,8 @@ def _describe(handle: Any) -> DeviceInfo:
     return DeviceInfo(name, f"{major}.{minor}", cores, Target(options), attribute("L2_CACHE_SIZE"))
 
 
-class _Code:
-    def __init__(self, context: Context, cubin: bytes) -> None:
+class _CudaCode:
+    def __init__(self, context: CudaContext, cubin: bytes) -> None:
         self._context, self.handle = context, None
         self.handle = context.call(raw.load_module, cubin)
 
@@ -103,7 +103,7 @@ def _note_use(stream: int, memories: Sequence[object]) -> None:
     if type(stream) is CapturedStream:
         stream.held += memories
     for memory in memories:
-        if type(memory) is Block and (memory.allocation.stream != stream or type(stream) is CapturedStream):
+        if type(memory) is CudaAllocation and (memory.allocation.stream != stream or type(stream) is CapturedStream):
             memory.is_reusable = False
 
 
@@ -113,7 +113,7 @@ def _refuse_if_captured(stream: raw.Stream, reason: str, remedy: str) -> None:
 
 
 class CudaDevice(SharingDevice):
-    """Its memory is addresses: a `Block` if it is ours, and else a plain int."""
+    """Its memory is addresses: a `CudaAllocation` if it is ours, and else a plain int."""
 
     # That of the widest load.
     alignment = 16
@@ -121,11 +121,11 @@ class CudaDevice(SharingDevice):
     def __init__(self, handle: Any, context: Any = None) -> None:
         super().__init__()
         self.info = _describe(handle)
-        self._context, self._streams = Context(handle, self.info.name, context), Streams()
+        self._context, self._streams = CudaContext(handle, self.info.name, context), Streams()
         has_pool = os.environ.get("KERNELGEN_MEMORY_POOL", "").strip() != "0"
-        self._pool = Pool(self._context, int(handle.total_memory() * _IDLE_SHARE) if has_pool else 0)
+        self._pool = CudaPool(self._context, int(handle.total_memory() * _IDLE_SHARE) if has_pool else 0)
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int) -> CudaAllocation:
         return self._pool.allocate(nbytes, self.current.queue)
 
     def write(self, memory: int, source: HostBytes) -> None:
@@ -172,7 +172,7 @@ class CudaDevice(SharingDevice):
         return memory + start
 
     def lend(self, memory: int) -> None:
-        if type(memory) is Block:
+        if type(memory) is CudaAllocation:
             memory.is_reusable = False
 
     def identify(self, queue: int) -> int:
@@ -185,15 +185,15 @@ class CudaDevice(SharingDevice):
     def finish(self, queue: raw.Stream) -> None:
         self._context.call(raw.finish, queue)
 
-    def load(self, source: str, target: Target) -> _Code:
+    def load(self, source: str, target: Target) -> _CudaCode:
         _refuse_if_captured(self.current.queue, *FIRST_CALL)
         arch = self._arch_for(target)
         compiler.find_compiler(arch, is_for_this_driver=True)
-        return _Code(self._context, compiler.compile_cubin(source, arch))
+        return _CudaCode(self._context, compiler.compile_cubin(source, arch))
 
-    def load_binary(self, binary: bytes, target: Target) -> _Code | None:
+    def load_binary(self, binary: bytes, target: Target) -> _CudaCode | None:
         try:
-            return _Code(self._context, binary) if target.arch == self._arch_for(target) else None
+            return _CudaCode(self._context, binary) if target.arch == self._arch_for(target) else None
         except DeviceError:  # it is from a newer CUDA than this driver's
             return None
 
@@ -202,12 +202,12 @@ class CudaDevice(SharingDevice):
         own = self.info.target.arch
         return target.arch if target.arch.rstrip(string.ascii_lowercase) == own else own
 
-    def kernel(self, code: _Code, kernel: Kernel) -> BackendKernel:
+    def kernel(self, code: _CudaCode, kernel: Kernel) -> BackendKernel:
         return CudaKernel(self, code, kernel)
 
 
 class CudaKernel(BackendKernel):
-    def __init__(self, device: CudaDevice, code: _Code, kernel: Kernel) -> None:
+    def __init__(self, device: CudaDevice, code: _CudaCode, kernel: Kernel) -> None:
         self._call, self._current, self._code = device._context.call, device.current, code
         self._function = self._call(raw.find_function, code.handle, kernel.name)
         self._pack, self._shared_bytes = struct.Struct(struct_format(kernel)).pack, 0

@@ -9,13 +9,13 @@ from pycuda import driver
 
 from kernelgen.backends._pool import Allocation, MemoryPool
 from kernelgen.backends.cuda import raw
-from kernelgen.backends.cuda.context import Context
+from kernelgen.backends.cuda.context import CudaContext
 
 
-class Block(int):
+class CudaAllocation(int):
     """The address of some memory, which goes back to its pool when this is dropped. Borrowed memory is a plain int."""
 
-    pool: Pool
+    pool: CudaPool
     allocation: Allocation
     is_reusable = True
 
@@ -23,16 +23,16 @@ class Block(int):
         self.pool.take_back(self.allocation, self.is_reusable)
 
 
-class Pool(MemoryPool):
-    def __init__(self, context: Context, max_idle_bytes: int) -> None:
+class CudaPool(MemoryPool):
+    def __init__(self, context: CudaContext, max_idle_bytes: int) -> None:
         super().__init__(max_idle_bytes)
         self._context = context
         # What was dropped once the driver could no longer be called. pycuda would try to free it.
         self._stranded: list[Allocation] = []
 
-    def allocate(self, nbytes: int, stream: Hashable) -> Block:
+    def allocate(self, nbytes: int, stream: Hashable) -> CudaAllocation:
         allocation = self.take(nbytes, stream)
-        block = Block(allocation.handle)
+        block = CudaAllocation(allocation.handle)
         block.pool, block.allocation = self, allocation
         return block
 

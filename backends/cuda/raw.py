@@ -145,7 +145,7 @@ def allow_shared_memory(function: c_void_p, nbytes: int) -> None:
     _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes - static.value)
 
 
-class _Parameters(threading.local):
+class _LaunchParameters(threading.local):
     """Where a thread packs a launch's arguments. The driver has copied them when the launch returns."""
 
     def __init__(self) -> None:
@@ -154,7 +154,7 @@ class _Parameters(threading.local):
         self.parts = memoryview(packed).cast("B"), size, (c_void_p * len(fields))(*fields)
 
 
-_parameters = _Parameters()
+_parameters = _LaunchParameters()
 
 
 def launch(function: c_void_p, grid: Extents, block: Extents, shared_bytes: int, stream: Stream, args: bytes) -> None:

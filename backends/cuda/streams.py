@@ -34,7 +34,7 @@ class CapturedStream(_Unique, CapturedQueue):
     held: list[object]
 
 
-class _Graph:
+class _CudaGraph:
     def __init__(self, handle: c_void_p) -> None:
         self.held: list[object] = []
         self.streams: dict[int, CapturedStream] = {}
@@ -51,7 +51,7 @@ class _OfThread(threading.local):
 class Streams:
     def __init__(self) -> None:
         self._of_thread = _OfThread()
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, _CudaGraph] = {}
         self._lock = locks.lock()
 
     def identify(self, handle: int) -> int:
@@ -62,7 +62,7 @@ class Streams:
         self.release_ended_graphs()
         number, graph_handle = capture
         with self._lock:
-            graph = self._graphs.get(number) or self._graphs.setdefault(number, _Graph(graph_handle))
+            graph = self._graphs.get(number) or self._graphs.setdefault(number, _CudaGraph(graph_handle))
         captured = graph.streams.setdefault(stream, CapturedStream(stream))
         captured.held = graph.held
         return captured

@@ -18,13 +18,13 @@ from kernelgen._core.ir.expr import Var
 from kernelgen._core.ir.make import ZERO
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.target.target import Target
-from kernelgen._runtime.calls.scalars import carrier
+from kernelgen._runtime.calls.scalars import scalar_carrier
 from kernelgen._runtime.devices.backend import BackendKernel, CurrentQueue, Extents, HostBytes, KernelLimits
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import address_of
 from kernelgen._runtime.devices.sharing import SharingDevice, in_context
 from kernelgen.backends.opencl.info import describe, miscompiles_barriers, pocl_version, preference
-from kernelgen.backends.opencl.memory import Pool, keep_from_pool
+from kernelgen.backends.opencl.memory import OpenCLPool, keep_from_pool
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES, on_roomy_stack, roomy_threads, worker_stack_bytes
 from kernelgen.errors import CompileError, DeviceError
 
@@ -102,9 +102,9 @@ class OpenCLDevice(SharingDevice):
         return self.queue.context
 
     @functools.cached_property
-    def _pool(self) -> Pool:
+    def _pool(self) -> OpenCLPool:
         with self._reporting():
-            return Pool(self._context, self.queue)
+            return OpenCLPool(self._context, self.queue)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         if nbytes > self._largest_buffer:
@@ -214,7 +214,7 @@ class OpenCLDevice(SharingDevice):
         with self._reporting():
             handle = cl.Kernel(code, kernel.name)
             params = [binding.param for binding in kernel.bindings]
-            dtypes = [carrier(param.dtype) if isinstance(param, Var) else None for param in params]
+            dtypes = [scalar_carrier(param.dtype) if isinstance(param, Var) else None for param in params]
             if kernel.dynamic_shared_bytes is not ZERO:
                 dtypes.append(None)
             # With the types known, pyopencl packs scalars several times faster.

@@ -19,7 +19,7 @@ _IDLE_SHARE, _MOST_IDLE_BYTES = 16, 1 << 30
 class _Lease:
     """Lives as long as the buffer that it is put on."""
 
-    pool: Pool
+    pool: OpenCLPool
     allocation: Allocation
     is_reusable: bool = True
 
@@ -27,7 +27,7 @@ class _Lease:
         self.pool.take_back(self.allocation, self.is_reusable)
 
 
-class Pool(MemoryPool):
+class OpenCLPool(MemoryPool):
     def __init__(self, context: cl.Context, queue: cl.CommandQueue) -> None:
         device = queue.device
         # Oclgrind would miss an access past the end of an array, or a read of one that was never written.

@@ -25,7 +25,7 @@ _MOST_POSTED = 256
 _Job = tuple[Callable[..., Any], tuple[Any, ...], "queue.SimpleQueue[tuple[Any, Exception | None]] | None"]
 
 
-class Context:
+class GLContext:
     gl: moderngl.Context
 
     def __init__(self, index: int) -> None:

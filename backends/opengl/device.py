@@ -13,7 +13,7 @@ from kernelgen._runtime.devices.backend import BackendKernel, DeviceInfo, Extent
 from kernelgen.backends.glsl.device import ShaderDevice, ShaderKernel
 from kernelgen.backends.glsl.mesa import driver_options, is_mesa_software
 from kernelgen.backends.glsl.shaders import Shader, shaders_in
-from kernelgen.backends.opengl.context import Context, integer_limit
+from kernelgen.backends.opengl.context import GLContext, integer_limit
 from kernelgen.errors import CompileError, DeviceError
 
 _GL_MAX_COMPUTE_SHARED_MEMORY_SIZE = 0x8262
@@ -31,7 +31,7 @@ def list_devices() -> list[OpenGLDevice]:
         # With this variable, glcontext opens the same device whichever is asked for.
         for index in [0] if "GLCONTEXT_DEVICE_INDEX" in os.environ else itertools.count():
             try:
-                devices.append(OpenGLDevice(Context(index)))
+                devices.append(OpenGLDevice(GLContext(index)))
             except DeviceError as error:
                 failures.append(error)
                 if len(failures) == _MOST_FAILURES or "device index" in str(error):
@@ -47,16 +47,16 @@ def list_devices() -> list[OpenGLDevice]:
     return sorted(devices, key=lambda device: device.is_software)
 
 
-class _Resource:
+class _GLResource:
     """Holds a moderngl object, which its context's thread releases once this is dropped."""
 
-    def __init__(self, context: Context, make: Callable[..., Any], *args: object) -> None:
+    def __init__(self, context: GLContext, make: Callable[..., Any], *args: object) -> None:
         self.handle = context.call(make, *args)
         context.release_with(self, self.handle)
 
 
 class OpenGLDevice(ShaderDevice):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: GLContext) -> None:
         self.context = context
         limits, extensions = context.call(lambda: (context.gl.info, context.gl.extensions))
         name = limits["GL_RENDERER"]
@@ -81,16 +81,16 @@ class OpenGLDevice(ShaderDevice):
         # moderngl counts bytes in an int.
         super().__init__(info, min(limits["GL_MAX_SHADER_STORAGE_BLOCK_SIZE"] % 2**32, 2**31 - 1) & -4)
 
-    def _allocate(self, nbytes: int) -> _Resource:
-        return _Resource(self.context, lambda: self.context.gl.buffer(reserve=nbytes, dynamic=True))
+    def _allocate(self, nbytes: int) -> _GLResource:
+        return _GLResource(self.context, lambda: self.context.gl.buffer(reserve=nbytes, dynamic=True))
 
-    def write(self, memory: _Resource, source: HostBytes) -> None:
+    def write(self, memory: _GLResource, source: HostBytes) -> None:
         self.context.call(memory.handle.write, source)
 
-    def _read(self, memory: _Resource, destination: HostBytes) -> None:
+    def _read(self, memory: _GLResource, destination: HostBytes) -> None:
         self.context.call(memory.handle.read_into, destination, destination.size)
 
-    def copy(self, destination: _Resource, source: _Resource, nbytes: int) -> None:
+    def copy(self, destination: _GLResource, source: _GLResource, nbytes: int) -> None:
         self.context.post(self.context.gl.copy_buffer, destination.handle, source.handle, nbytes)
 
     def _finish(self) -> None:
@@ -113,10 +113,10 @@ class OpenGLKernel(ShaderKernel):
         # The size of a uniform block is a multiple of 16.
         self._uniforms = device.allocate(self._scalars.size + -self._scalars.size % 16) if self._scalars.size else None
 
-    def _specialise(self, sizes: Extents) -> _Resource:
+    def _specialise(self, sizes: Extents) -> _GLResource:
         version, rest = self._text.split("\n", 1)
         given = [f"#define GIVEN_{number} {size}" for number, size in enumerate(sizes)]
-        return _Resource(self._context, self._compile, "\n".join([version, *given, "#line 2", rest]))
+        return _GLResource(self._context, self._compile, "\n".join([version, *given, "#line 2", rest]))
 
     def _compile(self, text: str) -> Any:
         try:
@@ -124,10 +124,10 @@ class OpenGLKernel(ShaderKernel):
         except Exception as error:
             raise CompileError(f"The OpenGL compiler of {self._device_name} failed: {error}") from None
 
-    def _dispatch(self, program: _Resource, grid: Extents, arrays: Sequence[_Resource], scalars: bytes) -> None:
+    def _dispatch(self, program: _GLResource, grid: Extents, arrays: Sequence[_GLResource], scalars: bytes) -> None:
         self._context.post(self._run, program, grid, arrays, scalars)
 
-    def _run(self, program: _Resource, grid: Extents, arrays: Sequence[_Resource], scalars: bytes) -> None:
+    def _run(self, program: _GLResource, grid: Extents, arrays: Sequence[_GLResource], scalars: bytes) -> None:
         for binding, array in enumerate(arrays):
             array.handle.bind_to_storage_buffer(binding)
         if self._uniforms:

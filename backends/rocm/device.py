@@ -65,7 +65,7 @@ def _describe(index: int) -> DeviceInfo:
     return DeviceInfo(options["device_name"], f"{found.major}.{found.minor}", options["num-cores"], Target(options))
 
 
-class _Resource:
+class _HipResource:
     """Memory or a module. It is released after the work that is queued, on whichever thread drops it."""
 
     def __init__(self, device: RocmDevice, handle: Any, release: Callable[..., Any]) -> None:
@@ -96,16 +96,16 @@ class RocmDevice(BackendDevice):
             with contextlib.suppress(DeviceError):
                 self.call(function, handle)
 
-    def allocate(self, nbytes: int) -> _Resource:
-        return _Resource(self, int(self.call(hip.hipMalloc, nbytes)), hip.hipFree)
+    def allocate(self, nbytes: int) -> _HipResource:
+        return _HipResource(self, int(self.call(hip.hipMalloc, nbytes)), hip.hipFree)
 
-    def write(self, memory: _Resource, source: HostBytes) -> None:
+    def write(self, memory: _HipResource, source: HostBytes) -> None:
         self._copy(memory.handle, source.ctypes.data, source.nbytes, hip.hipMemcpyKind.hipMemcpyHostToDevice)
 
-    def read(self, memory: _Resource, destination: HostBytes) -> None:
+    def read(self, memory: _HipResource, destination: HostBytes) -> None:
         self._copy(destination.ctypes.data, memory.handle, destination.nbytes, hip.hipMemcpyKind.hipMemcpyDeviceToHost)
 
-    def copy(self, destination: _Resource, source: _Resource, nbytes: int) -> None:
+    def copy(self, destination: _HipResource, source: _HipResource, nbytes: int) -> None:
         self._copy(destination.handle, source.handle, nbytes, hip.hipMemcpyKind.hipMemcpyDeviceToDevice)
 
     def _copy(self, destination: int, source: int, nbytes: int, direction: Any) -> None:
@@ -114,7 +114,7 @@ class RocmDevice(BackendDevice):
     def synchronize(self) -> None:
         self.call(hip.hipDeviceSynchronize)
 
-    def load(self, source: str, target: Target) -> tuple[_Resource, bytes]:
+    def load(self, source: str, target: Target) -> tuple[_HipResource, bytes]:
         own = self.info.target
         if target.thread_warp_size > own.thread_warp_size and "__shfl" in source:
             raise DeviceError(
@@ -123,9 +123,9 @@ class RocmDevice(BackendDevice):
             )
         # The runtime may read the image again as long as the module lives.
         image = compiler.compile_code_object(source, own.mcpu)
-        return _Resource(self, self.call(hip.hipModuleLoadData, image), hip.hipModuleUnload), image
+        return _HipResource(self, self.call(hip.hipModuleLoadData, image), hip.hipModuleUnload), image
 
-    def kernel(self, code: tuple[_Resource, bytes], kernel: Kernel) -> BackendKernel:
+    def kernel(self, code: tuple[_HipResource, bytes], kernel: Kernel) -> BackendKernel:
         return RocmKernel(self, code, self.call(hip.hipModuleGetFunction, code[0].handle, kernel.name.encode()))
 
 
@@ -145,7 +145,7 @@ class RocmKernel(BackendKernel):
             raise DeviceError(f"This launch has {threads:,} threads along one axis, and ROCm allows fewer than 2^32.")
         values = [
             ctypes.c_void_p(arg.handle)
-            if type(arg) is _Resource
+            if type(arg) is _HipResource
             else np.ctypeslib.as_ctypes_type(arg.dtype)(arg.item())
             for arg in args
         ]

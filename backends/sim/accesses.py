@@ -13,15 +13,15 @@ from kernelgen.backends.sim.formula import Effect
 from kernelgen.backends.sim.memory import Storage
 from kernelgen.backends.sim.points import Points
 from kernelgen.backends.sim.races import Kind
-from kernelgen.backends.sim.referee import Access, Referee
-from kernelgen.backends.sim.script import Script
+from kernelgen.backends.sim.referee import PointAccess, Referee
+from kernelgen.backends.sim.script import KernelScript
 from kernelgen.backends.sim.traffic import Traffic
 from kernelgen.backends.sim.values import Value
 
 
-class Accesses:
+class MemoryUnit:
     def __init__(
-        self, script: Script, storages: Mapping[Buffer, Storage], referee: Referee, traffic: Traffic | None
+        self, script: KernelScript, storages: Mapping[Buffer, Storage], referee: Referee, traffic: Traffic | None
     ) -> None:
         self._script, self._storages, self._referee, self._traffic = script, storages, referee, traffic
 
@@ -30,7 +30,7 @@ class Accesses:
         position, is_outside = storage.locate(points[node.buffer], indices)
 
         def check(reached: Points) -> None:
-            access = Access("read", stmt, storage, reached.inherit(position), reached)
+            access = PointAccess("read", stmt, storage, reached.inherit(position), reached)
             if is_outside is not None:
                 self._referee.check_range(access, list(map(reached.inherit, indices)), reached.inherit(is_outside))
             self._referee.check_written(access)
@@ -46,7 +46,7 @@ class Accesses:
         storage, each = self._storages[node.buffer], points.derive(taken)
         elements = [*(index[taken] for index in indices[:-1]), indices[-1][taken] + offset]
         position, is_outside = storage.locate(each[node.buffer], elements)
-        access = Access("read", stmt, storage, position, each)
+        access = PointAccess("read", stmt, storage, position, each)
         if is_outside is not None:
             self._referee.check_range(access, elements, is_outside)
         if (position % storage.size % length != offset).any():
@@ -85,10 +85,10 @@ class Accesses:
         if stmt.result:
             points[stmt.result] = found
 
-    def _change(self, kind: Kind, stmt: Store | Atomic, operands: Sequence[Value], points: Points) -> Access:
+    def _change(self, kind: Kind, stmt: Store | Atomic, operands: Sequence[Value], points: Points) -> PointAccess:
         storage, indices = self._storages[stmt.buffer], operands[: len(stmt.indices)]
         position, is_outside = storage.locate(points[stmt.buffer], indices)
-        access = Access(kind, stmt, storage, position, points)
+        access = PointAccess(kind, stmt, storage, position, points)
         if is_outside is not None:
             self._referee.check_range(access, indices, is_outside)
         self._referee.check_order(access)

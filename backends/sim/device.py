@@ -10,18 +10,18 @@ from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.program import FaultFlags, Kernel
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, Code, DeviceInfo, Extents, HostBytes
-from kernelgen.backends.sim.launch import Launch
-from kernelgen.backends.sim.machine import Machine, OutOfTimeError
+from kernelgen.backends.sim.launch import SimulatedLaunch
+from kernelgen.backends.sim.machine import Interpreter, OutOfTimeError
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE, SimMemory
 from kernelgen.backends.sim.races import Dependence
-from kernelgen.backends.sim.script import Script
+from kernelgen.backends.sim.script import KernelScript
 from kernelgen.backends.sim.traffic import Traffic, recorded
 from kernelgen.backends.sim.values import Value
 
 
 class SimKernel(BackendKernel):
     def __init__(self, kernel: Kernel) -> None:
-        self._script = Script(kernel)
+        self._script = KernelScript(kernel)
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[SimMemory | np.generic]) -> None:
         kernel = self._script.kernel
@@ -39,17 +39,19 @@ class SimKernel(BackendKernel):
             elif not isinstance(param, Var):
                 memories[param] = arg
         with np.errstate(all="ignore"):
-            machine = self._run(Launch(kernel, grid, block), memories, scalars)
+            machine = self._run(SimulatedLaunch(kernel, grid, block), memories, scalars)
         for message in machine.faults:
             flags[message][0] = 1
 
-    def _run(self, launch: Launch, memories: dict[Buffer, SimMemory], scalars: dict[Expr, Value]) -> Machine:
+    def _run(
+        self, launch: SimulatedLaunch, memories: dict[Buffer, SimMemory], scalars: dict[Expr, Value]
+    ) -> Interpreter:
         """Starts again each time that a loop which ran all at once turns out to need its order."""
         script, launches = self._script, recorded.get()
         saved = {memories[buffer]: memories[buffer].copy() for buffer in script.at_stake if buffer in memories}
         while True:
             traffic = None if launches is None else Traffic(script)
-            machine = Machine(script, launch, memories, scalars, traffic)
+            machine = Interpreter(script, launch, memories, scalars, traffic)
             try:
                 machine.run()
                 break

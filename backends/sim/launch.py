@@ -14,7 +14,7 @@ from kernelgen.backends.sim.values import Value
 WARP_SIZE = 32
 
 
-class Launch:
+class SimulatedLaunch:
     def __init__(self, kernel: Kernel, grid: Extents, block: Extents) -> None:
         self.kernel, self.grid, self.block = kernel, grid, block
         self.blocks, self.threads = math.prod(grid), math.prod(block)

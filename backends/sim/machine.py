@@ -34,16 +34,16 @@ from kernelgen._core.ir.stmt import (
     While,
 )
 from kernelgen._core.ir.walk import written_buffers
-from kernelgen.backends.sim.accesses import Accesses
+from kernelgen.backends.sim.accesses import MemoryUnit
 from kernelgen.backends.sim.formula import Effect, Formula
-from kernelgen.backends.sim.launch import Launch
+from kernelgen.backends.sim.launch import SimulatedLaunch
 from kernelgen.backends.sim.loops import is_declared_independent
 from kernelgen.backends.sim.matrices import Matrices
 from kernelgen.backends.sim.memory import SimMemory, Storage
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, Points
 from kernelgen.backends.sim.races import Blocks, Iterations, Threads
 from kernelgen.backends.sim.referee import Referee
-from kernelgen.backends.sim.script import WIDEST_VECTOR, Script
+from kernelgen.backends.sim.script import WIDEST_VECTOR, KernelScript
 from kernelgen.backends.sim.traffic import Traffic
 from kernelgen.backends.sim.values import Value, zero
 from kernelgen.backends.sim.warps import Shuffle, arrive
@@ -64,11 +64,11 @@ class OutOfTimeError(Exception):
     pass
 
 
-class Machine:
+class Interpreter:
     def __init__(
         self,
-        script: Script,
-        launch: Launch,
+        script: KernelScript,
+        launch: SimulatedLaunch,
         memories: Mapping[Buffer, SimMemory],
         scalars: Mapping[Expr, Value],
         traffic: Traffic | None,
@@ -78,7 +78,7 @@ class Machine:
         self._referee = Referee(script, launch)
         self._outer = Points(1, {**scalars, **dict.fromkeys(memories, np.int64(0))})
         self._storages = {b: Storage(b, self._shape(b, self._outer), 1, memory) for b, memory in memories.items()}
-        self._accesses = Accesses(script, self._storages, self._referee, traffic)
+        self._accesses = MemoryUnit(script, self._storages, self._referee, traffic)
         # A stream may be cut in the middle of a warp, which would spoil the counts.
         self._streams = () if traffic else script.streams
         self._iterations_numbered = 1

@@ -13,8 +13,8 @@ from kernelgen._core.dtype import BFLOAT16, FLOAT16
 from kernelgen._core.ir.expr import Address, Load
 from kernelgen._core.ir.instructions import MATRIX_LOADS, Instruction
 from kernelgen._core.ir.stmt import Stmt
-from kernelgen.backends.sim.accesses import Accesses
-from kernelgen.backends.sim.launch import WARP_SIZE, Launch
+from kernelgen.backends.sim.accesses import MemoryUnit
+from kernelgen.backends.sim.launch import WARP_SIZE, SimulatedLaunch
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points, first
 from kernelgen.backends.sim.referee import Referee
 from kernelgen.backends.sim.values import Value
@@ -23,7 +23,7 @@ _RUN = 8
 
 
 class Matrices:
-    def __init__(self, accesses: Accesses, launch: Launch, referee: Referee) -> None:
+    def __init__(self, accesses: MemoryUnit, launch: SimulatedLaunch, referee: Referee) -> None:
         self._accesses, self._launch, self._referee = accesses, launch, referee
 
     def run(self, stmt: Stmt, instruction: Instruction, values: Sequence[Value], points: Points) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.stmt import For, is_parallel
-from kernelgen.backends.sim.launch import Launch
+from kernelgen.backends.sim.launch import SimulatedLaunch
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
 from kernelgen.backends.sim.values import Value
 
@@ -60,7 +60,7 @@ class Rivals(ABC):
 class Blocks(Rivals):
     key = "blocks"
 
-    def __init__(self, launch: Launch, written: Collection[Buffer]) -> None:
+    def __init__(self, launch: SimulatedLaunch, written: Collection[Buffer]) -> None:
         self._launch, self.detail_bits = launch, (launch.threads - 1).bit_length()
         self.watched = {buffer for buffer in written if buffer.scope == "global" and launch.blocks > 1}
 
@@ -80,7 +80,7 @@ class Threads(Rivals):
 
     key = "threads"
 
-    def __init__(self, launch: Launch, written: Collection[Buffer], blocks: int) -> None:
+    def __init__(self, launch: SimulatedLaunch, written: Collection[Buffer], blocks: int) -> None:
         self._launch = launch
         self.watched = {buffer for buffer in written if buffer.scope != "local" and launch.threads > 1}
         self._least = {scope: np.full(blocks, launch.threads) for scope in ("shared", "global")}

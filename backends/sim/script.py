@@ -18,7 +18,7 @@ WIDEST_VECTOR = 16
 _VALUE_BYTES = 8
 
 
-class Script:
+class KernelScript:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.statements = list(dict.fromkeys(statements(kernel.body)))

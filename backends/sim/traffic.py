@@ -22,9 +22,9 @@ from kernelgen._core.ir.walk import statements, used_buffers
 from kernelgen.backends.sim.launch import WARP_SIZE
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points
 from kernelgen.backends.sim.races import Kind
-from kernelgen.backends.sim.referee import Access
+from kernelgen.backends.sim.referee import PointAccess
 from kernelgen.backends.sim.report import SECTOR_BYTES, AccessProfile, Profile
-from kernelgen.backends.sim.script import WIDEST_VECTOR, Script
+from kernelgen.backends.sim.script import WIDEST_VECTOR, KernelScript
 from kernelgen.backends.sim.values import Value
 
 _BANKS, _BANK_BYTES = 32, 4
@@ -39,14 +39,14 @@ recorded: ContextVar[list[Traffic] | None] = ContextVar("kernelgen_traffic", def
 class Traffic:
     """The counts of one launch."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: KernelScript) -> None:
         self._script = script
         self._lanes = functools.cache(_lanes_of_a_vector)
         self._site = functools.cache(self._describe)
         # Under each access with nothing counted, the same with its counts.
         self.totals: _Totals = {}
 
-    def count(self, access: Access, element: Load, run: int = 1) -> None:
+    def count(self, access: PointAccess, element: Load, run: int = 1) -> None:
         """`run` is how many elements each thread is known to move at once."""
         storage, points = access.storage, access.points
         if storage.buffer.scope == "local":

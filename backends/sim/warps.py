@@ -6,14 +6,14 @@ import numpy as np
 
 from kernelgen._core.ir.expr import Expr, is_op
 from kernelgen._core.ir.stmt import Stmt
-from kernelgen.backends.sim.launch import WARP_SIZE, Launch
+from kernelgen.backends.sim.launch import WARP_SIZE, SimulatedLaunch
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
 from kernelgen.backends.sim.referee import Referee
 from kernelgen.backends.sim.values import Value
 
 
-def arrive(stmt: Stmt, points: Points, launch: Launch, referee: Referee) -> Value:
+def arrive(stmt: Stmt, points: Points, launch: SimulatedLaunch, referee: Referee) -> Value:
     """The blocks of the batch that reach a barrier. All of their threads must."""
     block = points.each(points[BLOCK_IN_BATCH])
     arrivals = np.bincount(block)
@@ -33,7 +33,7 @@ class Shuffle:
     """An exchange of values in each warp. What comes from a lane that takes no part is undefined."""
 
     def __init__(
-        self, node: Expr, args: list[Value], points: Points, stmt: Stmt, launch: Launch, referee: Referee
+        self, node: Expr, args: list[Value], points: Points, stmt: Stmt, launch: SimulatedLaunch, referee: Referee
     ) -> None:
         self._stmt, self._launch, self._referee = stmt, launch, referee
         self._mask, offered, where = args

@@ -18,12 +18,12 @@ from kernelgen.errors import CompileError
 _OPTIONS = ("--target-env", "vulkan1.1")
 
 
-class Compiled(NamedTuple):
+class Spirv(NamedTuple):
     spirv: bytes
     is_guarded: bool = False
 
 
-def compile_source(source: str, guards_loops: bool) -> dict[str, Compiled]:
+def compile_source(source: str, guards_loops: bool) -> dict[str, Spirv]:
     shaders = shaders_in(source, guards_loops)
     if len(shaders) < 2:
         return {name: _compile(shader) for name, shader in shaders.items()}
@@ -31,12 +31,12 @@ def compile_source(source: str, guards_loops: bool) -> dict[str, Compiled]:
         return dict(zip(shaders, pool.map(_compile, shaders.values()), strict=True))
 
 
-def bundle(kernels: dict[str, Compiled]) -> bytes:
+def bundle(kernels: dict[str, Spirv]) -> bytes:
     return json.dumps({name: base64.b64encode(each.spirv).decode() for name, each in kernels.items()}).encode()
 
 
-def unbundle(stored: bytes) -> dict[str, Compiled]:
-    return {name: Compiled(base64.b64decode(text)) for name, text in json.loads(stored).items()}
+def unbundle(stored: bytes) -> dict[str, Spirv]:
+    return {name: Spirv(base64.b64decode(text)) for name, text in json.loads(stored).items()}
 
 
 def find_compiler() -> Glslang | shaderc.Shaderc:
@@ -56,8 +56,8 @@ def find_compiler() -> Glslang | shaderc.Shaderc:
     )
 
 
-def _compile(shader: Shader) -> Compiled:
-    return Compiled(find_compiler().compile(shader.text), shader.is_guarded)
+def _compile(shader: Shader) -> Spirv:
+    return Spirv(find_compiler().compile(shader.text), shader.is_guarded)
 
 
 class Glslang(NamedTuple):

@@ -12,9 +12,9 @@ from kernelgen._runtime.devices.backend import BackendKernel, HostBytes
 from kernelgen.backends.glsl.device import ShaderDevice
 from kernelgen.backends.vulkan import spirv
 from kernelgen.backends.vulkan.api import Handle
-from kernelgen.backends.vulkan.compiler import Compiled, compile_source, unbundle
+from kernelgen.backends.vulkan.compiler import Spirv, compile_source, unbundle
 from kernelgen.backends.vulkan.hardware import MAX_SCALAR_BYTES, Hardware, find_hardware
-from kernelgen.backends.vulkan.memory import Allocator, Piece
+from kernelgen.backends.vulkan.memory import Allocator, BufferPart
 from kernelgen.backends.vulkan.pipelines import VulkanKernel
 from kernelgen.backends.vulkan.queue import Batch, Queue
 from kernelgen.errors import DeviceError
@@ -22,14 +22,14 @@ from kernelgen.errors import DeviceError
 STAGING_BYTES = 16 << 20
 
 
-class Opened(NamedTuple):
+class OpenDevice(NamedTuple):
     handle: Handle
     allocator: Allocator
     queue: Queue
 
 
-class Code(NamedTuple):
-    kernels: dict[str, Compiled]
+class VulkanCode(NamedTuple):
+    kernels: dict[str, Spirv]
     target: Target
 
 
@@ -47,18 +47,18 @@ class VulkanDevice(ShaderDevice):
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware.info, hardware.largest_buffer)
         self.hardware = hardware
-        self._opened: Opened | None = None
+        self._opened: OpenDevice | None = None
         self._opening, self._staging_lock = locks.lock(), locks.lock()
 
-    def opened(self) -> Opened:
+    def opened(self) -> OpenDevice:
         if self._opened is None:
             with self._opening:
                 if self._opened is None:
                     allocator = Allocator(handle := self.hardware.open(), self.hardware.memory_types)
-                    self._opened = Opened(handle, allocator, Queue(handle, self.hardware.family, allocator))
+                    self._opened = OpenDevice(handle, allocator, Queue(handle, self.hardware.family, allocator))
         return self._opened
 
-    def _allocate(self, nbytes: int) -> Piece:
+    def _allocate(self, nbytes: int) -> BufferPart:
         _, allocator, queue = self.opened()
         try:
             return allocator.for_kernels(nbytes)
@@ -66,7 +66,7 @@ class VulkanDevice(ShaderDevice):
             queue.finish()  # queued work holds on to arrays that have been dropped
             return allocator.for_kernels(nbytes)
 
-    def write(self, memory: Piece, source: HostBytes) -> None:
+    def write(self, memory: BufferPart, source: HostBytes) -> None:
         queue, is_visible = self.opened().queue, memory.buffer.bytes is not None
         if source.size <= MAX_SCALAR_BYTES and not (is_visible and queue.is_idle):
             data = source.tobytes()
@@ -77,20 +77,20 @@ class VulkanDevice(ShaderDevice):
         else:
             self._stage(memory, source, is_upload=True)
 
-    def _read(self, memory: Piece, destination: HostBytes) -> None:
+    def _read(self, memory: BufferPart, destination: HostBytes) -> None:
         if memory.buffer.bytes is None:
             self._stage(memory, destination, is_upload=False)
         else:
             self._finish()
             destination[:] = memory.view(destination.size)
 
-    def copy(self, destination: Piece, source: Piece, nbytes: int) -> None:
+    def copy(self, destination: BufferPart, source: BufferPart, nbytes: int) -> None:
         self.opened().queue.add(lambda batch: batch.copy(destination, source, nbytes))
 
     def _finish(self) -> None:
         self.opened().queue.finish()
 
-    def _stage(self, memory: Piece, host: HostBytes, is_upload: bool) -> None:
+    def _stage(self, memory: BufferPart, host: HostBytes, is_upload: bool) -> None:
         queue = self.opened().queue
         with self._staging_lock:
             for start in range(0, host.size, STAGING_BYTES):
@@ -109,16 +109,16 @@ class VulkanDevice(ShaderDevice):
                     part[:] = staging.view(part.size)
 
     @functools.cached_property
-    def _staging(self) -> Piece:
-        return Piece(self.opened().allocator.for_the_host(STAGING_BYTES), 0, STAGING_BYTES)
+    def _staging(self) -> BufferPart:
+        return BufferPart(self.opened().allocator.for_the_host(STAGING_BYTES), 0, STAGING_BYTES)
 
-    def load(self, source: str, target: Target) -> Code:
-        return Code(compile_source(source, guards_loops=self.guard is not None), target)
+    def load(self, source: str, target: Target) -> VulkanCode:
+        return VulkanCode(compile_source(source, guards_loops=self.guard is not None), target)
 
-    def load_binary(self, binary: bytes, target: Target) -> Code | None:
+    def load_binary(self, binary: bytes, target: Target) -> VulkanCode | None:
         kernels = unbundle(binary)
         needs_guard = self.guard and any(spirv.has_loops(kernel.spirv) for kernel in kernels.values())
-        return None if needs_guard else Code(kernels, target)
+        return None if needs_guard else VulkanCode(kernels, target)
 
-    def kernel(self, code: Code, kernel: Kernel) -> BackendKernel:
+    def kernel(self, code: VulkanCode, kernel: Kernel) -> BackendKernel:
         return VulkanKernel(self, kernel, code.kernels[kernel.name], code.target._capabilities.max_push_constant_bytes)

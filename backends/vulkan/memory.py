@@ -32,7 +32,7 @@ _LARGEST_SHARED, _SLAB_BYTES, _SLAB_PIECES = 1 << 20, 8 << 20, 256
 _DESCRIPTOR = struct.Struct("QQQ")
 
 
-class Buffer:
+class VulkanBuffer:
     """`bytes` is its contents, or None where the host cannot see them."""
 
     def __init__(self, device: Handle, types: Sequence[int], nbytes: int, choices: Sequence[int]) -> None:
@@ -59,10 +59,10 @@ class Buffer:
             self.bytes = np.frombuffer(ffi.buffer(address[0], nbytes), np.uint8)
 
 
-class Piece:
+class BufferPart:
     __slots__ = ("__weakref__", "buffer", "descriptor", "offset")
 
-    def __init__(self, buffer: Buffer, offset: int, nbytes: int) -> None:
+    def __init__(self, buffer: VulkanBuffer, offset: int, nbytes: int) -> None:
         self.buffer, self.offset, self.descriptor = buffer, offset, _DESCRIPTOR.pack(buffer.number, offset, nbytes)
 
     def view(self, nbytes: int) -> HostBytes:
@@ -76,22 +76,22 @@ class Allocator:
 
     def __init__(self, device: Handle, types: Sequence[int], choices: Sequence[int] = FOR_KERNELS) -> None:
         self._device, self._types, self._choices = device, types, choices
-        self._free: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
+        self._free: dict[int, list[tuple[VulkanBuffer, int]]] = collections.defaultdict(list)
 
-    def for_the_host(self, nbytes: int) -> Buffer:
-        return Buffer(self._device, self._types, nbytes, FOR_THE_HOST)
+    def for_the_host(self, nbytes: int) -> VulkanBuffer:
+        return VulkanBuffer(self._device, self._types, nbytes, FOR_THE_HOST)
 
-    def for_kernels(self, nbytes: int) -> Piece:
+    def for_kernels(self, nbytes: int) -> BufferPart:
         if nbytes > _LARGEST_SHARED:
-            return Piece(Buffer(self._device, self._types, nbytes, self._choices), 0, nbytes)
+            return BufferPart(VulkanBuffer(self._device, self._types, nbytes, self._choices), 0, nbytes)
         size = max(1 << (nbytes - 1).bit_length(), ALIGNMENT)
         free = self._free[size]
         try:
             place = free.pop()
         except IndexError:
             total = min(size * _SLAB_PIECES, _SLAB_BYTES)
-            place = (slab := Buffer(self._device, self._types, total, self._choices)), 0
+            place = (slab := VulkanBuffer(self._device, self._types, total, self._choices)), 0
             free.extend([(slab, offset) for offset in range(total - size, 0, -size)])
-        piece = Piece(*place, nbytes)
+        piece = BufferPart(*place, nbytes)
         weakref.finalize(piece, free.append, place).atexit = False
         return piece

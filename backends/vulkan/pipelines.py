@@ -12,8 +12,8 @@ from kernelgen._runtime.devices.backend import Extents
 from kernelgen.backends.glsl.device import ShaderKernel
 from kernelgen.backends.vulkan import spirv
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, ffi, lib, on_release, pointer, vk
-from kernelgen.backends.vulkan.compiler import Compiled
-from kernelgen.backends.vulkan.memory import Piece
+from kernelgen.backends.vulkan.compiler import Spirv
+from kernelgen.backends.vulkan.memory import BufferPart
 from kernelgen.backends.vulkan.queue import Batch
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Pipeline:
 
 
 class VulkanKernel(ShaderKernel):
-    def __init__(self, device: VulkanDevice, kernel: Kernel, compiled: Compiled, most_pushed: int) -> None:
+    def __init__(self, device: VulkanDevice, kernel: Kernel, compiled: Spirv, most_pushed: int) -> None:
         super().__init__(device, kernel, compiled.is_guarded)
         hardware, (self._device, _, self._queue) = device.hardware, device.opened()
         for feature in spirv.features_of(compiled.spirv):
@@ -87,7 +87,9 @@ class VulkanKernel(ShaderKernel):
         command = functools.partial(self._record, program, grid, arrays, scalars)
         self._queue.add(command, len(arrays) + 1, self._uploaded_bytes)
 
-    def _record(self, pipeline: Pipeline, grid: Extents, arrays: Sequence[Piece], scalars: bytes, batch: Batch) -> None:
+    def _record(
+        self, pipeline: Pipeline, grid: Extents, arrays: Sequence[BufferPart], scalars: bytes, batch: Batch
+    ) -> None:
         descriptors, commands = [array.descriptor for array in arrays], batch.handle
         if self._uploaded_bytes:
             descriptors.append(batch.upload(scalars).descriptor)

@@ -16,7 +16,7 @@ import numpy as np
 from kernelgen._core import locks
 from kernelgen.backends.vulkan.api import NULL, Handle, check, create, ffi, lib, pointer, vk
 from kernelgen.backends.vulkan.hardware import MAX_BUFFERS, MAX_SCALAR_BYTES
-from kernelgen.backends.vulkan.memory import ALIGNMENT, Allocator, Piece
+from kernelgen.backends.vulkan.memory import ALIGNMENT, Allocator, BufferPart
 
 # What one batch holds. Any single command fits.
 _COMMANDS, _DESCRIPTORS, _UPLOAD_BYTES = 128, 2 * MAX_BUFFERS, 4 * MAX_SCALAR_BYTES
@@ -68,14 +68,14 @@ class Batch:
             lib.vkCmdPipelineBarrier(handle, _STAGES, _LATER_STAGES, 0, 1, barrier, 0, NULL, 0, NULL)
         check(lib.vkEndCommandBuffer(handle))
 
-    def upload(self, data: bytes) -> Piece:
+    def upload(self, data: bytes) -> BufferPart:
         # The size of a uniform block is a multiple of 16.
-        piece = Piece(self._uploads, self._uploaded, len(data) + -len(data) % 16)
+        piece = BufferPart(self._uploads, self._uploaded, len(data) + -len(data) % 16)
         piece.view(len(data))[:] = np.frombuffer(data, np.uint8)
         self._uploaded += len(data) + -len(data) % ALIGNMENT
         return piece
 
-    def copy(self, destination: Piece, source: Piece, nbytes: int, to: int = 0, start: int = 0) -> None:
+    def copy(self, destination: BufferPart, source: BufferPart, nbytes: int, to: int = 0, start: int = 0) -> None:
         region = ffi.new("VkBufferCopy*", (source.offset + start, destination.offset + to, nbytes))
         lib.vkCmdCopyBuffer(self.handle, source.buffer.handle, destination.buffer.handle, 1, region)
 

@@ -15,7 +15,7 @@ from kernelgen.errors import ArgumentError
 _Parameter = inspect.Parameter
 
 
-class _Given(NamedTuple):
+class _Marker(NamedTuple):
     """Stands for one of a call's arguments."""
 
     position: int
@@ -102,7 +102,7 @@ class Parameters:
     def _order(self, count: int, *names: str) -> tuple[list[int], list[Any], tuple[str, ...]]:
         try:
             bound = self.signature.bind(
-                *map(_Given, range(count)), **{n: _Given(count + k) for k, n in enumerate(names)}
+                *map(_Marker, range(count)), **{n: _Marker(count + k) for k, n in enumerate(names)}
             )
         except TypeError as error:
             raise _CallError(f"{self._name}{self.signature}: {error}.") from None
@@ -111,7 +111,7 @@ class Parameters:
             bound.arguments.pop(name, None)
         positions, defaults = [], list[Any]()
         for value in (*bound.args, *bound.kwargs.values()):
-            positions.append(value.position if isinstance(value, _Given) else count + len(names) + len(defaults))
-            if not isinstance(value, _Given):
+            positions.append(value.position if isinstance(value, _Marker) else count + len(names) + len(defaults))
+            if not isinstance(value, _Marker):
                 defaults.append(value)
         return positions, defaults, tuple(bound.kwargs)

@@ -13,7 +13,7 @@ from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.walk import variables
 from kernelgen._jit.arrays import coincide, copy_into, overlap
 from kernelgen._jit.reading import Reading
-from kernelgen._jit.signature import Fixed, Group, Signature, is_group, leaves
+from kernelgen._jit.signature import Fixed, GroupSpec, Signature, is_group, leaves
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assemble
 from kernelgen._language.tensor.tensor import Tensor
@@ -24,7 +24,7 @@ from kernelgen._runtime.devices.host_memory import aligned_empty
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
 from kernelgen._runtime.devices.sharing import sharing_driver
 from kernelgen._runtime.interop.borrowing import refuse_first_call, run_borrowed
-from kernelgen._runtime.interop.libraries import NUMPY, Library, library_of
+from kernelgen._runtime.interop.libraries import NUMPY, ArrayLibrary, library_of
 from kernelgen._runtime.interop.views import View
 from kernelgen.errors import ArgumentError, DefinitionError
 
@@ -133,7 +133,7 @@ class Call:
         for library, each in foreign:
             library.written(each)
 
-    def _library(self, output: Any) -> Library:
+    def _library(self, output: Any) -> ArrayLibrary:
         if (library := library_of(output)) is None:
             raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(output).__name__}.")
         return library
@@ -249,7 +249,7 @@ def _layout(output: Tensor, sizes: Any, device: Device) -> Layout:
     return ndarray._shared_layout(device, output._buffer.dtype, extents, True)
 
 
-def _result_kind(kinds: Sequence[Library | Device], device: Device) -> Library | Device:
+def _result_kind(kinds: Sequence[ArrayLibrary | Device], device: Device) -> ArrayLibrary | Device:
     """That of the arguments. Among several, ours come first and NumPy's last."""
     if device in kinds:
         return device
@@ -263,7 +263,7 @@ def _flattened(out: Any, result: Any, name: str) -> Iterator[Any]:
         return
     forms = (
         dict(zip(_keys(result.cls, result.keys, result.items), result.items, strict=True))
-        if isinstance(result, Group)
+        if isinstance(result, GroupSpec)
         else {}
     )
     wanted = {key: form for key, form in forms.items() if not all(isinstance(leaf, Fixed) for leaf in leaves([form]))}
@@ -275,7 +275,7 @@ def _flattened(out: Any, result: Any, name: str) -> Iterator[Any]:
         )
     )
     if isinstance(out, dict) or (hasattr(out, "_fields") and all(isinstance(key, str) for key in forms)):
-        if not (isinstance(result, Group) and wanted.keys() <= items.keys() <= forms.keys()):
+        if not (isinstance(result, GroupSpec) and wanted.keys() <= items.keys() <= forms.keys()):
             raise ArgumentError(f"{name} returns tensors under {list(wanted)}, but out= has the keys {list(items)}.")
         pairs = [(items[key], form) for key, form in wanted.items()]
     else:

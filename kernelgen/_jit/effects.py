@@ -14,7 +14,7 @@ from kernelgen import errors
 from kernelgen._core.origin import Origin, origin_of, user_origin
 from kernelgen._jit import state
 from kernelgen._jit.reach import Reach
-from kernelgen._jit.state import MISSING, Node
+from kernelgen._jit.state import MISSING, StateNode
 from kernelgen._language.tensor.context import SizeError
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr
 from kernelgen._language.tensor.graph import host_variables
@@ -119,7 +119,7 @@ def _needs_a_call(value: object) -> bool:
     return isinstance(value, ExprLike) and not (isinstance(value, PrimExpr) and value._constant() is not None)
 
 
-def _restore(node: Node, way: str, key: Any) -> None:
+def _restore(node: StateNode, way: str, key: Any) -> None:
     holder = node.value
     if isinstance(holder, list) and node.saved is not None:
         holder[:] = node.saved

@@ -41,7 +41,7 @@ MAX_SIGNATURES = 256
 _MAX_CALLS, _MAX_READINGS = 1024, 8
 
 
-class _Memory:
+class _Learned:
     """What has been worked out for a function, or for a method of one object."""
 
     def __init__(self, parameters: Parameters, name: str) -> None:
@@ -57,7 +57,7 @@ class _Memory:
         self.tuned: dict[tuple[str, Device], Record] = {}
 
 
-class _Example(NamedTuple):
+class _DryRun(NamedTuple):
     """A call that is looked at, and not run."""
 
     reading: Reading
@@ -94,14 +94,14 @@ class Jitted(Wrapper):
         self._function, self._scheduler = function, schedule
         self._log = None if log is None else Log(log).path
         self._target = target if target is None or isinstance(target, Device) else Target(target)
-        self._memory = _Memory(parameters := Parameters(function, self.__name__), self.__name__)
+        self._memory = _Learned(parameters := Parameters(function, self.__name__), self.__name__)
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
         if "out" in parameters:
             raise ArgumentError(
                 f"{self.__name__} has a parameter named out, which a jitted function keeps for its results."
             )
         # By the id of an object, for a method. The object is held only if nothing can tell when it is gone.
-        self._of_objects: dict[int, tuple[_Memory, object]] = {}
+        self._of_objects: dict[int, tuple[_Learned, object]] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if is_under_torch_compile():
@@ -153,14 +153,14 @@ class Jitted(Wrapper):
     def __repr__(self) -> str:
         return f"<jitted function {self.__qualname__}>"
 
-    def _remember(self, instance: object, method: Callable[..., Any]) -> tuple[_Memory, object]:
+    def _remember(self, instance: object, method: Callable[..., Any]) -> tuple[_Learned, object]:
         held = None
         try:
             weakref.finalize(instance, self._of_objects.pop, id(instance), None).atexit = False
         except TypeError:
             held = instance
         return self._of_objects.setdefault(
-            id(instance), (_Memory(Parameters(method, self.__name__), self.__name__), held)
+            id(instance), (_Learned(Parameters(method, self.__name__), self.__name__), held)
         )
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
@@ -180,14 +180,14 @@ class Jitted(Wrapper):
     def _specialisation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
         return self._for_call(args, kwargs).specialisation
 
-    def _for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_tuning: bool = False) -> _Example:
+    def _for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_tuning: bool = False) -> _DryRun:
         values, keywords = self._bind(args, kwargs)
         roots, arrays, scalars = [self._function], list[Any](), list[Any]()
         try:
             key = describe(values, arrays, scalars, roots), keywords, None
         except IsTracedError:
             raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
-        return _Example(*self._specialise(key, roots, arrays, scalars, is_tuning), arrays, scalars)
+        return _DryRun(*self._specialise(key, roots, arrays, scalars, is_tuning), arrays, scalars)
 
     def _prepare(self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any]) -> Call:
         reading, specialisation, signature = self._specialise(key, roots, arrays, scalars)

@@ -102,7 +102,7 @@ def _buffers(program: Program, step: Step) -> set[object]:
     return found
 
 
-class _Access(NamedTuple):
+class _Subscript(NamedTuple):
     indices: Sequence[Expr]
     facts: Facts
 
@@ -166,13 +166,13 @@ class _Proof(NamedTuple):
         least, greatest = facts.interval(loop.var)
         return modulus == math.inf or greatest - least < modulus
 
-    def _accesses(self, body: Body, facts: Facts) -> Iterator[_Access]:
+    def _accesses(self, body: Body, facts: Facts) -> Iterator[_Subscript]:
         for stmt in body:
             for load in loads(*own_expressions(stmt)):
                 if load.buffer is self.source:
-                    yield _Access(load.args, facts)
+                    yield _Subscript(load.args, facts)
             if isinstance(stmt, Store) and stmt.buffer is self.result:
-                yield _Access(stmt.indices, facts)
+                yield _Subscript(stmt.indices, facts)
             inside = facts.within(stmt.var, stmt.start, stmt.stop) if isinstance(stmt, For) else facts
             if isinstance(stmt, If) and stmt.condition.is_pure and not stmt.otherwise:
                 inside = facts.assume(stmt.condition)

@@ -31,7 +31,7 @@ import numpy as np
 from kernelgen._core.origin import user_origin
 from kernelgen._jit import state
 from kernelgen._jit.mentions import COMPARISONS, DOT, Mentions, Uses, joined, mentions_of
-from kernelgen._jit.state import ATTRIBUTE, CELL, ENTRY, GLOBAL, ITEM, MISSING, SLOT, Node
+from kernelgen._jit.state import ATTRIBUTE, CELL, ENTRY, GLOBAL, ITEM, MISSING, SLOT, StateNode
 from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen._runtime.interop.libraries import library_of
 
@@ -66,7 +66,7 @@ class Reach:
         # By id: what is taken from each container and class.
         self._uses: dict[int, Uses] = {}
         # A name that is found late applies to what was found early, so the walk is repeated until it finds no more.
-        self.nodes: list[Node] = []
+        self.nodes: list[StateNode] = []
         before = None
         while not self.is_too_large and before != (before := self._knowledge()):
             self._walk(list(roots))
@@ -82,12 +82,12 @@ class Reach:
         return flags, len(found.attributes), dict(found.uses), narrow, len(self.nodes)
 
     def _walk(self, roots: list[Any]) -> None:
-        self.nodes = [root := Node(roots, "", "", is_copyable=True)]
+        self.nodes = [root := StateNode(roots, "", "", is_copyable=True)]
         # False if something can change unseen, such as an iterator.
         self.is_complete = True
         # Those of random numbers.
         self.generators: list[Any] = []
-        self._found: dict[int, Node] = {}
+        self._found: dict[int, StateNode] = {}
         # The ids of what is made anew at each look.
         self._made: set[int] = set()
         self._instances = collections.Counter[type]()
@@ -104,24 +104,24 @@ class Reach:
             if count > 1 and self._uses.get(id(cls)) is not None:
                 self._uses[id(cls)] = joined(self._uses[id(cls)], COMPARISONS)
 
-    def _add(self, parent: Node, way: str, key: Any, value: Any, name: str, uses: Uses = None) -> None:
+    def _add(self, parent: StateNode, way: str, key: Any, value: Any, name: str, uses: Uses = None) -> None:
         is_atom = _is_atom(value)
         if not is_atom:
             self._uses[id(value)] = joined(self._uses.get(id(value), frozenset()), uses)
         if is_atom or (child := self._found.get(id(value))) is None:
             step = key if isinstance(key, int | str) else len(parent.edges)
-            child = self._found[id(value)] = Node(value, name, f"{parent.path} {way.format('', step)}")
+            child = self._found[id(value)] = StateNode(value, name, f"{parent.path} {way.format('', step)}")
             self.nodes.append(child)
         parent.edges.append(state.Edge(way, key, child))
 
-    def _derive(self, node: Node, way: str, uses: Uses = None) -> None:
+    def _derive(self, node: StateNode, way: str, uses: Uses = None) -> None:
         """Follows a Python expression of the value `{0}`, which may make a list of what the value holds."""
         value = eval(way.format("x"), {**state.SCOPE, "x": node.value})
         if way.startswith("list("):
             self._made |= {id(value), *(id(item) for item in value if type(item) is tuple)}
         self._add(node, way, None, value, node.name, uses)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: StateNode) -> None:
         value, cls = node.value, type(node.value)
         if _is_atom(value):
             node.tests.append(("{0} is {1} or is_same({0}, {1})", value))
@@ -155,7 +155,7 @@ class Reach:
         if self.mentions.tests_identity and is_lasting:
             node.tests.append(("id({0}) == {1}", id(value)))
 
-    def _function(self, node: Node) -> None:
+    def _function(self, node: StateNode) -> None:
         function = node.value
         code, scope = function.__code__, function.__globals__
         node.tests += [("{0}.__code__ is {1}", code), ("{0}.__globals__ is {1}", scope)]
@@ -176,7 +176,7 @@ class Reach:
             uses = frozenset([DOT]) if name == "__class__" else self.mentions.uses.get(name) if is_users else None
             self._add(node, CELL, position, state.contents_of(cell), name, uses)
 
-    def _import(self, node: Node, level: int, name: str) -> None:
+    def _import(self, node: StateNode, level: int, name: str) -> None:
         try:
             name = importlib.util.resolve_name("." * level + name, node.value.__globals__.get("__package__"))
         except ImportError:
@@ -184,7 +184,7 @@ class Reach:
         for each in dict.fromkeys([_package(name), name]):
             self._add(node, "{1}[0].get({1}[1])", (sys.modules, each), sys.modules.get(each), each)
 
-    def _bound(self, node: Node) -> None:
+    def _bound(self, node: StateNode) -> None:
         value = node.value
         node.tests.append((_SAME_CLASS, type(value)))
         node.is_copyable = True
@@ -192,7 +192,7 @@ class Reach:
         for key, name in (names or {"func": "", "args": "argument", "keywords": ""}).items():
             self._add(node, ATTRIBUTE, key, getattr(value, key), name and (node.name or name))
 
-    def _class(self, node: Node) -> None:
+    def _class(self, node: StateNode) -> None:
         cls, found = node.value, self.mentions
         node.tests.append((_SAME_OBJECT, cls))
         uses = self._uses[id(cls)]
@@ -212,7 +212,7 @@ class Reach:
         if self._is_users_class(type(cls)):
             self._derive(node, "type({0})", frozenset([DOT]))
 
-    def _module(self, node: Node) -> None:
+    def _module(self, node: StateNode) -> None:
         module, names = node.value, self.mentions.attributes
         node.tests.append((_SAME_OBJECT, module))
         node.is_copyable, entries = type(module) is ModuleType, vars(module)
@@ -233,7 +233,7 @@ class Reach:
             return self._is_followed(value)
         return not (isinstance(value, type | np.ufunc) or inspect.isroutine(value) or value is sys.modules)
 
-    def _array(self, node: Node) -> None:
+    def _array(self, node: StateNode) -> None:
         value = node.value
         if isinstance(value, np.ndarray) and value.dtype.hasobject:
             node.tests.append(("{0}.shape == {1}", value.shape))
@@ -248,7 +248,7 @@ class Reach:
             node.is_passable = False
             self._derive(node, "{0}.__dict__")
 
-    def _instance(self, node: Node) -> None:
+    def _instance(self, node: StateNode) -> None:
         value, cls = node.value, type(node.value)
         native = next(base for base in cls.__mro__ if _is_native(base))
         self._instances[cls] += 1
@@ -281,7 +281,7 @@ class Reach:
             if takes_all or slot.__name__ in names:
                 self._add(node, SLOT, slot, state.slot_of(value, slot), f"{node.name}.{slot.__name__}")
 
-    def _native(self, node: Node, native: type) -> bool:
+    def _native(self, node: StateNode, native: type) -> bool:
         """An object that is written in C. Says whether its attributes are still to be looked at."""
         value = node.value
         if isinstance(value, Iterator):
@@ -306,7 +306,7 @@ class Reach:
                 self._derive(node, "list(referents({0}))")
         return False
 
-    def _items(self, node: Node, uses: Uses) -> None:
+    def _items(self, node: StateNode, uses: Uses) -> None:
         value = node.value
         is_mapping = isinstance(value, dict | MappingProxyType)
         if type(value) not in _CONTAINERS:  # the user's methods must not run
@@ -344,7 +344,7 @@ class Reach:
 
     def _entries(
         self,
-        node: Node,
+        node: StateNode,
         way: str,
         entries: Mapping[str, Any],
         names: Iterable[str],

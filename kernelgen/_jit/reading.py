@@ -21,7 +21,7 @@ from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
-from kernelgen._jit.state import Node
+from kernelgen._jit.state import StateNode
 from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
 from kernelgen._language.tensor.constants import MOST_LITERALS
 from kernelgen._language.tensor.stored import fingerprint
@@ -38,7 +38,9 @@ _MOST_BYTES_KEPT = 2**20
 
 
 class Reading:
-    def __init__(self, traced: Traced, check: state.Check | None, passed: Sequence[Node] = (), kept: int = 0) -> None:
+    def __init__(
+        self, traced: Traced, check: state.Check | None, passed: Sequence[StateNode] = (), kept: int = 0
+    ) -> None:
         """Without a check it serves one call. `kept` counts the bytes of arrays that the check compares."""
         self.traced, self.check = traced, check or _never
         self.is_lasting = check is not None
@@ -146,8 +148,8 @@ class Reader:
         return reading
 
     def _pass_instead(
-        self, reach: Reach, trace: Tracer, failure: Exception, wanted: list[Node], nodes: list[Node]
-    ) -> tuple[Traced, list[Node]]:
+        self, reach: Reach, trace: Tracer, failure: Exception, wanted: list[StateNode], nodes: list[StateNode]
+    ) -> tuple[Traced, list[StateNode]]:
         """A tensor can index a captured array, or meet one of another library, only if that is a tensor too."""
         foreign = [node for node in nodes if _size(node.value) == math.inf]
         arrays = [node for node in nodes if _size(node.value) or node in wanted]
@@ -184,9 +186,9 @@ class Reader:
             user_origin(self._name).warn(rule, "Pass what it needs as arguments: floats and arrays.")
 
 
-def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[Node]) -> tuple[Traced, list[Node]]:
+def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[StateNode]) -> tuple[Traced, list[StateNode]]:
     """Tries all at once, and halves a group that holds a value which the function needs to know."""
-    passed, best = list[Node](), traced
+    passed, best = list[StateNode](), traced
     groups = [sorted(wanted, key=lambda node: -_size(node.value))] if wanted else []
     for group in groups:
         try:
@@ -207,7 +209,7 @@ def _can_be_hidden(reach: Reach, value: object) -> bool:
     )
 
 
-def _trace_copy(reach: Reach, trace: Tracer, passed: Sequence[Node], name: str = "") -> Traced:
+def _trace_copy(reach: Reach, trace: Tracer, passed: Sequence[StateNode], name: str = "") -> Traced:
     """With a name, the function is not yet known to leave its state alone."""
     names = [(_identifier(node),) * 2 for node in passed]
     forms = Signature(describe([node.value for node in passed], [], [], []), names, {}).arguments
@@ -262,7 +264,7 @@ def _number(value: object) -> object:
     return None if isinstance(value, np.ndarray) else hash(value) if value == value else "nan"
 
 
-def _identifier(node: Node) -> str:
+def _identifier(node: StateNode) -> str:
     return re.sub(r"[^\w.]", "_", node.name).strip(".") or "captured"
 
 

@@ -16,7 +16,7 @@ from kernelgen._core.dtype import INT32, INT64, DType, parse_dtype
 from kernelgen._language.tensor.expression import ExprLike
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray
-from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, Library, library_of
+from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, ArrayLibrary, library_of
 from kernelgen._runtime.interop.views import View
 from kernelgen.errors import ArgumentError, DefinitionError
 
@@ -29,7 +29,7 @@ class Size(NamedTuple):
     dtype: DType
 
 
-class Array(NamedTuple):
+class ArraySpec(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | Size, ...]
@@ -44,7 +44,7 @@ class Scalar(NamedTuple):
     dtype: DType | None
 
 
-class Group(NamedTuple):
+class GroupSpec(NamedTuple):
     """A list, a tuple or, if it has keys, a dict."""
 
     cls: type
@@ -81,8 +81,8 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots
     """Also appends the arrays, as NumPy's, ours or views, the values that are passed at run time, and other objects.
 
     Our array is described by its `Layout`, and any other by `(kind, dtype, shape, order)`. A Python float is `float`,
-    a NumPy float `(dtype,)`, a container a `Group`, a value that is fixed for the build `(cls, value)`, and any other
-    object is `Held`.
+    a NumPy float `(dtype,)`, a container a `GroupSpec`, a value that is fixed for the build `(cls, value)`, and any
+    other object is `Held`.
     """
     described: list[Any] = []
     for value in values:
@@ -102,7 +102,7 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots
     return tuple(described)
 
 
-def _describe_host(kind: Library, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
+def _describe_host(kind: ArrayLibrary, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
     if not array.flags.c_contiguous:
         order = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
         if (in_memory := array.transpose(order)).flags.c_contiguous:
@@ -112,7 +112,7 @@ def _describe_host(kind: Library, array: HostArray, arrays: list[Any]) -> tuple[
     return kind, array.dtype, array.shape, None
 
 
-def _describe_view(kind: Library, view: View, arrays: list[Any]) -> tuple[Any, ...]:
+def _describe_view(kind: ArrayLibrary, view: View, arrays: list[Any]) -> tuple[Any, ...]:
     if not view.is_dense:
         order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
         if (in_memory := view.transposed(order)).is_dense:
@@ -135,11 +135,11 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
         seen = kind.view(value)
         return _describe_view(kind, seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
     if cls is slice:
-        return Group(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))
+        return GroupSpec(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))
     if is_group(value):
         keys = tuple(value) if isinstance(value, dict) else None
         watch_group(cls, keys, roots)
-        return Group(cls, keys, describe(value if keys is None else value.values(), arrays, scalars, roots))
+        return GroupSpec(cls, keys, describe(value if keys is None else value.values(), arrays, scalars, roots))
     return hold(value, roots)
 
 
@@ -179,21 +179,21 @@ def _has_only_items(value: dict[Any, Any]) -> bool:
     return not type(value).__dictoffset__ or not vars(value)
 
 
-def map_group(value: Any, convert: Callable[[Any], Any]) -> Group:
+def map_group(value: Any, convert: Callable[[Any], Any]) -> GroupSpec:
     """The form of a list, a tuple or a dict, with each of its items converted."""
     keys = tuple(value) if isinstance(value, dict) else None
-    return Group(type(value), keys, tuple(map(convert, value if keys is None else value.values())))
+    return GroupSpec(type(value), keys, tuple(map(convert, value if keys is None else value.values())))
 
 
 def leaves(forms: Iterable[Any]) -> Iterator[Any]:
     for form in forms:
-        if isinstance(form, Group):
+        if isinstance(form, GroupSpec):
             yield from leaves(form.items)
         else:
             yield form
 
 
-def regroup(group: Group, items: Sequence[Any]) -> Any:
+def regroup(group: GroupSpec, items: Sequence[Any]) -> Any:
     if group.keys is not None:
         base: Any = OrderedDict if issubclass(group.cls, OrderedDict) else dict
         made: Any = dict.__new__(group.cls)  # a subclass's __init__ may take anything
@@ -217,7 +217,7 @@ class Signature:
         self.sizes: dict[str, int] = {}
         # The first array on each device, the host's apart.
         self.devices: dict[Device, str] = {}
-        self.kinds: list[Library | Device] = []
+        self.kinds: list[ArrayLibrary | Device] = []
         # Whether an array is another library's, on a device.
         self.borrows = False
         self._sources: dict[str, str] = {}
@@ -234,7 +234,7 @@ class Signature:
             self._generalise(each, name, {})
 
     def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
-        if isinstance(described, Group):
+        if isinstance(described, GroupSpec):
             return described._replace(items=tuple(self._generalise(*each, axes) for each in described.named(name)))
         if isinstance(described, Held):
             return described._replace(key=None)
@@ -242,7 +242,7 @@ class Signature:
             self.kinds.append(described.device)
             if described.device.kind != "cpu":
                 self.devices.setdefault(described.device, name)
-            return Array(name, described.dtype, self._shape(described.shape, name, axes), None)
+            return ArraySpec(name, described.dtype, self._shape(described.shape, name, axes), None)
         if described is float or len(described) == 1:
             return Scalar(name, None if described is float else _dtype(described[0], name))
         if len(described) == 2:
@@ -252,7 +252,7 @@ class Signature:
         if isinstance(kind, Device):
             self.devices.setdefault(kind, name)
             self.borrows = True
-        return Array(
+        return ArraySpec(
             name, _dtype(dtype, name), self._shape(shape, name, axes), order, kind is PYTORCH or any(is_from_pytorch)
         )
 

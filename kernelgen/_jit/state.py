@@ -31,11 +31,11 @@ _PLACES = (ITEM, GLOBAL, ENTRY, ATTRIBUTE, CELL, SLOT)
 class Edge(NamedTuple):
     way: str
     key: Any
-    child: Node
+    child: StateNode
 
 
 @dataclass(eq=False)
-class Node:
+class StateNode:
     value: Any
     # What the user calls it, and a key that tells it from every other node, in later pictures too.
     name: str
@@ -55,12 +55,12 @@ class Node:
 Check = Callable[[Sequence[Any]], tuple[Any, ...] | None]
 
 
-def checker(nodes: Sequence[Node], passed: Sequence[Node] = ()) -> Check:
+def checker(nodes: Sequence[StateNode], passed: Sequence[StateNode] = ()) -> Check:
     """The first node is the list of roots. It runs at every call, so it is compiled. It keeps no root alive."""
     scope: dict[str, Any] = dict(SCOPE)
     names, lines, untested = {nodes[0]: "v0"}, list[str](), set(passed)
 
-    def spell(template: str, node: Node, constant: Any) -> str:
+    def spell(template: str, node: StateNode, constant: Any) -> str:
         scope[name := f"c{len(scope)}"] = constant
         return template.format(names[node], name)
 
@@ -79,24 +79,24 @@ def checker(nodes: Sequence[Node], passed: Sequence[Node] = ()) -> Check:
     return check
 
 
-def replaceable(nodes: Sequence[Node]) -> list[Node]:
+def replaceable(nodes: Sequence[StateNode]) -> list[StateNode]:
     """The arrays and floats that are reached only through what can be copied."""
     held = [edge.child for node in nodes for edge in node.edges if not (node.is_copyable and edge.way in _PLACES)]
     fixed = _closure(held, lambda node: (edge.child for edge in node.edges))
     return [node for node in nodes if node.is_passable and node not in fixed]
 
 
-def holders(nodes: Sequence[Node], held: Iterable[Node]) -> set[Node]:
+def holders(nodes: Sequence[StateNode], held: Iterable[StateNode]) -> set[StateNode]:
     """Some nodes, and all that lead to them."""
-    parents: dict[Node, list[Node]] = {node: [] for node in nodes}
+    parents: dict[StateNode, list[StateNode]] = {node: [] for node in nodes}
     for node in nodes:
         for edge in node.edges:
             parents[edge.child].append(node)
     return _closure(held, parents.__getitem__)
 
 
-def _closure(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, pending = set[Node](), list(first)
+def _closure(first: Iterable[StateNode], neighbours: Callable[[StateNode], Iterable[StateNode]]) -> set[StateNode]:
+    found, pending = set[StateNode](), list(first)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
@@ -104,11 +104,11 @@ def _closure(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]
     return found
 
 
-def replaced(nodes: Sequence[Node], values: Mapping[Node, Any]) -> Any:
+def replaced(nodes: Sequence[StateNode], values: Mapping[StateNode, Any]) -> Any:
     """The roots, with other values for some `replaceable` nodes. What leads to those is copied, and nothing changed."""
-    copied, made, unfilled = holders(nodes, values), dict(values), list[Node]()
+    copied, made, unfilled = holders(nodes, values), dict(values), list[StateNode]()
 
-    def make(node: Node) -> Any:
+    def make(node: StateNode) -> Any:
         if node in copied and node not in made:
             if isinstance(node.value, tuple | MethodType | functools.partial):
                 made[node] = _rebuilt(node.value, {edge.key: make(edge.child) for edge in node.edges})

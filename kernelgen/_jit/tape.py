@@ -17,7 +17,7 @@ Sizes = Mapping[Var, int]
 Reader = Callable[[list[Any]], list[Any]]
 
 
-class _Step(NamedTuple):
+class _TapeEntry(NamedTuple):
     position: int
     function: Callable[..., Any]
     operands: list[int]
@@ -33,8 +33,8 @@ class Tape:
     def __init__(self, arguments: int, sizes: Sizes | None) -> None:
         """Without sizes, nothing is known of those that are symbolic."""
         self.sizes, self._sizes_at, self._count = sizes, arguments, arguments + 1
-        self._size_steps: list[_Step] = []
-        self._float_steps: list[_Step] = []
+        self._size_steps: list[_TapeEntry] = []
+        self._float_steps: list[_TapeEntry] = []
         self._of_sizes = {self._sizes_at}
         self.known: dict[int, Any] = {} if sizes is None else {self._sizes_at: sizes}
         self._pinned: set[int] = set()
@@ -46,7 +46,7 @@ class Tape:
 
     def add(self, function: Callable[..., Any], operands: list[int]) -> int:
         """The position of a new step."""
-        step = _Step(self._count, function, operands)
+        step = _TapeEntry(self._count, function, operands)
         if all(position in self.known for position in operands):
             try:
                 self.known[step.position] = function(*map(self.known.get, operands))

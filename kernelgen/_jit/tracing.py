@@ -14,7 +14,18 @@ from kernelgen._core.ir.expr import Var
 from kernelgen._core.origin import origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
 from kernelgen._jit.numbers import SizeTrace, from_the_host
-from kernelgen._jit.signature import Array, Fixed, Group, Held, Scalar, Size, is_group, leaves, map_group, regroup
+from kernelgen._jit.signature import (
+    ArraySpec,
+    Fixed,
+    GroupSpec,
+    Held,
+    Scalar,
+    Size,
+    is_group,
+    leaves,
+    map_group,
+    regroup,
+)
 from kernelgen._jit.tape import Reader, Tape
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.aliases import Memory
@@ -52,8 +63,10 @@ class Traced:
         self.name = name
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
-        forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, Array | Scalar)]
-        symbolic = {n.name: n for form in forms if isinstance(form, Array) for n in form.shape if isinstance(n, Size)}
+        forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, ArraySpec | Scalar)]
+        symbolic = {
+            n.name: n for form in forms if isinstance(form, ArraySpec) for n in form.shape if isinstance(n, Size)
+        }
         self.sizes: dict[str, Any] = {size.name: var(*size) for size in symbolic.values()}
         floats = sum(isinstance(form, Scalar) for form in forms)
         self._tape, self._scalar_count = Tape(floats, None if sizes is None else self.values_of(sizes)), 0
@@ -62,7 +75,7 @@ class Traced:
         unplaced = iter(stand_ins)
         values = [_argument(argument, unplaced, objects) for argument in arguments]
         # PyTorch mixes types as the classic rules do.
-        is_classic = any(isinstance(form, Array) and form.is_from_pytorch for form in forms)
+        is_classic = any(isinstance(form, ArraySpec) and form.is_from_pytorch for form in forms)
         with context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape)):
             # The function's result, with the position of an output in place of each tensor.
             self.result = self._collect(_run(function, name, values, keywords))
@@ -118,14 +131,14 @@ class Traced:
         return sorted((variable for variable in used if variable in positions), key=positions.__getitem__)
 
     def _drop_unread(self, captured: Sequence[Any], stages: Sequence[Operation]) -> None:
-        positions = [position for position, form in enumerate(captured) if isinstance(form, Array)]
+        positions = [position for position, form in enumerate(captured) if isinstance(form, ArraySpec)]
         count, read = len(self.inputs) - len(positions), set(stages)
         tensors = dict(zip(positions, self.inputs[count:], strict=True))
         # Of the captured arrays that no kernel needs.
         self.unread = [position for position, tensor in tensors.items() if tensor.op not in read]
         self.inputs[count:] = [tensor for tensor in tensors.values() if tensor.op in read]
 
-    def _stand_in(self, argument: Array | Scalar) -> Any:
+    def _stand_in(self, argument: ArraySpec | Scalar) -> Any:
         if isinstance(argument, Scalar):
             self._scalar_count += 1
             example = 1.0 if argument.dtype is None else argument.dtype.numpy().type(1)
@@ -134,7 +147,7 @@ class Traced:
         tensor._memory = Memory(argument.name, is_array=True)
         return tensor
 
-    def _input(self, array: Array) -> Any:
+    def _input(self, array: ArraySpec) -> Any:
         shape, order = [self.sizes[n.name] if isinstance(n, Size) else n for n in array.shape], array.order
         tensor = placeholder([shape[axis] for axis in order] if order else shape, array.dtype, array.name)
         self.inputs.append(tensor)
@@ -166,7 +179,7 @@ class Traced:
 
 
 def _argument(form: Any, stand_ins: Iterator[Any], objects: Sequence[Any]) -> Any:
-    if isinstance(form, Group):
+    if isinstance(form, GroupSpec):
         return regroup(form, [_argument(item, stand_ins, objects) for item in form.items])
     if isinstance(form, Held):
         return objects[form.position]
@@ -177,7 +190,9 @@ def assemble(result: Any, outputs: Sequence[Any]) -> Any:
     """What the function returned, with arrays in place of its tensors."""
     if isinstance(result, int):
         return outputs[result]
-    return regroup(result, [assemble(x, outputs) for x in result.items]) if isinstance(result, Group) else result.value
+    return (
+        regroup(result, [assemble(x, outputs) for x in result.items]) if isinstance(result, GroupSpec) else result.value
+    )
 
 
 def wants_a_tensor(error: Exception) -> bool:

@@ -28,7 +28,7 @@ from kernelgen.tune import Config, Result, Template, Trial
 from kernelgen.tune._session import Budget
 from kernelgen.tune._spaces import RuleSpace
 from kernelgen.tune._template import best_records
-from kernelgen.tune._tree import Node, Walk, following
+from kernelgen.tune._tree import Descent, Fork, following
 from kernelgen.tune._tune import Settings, Subject, run, template_subject
 from kernelgen.tune._writer import append, opened
 
@@ -115,7 +115,7 @@ class Task:
 
     def _config_of(self, knobs: Mapping[str, int | str]) -> ConfigEntity:
         with contextlib.suppress(ScheduleError):
-            self._template.template._run(self.args, {}, self._subject.target, Walk(Node(), following(dict(knobs))))
+            self._template.template._run(self.args, {}, self._subject.target, Descent(Fork(), following(dict(knobs))))
         return self._template.config
 
     def __repr__(self) -> str:
@@ -166,27 +166,27 @@ def _measured(trial: Trial | Record) -> MeasureResult:
     return MeasureResult((trial.seconds or math.inf,), _ERROR_NUMBERS.get(trial.outcome, _UNKNOWN_ERROR))
 
 
-class _Step:
+class _MeasureStep:
     """A builder or a runner. How often to run a candidate is the tuner's own business."""
 
     def __init__(self, timeout: float = 10, n_parallel: int | None = None, **ignored: Any) -> None:
         self.timeout, self.n_parallel = timeout, n_parallel
 
 
-def _local_runner(timeout: float = 10, *ignored: Any, **also_ignored: Any) -> _Step:
-    return _Step(timeout)
+def _local_runner(timeout: float = 10, *ignored: Any, **also_ignored: Any) -> _MeasureStep:
+    return _MeasureStep(timeout)
 
 
 def _rpc_runner(*args: Any, **options: Any) -> None:
     raise MissingNameError(explain("tvm.autotvm.RPCRunner"))
 
 
-def measure_option(builder: Any = "local", runner: Any = "local") -> dict[str, _Step]:
+def measure_option(builder: Any = "local", runner: Any = "local") -> dict[str, _MeasureStep]:
     steps = {"builder": builder, "runner": runner}
     for name, step in steps.items():
-        if step != "local" and not isinstance(step, _Step):
+        if step != "local" and not isinstance(step, _MeasureStep):
             raise ArgumentError(f'The {name} is "local" or a Local{name.title()}, and not {step!r}.')
-    return {name: _Step() if step == "local" else step for name, step in steps.items()}
+    return {name: _MeasureStep() if step == "local" else step for name, step in steps.items()}
 
 
 class _LogToFile(NamedTuple):
@@ -216,7 +216,7 @@ class Tuner:
     def tune(
         self,
         n_trial: int,
-        measure_option: Mapping[str, _Step],
+        measure_option: Mapping[str, _MeasureStep],
         early_stopping: int | None = None,
         callbacks: Iterable[Any] = (),
         si_prefix: str = "G",
@@ -251,15 +251,15 @@ class GridSearchTuner(Tuner):
 
 
 def apply_history_best(records: PathLike | None) -> contextlib.AbstractContextManager[Any]:
-    return _History(None if records is None else Log(records))
+    return _BestOfLog(None if records is None else Log(records))
 
 
-class _History(contextlib.ExitStack):
+class _BestOfLog(contextlib.ExitStack):
     def __init__(self, log: Log | None) -> None:
         super().__init__()
         self._log = log
 
-    def __enter__(self) -> _History:
+    def __enter__(self) -> _BestOfLog:
         self.enter_context(_setting(log_in_force, self._log))
         return self
 
@@ -290,7 +290,7 @@ def namespaces() -> dict[str, dict[str, Any]]:
     knobs["FallbackConfigEntity"] = ConfigEntity
     history = {"ApplyHistoryBest": apply_history_best, "ApplyConfig": functools.partial(_setting, _applied)}
     tasks = {"Task": Task, "create": Task, "get_config": get_config, "template": template, **knobs, **history}
-    measure: dict[str, Any] = {"LocalBuilder": _Step, "LocalRunner": _local_runner, "RPCRunner": _rpc_runner}
+    measure: dict[str, Any] = {"LocalBuilder": _MeasureStep, "LocalRunner": _local_runner, "RPCRunner": _rpc_runner}
     measure |= {"MeasureInput": MeasureInput, "MeasureResult": MeasureResult, "measure_option": measure_option}
     tuners = dict.fromkeys(("Tuner", "GATuner", "XGBTuner", "DropletTuner"), Tuner)
     callbacks = {"log_to_file": log_to_file, "progress_bar": _ProgressBar}

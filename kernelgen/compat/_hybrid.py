@@ -63,7 +63,7 @@ def script(function: FunctionType) -> Callable[..., Any]:
 
 
 @dataclass(eq=False)
-class _Memory:
+class _HybridArray:
     pointer: Pointer
     shape: Sequence[Any]
     dtype: str
@@ -127,7 +127,7 @@ class _Replay:
             self._run(statement)
         returned = self._value(last.value) if isinstance(last, ast.Return) and last.value else None
         outputs: Sequence[Any] = returned if isinstance(returned, tuple | list) else [returned]
-        if not all(isinstance(each, _Memory) and each.buffer and each not in inputs.values() for each in outputs):
+        if not all(isinstance(each, _HybridArray) and each.buffer and each not in inputs.values() for each in outputs):
             raise self._refuse(last, "A hybrid function ends by returning its output_tensors.")
         return te.extern(
             [list(output.shape) for output in outputs],
@@ -138,12 +138,14 @@ class _Replay:
             out_buffers=[memory.buffer for memory in outputs],
         )
 
-    def _output(self, shape: Sequence[Any], dtype: str = "float32") -> _Memory:
+    def _output(self, shape: Sequence[Any], dtype: str = "float32") -> _HybridArray:
         buffer = tir.decl_buffer(shape, dtype)
-        return _Memory(self._builder.buffer_ptr(buffer), buffer.shape, buffer.dtype, buffer)
+        return _HybridArray(self._builder.buffer_ptr(buffer), buffer.shape, buffer.dtype, buffer)
 
-    def _allocate(self, shape: Sequence[Any], dtype: str = "float32", scope: str = "global") -> _Memory:
-        return _Memory(self._builder.allocate(dtype, shape, scope=None if scope == "global" else scope), shape, dtype)
+    def _allocate(self, shape: Sequence[Any], dtype: str = "float32", scope: str = "global") -> _HybridArray:
+        return _HybridArray(
+            self._builder.allocate(dtype, shape, scope=None if scope == "global" else scope), shape, dtype
+        )
 
     def _value(self, node: ast.expr) -> Any:
         values = {name: value[0] if isinstance(value, Pointer) else value for name, value in self._names.items()}

@@ -16,7 +16,7 @@ from kernelgen.errors import ArgumentError
 from kernelgen.graph._ir.function import as_function, bind_arrays
 from kernelgen.graph._ir.lowering import map_tensors
 from kernelgen.graph._ir.operators import lifted
-from kernelgen.graph._ir.walk import postorder, substitute
+from kernelgen.graph._ir.walk import operands_first, substitute
 from kernelgen.target import Target
 
 Names = dict[str, Any]
@@ -79,7 +79,7 @@ def bind(expr: Any, binds: Any) -> Any:
 
 
 def post_order_visit(expr: Any, fvisit: Callable[[Any], object]) -> None:
-    for node in postorder(expr.body if isinstance(expr, graph.Function) else expr):
+    for node in operands_first(expr.body if isinstance(expr, graph.Function) else expr):
         fvisit(node)
 
 

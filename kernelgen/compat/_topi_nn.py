@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgen import ops, te
 from kernelgen.ops import nn
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops.nn._windows import explicit_padding, shared_out
 
 _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
@@ -94,7 +94,7 @@ def _pool(default_layout: str) -> Callable[..., Any]:
 
 
 def _is_max(pool_type: str) -> bool:
-    return Call("pool").choice(pool_type, ("max", "avg"), "pool_type") == "max"
+    return OpCall("pool").choice(pool_type, ("max", "avg"), "pool_type") == "max"
 
 
 def adaptive_pool(data: Any, output_size: Any, pool_type: str, layout: str | None = None) -> Any:
@@ -118,7 +118,7 @@ def dilate(data: Any, strides: Any, dilation_value: Any = 0.0, name: str = "Dila
 
 def get_pad_tuple(padding: Any, kernel: Any) -> tuple[Any, ...]:
     """All the starts, and then all the ends."""
-    call = Call("get_pad_tuple")
+    call = OpCall("get_pad_tuple")
     if isinstance(padding, str):
         ends = [shared_out(call, padding, size - 1)[::-1] for size in kernel]
     else:

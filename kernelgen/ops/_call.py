@@ -29,7 +29,7 @@ from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, sa
 Axes = int | Sequence[int] | None
 
 
-class Call:
+class OpCall:
     """A rule that symbolic sizes may or may not meet goes with the later stages, and is checked at each call."""
 
     def __init__(self, name: str, gives_a_view: bool = False) -> None:
@@ -76,7 +76,7 @@ class Call:
         return self.compute(array.shape, lambda *i: _look_up(values, flatten(i, array.shape)), "constant")
 
     def _stacked(self, rows: Sequence[object]) -> Tensor:
-        tensors = [Call(self.name).tensor(row) for row in rows]
+        tensors = [OpCall(self.name).tensor(row) for row in rows]
         if not all(same_shape(shape_of(row), shape_of(tensors[0])) for row in tensors):
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
         stacked: Tensor = whole_operation("stack")(tensors)

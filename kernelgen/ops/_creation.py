@@ -9,7 +9,7 @@ from kernelgen import te
 from kernelgen._core.dtype import FLOAT32, FLOAT64, INT64
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, is_scalar
 from kernelgen.ops._indexing import index_tensor
 from kernelgen.ops._promotion import alone, kind_of
@@ -21,7 +21,7 @@ def full(shape: Any, fill_value: Any, dtype: object = None) -> Tensor:
     """Every element is `fill_value`. By default a Python float gives float32, and an int int64."""
     if not is_scalar(fill_value):
         return broadcast_to(asarray(fill_value, dtype), shape)._unshared()
-    call = Call("full")
+    call = OpCall("full")
     kind = kind_of(fill_value)
     own = types.type_of(fill_value if kind is float else alone(fill_value))
     result = types.chosen(dtype, INT64 if kind is int else own)
@@ -56,7 +56,7 @@ def ones_like(x: object, dtype: object = None) -> Tensor:
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: object = None) -> Tensor:
     """From `start` to below `stop`: int64 from integers, which may be symbolic, and float32 from floats."""
-    call = Call("arange")
+    call = OpCall("arange")
     start, stop = (0, start) if stop is None else (start, stop)
     if any(types.type_of(value).is_float for value in (start, stop, step)):
         if not all(is_scalar(value) and te.const(value)._constant() is not None for value in (start, stop, step)):
@@ -79,7 +79,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: object = None) ->
 
 def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: object = None) -> Tensor:
     """`num` evenly spaced values, of float32 by default."""
-    call = Call("linspace")
+    call = OpCall("linspace")
     count, result = call.size(num, "The number of values"), types.chosen(dtype, FLOAT32)
     inner = types.working(types.quotient(result))
     first, last, steps = (types.cast(value, inner) for value in (start, stop, greatest(count - endpoint, 1)))
@@ -93,13 +93,13 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
 
 def eye(N: Any, M: Any = None, k: int = 0, dtype: object = None) -> Tensor:
     """An `N` by `M` matrix with ones on the diagonal `k` places right of the main one."""
-    call = Call("eye")
+    call = OpCall("eye")
     shape = call.sizes((N, N if M is None else M), "A size")
     return call.compute(shape, lambda i, j: (j - i == k).astype(types.chosen(dtype, FLOAT32)))
 
 
 def _triangle(name: str, x: object, k: Any) -> Tensor:
-    call = Call(name)
+    call = OpCall(name)
     tensor, offset = call.tensor(x), call.size(k, "The diagonal")
     if tensor.ndim < 2:
         call.refuse("The tensor must have at least two dimensions.")
@@ -123,7 +123,7 @@ def triu(x: object, k: Any = 0) -> Tensor:
 
 def diag(x: object, k: int = 0) -> Tensor:
     """The diagonal `k` of a matrix, or the matrix that has a vector there."""
-    call = Call("diag")
+    call = OpCall("diag")
     tensor = call.tensor(x)
     if tensor.ndim not in (1, 2):
         call.refuse("The tensor must be a vector or a matrix.")
@@ -135,7 +135,7 @@ def diag(x: object, k: int = 0) -> Tensor:
 
 def meshgrid(*vectors: object, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector, broadcast along its own axis of one grid. With "xy" the first two axes are exchanged."""
-    call = Call("meshgrid")
+    call = OpCall("meshgrid")
     given = [call.tensor(x) for x in vectors]
     if any(x.ndim != 1 for x in given):
         call.refuse("Each tensor must be a vector.")
@@ -153,7 +153,7 @@ def one_hot(
     indices: object, depth: Any, axis: int = -1, dtype: object = None, on_value: Any = 1, off_value: Any = 0
 ) -> Tensor:
     """A new axis of `depth` places, with `on_value` at each index, if it is in range. float32 by default."""
-    call = Call("one_hot")
+    call = OpCall("one_hot")
     chosen, result = index_tensor(call, indices), types.chosen(dtype, FLOAT32)
     d = call.axis(axis, chosen.ndim + 1)
 

@@ -16,7 +16,7 @@ from kernelgen._language.tensor.scalars import Element, HostScalar, unwrapped
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import UsuallyTensor, Whole, uses_an_axis
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted
 from kernelgen.ops._sizes import broadcast_read, shape_of
 
@@ -37,7 +37,7 @@ def elementwise(name: str, function: Callable[..., Any], *operands: object) -> A
         return function(*(PrimExpr(x._as_node()) if isinstance(x, Whole) else x for x in operands))
     if are_scalars and not any(isinstance(x, Element) for x in operands):
         return _of_numbers(name, function, operands)
-    call = Call(name)
+    call = OpCall(name)
     given: list[Any] = [x if is_scalar(x) and not uses_an_axis(x) else call.tensor(x) for x in operands]
     shape = call.broadcast(*(shape_of(x) for x in given if isinstance(x, Tensor)))
 
@@ -110,14 +110,14 @@ def asarray(x: object, dtype: object = None) -> Tensor:
         x = types.cast(x, types.parsed(dtype))
     elif dtype is not None and isinstance(x, list | tuple):
         x = np.asarray(x, types.parsed(dtype).numpy())
-    tensor = Call("asarray").tensor(x)
+    tensor = OpCall("asarray").tensor(x)
     return tensor if dtype is None else converted(tensor, types.parsed(dtype))
 
 
 def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
     if types.type_of(x).scalar == dtype.scalar:
         return x
-    result = Call(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
+    result = OpCall(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
     result._memory.is_array = x._memory.is_array
     return result
 
@@ -134,7 +134,7 @@ def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
 
 def copy(x: object) -> Tensor:
     """A new stage with the same values."""
-    call = Call("copy")
+    call = OpCall("copy")
     tensor = call.tensor(x)
     result = call.compute(shape_of(tensor), lambda *i: tensor(*i))
     result._memory.is_array = tensor._memory.is_array

@@ -12,7 +12,7 @@ from kernelgen._language.tensor.expression import PrimExpr, value_type
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import Whole, selects_many
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._shapes import ravel
 from kernelgen.ops._sizes import (
     Shape,
@@ -32,7 +32,7 @@ from kernelgen.ops._sizes import (
 _EVERYTHING = slice(None)
 
 
-def index_tensor(call: Call, indices: object) -> Tensor:
+def index_tensor(call: OpCall, indices: object) -> Tensor:
     if isinstance(indices, list | tuple) and not indices:
         indices = np.zeros(0, np.int32)
     tensor = call.tensor(indices)
@@ -54,7 +54,7 @@ def from_the_end(position: Any, size: Size) -> Any:
     return te.if_then_else(wide < 0, wide + size, wide)
 
 
-def _span(call: Call, part: slice, size: Size, shape: Shape) -> tuple[Size, int, Size]:
+def _span(call: OpCall, part: slice, size: Size, shape: Shape) -> tuple[Size, int, Size]:
     """The start, step and length of a slice."""
     step = 1 if part.step is None else call.integer(part.step, "The step of a slice")
     if step == 0:
@@ -81,7 +81,7 @@ def _span(call: Call, part: slice, size: Size, shape: Shape) -> tuple[Size, int,
     return tidy(start, shape), step, tidy(greatest(ceildiv(tidy(distance, shape), abs(step)), 0), shape)
 
 
-def _spelled_out(call: Call, key: Sequence[Any], rank: int) -> list[Any]:
+def _spelled_out(call: OpCall, key: Sequence[Any], rank: int) -> list[Any]:
     """The key with a part for each axis. An ellipsis stays, with no axis of its own, since it separates arrays."""
     ellipses = [position for position, part in enumerate(key) if part is Ellipsis]
     missing = rank - sum(part is not None and part is not Ellipsis for part in key)
@@ -93,7 +93,7 @@ def _spelled_out(call: Call, key: Sequence[Any], rank: int) -> list[Any]:
 
 def select(x: Tensor, key: Sequence[Any]) -> Tensor:
     """`x[key]`, by NumPy's rules."""
-    call = Call("slice")
+    call = OpCall("slice")
     old = shape_of(call.tensor(x))
     parts = _spelled_out(call, key, x.ndim)
     shape: list[Size] = []
@@ -138,7 +138,7 @@ def _is_known_mask(part: Any) -> bool:
     return is_vector and len(part) > 0 and all(isinstance(item, bool | np.bool_) for item in part)
 
 
-def _positions(call: Call, part: Any, axis: int, size: Size) -> Any:
+def _positions(call: OpCall, part: Any, axis: int, size: Size) -> Any:
     if _is_known_mask(part):
         call.require(len(part), "eq", size, f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
         part = np.flatnonzero(part)
@@ -165,7 +165,7 @@ def take(x: object, indices: object, axis: int | None = None, *, mode: str = "ra
 
     An index out of range is an error at the next synchronisation, unless `mode` is "wrap" or "clip".
     """
-    call = Call("take")
+    call = OpCall("take")
     tensor = call.tensor(ravel(x) if axis is None else x)
     chosen, d = index_tensor(call, indices), call.axis(axis or 0, tensor.ndim)
     shape, place = shape_of(tensor), _MODES[call.choice(mode, _MODES, "The mode")]
@@ -177,7 +177,7 @@ def take(x: object, indices: object, axis: int | None = None, *, mode: str = "ra
 
 def take_along_axis(x: object, indices: object, axis: int | None = -1) -> Tensor:
     """For each place in `indices`, the element that it names along `axis`. The other axes are broadcast."""
-    call = Call("take_along_axis")
+    call = OpCall("take_along_axis")
     tensor = call.tensor(ravel(x) if axis is None else x)
     chosen, d = index_tensor(call, indices), call.axis(axis or 0, tensor.ndim)
     if chosen.ndim != tensor.ndim:

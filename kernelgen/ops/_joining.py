@@ -13,13 +13,13 @@ from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _math
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._indexing import select, take
 from kernelgen.ops._shapes import expand_dims, ravel
 from kernelgen.ops._sizes import Size, greatest, is_known, least, replaced, same, shape_of, tidy
 
 
-def _tensors(call: Call, tensors: Iterable[object]) -> list[Tensor]:
+def _tensors(call: OpCall, tensors: Iterable[object]) -> list[Tensor]:
     if isinstance(tensors, Whole) or not isinstance(tensors, Iterable):
         call.refuse("The tensors must be given as one list or tuple.")
     given = [call.tensor(x) for x in tensors]
@@ -30,7 +30,7 @@ def _tensors(call: Call, tensors: Iterable[object]) -> list[Tensor]:
 
 def concatenate(tensors: Iterable[object], axis: int | None = 0) -> Tensor:
     """The tensors one after another along an axis, or flattened."""
-    call = Call("concatenate")
+    call = OpCall("concatenate")
     given = _tensors(call, tensors if axis is not None else map(ravel, tensors))
     d, dtype = call.axis(axis or 0, given[0].ndim), types.common(*map(types.type_of, given))
     shape = list(shape_of(given[0]))
@@ -51,13 +51,13 @@ def concatenate(tensors: Iterable[object], axis: int | None = 0) -> Tensor:
 
 def stack(tensors: Iterable[object], axis: int = 0) -> Tensor:
     """Tensors of one shape, along a new axis."""
-    call = Call("stack")
+    call = OpCall("stack")
     given = _tensors(call, tensors)
     return concatenate([expand_dims(x, call.axis(axis, x.ndim + 1)) for x in given], axis)
 
 
 def _at_least(x: object, rank: int) -> Tensor:
-    tensor = Call("stack").tensor(x)
+    tensor = OpCall("stack").tensor(x)
     return expand_dims(tensor, range(max(rank - tensor.ndim, 0)))
 
 
@@ -77,7 +77,7 @@ def _along(x: Tensor, axis: int, part: object) -> Tensor:
 
 
 def _split(name: str, x: object, where: Any, axis: int) -> list[Tensor]:
-    call = Call(name, gives_a_view=True)
+    call = OpCall(name, gives_a_view=True)
     tensor = call.tensor(x)
     d, shape = call.axis(axis, tensor.ndim), shape_of(tensor)
     if _is_row(where):
@@ -107,7 +107,7 @@ def array_split(x: object, indices_or_sections: Any, axis: int = 0) -> list[Tens
 
 def unstack(x: object, axis: int = 0) -> tuple[Tensor, ...]:
     """The tensor at each position along an axis."""
-    call = Call("unstack")
+    call = OpCall("unstack")
     tensor = call.tensor(x)
     d = call.axis(axis, tensor.ndim)
     return tuple(_along(tensor, d, k) for k in range(call.integer(shape_of(tensor)[d], "The size of the axis")))
@@ -115,7 +115,7 @@ def unstack(x: object, axis: int = 0) -> tuple[Tensor, ...]:
 
 def repeat(x: object, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element `repeats` times along an axis, or of the flattened tensor. A list gives a number for each."""
-    call = Call("repeat")
+    call = OpCall("repeat")
     tensor = call.tensor(ravel(x) if axis is None else x)
     d, shape = call.axis(axis or 0, tensor.ndim), shape_of(tensor)
     counts = call.sizes(repeats, "A number of repetitions")
@@ -128,7 +128,7 @@ def repeat(x: object, repeats: Any, axis: int | None = None) -> Tensor:
 
 def diff(x: object, n: int = 1, axis: int = -1) -> Tensor:
     """Each element less the one before it along an axis, `n` times over."""
-    call = Call("diff")
+    call = OpCall("diff")
     tensor = call.tensor(x)
     d, difference = call.axis(axis, tensor.ndim), _math.not_equal if tensor.dtype == "bool" else _math.subtract
     for _ in range(call.integer(n, "The order", 0)):
@@ -158,7 +158,7 @@ _SOURCES: dict[str, Callable[[Any, Size, Size], Any]] = {
 }
 
 
-def _pairs(call: Call, given: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
+def _pairs(call: OpCall, given: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
     """A value for each end of each axis, broadcast as by `np.pad`."""
     rows = [listed(row) for row in given] if any(map(_is_row, listed(given))) else [listed(given)]
     if rank and (len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows)):
@@ -171,7 +171,7 @@ def _is_row(item: object) -> bool:
 
 
 def padded(
-    call: Call, x: Tensor, widths: Sequence[tuple[Size, Size]], fill: Any = 0, mode: str = "constant", name: str = ""
+    call: OpCall, x: Tensor, widths: Sequence[tuple[Size, Size]], fill: Any = 0, mode: str = "constant", name: str = ""
 ) -> Tensor:
     """`fill` is one value, or a list with a pair for each axis."""
     shape, source = shape_of(x), _SOURCES[mode]
@@ -207,7 +207,7 @@ def pad(x: object, pad_width: Any, mode: str = "constant", *, constant_values: A
 
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
-    call = Call("pad")
+    call = OpCall("pad")
     tensor, mode = call.tensor(x), call.choice(mode, _SOURCES, "The mode")
     pairs = _pairs(call, pad_width, tensor.ndim, "The widths")
     widths = [(call.size(before, "A width"), call.size(after, "A width")) for before, after in pairs]

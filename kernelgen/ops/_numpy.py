@@ -17,7 +17,7 @@ from kernelgen._language.tensor.expression import ExprLike, PrimExpr
 from kernelgen._language.tensor.scalars import HostScalar
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _numpy_formulas as formulas
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
 from kernelgen.ops._updates import updated, updated_array
 
@@ -70,7 +70,7 @@ def _changes_nothing(name: str, key: str, value: object) -> bool:
     return key in _DEFAULTS and (value is _DEFAULTS[key] or (isinstance(value, str) and value == _DEFAULTS[key]))
 
 
-def _counterpart(call: Call, name: str | None, options: Mapping[str, Any]) -> Any:
+def _counterpart(call: OpCall, name: str | None, options: Mapping[str, Any]) -> Any:
     ops = hooks.operators()
     if name in formulas.WITH_OPTIONS and not formulas.WITH_OPTIONS[name][0].isdisjoint(options):
         return formulas.WITH_OPTIONS[name][1]
@@ -92,7 +92,7 @@ def _by_keyword(name: str, ours: Any, args: Sequence[Any]) -> tuple[Sequence[Any
     return args, {}
 
 
-def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def _apply(call: OpCall, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     args, named = _by_keyword(name := name or "", _counterpart(call, name, {}), args)
     given = (named | dict(options)).items()
     options = {_KEYWORDS.get(key, key): value for key, value in given if not _changes_nothing(name, key, value)}
@@ -113,7 +113,7 @@ def _apply(call: Call, name: str | None, args: Sequence[Any], options: Mapping[s
         call.refuse(str(error))
 
 
-def _stored(call: Call, result: Any, out: Any, where: Any) -> Any:
+def _stored(call: OpCall, result: Any, out: Any, where: Any) -> Any:
     """As for `+=`, the array has its new values only under the name that is given the result."""
     out = out[0] if isinstance(out, tuple) else out
     if not (isinstance(out, Whole) and context.stands_for_arrays()):
@@ -121,7 +121,7 @@ def _stored(call: Call, result: Any, out: Any, where: Any) -> Any:
     return updated(out._as_tensor(), result if where is True else np.where(where, result, out), "out=")
 
 
-def _computed_in(call: Call, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def _computed_in(call: OpCall, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if dtype is None:
         return _apply(call, name, args, options)
     wanted, args = np.dtype(dtype), [x if is_scalar(x) else call.tensor(x) for x in args]
@@ -133,7 +133,7 @@ def _computed_in(call: Call, dtype: Any, name: str, args: Sequence[Any], options
 
 
 def numpy_method(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    return _apply(Call(name), name, args, options)
+    return _apply(OpCall(name), name, args, options)
 
 
 def numpy_ufunc(
@@ -155,8 +155,8 @@ def numpy_ufunc(
         a, b = map(asarray, inputs)
         return numpy_ufunc(ufunc, "__call__", (a[(..., *[None] * b.ndim)], b), options)
     if method == "__call__":
-        return _apply(Call(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
-    return _apply(Call(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})
+        return _apply(OpCall(f"np.{name}"), _NAMES["numpy"].get(name, name), inputs, options)
+    return _apply(OpCall(f"np.{name}.{method}"), _BY_METHOD.get(method, {}).get(name), inputs, {"axis": 0, **options})
 
 
 def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -167,7 +167,7 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
         return _size(*args, **options)
     if name in _OF_TYPES:
         return function(*map(_sample, args), **options)
-    call = Call(f"{module.replace('numpy', 'np')}.{name}")
+    call = OpCall(f"{module.replace('numpy', 'np')}.{name}")
     if module == "numpy" and name in _DEFAULT_TYPES:
         options = _with_numpys_type(name, args, options)
     if (module, name) == ("numpy.linalg", "norm"):
@@ -181,7 +181,7 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
 
 
 def _size(a: Any, axis: Any = None) -> Any:
-    return math.prod(a.shape[d] for d in Call("np.size").axes(axis, a.ndim))
+    return math.prod(a.shape[d] for d in OpCall("np.size").axes(axis, a.ndim))
 
 
 def _sample(value: Any) -> Any:
@@ -205,7 +205,7 @@ def _with_numpys_type(name: str, args: Sequence[Any], options: Mapping[str, Any]
     return {**options, "dtype": dtype}
 
 
-def _vector_norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _vector_norm(call: OpCall, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord not in (None, "fro") and len(call.axes(axis, x.ndim)) != 1:
         call.refuse("Of the norms of a matrix, tensors have only Frobenius's.", "kg.ops.norm gives those of vectors.")
     return _apply(call, "norm", (x, 2 if ord in (None, "fro") else ord, axis, keepdims), {})

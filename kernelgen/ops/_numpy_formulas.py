@@ -12,7 +12,7 @@ import numpy as np
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.ops import _creation, _joining, _reductions, _shapes
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._elementwise import asarray
 from kernelgen.ops._sizes import shape_of, tidy
 
@@ -44,7 +44,7 @@ def _real(value: Any) -> Any:
 
 def _last(a: Any, axis: Any) -> Any:
     """With some axes made one, the last."""
-    axes = Call("np").axes(axis, a.ndim)
+    axes = OpCall("np").axes(axis, a.ndim)
     kept = [d for d in range(a.ndim) if d not in axes]
     return _shapes.transpose(a, [*kept, *axes]).reshape(
         *(a.shape[d] for d in kept), math.prod(a.shape[d] for d in axes)
@@ -52,7 +52,7 @@ def _last(a: Any, axis: Any) -> Any:
 
 
 def _kept(result: Any, a: Any, axis: Any, keepdims: bool) -> Any:
-    return _shapes.expand_dims(result, Call("np").axes(axis, a.ndim)) if keepdims else result
+    return _shapes.expand_dims(result, OpCall("np").axes(axis, a.ndim)) if keepdims else result
 
 
 def _or(a: Any, where: Any, other: Any) -> Any:
@@ -271,7 +271,7 @@ def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @_numpys
 def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    call = Call("sliding_window_view", gives_a_view=True)
+    call = OpCall("sliding_window_view", gives_a_view=True)
     x, widths = call.tensor(x), call.sizes(window_shape, "A window's size")
     shape, axes = list(shape_of(x)), [call.axis(d, x.ndim) for d in listed(range(x.ndim) if axis is None else axis)]
     if len(axes) != len(widths):
@@ -302,7 +302,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 @_numpys
 def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
-    f, axes = _real(f), Call("np.gradient").axes(axis, f.ndim)
+    f, axes = _real(f), OpCall("np.gradient").axes(axis, f.ndim)
     if len(spacings) not in (0, 1, len(axes)) or any(isinstance(step, Whole) or np.ndim(step) for step in spacings):
         raise UnsupportedError("Give the spacing as one number, or as one for each axis.")
     slopes = []

@@ -15,7 +15,7 @@ from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.ops import _math, _reductions
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._shapes import diagonal, ravel
 from kernelgen.ops._sizes import Size, is_known, same, shape_of
@@ -39,13 +39,13 @@ def product_types(operands: Sequence[Tensor], out_dtype: object) -> tuple[DType,
     return (types.common(natural, result) if natural.is_float else result), result
 
 
-class Term(NamedTuple):
+class Labelled(NamedTuple):
     tensor: Tensor
     # One for each axis.
     labels: Sequence[Hashable]
 
 
-def label_sizes(call: Call, terms: Sequence[Term], strict: Sequence[Hashable] = ()) -> dict[Hashable, Size]:
+def label_sizes(call: OpCall, terms: Sequence[Labelled], strict: Sequence[Hashable] = ()) -> dict[Hashable, Size]:
     """The size of each label. An axis of size 1 is broadcast, unless its label is `strict`."""
     sizes: dict[Hashable, Size] = {}
     for tensor, labels in terms:
@@ -58,8 +58,8 @@ def label_sizes(call: Call, terms: Sequence[Term], strict: Sequence[Hashable] = 
 
 
 def contract(
-    call: Call,
-    terms: Sequence[Term],
+    call: OpCall,
+    terms: Sequence[Labelled],
     kept: Sequence[Hashable],
     sizes: Mapping[Hashable, Size],
     dtype: DType,
@@ -82,7 +82,7 @@ def contract(
 
 
 def multiply_out(
-    call: Call, terms: Sequence[Term], kept: Sequence[Hashable], out_dtype: object, name: str = ""
+    call: OpCall, terms: Sequence[Labelled], kept: Sequence[Hashable], out_dtype: object, name: str = ""
 ) -> Tensor:
     """A contraction whose summed axes must agree exactly."""
     sizes = label_sizes(call, terms, [label for term in terms for label in term.labels if label not in kept])
@@ -97,21 +97,21 @@ def batch_labels(rank: int) -> list[Hashable]:
 
 def matmul(a: object, b: object, *, out_dtype: object = None) -> Tensor:
     """`a @ b`, with vectors and broadcast batches as in NumPy. `out_dtype` is the type of the sums."""
-    call = Call("matmul")
+    call = OpCall("matmul")
     left, right = call.tensor(a), call.tensor(b)
     if not left.ndim or not right.ndim:
         call.refuse("A scalar has no matrix product.", "Use * instead.")
     rows, columns = ["i"][: left.ndim - 1], ["j"][: right.ndim - 1]
     terms = [
-        Term(left, [*batch_labels(left.ndim - 2), *rows, "k"]),
-        Term(right, [*batch_labels(right.ndim - 2), "k", *columns]),
+        Labelled(left, [*batch_labels(left.ndim - 2), *rows, "k"]),
+        Labelled(right, [*batch_labels(right.ndim - 2), "k", *columns]),
     ]
     return multiply_out(call, terms, [*batch_labels(max(left.ndim, right.ndim) - 2), *rows, *columns], out_dtype)
 
 
 def tensordot(a: object, b: object, axes: Any = 2, *, out_dtype: object = None) -> Tensor:
     """The sum of products over the last `axes` of `a` and the first of `b`, or over two lists of axes."""
-    call = Call("tensordot")
+    call = OpCall("tensordot")
     left, right = call.tensor(a), call.tensor(b)
     if len(listed(axes)) == 1:
         count = call.integer(axes, "The number of axes", 0)
@@ -121,12 +121,12 @@ def tensordot(a: object, b: object, axes: Any = 2, *, out_dtype: object = None) 
         call.refuse(f"{len(first)} axes cannot be paired with {len(second)}.")
     labels = [first[second.index(d)] if d in second else left.ndim + d for d in range(right.ndim)]
     kept = [label for label in [*range(left.ndim), *labels] if label not in first]
-    return multiply_out(call, [Term(left, range(left.ndim)), Term(right, labels)], kept, out_dtype)
+    return multiply_out(call, [Labelled(left, range(left.ndim)), Labelled(right, labels)], kept, out_dtype)
 
 
 def dot(a: object, b: object) -> UsuallyTensor:
     """The sum of products over the last axis of `a` and the last but one of `b`, or its only one."""
-    ranks = [Call("dot").tensor(x).ndim for x in (a, b)]
+    ranks = [OpCall("dot").tensor(x).ndim for x in (a, b)]
     return tensordot(a, b, (-1, max(ranks[1] - 2, 0))) if all(ranks) else _math.multiply(a, b)
 
 
@@ -140,7 +140,7 @@ def trace(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     return _reductions.sum(diagonal(x, offset, axis1, axis2), -1)
 
 
-def _labels(call: Call, text: str, rank: int | None, batch: int = 0) -> list[Hashable]:
+def _labels(call: OpCall, text: str, rank: int | None, batch: int = 0) -> list[Hashable]:
     """The labels of one operand, or of the result, whose ellipsis stands for `batch` axes."""
     if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text):
         call.refuse(f"{text!r} must be letters, with at most one ellipsis.")
@@ -152,12 +152,12 @@ def _labels(call: Call, text: str, rank: int | None, batch: int = 0) -> list[Has
     return [*before, *batch_labels(batch), *after]
 
 
-def _parse(call: Call, subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[Term], list[Hashable]]:
+def _parse(call: OpCall, subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[Labelled], list[Hashable]]:
     inputs, arrow, output = "".join(subscripts.split()).partition("->")
     texts = inputs.split(",")
     if len(texts) != len(tensors):
         call.refuse(f"{subscripts!r} describes {len(texts)} operands, but there are {len(tensors)}.")
-    terms = [Term(x, _labels(call, text, x.ndim)) for x, text in zip(tensors, texts, strict=True)]
+    terms = [Labelled(x, _labels(call, text, x.ndim)) for x, text in zip(tensors, texts, strict=True)]
     uses = collections.Counter(label for term in terms for label in term.labels)
     if not arrow:
         output = "..." + "".join(sorted(label for label in uses if isinstance(label, str) and uses[label] == 1))
@@ -165,13 +165,13 @@ def _parse(call: Call, subscripts: str, tensors: Sequence[Tensor]) -> tuple[list
     if len(set(kept)) < len(kept) or not uses.keys() >= set(kept):
         call.refuse(f"Each letter of the result {output!r} must be there once, and belong to an operand.")
     for tensor, labels in terms:
-        label_sizes(call, [Term(tensor, labels)], labels)  # a diagonal is square
+        label_sizes(call, [Labelled(tensor, labels)], labels)  # a diagonal is square
     return terms, kept
 
 
 def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimize: object = True) -> Tensor:
     """The Einstein sum, as in NumPy. Operands are always multiplied two at a time, the cheapest pair first."""
-    call = Call("einsum")
+    call = OpCall("einsum")
     if not isinstance(subscripts, str):
         call.refuse('The first argument must be a string such as "ij,jk->ik".')
     terms, kept = _parse(call, subscripts, [call.tensor(x) for x in operands])
@@ -189,7 +189,9 @@ def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimiz
     def merge(group: Sequence[int]) -> None:
         labels = surviving(group)
         partial = contract(call, [terms[k] for k in group], labels, sizes, types.working(inner), "einsum_part")
-        terms[:] = [Term(partial, labels) if k == group[0] else t for k, t in enumerate(terms) if k not in group[1:]]
+        terms[:] = [
+            Labelled(partial, labels) if k == group[0] else t for k, t in enumerate(terms) if k not in group[1:]
+        ]
 
     for k in range(len(terms) if len(terms) > 1 else 0):
         if set(surviving([k])) != set(terms[k].labels):

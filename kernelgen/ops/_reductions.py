@@ -13,7 +13,7 @@ from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.gradients import differentiated_as, held_constant
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Axes, Call
+from kernelgen.ops._call import Axes, OpCall
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._sizes import flatten, holds, index, is_known, product, shape_of, wide
 
@@ -34,7 +34,7 @@ class Reducing:
     """Makes the stages of an operator that reduces a tensor over some axes."""
 
     def __init__(self, name: str, x: object, axis: Axes, keepdims: bool = False) -> None:
-        self.call = Call(name)
+        self.call = OpCall(name)
         self.x = self.call.tensor(x)
         self.dtype, self.shape = types.type_of(self.x), shape_of(self.x)
         self.axes = sorted(self.call.axes(axis, self.x.ndim))

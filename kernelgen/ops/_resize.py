@@ -12,7 +12,7 @@ from kernelgen import te
 from kernelgen._core.dtype import DType
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Axes, Call, listed
+from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._sizes import Size, ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy
 
 _METHODS = {"nearest": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "cubic": 2, "bicubic": 2}
@@ -28,7 +28,7 @@ _ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
 _FEW_TAPS = 4
 
 
-class _Axis(NamedTuple):
+class _Resampling(NamedTuple):
     """An axis of `old` samples that becomes `new`, at a scale of `up / down`."""
 
     position: int
@@ -79,7 +79,7 @@ def _sum_over(taps: Size, term: Callable[[Any], Any]) -> Any:
     return te.sum(term(tap), axis=tap)
 
 
-def _interpolated(call: Call, x: Tensor, axis: _Axis, mode: str, kernel: _Filter, dtype: DType) -> Tensor:
+def _interpolated(call: OpCall, x: Tensor, axis: _Resampling, mode: str, kernel: _Filter, dtype: DType) -> Tensor:
     # Against aliasing, the filter is as wide as an output sample is.
     width = greatest(axis.down, axis.up) if kernel.antialias else axis.up
     reach = tidy(ceildiv(kernel.radius * width, axis.up)) if kernel.antialias else kernel.radius
@@ -109,14 +109,14 @@ def _interpolated(call: Call, x: Tensor, axis: _Axis, mode: str, kernel: _Filter
     return call.compute(replaced(shape_of(x), axis.position, axis.new), element)
 
 
-def _nearest(call: Call, x: Tensor, axis: _Axis, mode: str, rounding: str) -> Tensor:
+def _nearest(call: OpCall, x: Tensor, axis: _Resampling, mode: str, rounding: str) -> Tensor:
     return call.compute(
         replaced(shape_of(x), axis.position, axis.new),
         lambda *i: axis.read(x, i, _ROUNDINGS[rounding](*axis.coordinate(mode, i[axis.position]))),
     )
 
 
-def _axes(call: Call, x: Tensor, size: Any, scales: Any, axes: Axes) -> list[_Axis]:
+def _axes(call: OpCall, x: Tensor, size: Any, scales: Any, axes: Axes) -> list[_Resampling]:
     if size is None and scales is None:
         call.refuse("Give the new size, or scales=.")
     count = len(listed(scales if size is None else size))
@@ -134,11 +134,11 @@ def _axes(call: Call, x: Tensor, size: Any, scales: Any, axes: Axes) -> list[_Ax
             up, down = Fraction(float(scale)).limit_denominator(1 << 16).as_integer_ratio()
             new = tidy(old * up // down) if new is None else call.size(new, "A size")
         call.require(least(old, new), "gt", 0, "An axis that is resized cannot be empty, before or after.")
-        found.append(_Axis(position, old, new, up, down))
+        found.append(_Resampling(position, old, new, up, down))
     return found
 
 
-def _one_of(call: Call, given: Any, position: int, count: int) -> Any:
+def _one_of(call: OpCall, given: Any, position: int, count: int) -> Any:
     values = listed(given)
     if len(values) not in (1, count):
         call.refuse(f"{given!r} must be one number, or one for each of {count} axes.")
@@ -164,7 +164,7 @@ def resize(
     are those of ONNX's Resize. `coordinates` is "half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel" or
     "half_pixel_symmetric". `rounding`, for "nearest", is "floor", "ceil", "round_prefer_floor" or "round_prefer_ceil".
     """
-    call = Call("resize")
+    call = OpCall("resize")
     tensor = call.tensor(x)
     radius, dtype = _METHODS[call.choice(method, _METHODS, "The method")], types.type_of(tensor)
     mode = call.choice(coordinates or ("half_pixel" if radius else "asymmetric"), _COORDINATES, "coordinates")

@@ -11,7 +11,7 @@ from kernelgen._core.dtype import DType
 from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted, where
 from kernelgen.ops._indexing import take_along_axis
 from kernelgen.ops._joining import padded
@@ -27,7 +27,7 @@ _SYMBOLIC_LEVELS = 2
 _log_sum = te.comm_reducer(logaddexp_of, lambda dtype: te.const(-math.inf, dtype), "log_sum")
 
 
-def _scan(call: Call, reducer: Callable[..., Any], x: Tensor, axis: int, result: DType, level: int = 0) -> Tensor:
+def _scan(call: OpCall, reducer: Callable[..., Any], x: Tensor, axis: int, result: DType, level: int = 0) -> Tensor:
     shape, inner = shape_of(x), types.working(result)
     outer, length, stride = around(shape, axis)
     chunk = 4096 if is_for_cpu() and same(stride, 1) else 128
@@ -74,7 +74,7 @@ def _product_by_steps(x: Tensor, axis: int) -> Tensor:
     return moveaxis(te.scan(first, update, state)[1:], 0, axis)
 
 
-def _with_gradient(call: Call, reducer: Callable[..., Any], scanned: Tensor, x: Tensor, axis: int) -> Tensor:
+def _with_gradient(call: OpCall, reducer: Callable[..., Any], scanned: Tensor, x: Tensor, axis: int) -> Tensor:
     """`axis` counts from the end."""
 
     def of_product(head: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _with_gradient(call: Call, reducer: Callable[..., Any], scanned: Tensor, x: 
 def _running(
     name: str, reducer: Callable[..., Any], x: object, axis: int | None, dtype: object, exclusive: bool, reverse: bool
 ) -> Tensor:
-    call = Call(name)
+    call = OpCall(name)
     tensor = call.tensor(ravel(x) if axis is None else x)
     d, given = call.axis(axis or 0, tensor.ndim), types.type_of(tensor)
     result = types.chosen(dtype, given if reducer in (te.max, te.min) else types.total(given))
@@ -131,7 +131,7 @@ def cumprod(
 
 def logcumsumexp(x: Tensor, axis: int) -> Tensor:
     """`log(cumsum(exp(x)))`, without overflow, for imported models. It has no gradient."""
-    call = Call("logcumsumexp")
+    call = OpCall("logcumsumexp")
     return _scan(call, _log_sum, call.tensor(x), call.axis(axis, x.ndim), types.floating(types.type_of(x)))
 
 

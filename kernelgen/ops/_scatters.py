@@ -14,7 +14,7 @@ from kernelgen._language.tensor.expression import PrimExpr, value_type
 from kernelgen._language.tensor.gradients import Rule, held_constant, with_rule
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._creation import zeros_like
 from kernelgen.ops._elementwise import asarray, converted, copy, is_scalar
 from kernelgen.ops._indexing import from_the_end, index_tensor
@@ -60,14 +60,14 @@ class Updates(NamedTuple):
     scope: Callable[..., Any] = lambda ib, read, point: contextlib.nullcontext(point)
 
 
-def checked_position(call: Call, position: Any, size: Size) -> Any:
+def checked_position(call: OpCall, position: Any, size: Size) -> Any:
     message = f"{call.origin} was given an index that is out of range for an axis of {size} elements."
     position = wide(position)
     return te.if_then_else(te.all(position >= 0, position < size), position, PrimExpr(Fault(message, INT64)))
 
 
 def combined(
-    call: Call, updates: Updates, operation: str, dtype: DType, values: Sequence[Tensor], value: Callable[..., Any]
+    call: OpCall, updates: Updates, operation: str, dtype: DType, values: Sequence[Tensor], value: Callable[..., Any]
 ) -> Tensor:
     """For each element, the combination of `value(read, point)` over its updates."""
     reducer, count, size = _REDUCERS[operation], product(updates.shape), product(updates.target)
@@ -122,7 +122,7 @@ def combined(
     return call.compute(updates.target, merged, f"{call.name}_updates")
 
 
-def _along_axis(call: Call, shape: Shape, axis: int, indices: Tensor) -> Updates:
+def _along_axis(call: OpCall, shape: Shape, axis: int, indices: Tensor) -> Updates:
     for d, (own, size) in enumerate(zip(shape_of(indices), shape, strict=True)):
         if d != axis:
             call.require(own, "le", size, f"The indices have {{0}} places along axis {d}, and the tensor only {{1}}.")
@@ -135,7 +135,7 @@ def _along_axis(call: Call, shape: Shape, axis: int, indices: Tensor) -> Updates
     return Updates(shape_of(indices), shape, [indices], place)
 
 
-def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -> Updates:
+def _of_slices(call: OpCall, shape: Shape, axis: int, indices: Sequence[Tensor]) -> Updates:
     block = call.broadcast(*map(shape_of, indices))
     sizes, end = shape[axis : axis + len(indices)], axis + len(block)
     if not indices or len(sizes) < len(indices):
@@ -150,7 +150,7 @@ def _of_slices(call: Call, shape: Shape, axis: int, indices: Sequence[Tensor]) -
 
 
 def _scatter(name: str, x: object, indices: object, updates: object, axis: int, reduce: str | None) -> Tensor:
-    call = Call(name)
+    call = OpCall(name)
     tensor = call.tensor(x)
     d, shape, dtype = call.axis(axis, tensor.ndim), shape_of(tensor), types.type_of(tensor)
     chosen = [index_tensor(call, each) for each in (indices if isinstance(indices, tuple) else [indices])]
@@ -177,7 +177,7 @@ def _scatter(name: str, x: object, indices: object, updates: object, axis: int, 
     return with_rule(result, lambda: _rule(call, plan, operation, tensor, converted(values, dtype), result))
 
 
-def _rule(call: Call, plan: Updates, operation: str, start: Tensor, values: Tensor, result: Tensor) -> Rule:
+def _rule(call: OpCall, plan: Updates, operation: str, start: Tensor, values: Tensor, result: Tensor) -> Rule:
     """The gradient of a tensor whose elements each combine one of `start` with their updates."""
     spread, inner = broadcast_to(values, plan.shape), types.working(types.type_of(result))
 
@@ -250,7 +250,7 @@ def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype:
 
     The result has exactly `minlength` elements: a number outside is an error at the next synchronisation.
     """
-    call = Call("bincount")
+    call = OpCall("bincount")
     numbers = call.tensor(x)
     numbers = index_tensor(call, converted(numbers, INT32) if numbers.dtype == "bool" else numbers)
     if minlength is None or numbers.ndim != 1:

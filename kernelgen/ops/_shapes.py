@@ -8,7 +8,7 @@ from typing import Any
 from kernelgen._core.ir import make
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.tensor import Tensor
-from kernelgen.ops._call import Axes, Call, listed
+from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._sizes import (
     Shape,
     Size,
@@ -42,7 +42,7 @@ def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         left, right = left[a:], right[b:]
 
 
-def reshaped(call: Call, x: Tensor, shape: Sequence[Size]) -> Tensor:
+def reshaped(call: OpCall, x: Tensor, shape: Sequence[Size]) -> Tensor:
     old, new = shape_of(x), tuple(shape)
     if same_shape(old, new):
         return call.unchanged(x)
@@ -60,7 +60,7 @@ def reshaped(call: Call, x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 def reshape(x: object, shape: Any) -> Tensor:
     """The elements in row-major order, in another shape. One size may be -1, for whatever is left."""
-    call = Call("reshape", gives_a_view=True)
+    call = OpCall("reshape", gives_a_view=True)
     tensor, new = call.tensor(x), list(call.sizes(shape, "A size"))
     count, wanted = product(shape_of(tensor)), tuple(new)
     unknown = [d for d, size in enumerate(new) if is_known(size) and size < 0]
@@ -91,7 +91,7 @@ def ravel(x: object) -> Tensor:
     return reshape(x, -1)
 
 
-def _permuted(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
+def _permuted(call: OpCall, x: Tensor, order: Sequence[int]) -> Tensor:
     if list(order) == sorted(order):
         return x
     shape = shape_of(x)
@@ -100,7 +100,7 @@ def _permuted(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
 
 def transpose(x: object, axes: Sequence[int] | None = None) -> Tensor:
     """With the axes in the order given, or else reversed."""
-    call = Call("transpose", gives_a_view=True)
+    call = OpCall("transpose", gives_a_view=True)
     tensor = call.tensor(x)
     order = call.axes(axes, tensor.ndim)
     if len(order) != tensor.ndim:
@@ -110,7 +110,7 @@ def transpose(x: object, axes: Sequence[int] | None = None) -> Tensor:
 
 def swapaxes(x: object, axis1: int, axis2: int) -> Tensor:
     """With two axes exchanged."""
-    call = Call("transpose", gives_a_view=True)
+    call = OpCall("transpose", gives_a_view=True)
     tensor = call.tensor(x)
     a, b = call.axis(axis1, tensor.ndim), call.axis(axis2, tensor.ndim)
     return _permuted(call, tensor, [{a: b, b: a}.get(d, d) for d in range(tensor.ndim)])
@@ -123,7 +123,7 @@ def matrix_transpose(x: object) -> Tensor:
 
 def moveaxis(x: object, source: Axes, destination: Axes) -> Tensor:
     """With some axes in new places, and the others in their old order."""
-    call = Call("moveaxis", gives_a_view=True)
+    call = OpCall("moveaxis", gives_a_view=True)
     tensor = call.tensor(x)
     moved, places = call.axes(source, tensor.ndim), call.axes(destination, tensor.ndim)
     if len(moved) != len(places):
@@ -136,7 +136,7 @@ def moveaxis(x: object, source: Axes, destination: Axes) -> Tensor:
 
 def expand_dims(x: object, axis: int | Sequence[int]) -> Tensor:
     """With new axes of size 1, at these places of the result."""
-    call = Call("expand_dims", gives_a_view=True)
+    call = OpCall("expand_dims", gives_a_view=True)
     tensor = call.tensor(x)
     shape = shape_of(tensor)
     for place in sorted(call.axes(axis, tensor.ndim + len(listed(axis)))):
@@ -146,7 +146,7 @@ def expand_dims(x: object, axis: int | Sequence[int]) -> Tensor:
 
 def squeeze(x: object, axis: Axes = None) -> Tensor:
     """Without these axes, or without every axis that has size 1."""
-    call = Call("squeeze", gives_a_view=True)
+    call = OpCall("squeeze", gives_a_view=True)
     tensor = call.tensor(x)
     shape = shape_of(tensor)
     dropped = [d for d in call.axes(axis, tensor.ndim) if axis is not None or holds(shape[d], "eq", 1)]
@@ -167,7 +167,7 @@ def squeeze(x: object, axis: Axes = None) -> Tensor:
 
 def broadcast_to(x: object, shape: Any) -> Tensor:
     """Repeated along new leading axes, and along those of size 1."""
-    call = Call("broadcast_to", gives_a_view=True)
+    call = OpCall("broadcast_to", gives_a_view=True)
     tensor, new = call.tensor(x), call.sizes(shape, "A size")
     call.broadcast_to(shape_of(tensor), new, "The tensor")
     return tensor if same_shape(shape_of(tensor), new) else call.compute(new, lambda *i: broadcast_read(tensor, i))
@@ -175,7 +175,7 @@ def broadcast_to(x: object, shape: Any) -> Tensor:
 
 def broadcast_arrays(*tensors: object) -> tuple[Tensor, ...]:
     """Each tensor, broadcast to the shape that they have in common."""
-    call = Call("broadcast_arrays")
+    call = OpCall("broadcast_arrays")
     given = [call.tensor(x) for x in tensors]
     shape = call.broadcast(*map(shape_of, given))
     return tuple(broadcast_to(tensor, shape) for tensor in given)
@@ -183,7 +183,7 @@ def broadcast_arrays(*tensors: object) -> tuple[Tensor, ...]:
 
 def flip(x: object, axis: Axes = None) -> Tensor:
     """In reverse order along some axes, or all."""
-    call = Call("flip", gives_a_view=True)
+    call = OpCall("flip", gives_a_view=True)
     tensor = call.tensor(x)
     shape, axes = shape_of(tensor), call.axes(axis, tensor.ndim)
     return call.compute(shape, lambda *i: tensor(*(shape[d] - 1 - j if d in axes else j for d, j in enumerate(i))))
@@ -191,7 +191,7 @@ def flip(x: object, axis: Axes = None) -> Tensor:
 
 def roll(x: object, shift: Any, axis: Axes = None) -> Tensor:
     """Shifted along some axes, or in row-major order. What leaves one end enters at the other."""
-    call = Call("roll")
+    call = OpCall("roll")
     tensor = call.tensor(x)
     shape, shifts = shape_of(tensor), call.sizes(shift, "A shift")
     if axis is None:
@@ -208,7 +208,7 @@ def roll(x: object, shift: Any, axis: Axes = None) -> Tensor:
 
 def tile(x: object, reps: Any) -> Tensor:
     """The whole tensor, repeated `reps` times along each axis."""
-    call = Call("tile")
+    call = OpCall("tile")
     tensor, counts = call.tensor(x), call.sizes(reps, "A number of repetitions")
     rank = max(tensor.ndim, len(counts))
     shape, counts = ((1,) * (rank - len(sizes)) + sizes for sizes in (shape_of(tensor), counts))
@@ -223,7 +223,7 @@ def tile(x: object, reps: Any) -> Tensor:
 
 def diagonal(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements whose index along `axis2` is `offset` more than that along `axis1`, as a new last axis."""
-    call = Call("diagonal", gives_a_view=True)
+    call = OpCall("diagonal", gives_a_view=True)
     tensor, offset = call.tensor(x), call.integer(offset, "The offset")
     shape, (a, b) = shape_of(tensor), call.axes((axis1, axis2), tensor.ndim)
     starts = {a: max(-offset, 0), b: max(offset, 0)}

@@ -16,7 +16,7 @@ from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.gradients import differentiated_as
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._indexing import take_along_axis
 from kernelgen.ops._launch import is_for_cpu, kept, work_items
@@ -78,7 +78,7 @@ def _bisect(ib: IRBuilder, low: Any, high: Any, is_before: Callable[[Any], Any])
 class _Sort:
     """Sorts the first `wanted` places of each line, and keeps no more than that many of any run."""
 
-    def __init__(self, call: Call, x: Tensor, axis: int, wanted: Size, key: Callable[[Any], Any]) -> None:
+    def __init__(self, call: OpCall, x: Tensor, axis: int, wanted: Size, key: Callable[[Any], Any]) -> None:
         self._call, self._axis, self._wanted = call, axis, wanted
         self._others, self._length = replaced(shape_of(x), axis), shape_of(x)[axis]
         self._lines, self._counter = product(self._others), value_type(index(self._length))
@@ -164,8 +164,8 @@ class _Sort:
                     taken[0] = a + 1 - is_right
 
 
-def _operand(name: str, x: object, axis: int | None) -> tuple[Call, Tensor, int, Size]:
-    call = Call(name)
+def _operand(name: str, x: object, axis: int | None) -> tuple[OpCall, Tensor, int, Size]:
+    call = OpCall(name)
     tensor = call.tensor(ravel(x) if axis is None else x)
     d = call.axis(axis or 0, tensor.ndim)
     return call, tensor, d, shape_of(tensor)[d]
@@ -200,7 +200,7 @@ def topk(x: object, k: Any, axis: int = -1, largest: bool = True, *, dtype: obje
 
     NaN counts as the largest, and of equal elements the first comes first.
     """
-    call = Call("topk")
+    call = OpCall("topk")
     tensor, count = call.tensor(x), call.size(k, "k")
     d = call.axis(axis, tensor.ndim)
     call.require(count, "ge", 0, "k cannot be negative, but is {0}.")
@@ -213,7 +213,7 @@ def topk(x: object, k: Any, axis: int = -1, largest: bool = True, *, dtype: obje
 
 def searchsorted(a: object, v: object, side: str = "left") -> Tensor:
     """For each value, the first place where it could be inserted in the sorted vector `a`, or else the last."""
-    call = Call("searchsorted")
+    call = OpCall("searchsorted")
     table, values, side = call.tensor(a), call.tensor(v), call.choice(side, ("left", "right"), "The side")
     if table.ndim != 1:
         call.refuse("The sorted tensor must be a vector.")

@@ -14,7 +14,7 @@ from kernelgen._core.dtype import BFLOAT16, FLOAT16, DType
 from kernelgen._core.origin import user_frame
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.tensor import Tensor
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._sizes import same, shape_of
 
@@ -23,7 +23,7 @@ def updated(old: Tensor, result: Any, symbol: str) -> Any:
     """`result` is that of the plain operator."""
     if not old._is_array():
         return result
-    call = Call(symbol)
+    call = OpCall(symbol)
     if name := old._memory.argument:
         call.refuse(
             f"This would change {name}, which belongs to the caller. A jitted function only reads its arguments.",
@@ -34,11 +34,11 @@ def updated(old: Tensor, result: Any, symbol: str) -> Any:
     return new
 
 
-def _plainly(call: Call) -> str:
+def _plainly(call: OpCall) -> str:
     return ("Leave out out=" if call.name == "out=" else f"Write `a = a {call.name[:-1]} b`") + " for a new array."
 
 
-def _as_stored(call: Call, result: Any, dtype: DType, shape: tuple[Any, ...]) -> Tensor:
+def _as_stored(call: OpCall, result: Any, dtype: DType, shape: tuple[Any, ...]) -> Tensor:
     tensor = call.tensor(result)
     source, target = ((FLOAT16 if each == BFLOAT16 else each).numpy() for each in (tensor._type.scalar, dtype.scalar))
     plainly = _plainly(call)
@@ -81,7 +81,7 @@ def _rebinding(frame: FrameType) -> str:
 def updated_array(array: np.ndarray[Any, Any], references: int, compute: Any) -> Tensor:
     """For NumPy's own array on the left, as in `total = np.zeros(3); total += x`. It cannot hold the result."""
     symbol = _rebinding(user_frame(sys._getframe())) if context.stands_for_arrays() else ""
-    call = Call(symbol or "out=")
+    call = OpCall(symbol or "out=")
     # The base of a view is held by the view, and by the call that counts.
     is_sole_view = array.base is None or (sys.getrefcount(array.base) == 2 and array.base.base is None)
     if not symbol or references > _references_of_one_name() or not is_sole_view:

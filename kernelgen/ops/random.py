@@ -14,7 +14,7 @@ from kernelgen import te
 from kernelgen._core.dtype import FLOAT32, INT64, UINT32, DType
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import is_scalar
 from kernelgen.ops._sizes import broadcast_read, flatten, shape_of, wide
 
@@ -44,7 +44,7 @@ def _words(value: Any) -> list[Any]:
     return [whole.astype("uint32"), (whole >> 32).astype("uint32")]
 
 
-def _key(call: Call, seed: Any) -> list[Any]:
+def _key(call: OpCall, seed: Any) -> list[Any]:
     if is_scalar(seed) and not types.type_of(seed).is_float:
         return _words(te.const(seed))
     key = call.tensor(seed)
@@ -77,7 +77,7 @@ class _Draw:
         return (self.words()[second] >> 32 - precision).astype("int32").astype(FLOAT32) * 2.0**-precision
 
 
-def _drawn(call: Call, seed: Any, shape: Any, element: Callable[..., Any], *parameters: Any) -> Tensor:
+def _drawn(call: OpCall, seed: Any, shape: Any, element: Callable[..., Any], *parameters: Any) -> Tensor:
     """`element` takes a `_Draw` and the parameters, which may be tensors that are broadcast to the shape."""
     key, sizes = _key(call, seed), call.sizes(shape, "A size")
     given = [value if is_scalar(value) else call.tensor(value) for value in parameters]
@@ -91,7 +91,7 @@ def _drawn(call: Call, seed: Any, shape: Any, element: Callable[..., Any], *para
     return call.compute(sizes, at)
 
 
-def _type(call: Call, dtype: object, default: DType) -> DType:
+def _type(call: OpCall, dtype: object, default: DType) -> DType:
     result = types.chosen(dtype, default)
     if result.is_float != default.is_float or result.is_bool or result.lanes > 1:
         call.refuse(f"The dtype must be {'a float' if default.is_float else 'an integer'}, not {result}.")
@@ -100,7 +100,7 @@ def _type(call: Call, dtype: object, default: DType) -> DType:
 
 def bits(seed: Any, shape: Any = (), dtype: object = None) -> Tensor:
     """Integers whose every bit is random: uint32 by default. A 64-bit one holds both words, the first one low."""
-    call = Call("random.bits")
+    call = OpCall("random.bits")
     result = _type(call, dtype, UINT32)
     return _drawn(
         call, seed, shape, lambda draw: (draw.long() if result.bits == 64 else draw.words()[0]).astype(result)
@@ -109,7 +109,7 @@ def bits(seed: Any, shape: Any = (), dtype: object = None) -> Tensor:
 
 def split(seed: Any, count: Any = 2) -> Tensor:
     """`count` keys, as the rows of a matrix, whose numbers are independent of each other's and of the seed's."""
-    call = Call("random.split")
+    call = OpCall("random.split")
     key = _key(call, seed)
 
     def word(row: Any, column: Any) -> Any:
@@ -121,7 +121,7 @@ def split(seed: Any, count: Any = 2) -> Tensor:
 
 def uniform(seed: Any, shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: object = None) -> Tensor:
     """Floats from `low` to below `high`: float32 by default."""
-    call = Call("random.uniform")
+    call = OpCall("random.uniform")
     result = _type(call, dtype, FLOAT32)
 
     def element(draw: _Draw, *ends: Any) -> Any:
@@ -137,7 +137,7 @@ def uniform(seed: Any, shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: 
 
 def normal(seed: Any, shape: Any = (), loc: Any = 0.0, scale: Any = 1.0, dtype: object = None) -> Tensor:
     """Normally distributed floats with the mean `loc` and the deviation `scale`: float32 by default."""
-    call = Call("random.normal")
+    call = OpCall("random.normal")
     result = _type(call, dtype, FLOAT32)
     inner = types.working(result)
 
@@ -153,7 +153,7 @@ def integers(seed: Any, shape: Any, low: Any, high: Any = None, dtype: object = 
 
     They are remainders of 64 random bits, so the chances of two differ by at most one part in 2^64.
     """
-    call = Call("random.integers")
+    call = OpCall("random.integers")
     result, (low, high) = _type(call, dtype, INT64), (0, low) if high is None else (low, high)
     if isinstance(low, int) and isinstance(high, int) and not (low < high and result.holds(low, high - 1)):
         call.refuse(f"The range from {low} to below {high} is empty, or does not fit {result}.")
@@ -168,7 +168,7 @@ def integers(seed: Any, shape: Any, low: Any, high: Any = None, dtype: object = 
 
 def bernoulli(seed: Any, shape: Any = (), p: Any = 0.5) -> Tensor:
     """Bools, each true with the probability `p`."""
-    return _drawn(Call("random.bernoulli"), seed, shape, lambda draw, chance: draw.unit(FLOAT32) < chance, p)
+    return _drawn(OpCall("random.bernoulli"), seed, shape, lambda draw, chance: draw.unit(FLOAT32) < chance, p)
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
 
 
-class Request(NamedTuple):
+class ElementRequest(NamedTuple):
     """For the elements of a tensor at some row-major positions. The answer has one more axis, of lanes."""
 
     buffer: Buffer
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 Result = TypeVar("Result")
 # A computation that pauses for the elements that it reads, so that a chain of stages needs no recursion.
-Reading = Generator[Request, Bounds, Result]
+Reading = Generator[ElementRequest, Bounds, Result]
 
 
 class UnmetDefinitionError(DefinitionError):
@@ -40,7 +40,7 @@ def scalar(value: object, dtype: np.dtype[np.generic]) -> Bounds:
     return Bounds.exactly(np.array(value, dtype).reshape(1, 1, 1))
 
 
-class Points:
+class PointValues:
     """The values of expressions at the points that `variables` describe."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Points:
             elements = scalar(0, _bounds.carrier(load.dtype))
         else:
             position = np.where(is_skipped, position[~is_skipped][0], position) if is_skipped.any() else position
-            elements = yield Request(load.buffer, position[..., 0])
+            elements = yield ElementRequest(load.buffer, position[..., 0])
         return _bounds.unknown_where(is_open, elements, load.dtype)
 
     def _inherit_faults(self, node: Expr) -> None:

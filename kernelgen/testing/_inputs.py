@@ -12,7 +12,7 @@ from kernelgen._core.dtype import DType, Number
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen.testing._bounds import Array
-from kernelgen.testing._reference import Graph, Sized
+from kernelgen.testing._reference import Definitions, SizedDefinitions
 
 # The symbolic sizes together span up to this many elements at first, and more if that proves necessary.
 _VOLUME, _LARGEST_VOLUME = 2**12, 2**20
@@ -22,7 +22,7 @@ _STAGES, _PROPOSALS_PER_STAGE = 10, 12
 _FREE_EXTENT = 16
 
 
-class Sizes(enum.Enum):
+class SizeValues(enum.Enum):
     ODD = enum.auto()
     ANY = enum.auto()
     TINY = enum.auto()
@@ -36,7 +36,7 @@ class Data(enum.Enum):
     WHOLE = enum.auto()
 
 
-def graph_variables(graph: Graph) -> list[Var]:
+def graph_variables(graph: Definitions) -> list[Var]:
     roots: list[Expr] = [extent for buffer in graph.buffers for extent in buffer.shape]
     operands: set[Var] = set()
     for definition in graph.definitions:
@@ -49,12 +49,12 @@ def graph_variables(graph: Graph) -> list[Var]:
 
 
 def propose_scalars(
-    free: Sequence[Var], sizes: Sizes, data: Data, rng: np.random.Generator
+    free: Sequence[Var], sizes: SizeValues, data: Data, rng: np.random.Generator
 ) -> Iterator[dict[Var, Number]]:
     """Awkward values first; then ones that are equal, round or large, as a definition may demand."""
     integers = [var for var in free if var.dtype.is_integer]
     usual, largest = (max(round(volume ** (1 / max(len(integers), 1))), 3) for volume in (_VOLUME, _LARGEST_VOLUME))
-    stages = 1 if sizes in (Sizes.TINY, Sizes.EMPTY) else _STAGES
+    stages = 1 if sizes in (SizeValues.TINY, SizeValues.EMPTY) else _STAGES
     for attempt in range(stages * _PROPOSALS_PER_STAGE if integers else 1):
         stage = attempt // _PROPOSALS_PER_STAGE
         longest = min(min(usual, _LONGEST) * 2 ** max(stage - 3, 0), largest)
@@ -63,11 +63,11 @@ def propose_scalars(
             values[:] = values[0]
         if stage and attempt % 2:
             values += -values % 2 ** min(stage + 1, longest.bit_length())
-        elif sizes is Sizes.ODD:
+        elif sizes is SizeValues.ODD:
             values |= 1
-        if sizes is Sizes.TINY:
+        if sizes is SizeValues.TINY:
             values = np.minimum(values, 1 + attempt // 2)
-        if sizes is Sizes.EMPTY and integers:
+        if sizes is SizeValues.EMPTY and integers:
             values[slice(None) if attempt % 3 == 2 else rng.integers(len(integers))] = 0
         chosen: dict[Var, Number] = {var: random_array((), var.dtype, data, rng).item() for var in free}
         yield chosen | {var: int(min(v, var.dtype.limits[1])) for var, v in zip(integers, values, strict=True)}
@@ -93,7 +93,7 @@ def with_lanes(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
     return (*shape, dtype.lanes) if dtype.lanes > 1 else shape
 
 
-def index_limits(sized: Sized) -> dict[Buffer, int]:
+def index_limits(sized: SizedDefinitions) -> dict[Buffer, int]:
     """For each tensor that an index or the range of a reduction depends on, the least extent that it reaches."""
     limits: dict[Expr | Buffer, int] = {}
 

@@ -20,7 +20,7 @@ from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderO
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
-from kernelgen.testing._expressions import Points, Reading, Request, UnmetDefinitionError, scalar
+from kernelgen.testing._expressions import ElementRequest, PointValues, Reading, UnmetDefinitionError, scalar
 
 # How many values of subexpressions are held at once.
 _BATCH_VALUES = 2**21
@@ -29,7 +29,7 @@ _SMALL_STAGE = 2**16
 _TYPICAL_RAGGED_EXTENT = 32
 
 
-class Graph:
+class Definitions:
     """The definitions that some tensors depend on, producers first."""
 
     def __init__(self, tensors: Sequence[Tensor], twins: Mapping[Tensor, Tensor]) -> None:
@@ -81,13 +81,13 @@ def _layout(op: Operation) -> list[object]:
     return [(output.dtype, output.shape) for output in op._outputs]
 
 
-class Sized:
+class SizedDefinitions:
     """A graph whose sizes and scalars have values."""
 
-    def __init__(self, graph: Graph, scalars: Mapping[Var, Number]) -> None:
+    def __init__(self, graph: Definitions, scalars: Mapping[Var, Number]) -> None:
         self.graph, self.scalars = graph, scalars
         self.variables = {var: scalar(value, _bounds.carrier(var.dtype)) for var, value in scalars.items()}
-        self._points = Points(self.variables, {})
+        self._points = PointValues(self.variables, {})
         self.shapes = {buffer: tuple(map(self._size, buffer.shape)) for buffer in graph.buffers}
         self.iterations = {definition: self._iterations(definition) for definition in graph.definitions}
         # Estimates, in operations: of each stage as a whole, and of one element with all that it depends on.
@@ -119,7 +119,7 @@ class Sized:
         return math.prod(max(self._value(e), 1) if is_fixed(e) else _TYPICAL_RAGGED_EXTENT for e in extents)
 
 
-class _Known:
+class _Computed:
     """The elements of a stage's outputs that have been computed."""
 
     def __init__(self, positions: Array, values: list[Bounds], size: int) -> None:
@@ -151,14 +151,14 @@ class _Known:
 class Reference:
     """What the tensors of a graph hold, given its inputs."""
 
-    def __init__(self, sized: Sized, inputs: Mapping[Buffer, Array]) -> None:
+    def __init__(self, sized: SizedDefinitions, inputs: Mapping[Buffer, Array]) -> None:
         self._sized, self._graph = sized, sized.graph
         self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.lanes)) for b, array in inputs.items()}
-        self._known: dict[Definition, _Known] = {}
+        self._known: dict[Definition, _Computed] = {}
 
     def elements(self, buffer: Buffer, positions: Array) -> Bounds:
         """The elements at some row-major positions, with a last axis of lanes."""
-        pending = [self._answer(Request(buffer, positions))]
+        pending = [self._answer(ElementRequest(buffer, positions))]
         answer: Bounds | None = None
         with np.errstate(all="ignore"):
             while pending:
@@ -171,7 +171,7 @@ class Reference:
         assert answer is not None
         return answer
 
-    def _answer(self, request: Request) -> Reading[Bounds]:
+    def _answer(self, request: ElementRequest) -> Reading[Bounds]:
         buffer, positions = request
         if buffer in self._graph.scans and buffer not in self._stored:
             yield from self._scan(self._graph.scans[buffer])
@@ -182,7 +182,7 @@ class Reference:
         if known is None:
             is_small = self._sized.work[definition] <= _SMALL_STAGE and buffer not in self._graph.stepwise
             wanted = np.arange(size) if is_small else _distinct(positions)
-            known = self._known[definition] = _Known(wanted, (yield from self._compute(definition, wanted)), size)
+            known = self._known[definition] = _Computed(wanted, (yield from self._compute(definition, wanted)), size)
         elif not known.is_whole and len(missing := known.lacking(positions)):
             known.add(missing, (yield from self._compute(definition, missing)))
         return known.take(definition.outputs.index(buffer), positions)
@@ -198,7 +198,7 @@ class Reference:
             for output, source in zip(scan._outputs, sources, strict=True):
                 if width := math.prod(shapes[output][1:]):
                     row, stored = np.arange(step * width, (step + 1) * width), self._stored[output]
-                    stored.low[row], stored.high[row] = yield Request(source._buffer, row)
+                    stored.low[row], stored.high[row] = yield ElementRequest(source._buffer, row)
 
     def _batch(self, definition: Definition) -> int:
         return max(_BATCH_VALUES // len(self._graph.nodes[definition]), 64)
@@ -213,7 +213,7 @@ class Reference:
             if definition.reduction:
                 values = yield from self._reduce(definition, definition.reduction, variables, len(batch))
             else:
-                values = yield from Points(variables, self._sized.shapes).read(definition.values)
+                values = yield from PointValues(variables, self._sized.shapes).read(definition.values)
             batches.append([
                 _spread(value, (len(batch), 1, output.dtype.lanes))
                 for value, output in zip(values, definition.outputs, strict=True)
@@ -223,7 +223,7 @@ class Reference:
     def _reduce(
         self, definition: Definition, reduction: Reduction, variables: dict[Var, Bounds], rows: int
     ) -> Reading[list[Bounds]]:
-        outer = Points(variables, self._sized.shapes)
+        outer = PointValues(variables, self._sized.shapes)
         starts, extents = (yield from outer.read(reduction.starts)), (yield from outer.read(reduction.extents))
         is_open = functools.reduce(np.logical_or, [end.is_open for end in starts + extents], np.zeros((1, 1, 1), bool))
         lengths = [np.where(is_open, 0, np.maximum(extent.low, 0)) for extent in extents]
@@ -236,7 +236,7 @@ class Reference:
             iteration = np.arange(first, min(first + step, longest)).reshape(1, -1, 1)
             offsets = zip(reduction.axes, starts, _unflatten(iteration, lengths), strict=True)
             axes = {axis.var: Bounds.exactly(start.low + offset) for axis, start, offset in offsets}
-            inner, in_range = Points(variables | axes, self._sized.shapes), iteration < counts
+            inner, in_range = PointValues(variables | axes, self._sized.shapes), iteration < counts
             (where,) = yield from inner.read([reduction.where], in_range)
             counted = where.map(functools.partial(np.logical_and, in_range))
             values = yield from inner.read(definition.values, counted.low)
@@ -280,7 +280,7 @@ class Reference:
 
     def _combine(self, combiner: Combiner, operands: list[Bounds], slack: int) -> list[Bounds]:
         variables = dict(zip((*combiner.left, *combiner.right), operands, strict=True))
-        return Points(self._sized.variables | variables, {}, slack).pure(combiner.results)
+        return PointValues(self._sized.variables | variables, {}, slack).pure(combiner.results)
 
 
 def _distinct(positions: Array) -> Array:

@@ -27,13 +27,18 @@ from kernelgen.errors import ArgumentError, DefinitionError, KernelgenWarning
 from kernelgen.testing import _inputs
 from kernelgen.testing._bounds import Array, Bounds, carrier
 from kernelgen.testing._expressions import UnmetDefinitionError
-from kernelgen.testing._inputs import Data, Sizes, with_lanes
-from kernelgen.testing._reference import Graph, Reference, Sized
+from kernelgen.testing._inputs import Data, SizeValues, with_lanes
+from kernelgen.testing._reference import Definitions, Reference, SizedDefinitions
 
 # A definition that takes more operations than this is checked at a sample of its outputs.
 _WORK_BUDGET = 2**25
 _FEWEST_SAMPLES, _MOST_SAMPLES = 48, 8192
-_ROUNDS = [(Sizes.ODD, Data.WIDE), (Sizes.ANY, Data.WHOLE), (Sizes.TINY, Data.WIDE), (Sizes.EMPTY, Data.WIDE)]
+_ROUNDS = [
+    (SizeValues.ODD, Data.WIDE),
+    (SizeValues.ANY, Data.WHOLE),
+    (SizeValues.TINY, Data.WIDE),
+    (SizeValues.EMPTY, Data.WIDE),
+]
 
 
 def verify(
@@ -54,7 +59,7 @@ def verify(
     """
     module = build(schedule, args, target)
     device = target if isinstance(target, Device) else find_device(resolve_target(target, None))
-    problem = _Problem(args, inputs or {}, sizes or {}, twins or {}, np.random.default_rng(seed))
+    problem = _Verification(args, inputs or {}, sizes or {}, twins or {}, np.random.default_rng(seed))
     outcomes, obstacles = [], []
     for size_kind, data in problem.rounds:
         try:
@@ -76,7 +81,7 @@ class _Outcome:
     bounded: int = 0
 
 
-class _Problem:
+class _Verification:
     def __init__(
         self,
         args: Sequence[Any],
@@ -87,7 +92,7 @@ class _Problem:
     ) -> None:
         self._rng = rng
         self._params = [_parameter(arg) for arg in args]
-        self._graph = Graph([arg for arg in args if isinstance(arg, Tensor)], twins)
+        self._graph = Definitions([arg for arg in args if isinstance(arg, Tensor)], twins)
         buffers = [param for param in self._params if isinstance(param, Buffer)]
         self._outputs = [buffer for buffer in buffers if self._graph.computes(buffer)]
         placeholders = [buffer for buffer in buffers if not self._graph.computes(buffer)]
@@ -104,17 +109,19 @@ class _Problem:
         self._free_scalars = [var for var in variables if var not in self._scalars]
 
     @property
-    def rounds(self) -> list[tuple[Sizes, Data]]:
+    def rounds(self) -> list[tuple[SizeValues, Data]]:
         if any(var.dtype.is_integer for var in self._free_scalars):
             return _ROUNDS
         return _ROUNDS[: 2 if self._free_inputs or self._free_scalars else 1]
 
-    def check(self, module: Module, device: Device, size_kind: Sizes, data: Data) -> _Outcome:
+    def check(self, module: Module, device: Device, size_kind: SizeValues, data: Data) -> _Outcome:
         """Runs the first proposal that both the definition and the call accept."""
         obstacle: Exception | None = None
         for scalars in _inputs.propose_scalars(self._free_scalars, size_kind, data, self._rng):
             try:
-                return self._trial(Sized(self._graph, scalars | self._scalars), data).run(module, device, self._params)
+                return self._trial(SizedDefinitions(self._graph, scalars | self._scalars), data).run(
+                    module, device, self._params
+                )
             except (UnmetDefinitionError, ArgumentError) as error:
                 obstacle = obstacle or error
         if isinstance(obstacle, ArgumentError):
@@ -123,7 +130,7 @@ class _Problem:
             f"verify found no sizes and inputs that suit the definition. {obstacle} Pass sizes= or inputs= that do."
         )
 
-    def _trial(self, sized: Sized, data: Data) -> _Trial:
+    def _trial(self, sized: SizedDefinitions, data: Data) -> _Round:
         shapes, rng = sized.shapes, self._rng
         for buffer, array in self._arrays.items():
             if array.shape != (shape := with_lanes(shapes[buffer], buffer.dtype)):
@@ -137,9 +144,9 @@ class _Problem:
         arrays = {b: _inputs.random_array(shapes[b], b.dtype, data, rng) for b in self._free_inputs if b not in limits}
         arrays |= self._arrays
 
-        def attempt(ranges: Mapping[Buffer, range]) -> _Trial:
+        def attempt(ranges: Mapping[Buffer, range]) -> _Round:
             indices = {b: _inputs.random_indices(shapes[b], b.dtype, values, rng) for b, values in ranges.items()}
-            return _Trial(sized, arrays | indices, positions, is_whole)
+            return _Round(sized, arrays | indices, positions, is_whole)
 
         for ranges in _inputs.propose_ranges(limits):
             try:
@@ -152,11 +159,11 @@ class _Problem:
         raise obstacle
 
 
-class _Trial:
+class _Round:
     """One call's inputs, and what its outputs must hold."""
 
     def __init__(
-        self, sized: Sized, arrays: dict[Buffer, Array], positions: dict[Buffer, Array], is_whole: bool
+        self, sized: SizedDefinitions, arrays: dict[Buffer, Array], positions: dict[Buffer, Array], is_whole: bool
     ) -> None:
         self._sized, self._arrays, self._is_whole = sized, arrays, is_whole
         self._reference = Reference(sized, arrays)
@@ -254,7 +261,7 @@ def _poison(dtype: DType) -> Array:
     return np.ones(1, bool) if dtype.is_bool else np.full(dtype.scalar.itemsize, 0x7B, np.uint8).view(dtype.numpy())
 
 
-def _sample(sized: Sized, buffer: Buffer, rng: np.random.Generator, work: int = _WORK_BUDGET) -> Array:
+def _sample(sized: SizedDefinitions, buffer: Buffer, rng: np.random.Generator, work: int = _WORK_BUDGET) -> Array:
     """The corners, points on and next to the edges, and points anywhere."""
     shape = sized.shapes[buffer]
     count = min(max(work // max(sized.element_work.get(buffer, 0), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)

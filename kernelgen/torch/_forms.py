@@ -10,9 +10,9 @@ import torch
 
 from kernelgen._core.dtype import INT32, INT64
 from kernelgen._jit.signature import (
-    Array,
+    ArraySpec,
     Fixed,
-    Group,
+    GroupSpec,
     Held,
     Scalar,
     Size,
@@ -40,7 +40,7 @@ def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], float
             else int(n)
             for d, n in enumerate(value.shape)
         )
-        return Array(name, element_type(value.dtype, value), shape, None, True)
+        return ArraySpec(name, element_type(value.dtype, value), shape, None, True)
     if isinstance(value, float | torch.SymFloat):
         floats.append(float(value))
         return float
@@ -69,13 +69,13 @@ def passed_as(value: Any, like: Any, must_last: bool) -> Any:
 
 def with_scalars(form: Any, names: Iterator[str]) -> Any:
     """As a trace takes it."""
-    if isinstance(form, Group):
+    if isinstance(form, GroupSpec):
         return form._replace(items=tuple(with_scalars(item, names) for item in form.items))
     return Scalar(next(names), None) if form is float else form
 
 
 def restore_argument(form: Any, tensors: Iterator[Any], floats: Iterator[Any], roots: Sequence[Any]) -> Any:
-    if isinstance(form, Group):
+    if isinstance(form, GroupSpec):
         return regroup(form, [restore_argument(item, tensors, floats, roots) for item in form.items])
     if isinstance(form, Held):
         return roots[form.position]

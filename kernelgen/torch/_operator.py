@@ -12,13 +12,13 @@ import torch
 from kernelgen._core.locks import reentrant_lock
 from kernelgen._jit.function import Jitted
 from kernelgen._jit.reading import Reading
-from kernelgen._jit.signature import Array, leaves
+from kernelgen._jit.signature import ArraySpec, leaves
 from kernelgen._jit.tracing import assemble
 from kernelgen._language.tensor.stored import fingerprint
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError
 from kernelgen.torch._forms import flatten_argument, flatten_result, passed_as, restore_argument, with_scalars
-from kernelgen.torch._passes import Backward, Mask, Pass, Saving, distinct
+from kernelgen.torch._passes import Backward, Mask, Saving, TracedPass, distinct
 from kernelgen.torch._sizes import output_shapes
 
 _SCHEMA = "(Tensor[] tensors, float[] floats, str variant) -> Tensor[]"
@@ -28,7 +28,7 @@ _lock = reentrant_lock()
 
 
 def register(jitted: Jitted, name: str | None) -> Callable[..., Any]:
-    operator = _Operator(jitted, _claim(name, jitted.__name__))
+    operator = _TorchOperator(jitted, _claim(name, jitted.__name__))
 
     groupings = operator.groupings
 
@@ -70,10 +70,10 @@ def _claim(given: str | None, own: str) -> str:
         return given
 
 
-class _Variant:
+class _PassChoice:
     """A pass, and if it is to be differentiated, with respect to what."""
 
-    def __init__(self, forward: Pass, wanted: Mask, may_save: Saving) -> None:
+    def __init__(self, forward: TracedPass, wanted: Mask, may_save: Saving) -> None:
         self.forward, self.wanted = forward, wanted
         is_needed = any(wanted) and any(output._buffer.dtype.is_float for output in forward.traced.outputs)
         self.backward = Backward(forward, wanted, may_save) if is_needed else None
@@ -86,14 +86,14 @@ class _Groupings:
     """How each kind of call groups its results. Dynamo would not see a list or a dict grow while it traces."""
 
 
-class _Operator:
+class _TorchOperator:
     def __init__(self, jitted: Jitted, name: str) -> None:
         self._jitted = jitted
         self.groupings = _Groupings()
         # The variant and the number of each kind of call.
         self._calls: dict[Any, tuple[str, int]] = {}
         self._readings: dict[Any, Reading] = {}
-        self._variants: dict[str, _Variant] = {}
+        self._variants: dict[str, _PassChoice] = {}
         self._op = torch.library.custom_op(name, self._run, mutates_args=(), schema=_SCHEMA)
         self._op.register_fake(self._fake)
         self._op.register_autograd(self._backward, setup_context=self._remember)
@@ -174,14 +174,16 @@ class _Operator:
             grouping = flatten_result(result, outputs)
             return outputs
 
-        inputs = [each for each in leaves((*form, *captured)) if isinstance(each, Array)]
+        inputs = [each for each in leaves((*form, *captured)) if isinstance(each, ArraySpec)]
         floats = sum(each is float for each in leaves((*form, *captured)))
-        forward = Pass(lambda t, f: distinct(t, called(t, f, True)), inputs, floats, jitted, where, jitted.__name__)
+        forward = TracedPass(
+            lambda t, f: distinct(t, called(t, f, True)), inputs, floats, jitted, where, jitted.__name__
+        )
         # The function itself has its own schedule, if it has been given one or tuned.
         forward.run = lambda values: called(values[: len(inputs)], values[len(inputs) :], False)
         is_scheduled = jitted._scheduler or jitted._log or jitted._memory.tuned
         with _lock:
-            variant = _Variant(forward, wanted, "outputs" if is_scheduled else "stages")
+            variant = _PassChoice(forward, wanted, "outputs" if is_scheduled else "stages")
             variant.check = check
             # PyTorch keeps compiled graphs on disk by this name, with the shapes of the results.
             traced = variant.running.traced
@@ -191,7 +193,7 @@ class _Operator:
             self._variants[name] = variant
             return name, number
 
-    def _variant(self, name: str) -> _Variant:
+    def _variant(self, name: str) -> _PassChoice:
         """A name is that of a call, then for each order of derivative, a slash and the inputs that need a gradient."""
         with _lock:
             if name not in self._variants:
@@ -202,7 +204,7 @@ class _Operator:
                 # What has been saved has no history, so a pass that is to be differentiated again does without.
                 backward = Backward(earlier.forward, earlier.wanted, "nothing") if any(wanted) else earlier.backward
                 assert backward is not None
-                self._variants[name] = _Variant(backward.gradients, wanted, "nothing")
+                self._variants[name] = _PassChoice(backward.gradients, wanted, "nothing")
             return self._variants[name]
 
     def _run(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:

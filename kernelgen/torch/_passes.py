@@ -10,7 +10,7 @@ from typing import Any, Literal
 from kernelgen import ops, te
 from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._jit.function import Jitted
-from kernelgen._jit.signature import Array, Scalar, Size
+from kernelgen._jit.signature import ArraySpec, Scalar, Size
 from kernelgen._jit.tracing import Traced
 from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.scan import ScanOp
@@ -32,11 +32,11 @@ class _Flat:
         return self._body(given[: self._tensors], given[self._tensors :])
 
 
-class Pass:
+class TracedPass:
     """`inputs` say which sizes are symbolic. `run` takes arrays and floats, and gives a list of arrays."""
 
     def __init__(
-        self, body: Body, inputs: Sequence[Array], floats: int, like: Jitted, device: Device, name: str
+        self, body: Body, inputs: Sequence[ArraySpec], floats: int, like: Jitted, device: Device, name: str
     ) -> None:
         self.body, self.inputs, self.floats, self.name = body, inputs, floats, name
         self._like, self._device = like, device
@@ -54,18 +54,18 @@ class Pass:
         with self._like._target_on(self._device):
             return Traced(lambda _: [self._flat], self.name, arguments, self._names)
 
-    def derived(self, body: Body, more_inputs: Sequence[Tensor], name: str) -> Pass:
+    def derived(self, body: Body, more_inputs: Sequence[Tensor], name: str) -> TracedPass:
         """A pass that takes these inputs, and then arrays like some tensors."""
         more = [_like(tensor, f"{name}.{k}") for k, tensor in enumerate(more_inputs, len(self.inputs))]
-        return Pass(body, [*self.inputs, *more], self.floats, self._like, self._device, name)
+        return TracedPass(body, [*self.inputs, *more], self.floats, self._like, self._device, name)
 
 
-def _like(tensor: Tensor, name: str) -> Array:
+def _like(tensor: Tensor, name: str) -> ArraySpec:
     shape = tuple(
         Size(f"{name}.{d}", value_type(extent)) if (fixed := int_value(extent)) is None else fixed
         for d, extent in enumerate(tensor._buffer.shape)
     )
-    return Array(name, tensor._buffer.dtype, shape, None, True)
+    return ArraySpec(name, tensor._buffer.dtype, shape, None, True)
 
 
 class Backward:
@@ -75,7 +75,7 @@ class Backward:
     imperative stage is `saved` instead, by its position among the `_savable`.
     """
 
-    def __init__(self, forward: Pass, wanted: Mask, may_save: Saving) -> None:
+    def __init__(self, forward: TracedPass, wanted: Mask, may_save: Saving) -> None:
         self._forward, self._wanted = forward, wanted
         traced = forward.traced
         self.outputs = len(traced.outputs)

@@ -10,7 +10,7 @@ import torch
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Const, Expr, Op
 from kernelgen._core.ir.walk import postorder, variables
-from kernelgen._jit.signature import Array, Size
+from kernelgen._jit.signature import ArraySpec, Size
 from kernelgen._jit.tracing import Traced
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
@@ -26,7 +26,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def output_shapes(traced: Traced, inputs: Sequence[Array], tensors: Sequence[Any]) -> list[list[Any]]:
+def output_shapes(traced: Traced, inputs: Sequence[ArraySpec], tensors: Sequence[Any]) -> list[list[Any]]:
     sizes: dict[Expr, Any] = {}
     for array, tensor in zip(inputs, tensors, strict=True):
         for size, value in zip(array.shape, tensor.shape, strict=True):

@@ -25,7 +25,7 @@ from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.timing import seconds_per_call
 from kernelgen.errors import CompileError, ScheduleError
 from kernelgen.tune._oracle import Case, Oracle, WrongError
-from kernelgen.tune._recipe import Json, Recipe
+from kernelgen.tune._recipe import Json, Unpacked
 
 # A call that takes longer than the first of these is a sample by itself. Shorter ones are repeated for the second.
 _LONG_CALL_SECONDS, _SAMPLE_SECONDS = 0.03, 0.004
@@ -128,7 +128,7 @@ class Bench:
 
     def study(self, standard: str, recipe: Json, target: Json, device_id: int, examples: Sequence[bytes]) -> None:
         """Evaluates a definition, and runs nothing."""
-        self._rigs.put(standard, Rig(Oracle(Recipe(recipe), examples), device(Target(target), device_id)))
+        self._rigs.put(standard, Rig(Oracle(Unpacked(recipe), examples), device(Target(target), device_id)))
 
     def witness(self, standard: str, recipes: Sequence[Json], target: Json) -> None:
         """Takes the first of some schedules that builds, and passes what check there is without one."""
@@ -169,7 +169,7 @@ class Bench:
 
     def _module(self, packed: Json, target: Json) -> Built:
         def build() -> Built:
-            recipe, resolved = Recipe(packed), Target(target)
+            recipe, resolved = Unpacked(packed), Target(target)
             cached = CachedBuild(recipe.schedule(resolved), recipe.args, resolved, recipe.name)
             if not (constants := {recipe.args[position]._buffer for position in recipe.constants}):
                 return cached.module(), None

@@ -15,7 +15,7 @@ from kernelgen._auto.logs.task import describe_device, stated_target
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError, DeviceError
-from kernelgen.tune._machine import Machine, perform
+from kernelgen.tune._machine import Workshop, perform
 from kernelgen.tune._recipe import Json
 from kernelgen.tune._statistics import Rounds
 
@@ -31,7 +31,7 @@ class Lab:
             raise ArgumentError(f"executor= takes a concurrent.futures.Executor, not {executor!r}.{hint}")
         if os.name != "posix":
             raise DeviceError("Tuning needs Linux or macOS. Its logs can be used anywhere.")
-        self._executor, self._machine, self._closed = executor, Machine(), threading.Event()
+        self._executor, self._machine, self._closed = executor, Workshop(), threading.Event()
         self.workers = workers or _workers_of(executor)
         self._common: Json = {"timeout": timeout}
         self.device = ""

@@ -45,7 +45,7 @@ def _lock_file() -> IO[bytes]:
     raise DeviceError(f"Tuning needs a lock file, and can write none in {cache_folder()} or the temporary folder.")
 
 
-class Machine:
+class Workshop:
     """Performs jobs, which are data, in workers that stay warm from one to the next."""
 
     def __init__(self) -> None:
@@ -144,9 +144,9 @@ def _pick(job: Json, *names: str) -> Json:
 
 
 # By process, since a forked child must not talk to its parent's workers.
-_machines: dict[int, Machine] = {}
+_machines: dict[int, Workshop] = {}
 
 
 def perform(job: Json) -> Json:
     """What an executor is given to call, wherever it runs."""
-    return _machines.setdefault(os.getpid(), Machine()).perform(job)
+    return _machines.setdefault(os.getpid(), Workshop()).perform(job)

@@ -23,9 +23,9 @@ from kernelgen.testing import _inputs
 from kernelgen.testing._bounds import Array, Bounds, carrier
 from kernelgen.testing._expressions import UnmetDefinitionError
 from kernelgen.testing._inputs import Data, with_lanes
-from kernelgen.testing._reference import Graph, Reference, Sized
+from kernelgen.testing._reference import Definitions, Reference, SizedDefinitions
 from kernelgen.testing._verify import _poison, _sample
-from kernelgen.tune._recipe import Recipe, is_computed
+from kernelgen.tune._recipe import Unpacked, is_computed
 
 # Operations of the reference for each set of inputs: once, and then at most for each candidate.
 _WORK, _WORK_PER_CANDIDATE = 2**22, 2**20
@@ -50,7 +50,7 @@ class Case:
 
 
 class Oracle:
-    def __init__(self, recipe: Recipe, examples: Sequence[bytes] | None) -> None:
+    def __init__(self, recipe: Unpacked, examples: Sequence[bytes] | None) -> None:
         self.recipe, self._rng = recipe, np.random.default_rng(0)
         tensors = [arg for arg in recipe.args if isinstance(arg, Tensor)]
         self.outputs = [tensor._buffer for tensor in tensors if is_computed(tensor)]
@@ -60,9 +60,9 @@ class Oracle:
             buffer: np.frombuffer(stored, buffer.dtype.numpy()).reshape(self.host_shape(buffer))
             for buffer, stored in zip(self._inputs, examples or (), strict=False)
         }
-        self._sized: Sized | None = None
+        self._sized: SizedDefinitions | None = None
         try:
-            self._sized = Sized(Graph(tensors, {}), recipe.values)
+            self._sized = SizedDefinitions(Definitions(tensors, {}), recipe.values)
             self.cases = list(self._evaluated_cases(self._sized, given))
         except UnmetDefinitionError:
             raise
@@ -116,7 +116,7 @@ class Oracle:
             index = ", ".join(map(str, np.unravel_index(positions[row], self.shapes[buffer] or (1,))))
             raise WrongError(f"{buffer.name}[{index}] cannot be {actual[positions[row], lane]!s}.")
 
-    def _evaluated_cases(self, sized: Sized, given: dict[Buffer, Array]) -> Iterator[Case]:
+    def _evaluated_cases(self, sized: SizedDefinitions, given: dict[Buffer, Array]) -> Iterator[Case]:
         """The examples, which may be all zeros; then floats of both signs, and whole ones whose sums are exact."""
         is_whole = sum(sized.work.values()) <= _WORK
         positions = {

@@ -32,7 +32,7 @@ def pack(
     }
 
 
-class Recipe:
+class Unpacked:
     def __init__(self, packed: Json) -> None:
         self._packed, self.name = packed, str(packed["name"])
         self._outputs, listed = definition_from_json(packed["definition"])

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelgen.tune._extra import need
 from kernelgen.tune._moves import Move, Moves, are_numbers
-from kernelgen.tune._tree import Knob, Knobs, Node, Pick, Value, Walk, following
+from kernelgen.tune._tree import Descent, Fork, Knob, Knobs, Pick, Value, following
 
 METHODS = ("guided", "random", "grid")
 # Optuna is shown this many trials at most, and asked once there are this few.
@@ -24,7 +24,7 @@ class Sampler:
     """The guided search takes turns: a point from Optuna's model of all the trials, and a neighbour of the best."""
 
     def __init__(self, method: str, seed: int, is_default_good: bool) -> None:
-        self.root = Node()
+        self.root = Fork()
         self._method, self._rng, self._is_default_good = method, random.Random(seed), is_default_good
         self._knobs: dict[str, Knob] = {}
         # Every option that a knob has had, and the defaults that held in each trial.
@@ -38,7 +38,7 @@ class Sampler:
         if method == "guided":
             need("optuna")
 
-    def learn(self, walk: Walk) -> None:
+    def learn(self, walk: Descent) -> None:
         walk.finish()
         if self._last_move:
             self._moved[frozenset(walk.taken.items())], self._last_move = self._last_move, None

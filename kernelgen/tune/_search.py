@@ -17,7 +17,7 @@ from kernelgen.tune._result import DROPPED, KernelResult, Trial
 from kernelgen.tune._samplers import Sampler
 from kernelgen.tune._spaces import Candidate, Space
 from kernelgen.tune._statistics import Rounds
-from kernelgen.tune._tree import Knobs, Node, Walk, following
+from kernelgen.tune._tree import Descent, Fork, Knobs, following
 
 _TRIAL, _HEAT, _FINAL = Rounds(3, 12, 0.3), Rounds(5, 25, 0.6), Rounds(7, 60, 1.2)
 _FINALISTS = 4
@@ -74,7 +74,7 @@ class Search:
         trials = [record for record in records if record.kind == "trial"]
         if not trials:
             return 0
-        default = self._make(Walk(Node(), following({})))
+        default = self._make(Descent(Fork(), following({})))
         default_id = default.id if isinstance(default, Candidate) else ""
         has_failed = not default_id or any(r.schedule == default_id and r.outcome != "ok" for r in trials)
         # With rules, a default that failed is tried again, since nothing can be done without it.
@@ -97,7 +97,7 @@ class Search:
             self._has_begun = True
             # The sampler moves on from the best, so it must know their knobs.
             for knobs in [{}, *(dict(record.knobs) for record in self._ranked()[:_FINALISTS])]:
-                self._make(walk := Walk(self._sampler.root, following(knobs)))
+                self._make(walk := Descent(self._sampler.root, following(knobs)))
                 self._sampler.learn(walk)
         ended = max((record.date for record in records if record.kind == "choice"), default="")
         return sum(record.date > ended and record.outcome not in DROPPED for record in kept)
@@ -111,7 +111,7 @@ class Search:
             if pick is None or is_hopeless or self._dropped > _MOST_DROPPED_IN_A_ROW:
                 self.is_over = True
                 return None
-            made = self._make(walk := Walk(self._sampler.root, pick))
+            made = self._make(walk := Descent(self._sampler.root, pick))
             self._sampler.learn(walk)
             if frozenset(walk.taken.items()) in self._tried:
                 return None
@@ -201,7 +201,7 @@ class Search:
         self._report(self._record(failed.knobs, answer["outcome"], schedule=failed.id), answer["detail"])
         return None
 
-    def _make(self, walk: Walk) -> Candidate | Exception:
+    def _make(self, walk: Descent) -> Candidate | Exception:
         try:
             return self.space.make(walk)
         except Exception as error:

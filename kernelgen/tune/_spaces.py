@@ -25,7 +25,7 @@ from kernelgen._language.tensor.tensor import producers_first
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.tune._recipe import Json, is_computed, pack
 from kernelgen.tune._template import Template
-from kernelgen.tune._tree import Knobs, Node, Walk, following
+from kernelgen.tune._tree import Descent, Fork, Knobs, following
 
 # For a float that no example gives.
 _ANY_FLOAT = 0.75
@@ -70,7 +70,7 @@ class Space(ABC):
         return [hashlib.sha256(example).hexdigest() for example in self.examples]
 
     @abstractmethod
-    def make(self, walk: Walk) -> Candidate: ...
+    def make(self, walk: Descent) -> Candidate: ...
 
     @abstractmethod
     def witnesses(self, candidate: Candidate) -> list[Json]:
@@ -93,7 +93,7 @@ class RuleSpace(Space):
         self.name, self.definition, self.count, self.cost = task.name, task.definition, task.count, task.cost
         self.shapes = describe_shapes(task.args, self._values)
 
-    def make(self, walk: Walk) -> Candidate:
+    def make(self, walk: Descent) -> Candidate:
         return self._candidate(self._task.schedule(walk), walk.taken)
 
     def witnesses(self, candidate: Candidate) -> list[Json]:
@@ -121,7 +121,7 @@ class TemplateSpace(Space):
         self.name, self._target = template.name, target
         self.definition, self.shapes = template._identify(args, kwargs, target)
 
-    def make(self, walk: Walk) -> Candidate:
+    def make(self, walk: Descent) -> Candidate:
         schedule, args = self._run(walk)
         values = _completed({}, self.name, outputs_of(schedule), args)
         return Candidate(self.name, schedule, args, values, (), walk.taken)
@@ -135,7 +135,7 @@ class TemplateSpace(Space):
 
     def remake(self, record: Record) -> Candidate | None:
         with contextlib.suppress(KernelgenError):
-            candidate = self.make(Walk(Node(), following(dict(record.knobs))))
+            candidate = self.make(Descent(Fork(), following(dict(record.knobs))))
             if candidate.id == record.schedule:
                 return candidate
         return None

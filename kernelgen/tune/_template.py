@@ -19,7 +19,7 @@ from kernelgen._language.tensor.stored import fingerprint
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, KernelgenError, ScheduleError
-from kernelgen.tune._tree import Node, Value, Walk, following
+from kernelgen.tune._tree import Descent, Fork, Value, following
 
 Option = TypeVar("Option")
 Scheduled = tuple[Schedule, list[Any]]
@@ -28,7 +28,7 @@ Scheduled = tuple[Schedule, list[Any]]
 class Config:
     """What a template asks for the values of its knobs."""
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Descent) -> None:
         self._walk = walk
 
     def choose(self, name: str, default: Option, options: Iterable[Option]) -> Option:
@@ -56,14 +56,14 @@ class Template:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Scheduled:
         """With every knob at its default."""
-        return self._run(args, kwargs, None, Walk(Node(), following({})))
+        return self._run(args, kwargs, None, Descent(Fork(), following({})))
 
     def tuned(
         self, /, *args: Any, log: PathLike, target: TargetLike | Device | None = None, **kwargs: Any
     ) -> Scheduled:
         """With the best knobs that a log has for these arguments, this target and its device."""
         resolved, found = self._logged(args, kwargs, Log(log), target)
-        return found or self._run(args, kwargs, resolved, Walk(Node(), following({})))
+        return found or self._run(args, kwargs, resolved, Descent(Fork(), following({})))
 
     def __repr__(self) -> str:
         return f"<template {self.name}>"
@@ -78,7 +78,7 @@ class Template:
             log.warn(f"It has no record of {self.name} with this definition, so the default knobs are used.")
         where = target if isinstance(target, Device) else device(resolved)
         for record in best_records(applicable(log, self.name, definition, resolved, where)):
-            walk = Walk(Node(), following(dict(record.knobs)))
+            walk = Descent(Fork(), following(dict(record.knobs)))
             try:
                 scheduled = self._run(args, kwargs, resolved, walk)
                 if walk.taken == record.knobs:
@@ -93,12 +93,12 @@ class Template:
         """The definition and the shapes that its records are filed under."""
         given = [self.name, [_label(arg, 0) for arg in args], sorted((k, _label(v, 0)) for k, v in kwargs.items())]
         try:
-            schedule, tensors = self._run(args, kwargs, target, Walk(Node(), following({})))
+            schedule, tensors = self._run(args, kwargs, target, Descent(Fork(), following({})))
         except ScheduleError:
             return short_digest(given), ""
         return short_digest([given, fingerprint(outputs_of(schedule), tensors)]), describe_shapes(tensors, {})
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target | None, walk: Walk) -> Scheduled:
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target | None, walk: Descent) -> Scheduled:
         def run() -> Any:
             if target is not None:
                 target.__enter__()  # only in this copy of the context

@@ -21,10 +21,10 @@ class Knob(NamedTuple):
 Pick = Callable[[Knob, Sequence[Value]], Value]
 
 
-class Node:
+class Fork:
     def __init__(self) -> None:
         self.knob: Knob | None = None
-        self.children: dict[Value, Node] = {}
+        self.children: dict[Value, Fork] = {}
         self.is_exhausted = False
 
     @property
@@ -33,16 +33,16 @@ class Node:
         return [each for each in options if each not in self.children or not self.children[each].is_exhausted]
 
     def leads_somewhere_new(self, pick: Pick) -> bool:
-        node: Node | None = self
+        node: Fork | None = self
         while node and node.knob and not node.is_exhausted:
             node = node.children.get(pick(node.knob, node.open_options))
         return not (node and node.is_exhausted)
 
 
-class Walk(Decisions):
+class Descent(Decisions):
     """One way down the tree, which rules or a template take by asking for their knobs."""
 
-    def __init__(self, root: Node, pick: Pick) -> None:
+    def __init__(self, root: Fork, pick: Pick) -> None:
         super().__init__()
         self._path, self._pick = [root], pick
         self.knobs: list[Knob] = []
@@ -56,7 +56,7 @@ class Walk(Decisions):
         node.knob = knob = Knob(name, listed[listed.index(default)], listed)
         self.knobs.append(knob)
         self.taken[name] = value = self._pick(knob, node.open_options or listed)
-        self._path.append(node.children.setdefault(value, Node()))
+        self._path.append(node.children.setdefault(value, Fork()))
         return value
 
     def finish(self) -> None:

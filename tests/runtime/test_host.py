@@ -19,7 +19,7 @@ from kernelgen._runtime.calls.module import Module
 from kernelgen.backends.cpu import features
 from kernelgen.backends.cpu.compiler import compile_for_host
 from kernelgen.backends.cpu.flags import processor_flags
-from kernelgen.backends.cpu.library import Library
+from kernelgen.backends.cpu.library import SharedLibrary
 from kernelgen.target import Target
 from tests.runtime import handmade
 from tests.runtime.programs import add_and_reverse, run_python
@@ -165,7 +165,7 @@ def test_a_library_is_unloaded_when_it_is_dropped():
         return set(Path("/proc/self/maps").read_text().splitlines())
 
     contents = compile_for_host('__attribute__((visibility("default"))) void f(void) {}', Target("c"))
-    library = Library(contents)
+    library = SharedLibrary(contents)
     address = ctypes.cast(library.function("f"), ctypes.c_void_p).value
     [line] = [m for m in mappings() if int(m.split("-")[0], 16) <= address < int(m.split()[0].split("-")[1], 16)]
     del library

@@ -6,11 +6,11 @@ import pytest
 import kernelgen as kg
 from kernelgen import te, tir
 from kernelgen.tune._oracle import Oracle, WrongError
-from kernelgen.tune._recipe import Recipe, pack
+from kernelgen.tune._recipe import Unpacked, pack
 
 
 def oracle_of(args, *examples):
-    recipe = Recipe(pack("f", te.create_schedule(args[-1].op), args, {}))
+    recipe = Unpacked(pack("f", te.create_schedule(args[-1].op), args, {}))
     return Oracle(recipe, [example.tobytes() for example in examples])
 
 

@@ -13,7 +13,7 @@ import kernelgen as kg
 from kernelgen import graph, te
 from kernelgen.tune._samplers import Sampler
 from kernelgen.tune._statistics import Rounds
-from kernelgen.tune._tree import Walk, following
+from kernelgen.tune._tree import Descent, following
 from tests.tune.helpers import Scripted, factors_of, lines_of, tiled, tune
 
 
@@ -37,7 +37,7 @@ def test_the_guided_search_is_ahead_of_random_sampling(is_default_good):
     def best_found(method, seed):
         sampler, best = Sampler(method, seed, is_default_good), 0
         for trial in range(24):
-            walk = Walk(sampler.root, sampler.propose() if trial else following({}))
+            walk = Descent(sampler.root, sampler.propose() if trial else following({}))
             speedup = math.exp(-sum(abs(walk.choose(name, 3, range(8)) - ideal[name]) for name in ideal) / 5)
             sampler.learn(walk)
             sampler.tell(walk.taken, speedup)

@@ -27,7 +27,7 @@ _MAX_PLACES, _MAX_COST, _MAX_INDEX_COST = 32, 1000, 12
 _MAX_NODES, _MAX_INDEX_NODES, _MAX_CONDITIONS = 1500, 60, 3
 
 
-class _Place(NamedTuple):
+class _Evaluation(NamedTuple):
     """A stored stage evaluates an element there, under some conditions."""
 
     reader: Definition
@@ -40,7 +40,7 @@ def stages_to_inline(
 ) -> list[Plan]:
     """`whole` are the stages that must be stored. `most_arrays` is how many one kernel can be passed."""
     costs, simplify, facts = _costs(plans, whole), Simplifier(), Facts()
-    places: dict[Buffer, dict[_Place, None]] = {}
+    places: dict[Buffer, dict[_Evaluation, None]] = {}
     nodes: dict[Definition, int] = {}
     arrays: dict[Definition, set[Buffer]] = {}
     inlined, used_as_indices = [], set[Buffer]()
@@ -63,7 +63,7 @@ def stages_to_inline(
         if may_inline and fits and (is_gathered or _pays(definition, found, costs[plan.outputs[0]], sizes)):
             inlined.append(plan)
         else:
-            found = [_Place(definition, tuple(axis.var for axis in definition.axes), 0)]
+            found = [_Evaluation(definition, tuple(axis.var for axis in definition.axes), 0)]
         certain = set(always_evaluated(roots, lambda node: node.is_pure))
         for place in found:
             nodes[place.reader] = nodes.get(place.reader, 0) + size
@@ -72,7 +72,7 @@ def stages_to_inline(
             for load in loads(*roots):
                 indices = tuple(simplify(substitute(index, values), facts) for index in load.args)
                 conditions = place.conditions + (load not in certain)
-                places.setdefault(load.buffer, {})[_Place(place.reader, indices, conditions)] = None
+                places.setdefault(load.buffer, {})[_Evaluation(place.reader, indices, conditions)] = None
     return inlined[::-1]
 
 
@@ -92,7 +92,7 @@ def _costs(plans: Sequence[Plan], whole: Collection[Plan]) -> dict[Buffer, int]:
     return costs
 
 
-def _pays(definition: Definition, places: Sequence[_Place], cost: int, sizes: Sizes) -> bool:
+def _pays(definition: Definition, places: Sequence[_Evaluation], cost: int, sizes: Sizes) -> bool:
     if any(sum(1 for _ in postorder(place.indices)) > _MAX_INDEX_NODES for place in places):
         return False
     if any(value.has_branch for value in definition.values) and any(p.conditions >= _MAX_CONDITIONS for p in places):
@@ -107,7 +107,7 @@ def _extents(definition: Definition, sizes: Sizes) -> dict[Var, int]:
     return {axis.var: sizes(extent) for axis, (_, extent) in definition.ranges.items()}
 
 
-def _evaluations(place: _Place, elements: int, sizes: Sizes) -> int:
+def _evaluations(place: _Evaluation, elements: int, sizes: Sizes) -> int:
     extents, used = _extents(place.reader, sizes), variables(*place.indices)
     points = math.prod(extents.values())
     # Under a condition, as in a concatenation, each element may be read just once.
@@ -115,7 +115,7 @@ def _evaluations(place: _Place, elements: int, sizes: Sizes) -> int:
     return min(points, elements) if is_once else points
 
 
-def _is_one_to_one(place: _Place) -> bool:
+def _is_one_to_one(place: _Evaluation) -> bool:
     """Whether no index slides a window or repeats elements."""
     reduced = {axis.var for axis in place.reader.reduction_axes}
     for index in place.indices:
@@ -127,7 +127,7 @@ def _is_one_to_one(place: _Place) -> bool:
     )
 
 
-def _is_packed_anyway(place: _Place, sizes: Sizes) -> bool:
+def _is_packed_anyway(place: _Evaluation, sizes: Sizes) -> bool:
     """An operand of a contraction is copied once, and its arithmetic goes with the copy."""
     return _is_operand(place, sizes) and _is_one_to_one(place)
 
@@ -139,7 +139,7 @@ def _only_pads(definition: Definition) -> bool:
     )
 
 
-def _is_operand(place: _Place, sizes: Sizes) -> bool:
+def _is_operand(place: _Evaluation, sizes: Sizes) -> bool:
     extents, used = _extents(place.reader, sizes), set(variables(*place.indices))
     reduced = {axis.var for axis in place.reader.reduction_axes if extents[axis.var] > 1}
     data = {axis.var for axis in place.reader.axes if extents[axis.var] > 1}

@@ -13,7 +13,7 @@ from kernelgen._compiler.emit.alignment import Alignment
 from kernelgen._compiler.emit.dialect import Dialect
 from kernelgen._compiler.emit.names import Names
 from kernelgen._core.dtype import DType
-from kernelgen._core.ir.expr import Address, Call, Const, Expr, Extern, Load, Op, Var, int_value, is_op
+from kernelgen._core.ir.expr import Address, Const, Expr, Extern, HelperCall, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.walk import postorder
 
@@ -86,7 +86,7 @@ class ExpressionPrinter:
                 return self._constant(node)
             case Var():
                 return self._names[node], _ATOM
-            case Call():
+            case HelperCall():
                 return dialect.call(self._names[node.function], args), _ATOM
             case Instruction():
                 self.uses.instructions[node.name] = None

@@ -14,7 +14,19 @@ from kernelgen._compiler.emit.names import Names
 from kernelgen._compiler.emit.outlines import borrowed_arrays, free_in
 from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import Variant
-from kernelgen._core.ir.expr import Address, Buffer, Call, Expr, Extern, Function, Load, Op, Var, int_value, is_op
+from kernelgen._core.ir.expr import (
+    Address,
+    Buffer,
+    Expr,
+    Extern,
+    HelperCall,
+    HelperFunction,
+    Load,
+    Op,
+    Var,
+    int_value,
+    is_op,
+)
 from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, Program
 from kernelgen._core.ir.signature import parameter_bytes, shader_bindings
@@ -88,11 +100,11 @@ class _Printer:
     def helpers(self, callers: list[Expr]) -> None:
         """Defines the functions that the expressions call, each after those that it calls."""
         for node in postorder(callers):
-            if isinstance(node, Call) and node.function not in self._names:
+            if isinstance(node, HelperCall) and node.function not in self._names:
                 self.helpers([*expressions(node.function.body), node.function.result])
                 self._helper(node.function)
 
-    def _helper(self, function: Function) -> None:
+    def _helper(self, function: HelperFunction) -> None:
         name = self._names.declare(function, function.name)
         with self._names.scope():
             params = [self._scalar_parameter(param) for param in function.params]

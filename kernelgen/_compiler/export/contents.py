@@ -25,7 +25,7 @@ from kernelgen._runtime.devices.limits import outline
 from kernelgen.backends import backend_for
 from kernelgen.backends.cpu.device import HostCode
 from kernelgen.backends.cpu.features import Processor
-from kernelgen.backends.cpu.library import Library
+from kernelgen.backends.cpu.library import SharedLibrary
 from kernelgen.errors import ArgumentError, CompileError, FormatError
 
 
@@ -140,7 +140,7 @@ def load(given: container.PathLike) -> Module:
     library = None
     if contents.is_linked and any(each.entry_prefix for each in variants):
         try:
-            library = Library(body)
+            library = SharedLibrary(body)
         except CompileError as error:
             raise FormatError(f"{path} does not load on this system. {error}") from None
 

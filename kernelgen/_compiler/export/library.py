@@ -18,7 +18,7 @@ from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.module import Module
 from kernelgen.backends import backend_for
 from kernelgen.backends._tools import work_folder
-from kernelgen.backends.cpu.compiler import COMMON_FLAGS, Compiler, find_compiler
+from kernelgen.backends.cpu.compiler import COMMON_FLAGS, CCompiler, find_compiler
 from kernelgen.backends.cpu.device import with_entry_points
 from kernelgen.backends.cpu.features import Processor
 from kernelgen.backends.cpu.flags import convention_flags
@@ -118,7 +118,7 @@ def _with_device_code(contents: Contents, prefix: str) -> Contents:
     return replace(contents, functions=tuple(functions))
 
 
-def _link(compiler: Compiler, folder: Path, words: Sequence[str], is_linked: bool) -> bytes:
+def _link(compiler: CCompiler, folder: Path, words: Sequence[str], is_linked: bool) -> bytes:
     # A library that has no parallel loop then does not need OpenMP's runtime.
     trim = ["-Wl,--as-needed"] * ("linux" in compiler.triple)
     before = ["-shared", *trim] if is_linked else ["-r", "-nostdlib"]
@@ -127,7 +127,7 @@ def _link(compiler: Compiler, folder: Path, words: Sequence[str], is_linked: boo
     return (folder / "linked").read_bytes()
 
 
-def _compiler_for(target: Target, cc: PathLike | None) -> Compiler:
+def _compiler_for(target: Target, cc: PathLike | None) -> CCompiler:
     """A device's launcher is for the processor that `-mtriple` or the host target names, else the compiler's."""
     triple = target.attrs.get("mtriple") or (target.host and target.host.attrs.get("mtriple"))
     machine = processors.machine_of({"mtriple": triple})
@@ -144,7 +144,7 @@ def _compiler_for(target: Target, cc: PathLike | None) -> Compiler:
     )
 
 
-def _needs(compiler: Compiler, target: Target, flags: Sequence[str]) -> Processor:
+def _needs(compiler: CCompiler, target: Target, flags: Sequence[str]) -> Processor:
     needs = compiler.processor(flags)
     if target.mattr or not processors.is_native(target.attrs):
         return needs

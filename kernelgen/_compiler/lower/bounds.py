@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelgen._compiler.lower.layout import Layout
+from kernelgen._compiler.lower.layout import StorageLayout
 from kernelgen._compiler.lower.placement import Site
 from kernelgen._core.arith import region
 from kernelgen._core.arith.facts import Facts
@@ -36,7 +36,7 @@ _TAG_NAMES = dict(zip(GRID_TAGS + BLOCK_TAGS, ("bx", "by", "bz", "tx", "ty", "tz
 
 
 @dataclass(frozen=True)
-class Loop:
+class NestLoop:
     var: Var
     extent: Expr
     kind: LoopKind
@@ -91,7 +91,7 @@ class StageBounds:
 
         # The thread indices and virtual threads that the stage depends on, with their extents.
         self.threads: dict[Var, Expr] = {}
-        self.virtual: dict[Var, Loop] = {}
+        self.virtual: dict[Var, NestLoop] = {}
         self._inherit()
         # The loop whose next iteration a double-buffered stage is computed for.
         self.filled_ahead_in = self._double_buffered_loop()
@@ -102,11 +102,11 @@ class StageBounds:
         if self.filled_ahead_in:
             copies.insert(0, (make.op("floormod", self.filled_ahead_in.var, 2), make.index(2)))
         alignments = site.plan.alignments if self.parent else {}
-        self.layout = Layout(shape, self.windows, copies, {d: request.what for d, request in alignments.items()})
+        self.layout = StorageLayout(shape, self.windows, copies, {d: request.what for d, request in alignments.items()})
         for request in site.plan.alignments.values() if not self.parent else ():
             request.origin.warn(f"{site.name} is not padded, because only an attached stage has storage of its own.")
         self.reduced_threads: list[Var] = []
-        self.loops: list[Loop] = []
+        self.loops: list[NestLoop] = []
         # What holds before each of `loops` and inside the last, for any thread.
         self.scopes: list[Facts] = [outside]
         self._leaves: ByAxis = {}
@@ -193,7 +193,7 @@ class StageBounds:
         is_double = scope == "shared" and self.filled_ahead_in is not None
         return Buffer(output.name, output.dtype, shape, scope, may_spill, is_dynamic, is_double)
 
-    def _double_buffered_loop(self) -> Loop | None:
+    def _double_buffered_loop(self) -> NestLoop | None:
         site, origin = self.site, self.site.plan.double_buffered_by
         if origin is None:
             return None
@@ -255,9 +255,9 @@ class StageBounds:
             origin = mark.origin if mark else definition.origin
             if matrix := next((p for p in plan.pragmas if p.axis is axis and p.what[0] == "tensor_core"), None):
                 kind, origin = "matrix", matrix.origin
-            self._add_loop(Loop(var, extent, kind, origin, axis.is_reduction))
+            self._add_loop(NestLoop(var, extent, kind, origin, axis.is_reduction))
 
-    def _add_loop(self, loop: Loop) -> None:
+    def _add_loop(self, loop: NestLoop) -> None:
         self.loops.append(loop)
         self.scopes.append(self.scopes[-1].within(loop.var, make.ZERO, loop.extent))
 
@@ -274,7 +274,9 @@ class StageBounds:
             return make.ZERO
         var = Var(axis.name, INDEX)
         if mark and mark.is_virtual and not axis.is_reduction and not self._is_ragged:
-            self.virtual[var] = Loop(var, extent, "serial" if int_value(extent) is None else "unrolled", mark.origin)
+            self.virtual[var] = NestLoop(
+                var, extent, "serial" if int_value(extent) is None else "unrolled", mark.origin
+            )
         return var
 
     def _check_binding(self, axis: Axis, mark: Mark) -> None:

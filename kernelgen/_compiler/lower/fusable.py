@@ -24,7 +24,7 @@ IS_SHARED = "is_shared"
 _MOST_CHOICES = 4
 
 
-class _Scope:
+class _StageExpressions:
     """The expressions of one stage. A node's readers are nodes, the position of a value, or None for anything else."""
 
     def __init__(self, values: Sequence[Expr], others: Sequence[Expr], definition: Definition | None = None) -> None:
@@ -38,37 +38,37 @@ class _Scope:
             self.readers[root].append(position)
 
 
-class _Place(NamedTuple):
-    scope: _Scope
+class _Position(NamedTuple):
+    scope: _StageExpressions
     node: Expr
 
 
 class _Chooser:
-    def __init__(self, scopes: Sequence[_Scope], stored: Collection[Buffer]) -> None:
+    def __init__(self, scopes: Sequence[_StageExpressions], stored: Collection[Buffer]) -> None:
         """Producers come first."""
         self._stored = stored
-        self._loads: dict[Buffer, list[_Place]] = collections.defaultdict(list)
+        self._loads: dict[Buffer, list[_Position]] = collections.defaultdict(list)
         # Expressions that differ at most in their indices have one number. It is 0 for those that read no data.
-        self._forms: dict[_Place, int] = {}
+        self._forms: dict[_Position, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._of_buffers: dict[Buffer, int] = {}
-        self._products: list[_Place] = []
+        self._products: list[_Position] = []
         for scope in scopes:
             self._survey(scope)
 
-    def _survey(self, scope: _Scope) -> None:
+    def _survey(self, scope: _StageExpressions) -> None:
         for node in scope.nodes:
-            place = _Place(scope, node)
+            place = _Position(scope, node)
             self._forms[place] = self._form(place)
             if isinstance(node, Load):
                 self._loads[node.buffer].append(place)
             elif is_op(node, "mul") and node.dtype.is_float and node.dtype.bits >= 32 and self._forms[place]:
                 self._products.append(place)
         if (definition := scope.definition) and not definition.reduction:
-            forms = [self._forms[_Place(scope, value)] for value in definition.values]
+            forms = [self._forms[_Position(scope, value)] for value in definition.values]
             self._of_buffers.update(zip(definition.outputs, forms, strict=True))
 
-    def _form(self, place: _Place) -> int:
+    def _form(self, place: _Position) -> int:
         scope, node = place
         key: Hashable = node
         if isinstance(node, Load):
@@ -76,7 +76,7 @@ class _Chooser:
                 return self._of_buffers[node.buffer]
             key = node.buffer
         elif isinstance(node, Op):
-            forms = [self._forms[_Place(scope, arg)] for arg in node.args]
+            forms = [self._forms[_Position(scope, arg)] for arg in node.args]
             if not any(forms):
                 return 0
             key = node.name, *(sorted(forms) if is_op(node, "add", "mul") else forms)
@@ -89,10 +89,10 @@ class _Chooser:
             return 0
         return self._numbers.setdefault(key, len(self._numbers) + 1)
 
-    def choose(self, shared: Collection[_Scope]) -> set[_Place]:
+    def choose(self, shared: Collection[_StageExpressions]) -> set[_Position]:
         sums = {place: None if place.scope in shared else self._sum_of(place) for place in self._products}
         forms = {self._forms[place] for place in self._products}
-        chosen, rounded = set[_Place](), set[Hashable]()
+        chosen, rounded = set[_Position](), set[Hashable]()
         for place, found in sums.items():
             is_difference = found and is_op(found.node, "sub")
             if found is None or (
@@ -105,17 +105,17 @@ class _Chooser:
                 chosen.add(place)
         return chosen
 
-    def _likeness(self, product: _Place) -> Hashable:
+    def _likeness(self, product: _Position) -> Hashable:
         return self._forms[product], frozenset(arg for arg in product.node.args if isinstance(arg, Const))
 
-    def _sum_of(self, place: _Place) -> _Place | None:
+    def _sum_of(self, place: _Position) -> _Position | None:
         """The addition that alone reads a value, through any copies of it. A reduction's may also read a choice."""
         (scope, node), choices = place, 0
         while len(readers := scope.readers.get(node, [])) == 1:
             [reader], definition = readers, scope.definition
             if isinstance(reader, Expr):
                 if is_op(reader, "add", "sub"):
-                    return found if self._is_step(found := _Place(scope, reader)) or not choices else None
+                    return found if self._is_step(found := _Position(scope, reader)) or not choices else None
                 if not is_op(reader, "select") or choices == _MOST_CHOICES:
                     return None
                 node, choices = reader, choices + 1
@@ -130,30 +130,30 @@ class _Chooser:
         return None
 
     @staticmethod
-    def _is_step(addition: _Place) -> bool:
+    def _is_step(addition: _Position) -> bool:
         reduction = addition.scope.definition.reduction if addition.scope.definition else None
         return reduction is not None and any(arg in reduction.combiner.left for arg in addition.node.args)
 
 
-def _marker(scope: _Scope, chosen: Collection[_Place]) -> Callable[[Expr], Expr]:
+def _marker(scope: _StageExpressions, chosen: Collection[_Position]) -> Callable[[Expr], Expr]:
     memo: dict[Expr, Expr] = {}
 
     def mark(node: Expr, args: list[Expr]) -> Expr:
-        return Op(FUSABLE, node.dtype, *args) if _Place(scope, node) in chosen else rebuild(node, args)
+        return Op(FUSABLE, node.dtype, *args) if _Position(scope, node) in chosen else rebuild(node, args)
 
     return lambda root: convert(root, mark, memo)
 
 
 def marked_definitions(plans: Sequence[Plan], whole: Collection[Plan]) -> Mapping[Plan, Definition]:
     """Those of the stages that are needed, with the chosen products renamed. The `whole` ones are seen from outside."""
-    scopes: dict[Plan, _Scope] = {}
+    scopes: dict[Plan, _StageExpressions] = {}
     read = {output for plan in whole for output in plan.outputs}
     for plan in reversed(plans):
         if (definition := plan.definition) and not read.isdisjoint(plan.outputs):
             read.update(definition.inputs)
             others = [*definition.inner_expressions[len(definition.values) :], *definition.outer_expressions]
             others += definition.reduction.combiner.results if definition.reduction else ()
-            scopes[plan] = _Scope(definition.values, others, definition)
+            scopes[plan] = _StageExpressions(definition.values, others, definition)
     chooser = _Chooser(list(scopes.values())[::-1], {output for plan in whole for output in plan.outputs})
     chosen = chooser.choose({scope for plan, scope in scopes.items() if plan.op.attrs.get(IS_SHARED)})
     changed, marked = {place.scope for place in chosen}, {}
@@ -171,7 +171,7 @@ def marked_definitions(plans: Sequence[Plan], whole: Collection[Plan]) -> Mappin
 
 def marked_body(body: Body) -> Body:
     """The same for imperative code."""
-    scope = _Scope((), expressions(body))
+    scope = _StageExpressions((), expressions(body))
     chosen = _Chooser([scope], ()).choose(())
     return map_expressions(body, _marker(scope, chosen)) if chosen else body
 

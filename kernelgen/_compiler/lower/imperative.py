@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from kernelgen._compiler.lower.fusable import marked_body
-from kernelgen._compiler.lower.steps import Loop, Work
+from kernelgen._compiler.lower.steps import HostLoop, Work
 from kernelgen._core.arith.exact import exact_comparisons
 from kernelgen._core.arith.facts import Facts, negate
 from kernelgen._core.arith.poly import is_invariant
@@ -50,7 +50,7 @@ def lower_extern(op: ExternOp, facts: Facts) -> list[Work]:
     body = map_statements(marked_body(op._code._body), _unwrap_scope)
     ranges = {stmt.var: (stmt.start, stmt.stop) for stmt in statements(body) if isinstance(stmt, For)}
     body = map_expressions(body, exact_comparisons(op._views.values(), ranges))
-    cutter = _Cutter(op, facts)
+    cutter = _KernelCutter(op, facts)
     return cutter.finish(cutter.cut(body, make.TRUE))
 
 
@@ -72,7 +72,7 @@ def _needs_host(stmt: Stmt) -> bool:
 
 def _kernels(work: Sequence[Work]) -> Iterator[Kernel]:
     for item in work:
-        yield from _kernels(item.body) if isinstance(item, Loop) else [item] if isinstance(item, Kernel) else []
+        yield from _kernels(item.body) if isinstance(item, HostLoop) else [item] if isinstance(item, Kernel) else []
 
 
 def check_is_self_contained(body: Body, origin: Origin, outside: Sequence[Var] | None = None) -> None:
@@ -103,7 +103,7 @@ def _check_declared(body: Body, outside: Collection[Var | Buffer | None], origin
             declared.add(stmt.buffer if isinstance(stmt, Allocate) else bound_variable(stmt))
 
 
-class _Cutter:
+class _KernelCutter:
     def __init__(self, op: ExternOp, facts: Facts) -> None:
         self._op, self._facts, self._simplify = op, facts, Simplifier()
         # What is declared on the host, outside any kernel.
@@ -159,7 +159,7 @@ class _Cutter:
         if isinstance(stmt, For) and is_decided and not _is_launch(stmt):
             step = Var(stmt.var.name, INDEX, is_from_host=True)
             inside = make.all_of([condition, make.op("ge", step, stmt.start), make.op("lt", step, stmt.stop)])
-            return [Loop(step, stmt.start, stmt.stop, self.cut(substitute_in(stmt.body, {stmt.var: step}), inside))]
+            return [HostLoop(step, stmt.start, stmt.stop, self.cut(substitute_in(stmt.body, {stmt.var: step}), inside))]
         if not _is_launch(stmt):
             rule = "A loop or condition around a kernel or call_packed runs on the host, so it cannot read tensors."
             raise DefinitionError(
@@ -198,12 +198,12 @@ class _Cutter:
         moved = {}
         for buffer in (allocation.buffer for allocation in self._declared):
             users = [kernel for kernel in kernels if buffer in used_buffers(kernel.body)]
-            is_kept = len(users) > 1 or any(isinstance(item, Loop) for item in work)
+            is_kept = len(users) > 1 or any(isinstance(item, HostLoop) for item in work)
             if is_kept and any(not kernel.axes and buffer in written_buffers(kernel.body) for kernel in users):
                 moved[buffer] = Buffer(buffer.name, buffer.dtype, buffer.shape)
 
         def complete(item: Work) -> Work:
-            if isinstance(item, Loop):
+            if isinstance(item, HostLoop):
                 return replace(item, body=list(map(complete, item.body)))
             if not isinstance(item, Kernel):
                 return item

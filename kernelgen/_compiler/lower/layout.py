@@ -10,7 +10,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr
 
 
-class Layout:
+class StorageLayout:
     """One dimension for each of `copies`, given as an index and its extent, then one for each window.
 
     `alignments` has a factor and an offset for the stride of some of the tensor's dimensions.

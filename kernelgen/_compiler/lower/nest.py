@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from kernelgen._compiler.lower.bounds import KernelBounds, Loop, StageBounds
+from kernelgen._compiler.lower.bounds import KernelBounds, NestLoop, StageBounds
 from kernelgen._compiler.lower.predicates import check_store_predicate
 from kernelgen._core.arith.facts import Facts, slack
 from kernelgen._core.arith.poly import is_invariant
@@ -68,7 +68,9 @@ def _at_first_iteration(guard: Expr, loops: Collection[Var]) -> Expr:
     return make.TRUE if mentions(weaker, loops) else weaker
 
 
-def wrap(loops: Sequence[Loop], body: Body, attached: Mapping[int, Body] | None = None, first_slot: int = 0) -> Body:
+def wrap(
+    loops: Sequence[NestLoop], body: Body, attached: Mapping[int, Body] | None = None, first_slot: int = 0
+) -> Body:
     """The loops around a body, each opening with the stages that are attached to it."""
     for slot, loop in reversed(list(enumerate(loops, first_slot + 1))):
         inside = (*(attached or {}).get(slot, ()), *body)
@@ -123,7 +125,7 @@ class Nest:
         body = self._reduce(reduction, outer) if reduction else self._write(self._definition.values)
         return self._wrap(self._loops[:outer], body, 0, self._in_storage)
 
-    def _wrap(self, loops: Sequence[Loop], body: Body, first_slot: int, guards: Sequence[Expr]) -> Body:
+    def _wrap(self, loops: Sequence[NestLoop], body: Body, first_slot: int, guards: Sequence[Expr]) -> Body:
         """Where no threads must keep in step, an iteration wholly past a tail is skipped, attached stages too."""
         has_threads = any(axis.var in self._kernel.threads for axis in self._kernel.axes)
         is_ahead = any(stage.filled_ahead_in for stage in self._kernel.stages.values())
@@ -154,7 +156,7 @@ class Nest:
 
         return expr if expr.is_pure else convert(expr, relocate)
 
-    def _with_safe_extent(self, position: int) -> Loop:
+    def _with_safe_extent(self, position: int) -> NestLoop:
         """The loop, with an extent that can be evaluated where the loop stands."""
         loop = self._loops[position]
         if is_invariant(loop.extent):
@@ -252,7 +254,7 @@ class Nest:
             *wrap(tile, finish),
         )
 
-    def _accumulates_in_place(self, tile: Sequence[Loop]) -> bool:
+    def _accumulates_in_place(self, tile: Sequence[NestLoop]) -> bool:
         scope = self._bounds.site.scope
         is_rounded = any(
             b.dtype != value.dtype for b, value in zip(self._buffers, self._definition.values, strict=True)

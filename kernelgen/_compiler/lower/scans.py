@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.kernel import lower_kernel
 from kernelgen._compiler.lower.placement import Site
-from kernelgen._compiler.lower.steps import Loop, Work
+from kernelgen._compiler.lower.steps import HostLoop, Work
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.region import Window
 from kernelgen._core.arith.simplify import guarded
@@ -92,7 +92,7 @@ class ScanLowering:
         kernels = [self._moved(lower_kernel(root, facts.assume(running)), moved, windows) for root in self._timings]
         if any(kernel.axes or any(map(is_parallel, statements(kernel.body))) for kernel in kernels):
             each_step = [replace(kernel, condition=make.op("and", running, kernel.condition)) for kernel in kernels]
-            return [*starts, Loop(self._step, time.start, time.stop, each_step)]
+            return [*starts, HostLoop(self._step, time.start, time.stop, each_step)]
         # One thread runs every step anyway, so one launch will do.
         step = Var(time.name, INDEX)
         body = substitute_in(

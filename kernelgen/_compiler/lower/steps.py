@@ -11,7 +11,7 @@ from kernelgen._core.ir.program import HostCall, Kernel, Launch, Repeat, Step
 
 
 @dataclass(frozen=True)
-class Loop:
+class HostLoop:
     """A `Repeat` that still holds its kernels."""
 
     var: Var
@@ -20,14 +20,14 @@ class Loop:
     body: Sequence[Work]
 
 
-Work = Kernel | HostCall | Loop
+Work = Kernel | HostCall | HostLoop
 
 
 def number_kernels(work: Sequence[Work], name: str) -> tuple[tuple[Kernel, ...], tuple[Step, ...]]:
     kernels: list[Kernel] = []
 
     def step(item: Work) -> Step:
-        if isinstance(item, Loop):
+        if isinstance(item, HostLoop):
             return Repeat(item.var, item.start, item.stop, steps(item.body))
         if isinstance(item, HostCall):
             return item
@@ -35,7 +35,7 @@ def number_kernels(work: Sequence[Work], name: str) -> tuple[tuple[Kernel, ...],
         return Launch(len(kernels) - 1)
 
     def steps(items: Sequence[Work]) -> tuple[Step, ...]:
-        return tuple(step(item) for item in items if isinstance(item, Loop) or item.condition is not make.FALSE)
+        return tuple(step(item) for item in items if isinstance(item, HostLoop) or item.condition is not make.FALSE)
 
     numbered = steps(work)
     names = [f"{name}_kernel_{k}" if len(kernels) > 1 else f"{name}_kernel" for k in range(len(kernels))]

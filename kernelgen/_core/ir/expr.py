@@ -213,7 +213,7 @@ class Extern(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class HelperFunction:
     """A small function that is printed once, ahead of the kernels that call it."""
 
     name: str
@@ -223,15 +223,15 @@ class Function:
     body: Body = ()
 
 
-class Call(Expr):
+class HelperCall(Expr):
     __slots__ = ("function",)
-    function: Function
+    function: HelperFunction
 
-    def __new__(cls, function: Function, args: Sequence[Expr]) -> Call:
+    def __new__(cls, function: HelperFunction, args: Sequence[Expr]) -> HelperCall:
         return cls._intern(id(function), function.result.dtype, args, True, function=function)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
-        return Call(self.function, args)
+        return HelperCall(self.function, args)
 
 
 def is_op(node: Expr, *names: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelgen._core.dtype import FLOAT32, FLOAT64, INT32
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Address, Buffer, Call, Const, Expr, Fault, Load, Op, Var
+from kernelgen._core.ir.expr import Address, Buffer, Const, Expr, Fault, HelperCall, Load, Op, Var
 from kernelgen._core.ir.operations import FUSABLE
 from kernelgen._core.ir.program import Kernel, Launch, Program, Repeat, Step
 from kernelgen._core.ir.stmt import (
@@ -118,7 +118,7 @@ class _ExprPrinter:
                 return "out_of_range()", _ATOM
             case Address():
                 return f"&{self._name(node.buffer)}[{listed or '()'}]", _ATOM
-            case Call():
+            case HelperCall():
                 return f"{node.function.name}({listed})", _ATOM
         if not isinstance(node, Op):
             return f"{getattr(node, 'name', '')}({listed})", _ATOM

@@ -137,6 +137,8 @@ IR = Codec(
     {cls: form_of(cls) for cls in _NODES}
     | {
         expr.Op: form_of(expr.Op)._replace(make=lambda name, dtype, args: expr.Op(name, dtype, *args)),
+        expr.HelperCall: form_of(expr.HelperCall)._replace(name="Call"),
+        expr.HelperFunction: form_of(expr.HelperFunction)._replace(name="Function"),
         # What is stored does not give away the folders of the machine that made it.
         Origin: Form("Origin", lambda at: at._replace(file=os.path.basename(at.file))._asdict(), Origin),
     }

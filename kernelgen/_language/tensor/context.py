@@ -12,7 +12,7 @@ from kernelgen._core.origin import is_called_by_user
 from kernelgen.errors import ArgumentError
 
 
-class Trace(Protocol):
+class JitRun(Protocol):
     """The run of a jitted function. It knows the sizes of one call, and notes what it was asked about them."""
 
     def size(self, extent: Expr) -> Any:
@@ -30,15 +30,15 @@ class SizeError(ArgumentError):
         self.to_fix = to_fix
 
 
-class Context(NamedTuple):
+class Semantics(NamedTuple):
     # In the body of a stage, a tensor of no dimensions is a scalar, and a negative index is out of range.
     is_in_element: bool = False
     # Whole tensors mix their types as elements do, and not as in NumPy: an integer with a float gives that float.
     is_classic: bool = False
-    trace: Trace | None = None
+    trace: JitRun | None = None
 
 
-_context = contextvars.ContextVar("kernelgen_context", default=Context())  # noqa: B039
+_context = contextvars.ContextVar("kernelgen_context", default=Semantics())  # noqa: B039
 current = _context.get
 
 

@@ -12,7 +12,7 @@ from kernelgen._language.tensor.functions import const, if_then_else
 from kernelgen.errors import DefinitionError
 
 
-class _Form(type):
+class _NodeClass(type):
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, PrimExpr) and cls._matches(value._as_node())
 
@@ -24,32 +24,32 @@ class _Form(type):
         return name == "Var" if is_axis or isinstance(node, expr.Var) else is_op(node, name.lower())
 
 
-class _Node(PrimExpr, metaclass=_Form):
+class _ClassicNode(PrimExpr, metaclass=_NodeClass):
     __slots__ = ()
 
 
-class Var(_Node):
+class Var(_ClassicNode):
     """A variable, as `te.var` gives it."""
 
     def __init__(self, name: str, dtype: object = "int32") -> None:
         super().__init__(node_of(var(name, dtype)))
 
 
-class IntImm(_Node):
+class IntImm(_ClassicNode):
     """A constant of an integer type."""
 
     def __init__(self, dtype: object, value: object) -> None:
         super().__init__(node_of(const(value, dtype)))
 
 
-class FloatImm(_Node):
+class FloatImm(_ClassicNode):
     """A constant of a float type."""
 
     def __init__(self, dtype: object, value: object) -> None:
         super().__init__(node_of(const(value, dtype)))
 
 
-class Cast(_Node):
+class Cast(_ClassicNode):
     """`value` converted to another type."""
 
     def __init__(self, dtype: object, value: object) -> None:
@@ -57,21 +57,21 @@ class Cast(_Node):
         super().__init__(node_of(PrimExpr(given).astype(dtype) if isinstance(given, Expr) else const(given, dtype)))
 
 
-class Select(_Node):
+class Select(_ClassicNode):
     """The same as `if_then_else`."""
 
     def __init__(self, condition: object, true_value: object, false_value: object) -> None:
         super().__init__(node_of(if_then_else(condition, true_value, false_value)))
 
 
-class Not(_Node):
+class Not(_ClassicNode):
     """The opposite of a condition."""
 
     def __init__(self, a: object) -> None:
         super().__init__(make.op("not", arithmetic.condition(operand(a))))
 
 
-class Broadcast(_Node):
+class Broadcast(_ClassicNode):
     """A vector with `value` in every lane."""
 
     def __init__(self, value: object, lanes: object) -> None:
@@ -79,7 +79,7 @@ class Broadcast(_Node):
         super().__init__(make.broadcast(scalar, _lane_count(lanes, scalar)))
 
 
-class Ramp(_Node):
+class Ramp(_ClassicNode):
     """The vector `base, base + stride, ...`."""
 
     def __init__(self, base: object, stride: object, lanes: object) -> None:

@@ -34,7 +34,7 @@ from kernelgen.errors import DefinitionError
 
 
 @dataclass(frozen=True)
-class Timing:
+class RowsNeeded:
     """In step `t`, a stage is needed from `t + first` to `t + last` along one of its dimensions."""
 
     dimension: int
@@ -74,7 +74,7 @@ class ScanOp(Operation):
     def input_tensors(self) -> list[Tensor]:
         return [*self.init, *self.update]
 
-    def _cell(self, definitions: Sequence[Definition]) -> dict[Definition, Timing]:
+    def _cell(self, definitions: Sequence[Definition]) -> dict[Definition, RowsNeeded]:
         """Of some definitions, given producers first, those that each step computes."""
         changing, updates = {t._buffer for t in self.state_placeholder}, {t._buffer for t in self.update}
         dependent = []
@@ -83,7 +83,7 @@ class ScanOp(Operation):
                 changing.update(definition.outputs)
                 dependent.append(definition)
         # For each buffer, the timings that would serve all of its readers so far, by dimension.
-        needs: dict[Buffer, dict[int, Timing]] = {buffer: {0: Timing(0, 0, 0)} for buffer in updates}
+        needs: dict[Buffer, dict[int, RowsNeeded]] = {buffer: {0: RowsNeeded(0, 0, 0)} for buffer in updates}
         cell = {}
         for definition in reversed(dependent):
             wanted = [needs[output] for output in definition.outputs if output in needs]
@@ -94,7 +94,9 @@ class ScanOp(Operation):
                 )
                 raise DefinitionError(definition.origin.explain(rule + "at a fixed distance from the current step."))
             timings = [each[shared[0]] for each in wanted]
-            cell[definition] = timing = Timing(shared[0], min(t.first for t in timings), max(t.last for t in timings))
+            cell[definition] = timing = RowsNeeded(
+                shared[0], min(t.first for t in timings), max(t.last for t in timings)
+            )
             for load in loads(*definition.inner_expressions, *definition.outer_expressions):
                 if load.buffer in changing:
                     needs[load.buffer] = _needed(
@@ -102,13 +104,13 @@ class ScanOp(Operation):
                     )
         return cell
 
-    def _is_running(self, definition: Definition, timing: Timing) -> Expr:
+    def _is_running(self, definition: Definition, timing: RowsNeeded) -> Expr:
         """Whether some step needs the element of a cell's stage that its axes are at."""
         time = definition.axes[timing.dimension].var
         first, stop = make.op("add", self._time.start, timing.first), make.op("add", self._time.stop, timing.last)
         return make.op("and", make.op("ge", time, first), make.op("lt", time, stop))
 
-    def _check_reads_the_past(self, definition: Definition, timing: Timing) -> None:
+    def _check_reads_the_past(self, definition: Definition, timing: RowsNeeded) -> None:
         states = {tensor._buffer for tensor in self.state_placeholder}
         ranges = definition.bounds
         facts = definition.size_facts().assume(self._is_running(definition, timing))
@@ -134,13 +136,13 @@ class ScanOp(Operation):
             ScopedRewriter(check)(expr, inside if expr in exact.values else facts)
 
 
-def _needed(load: Load, time: Var, reader: Timing, before: dict[int, Timing] | None) -> dict[int, Timing]:
+def _needed(load: Load, time: Var, reader: RowsNeeded, before: dict[int, RowsNeeded] | None) -> dict[int, RowsNeeded]:
     timings = {}
     for dimension, index in enumerate(load.args):
         if (offset := (Poly.of(index) - time).constant) is not None and (before is None or dimension in before):
             first, last = reader.first + offset, reader.last + offset
-            earlier = before[dimension] if before else Timing(dimension, first, last)
-            timings[dimension] = Timing(dimension, min(first, earlier.first), max(last, earlier.last))
+            earlier = before[dimension] if before else RowsNeeded(dimension, first, last)
+            timings[dimension] = RowsNeeded(dimension, min(first, earlier.first), max(last, earlier.last))
     return timings
 
 

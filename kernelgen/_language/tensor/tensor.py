@@ -70,7 +70,7 @@ class Tensor(Whole):
         """The size of each dimension: as Python ints in a jitted function, and elsewhere as expressions."""
         extents, trace = self._buffer.shape, context.current().trace
         if trace is None or is_in_element():
-            return _Shape(map(value_of, extents))
+            return _ClassicShape(map(value_of, extents))
         return tuple(trace.size(extent) if (fixed := int_value(extent)) is None else fixed for extent in extents)
 
     @property
@@ -208,7 +208,7 @@ def _lane_of(index: Any, lane: int) -> object:
     return PrimExpr(make.lane(index, lane)) if isinstance(index, Expr) else index
 
 
-class _Shape(tuple[PrimExpr, ...]):
+class _ClassicShape(tuple[PrimExpr, ...]):
     """A tuple that also equals, and can be joined to, a list: classic programs use both."""
 
     def __eq__(self, other: object) -> bool:

@@ -19,7 +19,7 @@ from kernelgen._runtime.calls.plan import Plan
 from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, CapturedQueue, Code, Extents, Memory
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.faults import FaultMemory
-from kernelgen._runtime.devices.limits import check_launch, check_own_limits
+from kernelgen._runtime.devices.limits import check_device_limits, check_own_limits
 from kernelgen._runtime.devices.ndarray import allocate
 
 # In a list, because a back end's code may be None.
@@ -49,7 +49,7 @@ class Executor:
 
     def plan(self, values: Mapping[Var, Number]) -> Plan:
         def load(kernel: Kernel, block: Extents, shared_bytes: int) -> BackendKernel:
-            check_launch(kernel, math.prod(block), shared_bytes, values, self._target, self.device)
+            check_device_limits(kernel, math.prod(block), shared_bytes, values, self._target, self.device)
             loaded = self.kernels()[kernel]
             check_own_limits(kernel, loaded.limits, math.prod(block), shared_bytes, self.device)
             return loaded if kernel.dynamic_shared_bytes is ZERO else loaded.with_shared_memory(shared_bytes)

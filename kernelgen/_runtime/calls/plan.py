@@ -31,7 +31,7 @@ from kernelgen._core.ir.program import (
 )
 from kernelgen._core.ir.walk import variables
 from kernelgen._runtime.calls.registry import registered_function
-from kernelgen._runtime.calls.scalars import carrier
+from kernelgen._runtime.calls.scalars import scalar_carrier
 from kernelgen._runtime.devices.backend import BackendKernel, Extents
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import Layout, NDArray
@@ -139,7 +139,7 @@ class Plan:
         scalars, slot, write = Values([], []), self._slots[pack], self._device._driver().write
         for value in pack.values:
             self._pass(scalars, value, dtype, counters)
-        return lambda slots: write(slots[slot], np.array(scalars.fill(slots), carrier(dtype)).view(np.uint8))
+        return lambda slots: write(slots[slot], np.array(scalars.fill(slots), scalar_carrier(dtype)).view(np.uint8))
 
     def _pass(
         self, into: Values, source: Buffer | Expr | ScalarPack | FaultFlags, dtype: DType, counters: Counters
@@ -147,9 +147,12 @@ class Plan:
         if not isinstance(source, Expr):
             into.take(self._slots[source])
         elif (variable := _widened_variable(source)) is not None and variable in self._slots:
-            into.take(self._slots[variable], None if carrier(dtype) is carrier(variable.dtype) else carrier(dtype))
+            into.take(
+                self._slots[variable],
+                None if scalar_carrier(dtype) is scalar_carrier(variable.dtype) else scalar_carrier(dtype),
+            )
         else:
-            into.add(carrier(dtype)(dtype.convert(self._value(source, counters))))
+            into.add(scalar_carrier(dtype)(dtype.convert(self._value(source, counters))))
 
     def _host_call(self, call: HostCall, counters: Counters) -> Action:
         program, args = self._program, Values([], [])
@@ -215,7 +218,7 @@ def _widened_variable(value: Expr) -> Var | None:
     is_exact = all(
         not (dtype.is_small_float or dtype.is_bool)
         and dtype.is_float == own.is_float
-        and np.can_cast(carrier(own), carrier(dtype))
+        and np.can_cast(scalar_carrier(own), scalar_carrier(dtype))
         for dtype in types
     )
     return value if isinstance(value, Var) and is_exact else None

@@ -19,7 +19,7 @@ from kernelgen.errors import ArgumentError
 ScalarReader = Callable[[Any], np.generic]
 
 
-def carrier(dtype: DType) -> type[Any]:
+def scalar_carrier(dtype: DType) -> type[Any]:
     """The NumPy type that holds a scalar of `dtype` on its way to a kernel."""
     return (FLOAT32 if dtype == BFLOAT16 else dtype).numpy().type
 
@@ -27,12 +27,12 @@ def carrier(dtype: DType) -> type[Any]:
 def struct_format(kernel: Kernel) -> str:
     """With which `struct` lays out a kernel's arguments, as C does."""
     params = [binding.param for binding in kernel.bindings]
-    return "".join(np.dtype(carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params)
+    return "".join(np.dtype(scalar_carrier(param.dtype)).char if isinstance(param, Var) else "P" for param in params)
 
 
 def scalar_reader(dtype: DType, label: str) -> ScalarReader:
     """A function that converts one argument, or raises an `ArgumentError` that opens with `label`."""
-    make = carrier(dtype)
+    make = scalar_carrier(dtype)
     least, greatest = dtype.limits
     # NumPy rounds floats up to this size directly and without overflow.
     plain_limit = float(np.finfo(make).max) if dtype.is_float and dtype != BFLOAT16 else -1

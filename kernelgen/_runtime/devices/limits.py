@@ -23,7 +23,7 @@ from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import DeviceError
 
 
-def check_launch(
+def check_device_limits(
     kernel: Kernel, threads: int, dynamic_bytes: int, values: Mapping[Var, Number], target: Target, device: Device
 ) -> None:
     assumed, real = target._capabilities, device._target()._capabilities
@@ -93,7 +93,7 @@ def static_bytes(kernel: Kernel, scope: Scope, values: Mapping[Var, Number]) -> 
 
 
 def outline(kernel: Kernel) -> Kernel:
-    """The kernel, with only as much of a body as `check_launch` reads."""
+    """The kernel, with only as much of a body as `check_device_limits` reads."""
     arrays = [Allocate(allocation.buffer, allocation.origin) for allocation in allocations(kernel.body)]
     widest = Evaluate(make.broadcast(make.ZERO, _lanes(kernel)), kernel.origin)
     return replace(kernel, body=(*arrays, *_barriers(kernel)[:1], widest))

@@ -34,7 +34,7 @@ _rename = ctypes.PYFUNCTYPE(ctypes.c_int, py_object, c_char_p)(("PyCapsule_SetNa
 _Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -50,7 +50,7 @@ class _Tensor(ctypes.Structure):
 
 
 class _Managed(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("context", c_void_p), ("deleter", _Deleter))
+    _fields_ = (("tensor", _DLTensor), ("context", c_void_p), ("deleter", _Deleter))
     major, flags = _VERSION[0], 0
 
 
@@ -61,7 +61,7 @@ class _Versioned(ctypes.Structure):
         ("context", c_void_p),
         ("deleter", _Deleter),
         ("flags", c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 

@@ -20,7 +20,7 @@ from kernelgen._runtime.interop.cuda import interface_of, lent_address
 from kernelgen._runtime.interop.dlpack import capsule_of
 from kernelgen._runtime.interop.libraries import (
     BY_PROTOCOL,
-    Library,
+    ArrayLibrary,
     is_under_torch_compile,
     library_of,
     outside_torch_compile,
@@ -37,7 +37,7 @@ def run(function: Function, args: Sequence[Any]) -> None:
         return
     program, kind = function._program, function._target.kind.device_kind
     passed = list(args)
-    written: dict[int, Library] = {}
+    written: dict[int, ArrayLibrary] = {}
     for position in function._arrays:
         if isinstance(given := args[position], NDArray):
             continue

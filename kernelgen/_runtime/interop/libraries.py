@@ -20,7 +20,7 @@ from kernelgen._runtime.interop.views import View, element_type
 from kernelgen.errors import ArgumentError
 
 
-class Library(NamedTuple):
+class ArrayLibrary(NamedTuple):
     view: Callable[[Any], HostArray | View]
     # Gives a result on the host as its own kind of array.
     wrap: Callable[[HostArray], Any] = np.asarray
@@ -142,18 +142,18 @@ def _empty_in_pyopencl(array: Any, layout: Layout) -> Any:
     return hooks.opencl_interop().empty_like(array, layout)
 
 
-NUMPY, BY_PROTOCOL = Library(np.asarray), Library(_view_by_protocol)
-PYTORCH = Library(_view_of_tensor, _as_tensor, _empty_tensor, _count_write)
+NUMPY, BY_PROTOCOL = ArrayLibrary(np.asarray), ArrayLibrary(_view_by_protocol)
+PYTORCH = ArrayLibrary(_view_of_tensor, _as_tensor, _empty_tensor, _count_write)
 _LIBRARIES = {
     ("torch", "Tensor"): PYTORCH,
-    ("pyopencl.array", "Array"): Library(_view_of_pyopencl, empty_like=_empty_in_pyopencl),
-    ("pycuda.gpuarray", "GPUArray"): Library(_view_of_gpuarray, empty_like=_empty_gpuarray),
-    ("cupy", "ndarray"): Library(_view_by_protocol, empty_like=_empty_in_cupy),
+    ("pyopencl.array", "Array"): ArrayLibrary(_view_of_pyopencl, empty_like=_empty_in_pyopencl),
+    ("pycuda.gpuarray", "GPUArray"): ArrayLibrary(_view_of_gpuarray, empty_like=_empty_gpuarray),
+    ("cupy", "ndarray"): ArrayLibrary(_view_by_protocol, empty_like=_empty_in_cupy),
 }
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
 
 
-def library_of(value: object) -> Library | None:
+def library_of(value: object) -> ArrayLibrary | None:
     """None if the value is not an array. Ours count as another library's."""
     cls: type = type(value)
     if library := _library_of_class(cls):
@@ -164,7 +164,7 @@ def library_of(value: object) -> Library | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _library_of_class(cls: type) -> Library | None:
+def _library_of_class(cls: type) -> ArrayLibrary | None:
     if issubclass(cls, np.ndarray):
         return NUMPY
     for (module, name), library in _LIBRARIES.items():

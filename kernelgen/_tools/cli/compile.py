@@ -12,11 +12,11 @@ from kernelgen._core.target.target import Target
 from kernelgen._tools.cli import products
 from kernelgen._tools.cli.files import output_path, suffix_of
 from kernelgen._tools.cli.outcome import Report
-from kernelgen._tools.cli.subjects import Request
+from kernelgen._tools.cli.subjects import CommandLine
 
 
 def execute(options: Namespace) -> Report:
-    request = Request.of(options, runs=False, log=options.log)
+    request = CommandLine.of(options, runs=False, log=options.log)
     output = None if options.output in (None, "-") else output_path(options.output, products.SUFFIXES, request.files)
     if output and (kind := products.KINDS.get(suffix_of(output))):
         request.default_target = Target(kind)

@@ -19,7 +19,7 @@ from kernelgen._runtime.devices.ndarray import HostArray, NDArray
 from kernelgen._runtime.devices.timing import evaluator
 from kernelgen._tools.cli.files import output_path, suffix_of, write_arrays
 from kernelgen._tools.cli.outcome import Report, table
-from kernelgen._tools.cli.subjects import Call, Network, Request
+from kernelgen._tools.cli.subjects import CommandLine, Invocation, Network
 from kernelgen._tools.cli.targets import require_device
 from kernelgen._tools.cli.values import Shape, assign
 from kernelgen.errors import ArgumentError
@@ -32,11 +32,11 @@ Ran = tuple[dict[str, NDArray], Callable[[], Any]]
 
 
 def execute(options: Namespace) -> Report:
-    request = Request.of(options, runs=True, log=options.log)
+    request = CommandLine.of(options, runs=True, log=options.log)
     output = options.output and output_path(options.output, (".npy", ".npz"), request.files)
     subject = request.subject()
     require_device(request.target)
-    if isinstance(subject, Call) and isinstance(subject.function, Jitted):
+    if isinstance(subject, Invocation) and isinstance(subject.function, Jitted):
         results, again = _call(subject, request)
     elif isinstance(subject, Network) or (isinstance(subject, Module) and subject._model):
         names = subject.output_names if isinstance(subject, Network) else ()
@@ -69,7 +69,7 @@ def _check_room(output: Path | None, names: Sequence[str]) -> None:
         raise ArgumentError(f"A .npy file holds one array, and the outputs are {', '.join(names)}. Write a .npz file.")
 
 
-def _call(call: Call, request: Request) -> Ran:
+def _call(call: Invocation, request: CommandLine) -> Ran:
     def placed(value: Any) -> Any:
         return nd.array(value, device(request.target)) if isinstance(value, np.ndarray) else value
 
@@ -90,7 +90,7 @@ def _flattened(result: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _flattened(item, f"{name}.{position}" if name else "")
 
 
-def _run_model(subject: Network | Module, request: Request, names: Sequence[str]) -> Ran:
+def _run_model(subject: Network | Module, request: CommandLine, names: Sequence[str]) -> Ran:
     from kernelgen import graph
     from kernelgen.graph._ir.function import as_function
 

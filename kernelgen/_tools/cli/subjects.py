@@ -35,7 +35,7 @@ _PYTORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".safetensors")
 _ONNX_OPENING = b"\x08"
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A jitted function or a template, with its arguments."""
 
     function: Any
@@ -49,11 +49,11 @@ class Network(NamedTuple):
     output_names: Sequence[str] = ()
 
 
-Subject = Call | Network | Module
+Subject = Invocation | Network | Module
 
 
 @dataclass
-class Request:
+class CommandLine:
     """The parts of a command line that those three share."""
 
     path: Path
@@ -69,7 +69,7 @@ class Request:
     assigned: dict[str, Any] | None = field(default=None, init=False)
 
     @classmethod
-    def of(cls, options: Namespace, runs: bool, log: str | None = None) -> Request:
+    def of(cls, options: Namespace, runs: bool, log: str | None = None) -> CommandLine:
         file, name = options.file, None
         if not os.path.lexists(typed_path(file)) and (found := re.fullmatch(r"(.+?)::? *([^\W\d][\w.]*) *", file)):
             file, name = found.groups()
@@ -112,7 +112,7 @@ class Request:
             from kernelgen import graph
 
             return graph.build(subject.mod, self.target, params=subject.params, sizes=self.typical, log=self.log)
-        if not isinstance(subject, Call):
+        if not isinstance(subject, Invocation):
             return subject
         function, args, kwargs = subject
         if isinstance(function, Jitted):
@@ -154,7 +154,7 @@ class Request:
         if isinstance(value, Module):
             return self._built(value)
         if scripts.is_template(value):
-            return Call(value, *self._arguments())
+            return Invocation(value, *self._arguments())
         if isinstance(value, Jitted):
             return self._jitted(value)
         if callable(value) and not isinstance(value, Tensor):
@@ -189,7 +189,7 @@ class Request:
             self.values = []
             return function(*args, **kwargs)
 
-    def _jitted(self, function: Jitted) -> Call:
+    def _jitted(self, function: Jitted) -> Invocation:
         parameters, (args, kwargs) = function._memory.parameters, self._arguments()
         try:
             parameters.bind(args, kwargs)
@@ -205,7 +205,7 @@ class Request:
         if own := function._target:
             self.default_target = own if isinstance(own, Target) else parse_target(repr(own)) or HOST
         log = self.log or function._log
-        return Call(Jitted(function._function, self.target, dynamic, function._scheduler, log), args, kwargs)
+        return Invocation(Jitted(function._function, self.target, dynamic, function._scheduler, log), args, kwargs)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         def made(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from kernelgen._jit.function import Jitted
 from kernelgen._tools.cli.files import output_path
 from kernelgen._tools.cli.outcome import Report
-from kernelgen._tools.cli.subjects import Call, Network, Request
+from kernelgen._tools.cli.subjects import CommandLine, Invocation, Network
 from kernelgen._tools.cli.targets import require_device
 from kernelgen.errors import ArgumentError
 from kernelgen.tune._extra import need
@@ -20,7 +20,7 @@ _SETTINGS = ("seconds", "trials", "workers", "timeout", "search", "seed")
 
 
 def execute(options: Namespace) -> Report:
-    request = Request.of(options, runs=True)
+    request = CommandLine.of(options, runs=True)
     log = output_path(options.log, inputs=request.files)
     plot = options.plot and output_path(options.plot, (".png", ".svg", ".pdf"), request.files)
     if plot:
@@ -33,7 +33,7 @@ def execute(options: Namespace) -> Report:
     if isinstance(subject, Network):
         args = [subject.mod]
         settings |= {"target": request.target, "params": subject.params, "sizes": request.typical}
-    elif isinstance(subject, Call):
+    elif isinstance(subject, Invocation):
         args = [subject.function, *subject.args]
         settings["kwargs"] = subject.kwargs
         if not isinstance(subject.function, Jitted):

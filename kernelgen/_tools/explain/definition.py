@@ -15,13 +15,13 @@ from kernelgen._language.tensor.tensor import ComputeOp, Operation, producers_fi
 
 
 def format_definition(outputs: Sequence[Operation]) -> str:
-    printer, stages = _Printer(), producers_first(outputs)
+    printer, stages = _DefinitionPrinter(), producers_first(outputs)
     inputs = [line for op in stages if not op.input_tensors for line in printer.stage(op)]
     blocks = [inputs, *(printer.stage(op) for op in stages if op.input_tensors)]
     return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
-class _Printer(ProgramPrinter):
+class _DefinitionPrinter(ProgramPrinter):
     def stage(self, op: Operation) -> Iterator[str]:
         place = str(op._origin)
         yield f"{', '.join(map(self._typed, op._outputs))}  # {place if place.isprintable() else repr(place)}"

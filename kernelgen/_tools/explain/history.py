@@ -27,7 +27,7 @@ Seen = tuple[str, Kernel]
 _LOWERED = "lower"
 
 
-class Pass(NamedTuple):
+class PassRecord(NamedTuple):
     title: str
     # Empty if the pass changed nothing that can be seen.
     text: str
@@ -44,7 +44,7 @@ class History(NamedTuple):
     schedule: str
     lowered: str
     # By the name of each kernel.
-    passes: dict[str, list[Pass]]
+    passes: dict[str, list[PassRecord]]
     # Each kernel after its last pass.
     finished: list[Kernel]
     warnings: list[str]
@@ -112,7 +112,7 @@ def _watched(work: Callable[[], Result]) -> tuple[Result, list[Seen]]:
     return contextvars.copy_context().run(run), seen
 
 
-def _passes(name: str, steps: Sequence[Seen]) -> Iterator[Pass]:
+def _passes(name: str, steps: Sequence[Seen]) -> Iterator[PassRecord]:
     last: Kernel | None = None
     before = ""
     for title, kernel in steps:
@@ -122,7 +122,7 @@ def _passes(name: str, steps: Sequence[Seen]) -> Iterator[Pass]:
             old, new = ([line.strip() for line in each.split("\n")] for each in (before or text, text))
             had, has = set(old), set(new)
             added = frozenset(position for position, line in enumerate(new) if line not in had)
-            yield Pass(title, text, added, sum(line not in has for line in old))
+            yield PassRecord(title, text, added, sum(line not in has for line in old))
         elif title != _LOWERED:
-            yield Pass(title, "")
+            yield PassRecord(title, "")
         last, before = kernel, text

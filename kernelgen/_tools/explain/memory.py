@@ -21,31 +21,31 @@ from kernelgen._tools.explain.examples import known_value
 Values = Mapping[Var, Number]
 
 
-class Array(NamedTuple):
+class ArrayRow(NamedTuple):
     name: str
     role: str
     type: str
     bytes: str
 
 
-class Launch(NamedTuple):
+class LaunchRow(NamedTuple):
     name: str
     line: str
     # What is said of it, by heading.
     facts: dict[str, str]
 
 
-def arguments(program: Program, values: Values) -> list[Array]:
+def arguments(program: Program, values: Values) -> list[ArrayRow]:
     return [
         array(param, "output" if param in program.outputs else "input", values)
         if isinstance(param, Buffer)
-        else Array(param.name, "scalar", str(param.dtype), "")
+        else ArrayRow(param.name, "scalar", str(param.dtype), "")
         for param in program.params
     ]
 
 
-def array(buffer: Buffer, role: str, values: Values) -> Array:
-    return Array(buffer.name, role, _type(buffer), total_bytes([buffer], values))
+def array(buffer: Buffer, role: str, values: Values) -> ArrayRow:
+    return ArrayRow(buffer.name, role, _type(buffer), total_bytes([buffer], values))
 
 
 def total_bytes(buffers: Iterable[Buffer], values: Values) -> str:
@@ -54,7 +54,9 @@ def total_bytes(buffers: Iterable[Buffer], values: Values) -> str:
     return _amount(simplify(total, Facts()), values)
 
 
-def launches(program: Program, finished: Sequence[Kernel], capabilities: Capabilities, values: Values) -> list[Launch]:
+def launches(
+    program: Program, finished: Sequence[Kernel], capabilities: Capabilities, values: Values
+) -> list[LaunchRow]:
     """A stored kernel has no loops, so those are taken from `finished`, if that lists the same kernels."""
     looped = finished if len(finished) == len(program.kernels) else program.kernels
     rows = []
@@ -74,7 +76,7 @@ def launches(program: Program, finished: Sequence[Kernel], capabilities: Capabil
             facts = {"Launch": "One call on the host"} | ({"Parallel loops": shown or "None"} if finished else {})
             facts["Local memory of a thread"] = _allocated(kernel, "", values)
         passed = [binding.source.name for binding in kernel.bindings if isinstance(binding.source, Buffer)]
-        rows.append(Launch(kernel.name, str(kernel.origin), facts | {"Arrays": ", ".join(passed) or "None"}))
+        rows.append(LaunchRow(kernel.name, str(kernel.origin), facts | {"Arrays": ", ".join(passed) or "None"}))
     return rows
 
 

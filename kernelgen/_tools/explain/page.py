@@ -17,7 +17,7 @@ from kernelgen._tools.explain import examples, memory
 from kernelgen._tools.explain.colours import Painter
 from kernelgen._tools.explain.history import History, follow
 from kernelgen._tools.explain.simulation import Findings, simulate
-from kernelgen._tools.explain.subjects import Case, cases_of
+from kernelgen._tools.explain.subjects import Explained, cases_of
 from kernelgen.backends import backend_for
 from kernelgen.errors import ArgumentError
 from kernelgen.templates.loader import render
@@ -61,9 +61,9 @@ class _Section(NamedTuple):
     source: str
     is_gpu: bool
     sizes: str
-    arguments: list[memory.Array]
-    workspaces: list[memory.Array]
-    launches: list[memory.Launch]
+    arguments: list[memory.ArrayRow]
+    workspaces: list[memory.ArrayRow]
+    launches: list[memory.LaunchRow]
     history: History | None
     findings: Findings | None
 
@@ -98,7 +98,9 @@ def explain(
     return Explanation(title, {"sections": sections, "model": model and _model(model, named), "paint": Painter()})
 
 
-def _section(case: Case, example: examples.Example, history: History | None, findings: Findings | None) -> _Section:
+def _section(
+    case: Explained, example: examples.Example, history: History | None, findings: Findings | None
+) -> _Section:
     program, capabilities = case.artifact.default.program, case.target._capabilities
     values = example.values_in(program)
     arguments = memory.arguments(program, values)

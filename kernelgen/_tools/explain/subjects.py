@@ -15,14 +15,16 @@ from kernelgen._runtime.calls.module import Module
 from kernelgen.errors import ArgumentError
 
 
-class Case(NamedTuple):
+class Explained(NamedTuple):
     artifact: Artifact
     target: Target
     # The user's own values for its first parameters.
     args: Sequence[Any] | None = None
 
 
-def cases_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, list[Case], Module | None]:
+def cases_of(
+    subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[str, list[Explained], Module | None]:
     """A title, the functions, and the model that they belong to, if any."""
     if isinstance(subject, Jitted):
         return subject.__name__, _of_jitted(subject, args, kwargs), None
@@ -39,7 +41,7 @@ def cases_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
         raise ArgumentError(message)
     if kwargs:
         raise ArgumentError("kwargs= is for a jitted function. A module takes its arguments by position.")
-    cases = [Case(artifact, subject._target) for artifact in subject._artifacts]
+    cases = [Explained(artifact, subject._target) for artifact in subject._artifacts]
     if subject._model is not None:
         if args:
             raise ArgumentError("A model is explained without inputs. Give its symbolic sizes as sizes=.")
@@ -51,10 +53,10 @@ def cases_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     return subject.entry_name, cases, None
 
 
-def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Case]:
+def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Explained]:
     if not (args or kwargs) and (seen := function._memory.builds.values()):
         modules = [module for each in seen for module in list(each._modules.values()) or [each.module()]]
-        return [Case(module._artifacts[0], module._target) for module in modules]
+        return [Explained(module._artifacts[0], module._target) for module in modules]
     try:
         function._memory.parameters.bind(args, kwargs)
     except ArgumentError:
@@ -66,4 +68,4 @@ def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any])
         ) from None
     call = function._for_call(args, kwargs)
     module = call.specialisation.module()
-    return [Case(module._artifacts[0], call.specialisation.target, [*call.inputs(), *call.floats()])]
+    return [Explained(module._artifacts[0], call.specialisation.target, [*call.inputs(), *call.floats()])]

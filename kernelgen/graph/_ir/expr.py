@@ -15,7 +15,7 @@ from kernelgen._core.subclasses import refuse_subclass
 from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen._runtime.devices.ndarray import HostArray, NDArray, array
 from kernelgen.errors import DefinitionError
-from kernelgen.graph._ir.operator import Operand, Operator, map_leaves
+from kernelgen.graph._ir.operator import OperandSlot, Operator, map_leaves
 from kernelgen.graph._ir.types import TensorType, TupleType, Type
 
 
@@ -123,9 +123,9 @@ class Expr:
 
     def astext(self, show_meta_data: bool = False) -> str:
         """The graph behind this, as text."""
-        from kernelgen.graph._ir.printer import format_expr
+        from kernelgen.graph._ir.printer import format_graph
 
-        return format_expr(self)
+        return format_graph(self)
 
     def __repr__(self) -> str:
         return self.astext()
@@ -227,9 +227,9 @@ class Call(Expr):
     def _of(cls, op: Operator, values: Mapping[str, Any], origin: Origin) -> Call:
         args: list[Expr] = []
 
-        def operand(arg: Expr) -> Operand:
+        def operand(arg: Expr) -> OperandSlot:
             args.append(arg)
-            return Operand(len(args) - 1)
+            return OperandSlot(len(args) - 1)
 
         return cls(op, {name: map_leaves(value, Expr, operand) for name, value in values.items()}, args, origin)
 
@@ -241,7 +241,7 @@ class Call(Expr):
     @property
     def attrs(self) -> Attrs:
         """Every argument of the operator's function, by name."""
-        return Attrs(map_leaves(dict(self._arguments), Operand, lambda operand: self._operands[operand.position]))
+        return Attrs(map_leaves(dict(self._arguments), OperandSlot, lambda operand: self._operands[operand.position]))
 
     def _with(self, operands: Sequence[Expr]) -> Call:
         return Call(self.op, self._arguments, operands, self._origin)

@@ -9,7 +9,7 @@ from kernelgen import ops, te
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, tensor_of
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 
 
 def to_tensors(
@@ -17,7 +17,7 @@ def to_tensors(
 ) -> dict[Expr, Any]:
     """A tensor, or nested tuples of them, for each expression. A constant is a placeholder that keeps its values."""
     values = dict(given)
-    for node in postorder(root):
+    for node in operands_first(root):
         if node not in values:
             values[node] = (lower or lower_node)(node, [values[operand] for operand in node._operands])
     return values

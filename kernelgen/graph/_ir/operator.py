@@ -21,7 +21,7 @@ from kernelgen.graph._ir.types import TensorType, TupleType, Type
 _known_types: MemoryCache[Type] = MemoryCache(4096)
 
 
-class Operand(NamedTuple):
+class OperandSlot(NamedTuple):
     """Stands, among a call's arguments, for one of its `args`."""
 
     position: int
@@ -43,7 +43,9 @@ class Operator:
 
     def apply(self, arguments: Mapping[str, Any], operands: Sequence[Any], origin: Origin) -> Any:
         """A tensor, or a tuple of them."""
-        filled = {name: map_leaves(value, Operand, lambda o: operands[o.position]) for name, value in arguments.items()}
+        filled = {
+            name: map_leaves(value, OperandSlot, lambda o: operands[o.position]) for name, value in arguments.items()
+        }
         bound = inspect.BoundArguments(self._signature, filled)
         with attributed_to(origin), context.changed(is_classic=True, trace=None):
             return self._tensors(self.define(*bound.args, **bound.kwargs), origin)

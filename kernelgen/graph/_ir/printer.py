@@ -13,26 +13,26 @@ import numpy as np
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem, Var
 from kernelgen.graph._ir.function import Function
 from kernelgen.graph._ir.operator import frozen
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 
 _MOST_ELEMENTS_SHOWN = 6
 
 
-def format_expr(root: Expr) -> str:
-    names = _Names()
+def format_graph(root: Expr) -> str:
+    names = _ValueNames()
     if isinstance(root, Var | Constant):
         return names.declared(root) if isinstance(root, Var) else names[root]
-    free = [f"free_var {names.declared(node)};" for node in postorder(root) if isinstance(node, Var)]
+    free = [f"free_var {names.declared(node)};" for node in operands_first(root) if isinstance(node, Var)]
     return "\n".join([*free, *_lines(root, names)])
 
 
 def format_function(function: Function, opening: str) -> str:
-    names, body = _Names(), function.body
+    names, body = _ValueNames(), function.body
     head = f"{opening}({', '.join(map(names.declared, function.params))}){f' -> {body._type}' if body._type else ''} {{"
     return "\n".join([head, *(f"  {line}" for line in _lines(body, names)), "}"])
 
 
-class _Names(dict[Expr, str]):
+class _ValueNames(dict[Expr, str]):
     def __init__(self) -> None:
         self._taken: set[str] = set()
         self._results, self._constants = itertools.count(), itertools.count()
@@ -60,9 +60,9 @@ def _array(values: np.ndarray[Any, Any]) -> str:
     return "[" + ", ".join(map(_array, values)) + "]" if values.ndim else str(values[()])
 
 
-def _lines(root: Expr, names: _Names) -> list[str]:
+def _lines(root: Expr, names: _ValueNames) -> list[str]:
     lines = []
-    for node in postorder(root):
+    for node in operands_first(root):
         if isinstance(node, Call):
             text = f"{node.op.name}({', '.join(_arguments(node, names))})"
         elif isinstance(node, Tuple):
@@ -76,7 +76,7 @@ def _lines(root: Expr, names: _Names) -> list[str]:
     return lines
 
 
-def _arguments(node: Call, names: _Names) -> list[str]:
+def _arguments(node: Call, names: _ValueNames) -> list[str]:
     """Those that are not at their defaults. Operands, and whatever has no default, go unnamed while they lead."""
     shown, is_leading, values = [], True, node.attrs
     for name, parameter in node.op._signature.parameters.items():
@@ -93,7 +93,7 @@ def _arguments(node: Call, names: _Names) -> list[str]:
     return shown
 
 
-def _value(value: Any, names: _Names) -> str:
+def _value(value: Any, names: _ValueNames) -> str:
     if isinstance(value, Expr):
         return names[value]
     if isinstance(value, list | tuple):

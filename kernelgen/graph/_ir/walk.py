@@ -10,7 +10,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.graph._ir.expr import Expr, Var
 
 
-def postorder(root: Expr) -> list[Expr]:
+def operands_first(root: Expr) -> list[Expr]:
     """Each expression once, after its operands."""
     ordered: dict[Expr, None] = {}
     stack = [(root, False)]
@@ -25,13 +25,13 @@ def postorder(root: Expr) -> list[Expr]:
 
 
 def use_counts(root: Expr) -> Counter[Expr]:
-    return Counter([root, *(operand for node in postorder(root) for operand in node._operands)])
+    return Counter([root, *(operand for node in operands_first(root) for operand in node._operands)])
 
 
 def rewrite(root: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
     """Replaces each expression, operands first, by `change(the same of its new operands, the old one)`."""
     done: dict[Expr, Expr] = {}
-    for old in postorder(root):
+    for old in operands_first(root):
         operands = [done[operand] for operand in old._operands]
         is_current = old._type is not None and all(map(operator.is_, operands, old._operands))
         done[old] = change(old if is_current else old._with(operands), old)
@@ -43,7 +43,7 @@ def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 
 def variables(root: Expr) -> list[Var]:
-    return [node for node in postorder(root) if isinstance(node, Var)]
+    return [node for node in operands_first(root) if isinstance(node, Var)]
 
 
 def typed(root: Expr) -> Expr:

@@ -14,11 +14,11 @@ from kernelgen.graph._ir.function import Function, IRModule, as_function, bind_a
 from kernelgen.graph._ir.layers import CONVOLUTIONS, SPATIAL, Layer, applied, is_call, layer_of
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
-from kernelgen.graph._ir.walk import postorder, rewrite, use_counts
+from kernelgen.graph._ir.walk import operands_first, rewrite, use_counts
 from kernelgen.graph._offload.plugins import Pattern, Plugin, find_plugin
 from kernelgen.graph.transform import _optimized
 from kernelgen.ops import nn
-from kernelgen.ops._call import Call as Checks
+from kernelgen.ops._call import OpCall
 from kernelgen.ops.nn._windows import windows
 
 _FORMAT = 1
@@ -32,7 +32,7 @@ def partition_for(library: str | Plugin, mod: Any, params: Mapping[str, Any] | N
     plugin, function = find_plugin(library), _optimized(bind_arrays(as_function(mod), params, copies=True))
     uses, matches, taken = use_counts(function.body), dict[Expr, _Match](), set[Expr]()
     # Readers come first, so a layer goes with the most that can follow it.
-    for node in reversed(postorder(function.body)):
+    for node in reversed(operands_first(function.body)):
         for match in () if node in taken else _matches(node, uses, plugin):
             matches[node] = match
             taken.update(match.nodes)
@@ -49,7 +49,7 @@ def partition_for(library: str | Plugin, mod: Any, params: Mapping[str, Any] | N
 
 def partitions(mod: Any) -> str:
     """As JSON: the regions that libraries compute, in order, and how many operators are left to kernelgen."""
-    calls = [node for node in postorder(as_function(mod).body) if isinstance(node, Call)]
+    calls = [node for node in operands_first(as_function(mod).body) if isinstance(node, Call)]
     regions = [node.op for node in calls if isinstance(node.op, Region)]
     rows = [{"library": region.library, "version": region.version, **region.description} for region in regions]
     left = Counter(node.op.name for node in calls if not isinstance(node.op, Region))
@@ -128,7 +128,7 @@ def _attributes(layer: Layer) -> dict[str, Any] | None:
     attrs, spatial = layer.call.attrs, SPATIAL[layer.call.ndim - 2]
     sizes = [layer.data.shape[layer.layout.index(letter)] for letter in spatial]
     taps = [layer.weight.shape[layer.kernel_layout.index(letter)] for letter in spatial]
-    slides = windows(Checks("conv"), sizes, taps, attrs["strides"], attrs["padding"], attrs["dilation"])
+    slides = windows(OpCall("conv"), sizes, taps, attrs["strides"], attrs["padding"], attrs["dilation"])
     padding = [*(slide.before for slide in slides), *(slide.after for slide in slides)]
     groups = attrs.get("groups", layer.data.shape[layer.channel])
     if not all(isinstance(number, int) for number in (*padding, groups)):

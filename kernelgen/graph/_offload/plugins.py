@@ -84,7 +84,7 @@ def find_plugin(library: str | Plugin) -> Plugin:
     )
 
 
-class Opened(NamedTuple):
+class OpenPlugin(NamedTuple):
     plugin: Plugin
     version: int
 
@@ -92,12 +92,12 @@ class Opened(NamedTuple):
         return self.plugin.prepare(region, inputs, output, self.version)
 
 
-def open_plugin(name: str, needed: int, device: Device) -> Opened:
+def open_plugin(name: str, needed: int, device: Device) -> OpenPlugin:
     """With the newest version that the model, the plug-in and the installed library all allow."""
     plugin = find_plugin(name)
     found, spoken = sorted(plugin.installed_versions(device)), sorted(plugin.versions)
     if common := [version for version in found if version in spoken and version >= needed]:
-        return Opened(plugin, common[-1])
+        return OpenPlugin(plugin, common[-1])
     offered = f"offers {', '.join(map(str, found))}" if found else "was not found"
     raise DeviceError(
         f"The model needs version {needed} or later of the interface of {name}. On {device} the library {offered}, "

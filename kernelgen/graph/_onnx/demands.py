@@ -18,7 +18,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.graph._build.tasks import usual_sizes
 from kernelgen.graph._ir.lowering import leaves, lower_node
 from kernelgen.graph._ir.operator import placeholders
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 from kernelgen.graph._onnx.values import Value
 
 
@@ -49,8 +49,8 @@ class Demands:
 
     def imposed_on(self, outputs: Sequence[Any]) -> list[Any]:
         """The first output carries the checks, with those of operators of which only the shape is used."""
-        live, checks = set(postorder(graph.Tuple(outputs))), list(self._checks.values())
-        for node in postorder(graph.Tuple(self._read)):
+        live, checks = set(operands_first(graph.Tuple(outputs))), list(self._checks.values())
+        for node in operands_first(graph.Tuple(self._read)):
             if isinstance(node, graph.Call) and node not in live:
                 result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
                 checks += [c for op in producers_first([t.op for t in leaves(result)]) for c in op._requirements]

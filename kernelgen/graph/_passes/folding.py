@@ -14,7 +14,7 @@ from kernelgen._compiler.cached_build import CachedBuild
 from kernelgen._core.ir.evaluate import evaluate_arrays
 from kernelgen._core.ir.expr import Buffer, Const, Load, Op
 from kernelgen._core.ir.expr import Var as Scalar
-from kernelgen._core.ir.walk import postorder as scalar_postorder
+from kernelgen._core.ir.walk import postorder
 from kernelgen._core.target.target import Target
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.graph import host_variables
@@ -27,7 +27,7 @@ from kernelgen.graph._ir.lowering import leaves, lower_node, map_tensors, new_ou
 from kernelgen.graph._ir.operator import placeholders
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
-from kernelgen.graph._ir.walk import postorder, substitute
+from kernelgen.graph._ir.walk import operands_first, substitute
 
 # These cost nothing where they are read, and would take memory as constants.
 _EXPANSIONS = (
@@ -44,7 +44,7 @@ def host_target() -> Target:
 
 
 def fold_constants(root: Expr) -> Expr:
-    nodes, replaced = postorder(root), dict[Expr, int]()
+    nodes, replaced = operands_first(root), dict[Expr, int]()
     for node in nodes:
         if isinstance(node, Constant):
             replaced[node] = node._values.size
@@ -84,7 +84,7 @@ def _is_static(node: Expr) -> bool:
 def values_of(roots: Sequence[Expr]) -> list[Any]:
     """The arrays of some expressions that use no variable and no symbolic size."""
     whole = Tuple(roots)
-    nodes, values = postorder(whole), dict[Expr, Any]()
+    nodes, values = operands_first(whole), dict[Expr, Any]()
     uses = Counter(operand for node in nodes for operand in node._operands)
     for node in nodes:
         operands = [values[operand] for operand in node._operands]
@@ -125,7 +125,7 @@ def _with_numpy(stages: Sequence[Operation]) -> dict[Buffer, HostArray] | None:
 
 
 def _evaluate(definition: Definition, arrays: dict[Buffer, HostArray]) -> list[HostArray] | None:
-    nodes = list(scalar_postorder(definition.values))
+    nodes = list(postorder(definition.values))
     if definition.reduction or not all(isinstance(n, Op | Const | Scalar | Load) and n.dtype.lanes == 1 for n in nodes):
         return None
     shape = TensorType._of(tensor_of(definition.outputs[0])).shape

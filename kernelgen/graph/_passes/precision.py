@@ -9,7 +9,7 @@ from kernelgen._core.origin import attributed_to
 from kernelgen.graph._ir.expr import Call, Expr, _part, call
 from kernelgen.graph._ir.layers import CONVOLUTIONS, TRANSPOSED, is_call
 from kernelgen.graph._ir.types import TensorType
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 from kernelgen.ops import nn
 
 PRODUCTS = (*CONVOLUTIONS, *TRANSPOSED, nn.dense, nn.attention, ops.matmul, ops.einsum, ops.tensordot)
@@ -23,7 +23,7 @@ _KEPT_WIDE = ("bias", "mask", "scale")
 
 
 def to_mixed_precision(root: Expr, dtype: str) -> Expr:
-    nodes, wanted_wide, narrow = postorder(root), {root}, set[Expr]()
+    nodes, wanted_wide, narrow = operands_first(root), {root}, set[Expr]()
     for node in reversed(nodes):
         if node not in wanted_wide and is_call(node, *_EXACT) and _is_single(node):
             narrow.add(node)

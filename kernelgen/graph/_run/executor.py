@@ -18,7 +18,7 @@ from kernelgen.graph._ir.expr import host_array
 from kernelgen.graph._ir.parameters import checksum, converted, load_param_dict
 from kernelgen.graph._run.instance import Instance
 from kernelgen.graph._run.library import Library
-from kernelgen.graph._run.profile import Profile, profile
+from kernelgen.graph._run.profile import ModelProfile, profile
 
 
 class GraphModule:
@@ -135,7 +135,7 @@ class GraphModule:
             func_name, device or self.module._device, number, repeat, min_repeat_ms or 0
         )()
 
-    def profile(self, /, repeat: int = 10, **inputs: Any) -> Profile:
+    def profile(self, /, repeat: int = 10, **inputs: Any) -> ModelProfile:
         """The median time of each kernel over some whole runs, waiting for the device after each. Print it."""
         self.set_input(**inputs)
         return profile(self.module, repeat)

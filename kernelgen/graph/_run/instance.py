@@ -19,7 +19,7 @@ from kernelgen._runtime.calls import arguments
 from kernelgen._runtime.calls.executor import Executor
 from kernelgen._runtime.calls.function import Function
 from kernelgen._runtime.calls.plan import Plan
-from kernelgen._runtime.calls.scalars import carrier
+from kernelgen._runtime.calls.scalars import scalar_carrier
 from kernelgen._runtime.devices.backend import Memory
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.faults import FaultMemory
@@ -143,7 +143,7 @@ class Instance:
             self._array(output, sized.shapes[output])
         memory: dict[object, Any] = {buffer: array._memory for buffer, array in self._arrays.items()}
         memory |= {block: kept for block, (_, kept) in self._blocks.items()}
-        memory |= {size: carrier(size.dtype)(value) for size, value in sized.values.items()}
+        memory |= {size: scalar_carrier(size.dtype)(value) for size, value in sized.values.items()}
         self._steps = [self._bind_call(call, sized, memory) for call in model.calls]
         self._actions = [action for step in self._steps for action in step]
         return self._actions

@@ -27,7 +27,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ModelProfile:
     """`calls` has an entry for each fused kernel, in order. It prints with a row for each function, slowest first."""
 
     calls: tuple[Entry, ...]
@@ -49,7 +49,7 @@ class Profile:
         return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
-def profile(model: Instance, repeat: int) -> Profile:
+def profile(model: Instance, repeat: int) -> ModelProfile:
     if not isinstance(repeat, numbers.Integral) or repeat < 1:
         raise ArgumentError(f"repeat must be a whole number of at least 1, not {repeat!r}.")
     model._fill_inputs()
@@ -65,7 +65,7 @@ def profile(model: Instance, repeat: int) -> Profile:
         for step, own in zip(model._steps, times, strict=True):
             own.append(seconds(functools.partial(run, step)))
     calls = zip(model._model.calls, map(statistics.median, times), strict=True)
-    return Profile(tuple(_entry(model, call, seconds) for call, seconds in calls))
+    return ModelProfile(tuple(_entry(model, call, seconds) for call, seconds in calls))
 
 
 def _entry(model: Instance, call: Invoke | Offloaded, seconds: float) -> Entry:

@@ -18,7 +18,7 @@ from kernelgen._core.ir.expr import Expr, Load, Var, is_op
 from kernelgen._core.ir.walk import mentions, postorder, substitute, variables
 from kernelgen._language.tensor.expression import value_of
 from kernelgen._language.tensor.tensor import tensor_of
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.equations import Solution, longest, solve
 from kernelgen.ops._gradient.scattering import scattered
 from kernelgen.ops._gradient.terms import Box, Term, box_of, ends_of, facts_within, linear_parts, stage, summed
@@ -26,7 +26,7 @@ from kernelgen.ops._joining import padded
 from kernelgen.ops._sizes import tidy
 
 
-def gathered(call: Call, term: Term, targets: Box) -> Expr:
+def gathered(call: OpCall, term: Term, targets: Box) -> Expr:
     """What a term adds to the element at the variables of `targets`."""
     if make.ZERO in (*term.box.values(), *targets.values()):
         return make.constant(0, term.value.dtype)
@@ -73,7 +73,7 @@ def _is_dense(index: Expr, extent: Expr, box: Box) -> bool:
     return is_fixed and abs(steps[main].offset) == 1 and not any(simplify(leap) is make.TRUE for leap in leaps)
 
 
-def _contracted(call: Call, term: Term, shape: Sequence[Expr]) -> Term:
+def _contracted(call: OpCall, term: Term, shape: Sequence[Expr]) -> Term:
     """The same sum, of a stage that has already summed over the axes that no index uses."""
     box, uses = term.box, [[var for var in variables(index) if var in term.box] for index in term.indices]
     counts = collections.Counter(var for each in uses for var in each)
@@ -109,7 +109,7 @@ def _contracted(call: Call, term: Term, shape: Sequence[Expr]) -> Term:
     return Term(axes, conditions, Load(partial._buffer, list(axes)), indices)
 
 
-def _sum_of_solutions(call: Call, term: Term, solution: Solution, targets: Box) -> Expr:
+def _sum_of_solutions(call: OpCall, term: Term, solution: Solution, targets: Box) -> Expr:
     single = {var: make.ZERO for var, extent in solution.free.items() if extent is make.ONE}
     box = {**targets, **{var: extent for var, extent in solution.free.items() if var not in single}}
     facts = facts_within(box, term.value)
@@ -123,7 +123,7 @@ def _sum_of_solutions(call: Call, term: Term, solution: Solution, targets: Box) 
     )
 
 
-def _padded(call: Call, term: Term, reaches: dict[Var, tuple[Poly, Poly] | None]) -> tuple[Term, list[Var]]:
+def _padded(call: OpCall, term: Term, reaches: dict[Var, tuple[Poly, Poly] | None]) -> tuple[Term, list[Var]]:
     """Lets factors read zeros where variables leave the box. Also gives the variables that still need a guard."""
     nodes = list(postorder([term.value], lambda node: not is_op(node, "mul", "cast", "neg")))
     factors = [arg for node in nodes for arg in node.args if arg not in nodes] or [term.value]

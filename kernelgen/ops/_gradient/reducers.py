@@ -18,7 +18,7 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.expression import PrimExpr, value_of
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops._gradient.slopes import NoSlopeError
-from kernelgen.ops._gradient.stages import Points, kind_of
+from kernelgen.ops._gradient.stages import ZeroBased, reduction_kind
 from kernelgen.ops._gradient.terms import stage
 
 
@@ -27,10 +27,10 @@ def restated(definition: Definition) -> list[Tensor] | None:
     if (reduction := definition.reduction) is None:
         return None
     combiner, floats = reduction.combiner, [k for k, each in enumerate(definition.outputs) if each.dtype.is_float]
-    is_known = all(kind_of(combiner, position) for position in floats)
+    is_known = all(reduction_kind(combiner, position) for position in floats)
     if is_known and not reduction.init:
         return None
-    points = Points(definition)
+    points = ZeroBased(definition)
     results = _reduced_again(points, combiner) if is_known else _reduced_in_order(points, combiner)
     results = _combined(combiner, reduction.init, results) if reduction.init else results
     each = zip(results, definition.outputs, strict=True)
@@ -42,7 +42,7 @@ def _combined(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -
     return [substitute(result, values) for result in combiner.results]
 
 
-def _reduced_again(points: Points, combiner: Combiner) -> list[Expr]:
+def _reduced_again(points: ZeroBased, combiner: Combiner) -> list[Expr]:
     def nodes(side: Any) -> list[Expr]:
         return [each._node for each in (side if isinstance(side, tuple) else [side])]
 
@@ -53,7 +53,7 @@ def _reduced_again(points: Points, combiner: Combiner) -> list[Expr]:
     return points.reduce("terms", points.values, reducer)
 
 
-def _reduced_in_order(points: Points, combiner: Combiner) -> list[Expr]:
+def _reduced_in_order(points: ZeroBased, combiner: Combiner) -> list[Expr]:
     """Any reducer, as the last row of a scan."""
     extents = [make.op("max", extent, 0) for extent in points.over.values()]
     if not all(map(is_invariant, extents)):

@@ -16,7 +16,7 @@ from kernelgen._language.tensor.scan import ScanOp
 from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, producers_first, tensor_of
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.gathering import gathered
 from kernelgen.ops._gradient.reducers import restated
 from kernelgen.ops._gradient.scans import Unrolled
@@ -31,7 +31,7 @@ Heads = Sequence[Tensor | None]
 Parts = Iterable[tuple[Buffer, Tensor | Term]]
 
 
-class _Step(NamedTuple):
+class _Pullback(NamedTuple):
     """How the gradients of some tensors reach their sources, of which only some may be wanted."""
 
     outputs: Sequence[Buffer]
@@ -40,7 +40,7 @@ class _Step(NamedTuple):
 
 
 def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
-    call = Call("gradient")
+    call = OpCall("gradient")
     outputs, sources = (_floats(call, given, role) for given, role in ((output, "output"), (inputs, "input")))
     heads = [*head] if isinstance(output, list | tuple) and isinstance(head, list | tuple) else [head] * len(outputs)
     if not outputs or len(heads) != len(outputs):
@@ -66,7 +66,7 @@ def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
     return results
 
 
-def _floats(call: Call, given: Any, role: str) -> list[Tensor]:
+def _floats(call: OpCall, given: Any, role: str) -> list[Tensor]:
     listed = as_list(given)
     for each in listed:
         if not isinstance(each, Whole):
@@ -87,7 +87,7 @@ def _identity(output: Tensor) -> Tensor:
     return identity
 
 
-def _fitted(call: Call, given: Tensor, prefix: Sequence[Any], tensor: Tensor, what: str) -> Tensor:
+def _fitted(call: OpCall, given: Tensor, prefix: Sequence[Any], tensor: Tensor, what: str) -> Tensor:
     """A gradient of `tensor`, with exactly its sizes and type."""
     shape = (*prefix, *shape_of(tensor))
     if given.ndim != len(shape):
@@ -110,7 +110,7 @@ def _blaming(op: Operation) -> Iterator[None]:
 class _Reverse:
     def __init__(self, lead: Box) -> None:
         self._lead = lead
-        self._steps: dict[object, _Step] = {}
+        self._steps: dict[object, _Pullback] = {}
 
     def pull(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradient of each input, or None where it is zero."""
@@ -133,7 +133,7 @@ class _Reverse:
         return [found.get(tensor._buffer) for tensor in inputs]
 
     def _sum(self, buffer: Buffer, parts: Sequence[Tensor | Term]) -> Tensor | None:
-        call, targets = Call(f"{buffer.name}_grad"), box_of([*self._lead.values(), *buffer.shape])
+        call, targets = OpCall(f"{buffer.name}_grad"), box_of([*self._lead.values(), *buffer.shape])
         values: list[Expr] = []
         for part in parts:
             value = gathered(call, part, targets) if isinstance(part, Term) else Load(part._buffer, list(targets))
@@ -144,8 +144,8 @@ class _Reverse:
         value = total(list(map(widened, values))) if len(values) > 1 else values[0]
         return stage(call.name, targets, make.cast(value, buffer.dtype))
 
-    def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Step]:
-        ordered: dict[int, _Step] = {}
+    def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Pullback]:
+        ordered: dict[int, _Pullback] = {}
         stack = [(self._step(output), False) for output in outputs]
         while stack:
             step, is_expanded = stack.pop()
@@ -156,7 +156,7 @@ class _Reverse:
                 stack += [(self._step(source), False) for source in step.sources if source.dtype.is_float]
         return list(ordered.values())
 
-    def _step(self, buffer: Buffer) -> _Step:
+    def _step(self, buffer: Buffer) -> _Pullback:
         tensor = tensor_of(buffer)
         make_rule = tensor._gradient_rule
         key = tensor.op if make_rule is None else buffer
@@ -167,12 +167,12 @@ class _Reverse:
         return self._steps[key]
 
     def _hold(self, tensor: Tensor) -> None:
-        self._steps[tensor.op] = _Step([tensor._buffer], [], lambda heads, wanted: [])
+        self._steps[tensor.op] = _Pullback([tensor._buffer], [], lambda heads, wanted: [])
 
-    def _of_rule(self, tensor: Tensor, rule: Rule) -> _Step:
+    def _of_rule(self, tensor: Tensor, rule: Rule) -> _Pullback:
         def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
             assert heads[0] is not None
-            call, given = Call(f"the gradient of {tensor.name}"), rule.backward(heads[0])
+            call, given = OpCall(f"the gradient of {tensor.name}"), rule.backward(heads[0])
             results = as_list(given)
             if len(results) != len(rule.inputs):
                 call.refuse(f"backward gives {len(results)} gradients for {len(rule.inputs)} inputs.")
@@ -181,23 +181,23 @@ class _Reverse:
                 if result is not None and source._buffer in wanted:
                     yield source._buffer, _fitted(call, call.tensor(result), prefix, source, "What backward gives")
 
-        return _Step([tensor._buffer], [source._buffer for source in rule.inputs], backward)
+        return _Pullback([tensor._buffer], [source._buffer for source in rule.inputs], backward)
 
-    def _of_operation(self, op: Operation) -> _Step:
+    def _of_operation(self, op: Operation) -> _Pullback:
         outputs = op._outputs
         if isinstance(op, ScanOp):
             try:
                 scan = Unrolled(op, self._hold)
             except NoSlopeError as error:
-                return _Step(outputs, [tensor._buffer for tensor in op.input_tensors], _refusal(str(error)))
+                return _Pullback(outputs, [tensor._buffer for tensor in op.input_tensors], _refusal(str(error)))
             sources = [source._buffer for source in scan.sources]
-            return _Step(
+            return _Pullback(
                 outputs,
                 sources,
                 lambda heads, _: zip(sources, scan.backward(heads, self._lead, self.pull), strict=True),
             )
         if not isinstance(op, ComputeOp):
-            return _Step(
+            return _Pullback(
                 outputs,
                 [t._buffer for t in op.input_tensors],
                 _refusal(f"{op.name} is imperative code, which has no gradient of its own."),
@@ -206,15 +206,15 @@ class _Reverse:
         try:
             equals = restated(definition)
         except NoSlopeError as error:
-            return _Step(outputs, varying_reads(definition.values), _refusal(str(error)))
+            return _Pullback(outputs, varying_reads(definition.values), _refusal(str(error)))
         if equals is None:
-            return _Step(
+            return _Pullback(
                 outputs,
                 varying_reads(definition.values),
                 lambda heads, wanted: terms_of(definition, heads, self._lead, wanted),
             )
         sources = [tensor._buffer for tensor in equals]
-        return _Step(
+        return _Pullback(
             outputs, sources, lambda heads, _: [(b, h) for b, h in zip(sources, heads, strict=True) if h is not None]
         )
 

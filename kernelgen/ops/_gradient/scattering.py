@@ -15,13 +15,13 @@ from kernelgen._language.tensor.builder import IRBuilder
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
 from kernelgen._language.tensor.gradients import Rule, with_rule
 from kernelgen._language.tensor.tensor import Tensor, tensor_of
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.terms import Box, Term, box_of, only_if, stage
 from kernelgen.ops._scatters import Read, Updates, checked_position, combined
 from kernelgen.ops._sizes import tidy
 
 
-def scattered(call: Call, term: Term, targets: Box) -> Expr:
+def scattered(call: OpCall, term: Term, targets: Box) -> Expr:
     """What a term adds to the element at the variables of `targets`."""
     outer = {var: extent for var, extent in term.box.items() if is_invariant(extent)}
     ragged = {var: extent for var, extent in term.box.items() if var not in outer}

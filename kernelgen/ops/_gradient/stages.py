@@ -24,7 +24,7 @@ from kernelgen.ops._gradient.terms import Box, Term, ends_of, only_if, reduced, 
 from kernelgen.ops._reductions import product_of
 
 
-def kind_of(combiner: Combiner, position: int) -> str | None:
+def reduction_kind(combiner: Combiner, position: int) -> str | None:
     """What a reducer does to one of its values: "add", "mul", "min" or "max"; or "select" if it picks whole tuples."""
     result, pairs = combiner.results[position], list(zip(combiner.left, combiner.right, strict=True))
     if isinstance(result, Op) and result.name in ("add", "mul", "min", "max"):
@@ -40,7 +40,7 @@ def with_exact_tests(definition: Definition) -> Definition:
     return definition.map(exact_comparisons(definition.buffers, definition.bounds))
 
 
-class Points:
+class ZeroBased:
     """A definition whose reduction axes all start at zero."""
 
     def __init__(self, definition: Definition) -> None:
@@ -67,7 +67,7 @@ def terms_of(
     definition: Definition, heads: Sequence[Tensor | None], lead: Box, wanted: Container[Buffer]
 ) -> Iterator[tuple[Buffer, Term]]:
     """`lead` has the axes that the heads have before those of the outputs. A reduction must have no `init`."""
-    points, seeds = Points(definition), []
+    points, seeds = ZeroBased(definition), []
     for position, head in enumerate(heads):
         if head is not None:
             gradient = widened(Load(head._buffer, [*lead, *points.axes]))
@@ -86,9 +86,9 @@ def terms_of(
         yield load.buffer, Term(box, conditions, flow.value, (*lead, *load.args))
 
 
-def _seed(points: Points, position: int, gradient: Expr) -> Flow:
+def _seed(points: ZeroBased, position: int, gradient: Expr) -> Flow:
     """The gradient of one value at a point of the reduction."""
-    kind = kind_of(points.reduction.combiner, position) if points.reduction and points.over else "add"
+    kind = reduction_kind(points.reduction.combiner, position) if points.reduction and points.over else "add"
     if kind == "add":
         return Flow((), gradient)
     if kind == "mul":
@@ -97,7 +97,7 @@ def _seed(points: Points, position: int, gradient: Expr) -> Flow:
     return Flow((), only_if(wins, make.op("div", gradient, make.cast(count, gradient.dtype))))
 
 
-def _other_factors(points: Points, factor: Expr) -> Expr:
+def _other_factors(points: ZeroBased, factor: Expr) -> Expr:
     """At a point of a product, that of all the other points."""
     value, extents = PrimExpr(factor), list(points.over.values())
     [nonzero] = points.reduce("nonzero", [te.if_then_else(value.equal(0), 1, value)._node], product_of)
@@ -133,7 +133,7 @@ def _alike(these: Sequence[Expr], those: Sequence[Expr]) -> Expr:
     return make.all_of(map(same, these, those))
 
 
-def _winners(points: Points, positions: Sequence[int]) -> tuple[Expr, Expr]:
+def _winners(points: ZeroBased, positions: Sequence[int]) -> tuple[Expr, Expr]:
     """Whether a point holds the values that the reducer picks, and how many do."""
     assert points.reduction is not None
     combiner, values = points.reduction.combiner, [points.values[k] for k in positions]

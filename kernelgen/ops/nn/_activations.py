@@ -10,7 +10,7 @@ from kernelgen import te
 from kernelgen._language.tensor.gradients import differentiated_as
 from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, clip, elementwise, in_floats, is_scalar
 from kernelgen.ops._joining import split
 from kernelgen.ops._math import expm1_of, log_sum_of, multiply, sigmoid
@@ -52,7 +52,7 @@ def leaky_relu(x: object, negative_slope: float = 0.01) -> UsuallyTensor:
 
 def prelu(x: object, weight: object, axis: int = 1) -> UsuallyTensor:
     """`leaky_relu` with a slope for each position along `axis`, or slopes that are broadcast."""
-    call = Call("prelu")
+    call = OpCall("prelu")
     tensor = call.tensor(x)
     slopes = call.tensor(asarray(weight, types.floating(types.type_of(tensor))) if is_scalar(weight) else weight)
     slopes = along(call, slopes, tensor, axis, "The slopes") if slopes.ndim == 1 < tensor.ndim else slopes
@@ -82,7 +82,7 @@ def selu(x: object, alpha: float = _SELU_ALPHA, scale: float = _SELU_SCALE) -> U
 
 def gelu(x: object, approximate: str = "none") -> UsuallyTensor:
     """`x` times the normal distribution function of `x`, which "tanh" approximates."""
-    if Call("gelu").choice(approximate, ("none", "tanh"), "approximate") == "none":
+    if OpCall("gelu").choice(approximate, ("none", "tanh"), "approximate") == "none":
         return in_floats("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))), x)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel.
     return in_floats("gelu", lambda v: v * te.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v)), x)

@@ -9,30 +9,30 @@ from typing import Any, NamedTuple
 from kernelgen import te
 from kernelgen._language.tensor.expression import named
 from kernelgen._language.tensor.tensor import Tensor
-from kernelgen.ops._call import Call
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._joining import padded
 from kernelgen.ops._products import product_types, sum_of_products
 from kernelgen.ops._sizes import Size, ceildiv, greatest, same, shape_of, tidy
-from kernelgen.ops.nn._windows import Layout, Window, each_axis, explicit_padding, shared_out, windows
+from kernelgen.ops.nn._windows import AxisOrder, SlidingWindow, each_axis, explicit_padding, shared_out, windows
 
 
 def _layouts(
-    call: Call, x: Tensor, w: Tensor, layout: str | None, kernel_layout: str | None, rank: int | None, named: str
-) -> tuple[Layout, Layout]:
-    data = Layout(call, x, layout, "NC", rank)
+    call: OpCall, x: Tensor, w: Tensor, layout: str | None, kernel_layout: str | None, rank: int | None, named: str
+) -> tuple[AxisOrder, AxisOrder]:
+    data = AxisOrder(call, x, layout, "NC", rank)
     if kernel_layout is None:
         kernel_layout = data.spatial + named[::-1] if data.text.endswith("C") else named + data.spatial
-    return data, Layout(call, w, kernel_layout, "OI", data.rank)
+    return data, AxisOrder(call, w, kernel_layout, "OI", data.rank)
 
 
-def _per_group(call: Call, channels: Size, groups: Size, what: str) -> Size:
+def _per_group(call: OpCall, channels: Size, groups: Size, what: str) -> Size:
     each = 1 if same(channels, groups) else tidy(channels // groups)
     call.require(channels, "eq", each * groups, f"{{0}} {what} channels cannot be split into {groups} equal groups.")
     return each
 
 
-def _groups(call: Call, groups: Any) -> Size:
+def _groups(call: OpCall, groups: Any) -> Size:
     count = call.size(groups, "The number of groups")
     call.require(count, "ge", 1, "There must be at least one group, not {0}.")
     return count
@@ -56,7 +56,7 @@ def _convolve(
     layouts: Any,
     out_dtype: object,
 ) -> Tensor:
-    call = Call(name)
+    call = OpCall(name)
     data, weights, groups = call.tensor(x), call.tensor(w), _groups(call, groups)
     form, kernel_form = _layouts(call, data, weights, layouts[0], layouts[1], rank, "OI")
     (batch, channels, sizes), (filters, depth, taps) = form.sizes(data), kernel_form.sizes(weights)
@@ -71,7 +71,7 @@ def _convolve(
         indices, axes = _tap_axes(form.join(1, depth, taps), form.text)
         _, c, offsets = form.split(indices)
         channel = c if same(groups, 1) else o // filters_each * depth + c
-        at = form.join(n, channel, list(map(Window.source, slides, positions, offsets)))
+        at = form.join(n, channel, list(map(SlidingWindow.source, slides, positions, offsets)))
         return sum_of_products([source(*at), weights(*kernel_form.join(o, c, offsets))], axes, inner)
 
     return converted(call.compute(form.join(batch, filters, [s.count() for s in slides]), element), result)
@@ -107,7 +107,7 @@ class _Phases(NamedTuple):
     `j` for which `j * dilation` leaves the remainder `r`, so no product with an inserted zero is ever computed.
     """
 
-    window: Window
+    window: SlidingWindow
     length: Size
 
     @property
@@ -153,12 +153,12 @@ class _Phases(NamedTuple):
         return shifted // self.window.stride, shifted % self.window.stride
 
 
-def _phases(call: Call, sizes: Sequence[Size], taps: Sequence[Size], geometry: Sequence[Any]) -> list[_Phases]:
+def _phases(call: OpCall, sizes: Sequence[Size], taps: Sequence[Size], geometry: Sequence[Any]) -> list[_Phases]:
     strides, padding, output_padding, dilation = geometry
     rank = len(sizes)
     steps, gaps = each_axis(call, strides, rank, "A stride"), each_axis(call, dilation, rank, "A dilation")
     bare, extras = (
-        list(map(Window, sizes, taps, steps, gaps)),
+        list(map(SlidingWindow, sizes, taps, steps, gaps)),
         each_axis(call, output_padding, rank, "output_padding", 0),
     )
     if isinstance(padding, str):
@@ -181,7 +181,7 @@ def _transposed(
     layouts: Any,
     out_dtype: object,
 ) -> Tensor:
-    call = Call(name)
+    call = OpCall(name)
     data, weights, groups = call.tensor(x), call.tensor(w), _groups(call, groups)
     form, kernel_form = _layouts(call, data, weights, layouts[0], layouts[1], rank, "IO")
     (batch, channels, sizes), (filters_each, inputs, taps) = form.sizes(data), kernel_form.sizes(weights)
@@ -247,7 +247,7 @@ def depthwise_conv2d(
     x: object, w: object, strides: Any = 1, padding: Any = 0, dilation: Any = 1, layout: str = "NCHW", **options: Any
 ) -> Tensor:
     """`conv2d` with a group for each input channel, so the weight's I is 1."""
-    call = Call("depthwise_conv2d")
+    call = OpCall("depthwise_conv2d")
     data = call.tensor(x)
-    _, channels, _ = Layout(call, data, layout, "NC", 2).split(shape_of(data))
+    _, channels, _ = AxisOrder(call, data, layout, "NC", 2).split(shape_of(data))
     return conv2d(data, w, strides, padding, dilation, channels, layout, **options)

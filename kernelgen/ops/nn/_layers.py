@@ -9,17 +9,17 @@ from kernelgen import te
 from kernelgen._language.tensor.gradients import held_constant
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Axes, Call
+from kernelgen.ops._call import Axes, OpCall
 from kernelgen.ops._elementwise import converted, elementwise
 from kernelgen.ops._indexing import index_tensor
 from kernelgen.ops._joining import repeat
-from kernelgen.ops._products import Term, batch_labels, multiply_out
+from kernelgen.ops._products import Labelled, batch_labels, multiply_out
 from kernelgen.ops._reductions import Reducing
 from kernelgen.ops._shapes import reshaped
 from kernelgen.ops._sizes import broadcast_read, is_known, shape_of
 
 
-def along(call: Call, vector: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
+def along(call: OpCall, vector: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
     """A vector, shaped to be broadcast along one axis of `x`."""
     d = call.axis(axis, x.ndim)
     if vector.ndim != 1:
@@ -30,7 +30,7 @@ def along(call: Call, vector: Tensor, x: Tensor, axis: int, what: str) -> Tensor
 
 def bias_add(x: object, bias: object, axis: int = 1) -> Tensor:
     """`x` plus a vector, which is broadcast along `axis`."""
-    call = Call("bias_add")
+    call = OpCall("bias_add")
     tensor = call.tensor(x)
     result: Tensor = elementwise(
         "bias_add", lambda a, b: a + b, tensor, along(call, call.tensor(bias), tensor, axis, "The bias")
@@ -40,18 +40,18 @@ def bias_add(x: object, bias: object, axis: int = 1) -> Tensor:
 
 def dense(x: object, weight: object, bias: object = None, out_dtype: object = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of the shape (outputs, inputs)."""
-    call = Call("dense")
+    call = OpCall("dense")
     data, weights = call.tensor(x), call.tensor(weight)
     if not data.ndim or weights.ndim != 2:
         call.refuse("The input must have an axis of features, and the weight must be a matrix.")
     rows = batch_labels(data.ndim - 1)
-    result = multiply_out(call, [Term(data, [*rows, "k"]), Term(weights, "jk")], [*rows, "j"], out_dtype)
+    result = multiply_out(call, [Labelled(data, [*rows, "k"]), Labelled(weights, "jk")], [*rows, "j"], out_dtype)
     return result if bias is None else bias_add(result, converted(call.tensor(bias), types.type_of(result)), -1)
 
 
 def embedding(indices: object, weight: object) -> Tensor:
     """The rows of `weight` that `indices` name. One outside the table is an error at the next synchronisation."""
-    call = Call("embedding")
+    call = OpCall("embedding")
     chosen, table = index_tensor(call, indices), call.tensor(weight)
     if table.ndim != 2:
         call.refuse("The weight must be a matrix.")
@@ -109,7 +109,7 @@ def attention(q: object, k: object, v: object, mask: object = None, scale: Any =
     A bool mask is true where a key takes part. `causal` leaves out the keys after each query's own position.
     `scale` is `1 / sqrt(features)` by default. A query with no key gives zeros.
     """
-    call = Call("attention")
+    call = OpCall("attention")
     query, key, value = map(call.tensor, (q, k, v))
     if min(query.ndim, key.ndim, value.ndim) < 2:
         call.refuse("Queries, keys and values must have the shape (..., positions, features).")
@@ -119,10 +119,10 @@ def attention(q: object, k: object, v: object, mask: object = None, scale: Any =
     if scale is None:
         scale = 1 / math.sqrt(features or 1) if is_known(features) else te.rsqrt(te.max(features, 1).astype(inner))
 
-    def term(x: Tensor, last: str) -> Term:
-        return Term(x, [*batch_labels(x.ndim - 2), *last])
+    def term(x: Tensor, last: str) -> Labelled:
+        return Labelled(x, [*batch_labels(x.ndim - 2), *last])
 
-    def product(a: Term, b: Term, last: str, dtype: object, name: str) -> Tensor:
+    def product(a: Labelled, b: Labelled, last: str, dtype: object, name: str) -> Tensor:
         kept = [*batch_labels(max(a.tensor.ndim, b.tensor.ndim) - 2), *last]
         return multiply_out(call, [a, b], kept, dtype, name)
 

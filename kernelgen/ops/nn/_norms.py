@@ -8,13 +8,13 @@ from typing import Any
 from kernelgen import te
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Axes, Call
+from kernelgen.ops._call import Axes, OpCall
 from kernelgen.ops._reductions import Reducing
 from kernelgen.ops._shapes import reshaped
 from kernelgen.ops._sizes import broadcast_read, replaced, shape_of, tidy
 
 
-def _parameter(call: Call, given: object, x: Tensor, axes: Sequence[int], what: str) -> Callable[..., Any] | None:
+def _parameter(call: OpCall, given: object, x: Tensor, axes: Sequence[int], what: str) -> Callable[..., Any] | None:
     """Reads, for an element of `x`, a parameter that has the shape of these axes, or is broadcast against all."""
     if given is None:
         return None
@@ -26,7 +26,7 @@ def _parameter(call: Call, given: object, x: Tensor, axes: Sequence[int], what: 
 
 
 def _affine(
-    call: Call, x: Tensor, normal: Callable[..., Any], gamma: object, beta: object, axes: Sequence[int]
+    call: OpCall, x: Tensor, normal: Callable[..., Any], gamma: object, beta: object, axes: Sequence[int]
 ) -> Tensor:
     scale, shift = _parameter(call, gamma, x, axes, "gamma"), _parameter(call, beta, x, axes, "beta")
 
@@ -70,7 +70,7 @@ def batch_norm(
     epsilon: Any = 1e-5,
 ) -> Tensor:
     """Normalises each channel along `axis`: with the `mean` and `variance` given, or else with the batch's own."""
-    call = Call("batch_norm")
+    call = OpCall("batch_norm")
     tensor = call.tensor(x)
     d = call.axis(axis, tensor.ndim)
     if mean is None and variance is None:
@@ -91,7 +91,7 @@ def batch_norm(
 
 def instance_norm(x: object, gamma: object = None, beta: object = None, axis: int = 1, epsilon: Any = 1e-5) -> Tensor:
     """Normalises each channel of each sample. The channels are along `axis`, and the samples along the first."""
-    call = Call("instance_norm")
+    call = OpCall("instance_norm")
     tensor = call.tensor(x)
     d = call.axes((0, axis), tensor.ndim)[1]
     r = Reducing("instance_norm", tensor, [other for other in range(1, tensor.ndim) if other != d])
@@ -102,7 +102,7 @@ def group_norm(
     x: object, groups: int, gamma: object = None, beta: object = None, axis: int = 1, epsilon: Any = 1e-5
 ) -> Tensor:
     """Normalises each of `groups` runs of channels of each sample. `gamma` and `beta` have a value for each channel."""
-    call = Call("group_norm")
+    call = OpCall("group_norm")
     tensor, groups = call.tensor(x), call.integer(groups, "The number of groups", 1)
     d, shape = call.axes((0, axis), tensor.ndim)[1], shape_of(tensor)
     each = tidy(shape[d] // groups)

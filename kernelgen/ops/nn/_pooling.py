@@ -11,25 +11,27 @@ from kernelgen._language.tensor.expression import named
 from kernelgen._language.tensor.gradients import differentiated_as
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._joining import padded
 from kernelgen.ops._reductions import position_reducer
 from kernelgen.ops._sizes import Size, ceildiv, flatten, greatest, is_known, least, same, tidy, unflatten, wide
-from kernelgen.ops.nn._windows import Layout, Window, each_axis, windows
+from kernelgen.ops.nn._windows import AxisOrder, SlidingWindow, each_axis, windows
 
 
 class _Pooling:
     def __init__(self, name: str, x: object, layout: str | None, rank: int | None) -> None:
-        self.call = Call(name)
+        self.call = OpCall(name)
         self.x = self.call.tensor(x)
-        self.dtype, self.form = types.type_of(self.x), Layout(self.call, self.x, layout, "NC", rank)
+        self.dtype, self.form = types.type_of(self.x), AxisOrder(self.call, self.x, layout, "NC", rank)
         self.batch, self.channels, self.sizes = self.form.sizes(self.x)
 
-    def slide(self, kernel_size: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool) -> list[Window]:
+    def slide(
+        self, kernel_size: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool
+    ) -> list[SlidingWindow]:
         taps = each_axis(self.call, kernel_size, self.form.rank, "The size of a window")
         return windows(self.call, self.sizes, taps, taps if strides is None else strides, padding, dilation, ceil_mode)
 
-    def pad(self, slides: Sequence[Window], counts: Sequence[Size], fill: Any) -> Tensor:
+    def pad(self, slides: Sequence[SlidingWindow], counts: Sequence[Size], fill: Any) -> Tensor:
         """As far as the last window reaches."""
         widths = [
             (w.before, tidy(greatest((count - 1) * w.stride + w.reach - w.size - w.before, 0)))
@@ -89,7 +91,7 @@ class _Pooling:
         return self.stage(counts, mean)
 
 
-def _taps_inside(w: Window, position: Any, counts_padding: bool, may_overhang: bool) -> Any:
+def _taps_inside(w: SlidingWindow, position: Any, counts_padding: bool, may_overhang: bool) -> Any:
     if (counts_padding or (same(w.before, 0) and same(w.after, 0))) and not may_overhang:
         return w.taps
     low, high = (0, w.before + w.size + w.after) if counts_padding else (w.before, w.before + w.size)
@@ -119,7 +121,7 @@ def _max_pool(name: str, rank: int | None) -> Callable[..., Any]:
 
         def maximum(read: Any, positions: Any) -> Any:
             taps = p.axes([w.taps for w in slides])
-            return te.max(read(source, map(Window.source, slides, positions, taps)), axis=taps)
+            return te.max(read(source, map(SlidingWindow.source, slides, positions, taps)), axis=taps)
 
         def window(positions: Any) -> Any:
             taps = p.axes([w.taps for w in slides])
@@ -151,7 +153,7 @@ def _avg_pool(name: str, rank: int | None) -> Callable[..., Tensor]:
 
         def terms(read: Any, positions: Any) -> Any:
             taps = p.axes([w.taps for w in slides])
-            return read(source, map(Window.source, slides, positions, taps)), taps
+            return read(source, map(SlidingWindow.source, slides, positions, taps)), taps
 
         def number(positions: Any) -> list[Any]:
             each = zip(slides, positions, counts, strict=True)

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._language.tensor.tensor import Tensor
-from kernelgen.ops._call import Call, listed
+from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._sizes import Size, ceildiv, greatest, least, shape_of, tidy
 
 _SPATIAL = "DHW"
 
 
-class Layout:
+class AxisOrder:
     """Where a tensor keeps two named axes, such as N and C, and the spatial ones."""
 
-    def __init__(self, call: Call, x: Tensor, text: str | None, named: str, rank: int | None = None) -> None:
+    def __init__(self, call: OpCall, x: Tensor, text: str | None, named: str, rank: int | None = None) -> None:
         rank = x.ndim - 2 if rank is None else rank
         if x.ndim != rank + 2 or not 1 <= rank <= len(_SPATIAL):
             expected = rank + 2 if 1 <= rank <= len(_SPATIAL) else "from 3 to 5"
@@ -42,7 +42,7 @@ class Layout:
         return self.split(shape_of(x))
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """A window that slides along one axis, which is padded `before` and `after`."""
 
     size: Size
@@ -69,14 +69,14 @@ class Window(NamedTuple):
         return position * self.stride + tap * self.dilation
 
 
-def each_axis(call: Call, given: Any, rank: int, what: str, minimum: int = 1) -> list[int]:
+def each_axis(call: OpCall, given: Any, rank: int, what: str, minimum: int = 1) -> list[int]:
     values = listed(given)
     if len(values) not in (1, rank):
         call.refuse(f"{what} must be one number or {rank}, not {given!r}.")
     return [call.integer(value, what, minimum) for value in (values * rank)[:rank]]
 
 
-def explicit_padding(call: Call, padding: Any, rank: int) -> list[tuple[Size, Size]]:
+def explicit_padding(call: OpCall, padding: Any, rank: int) -> list[tuple[Size, Size]]:
     """From one number, one for each axis, a pair for each, or all the starts and then all the ends."""
     given = listed(padding)
     if len(given) == rank and all(isinstance(pair, list | tuple | np.ndarray) and len(pair) == 2 for pair in given):
@@ -87,7 +87,7 @@ def explicit_padding(call: Call, padding: Any, rank: int) -> list[tuple[Size, Si
     return list(zip(ends[:rank], ends[rank:], strict=True))
 
 
-def shared_out(call: Call, padding: str, total: Size) -> tuple[Size, Size]:
+def shared_out(call: OpCall, padding: str, total: Size) -> tuple[Size, Size]:
     """The padding that a word asks for, where "same" needs `total`."""
     word = call.choice(padding, ("valid", "same", "same_upper", "same_lower"), "A padding that is a word")
     half = tidy(total // 2)
@@ -96,18 +96,18 @@ def shared_out(call: Call, padding: str, total: Size) -> tuple[Size, Size]:
 
 
 def windows(
-    call: Call,
+    call: OpCall,
     sizes: Sequence[Size],
     taps: Sequence[Size],
     strides: Any,
     padding: Any,
     dilation: Any,
     slack: bool = False,
-) -> list[Window]:
+) -> list[SlidingWindow]:
     """With `slack`, a window may overhang the padded input by less than a stride."""
     rank = len(sizes)
     steps, gaps = each_axis(call, strides, rank, "A stride"), each_axis(call, dilation, rank, "A dilation")
-    bare = list(map(Window, sizes, taps, steps, gaps))
+    bare = list(map(SlidingWindow, sizes, taps, steps, gaps))
     if isinstance(padding, str):
         totals = [greatest(w.reach - 1 - (w.size - 1) % w.stride, 0) for w in bare]
         ends = [shared_out(call, padding, tidy(total, taps)) for total in totals]

@@ -5,7 +5,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import kernelgen as kg
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 
 
 def model(text, opset=18, ir_version=10, **initializers):
@@ -21,7 +21,7 @@ def model(text, opset=18, ir_version=10, **initializers):
 
 
 def operators(mod):
-    return [node.op.name for node in postorder(mod["main"].body) if isinstance(node, kg.graph.Call)]
+    return [node.op.name for node in operands_first(mod["main"].body) if isinstance(node, kg.graph.Call)]
 
 
 def loaded(mod, params, target="sim"):

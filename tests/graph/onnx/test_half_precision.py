@@ -11,7 +11,7 @@ import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import from_onnx
 from kernelgen.graph._ir.lowering import new_outputs, to_tensors
-from kernelgen.graph._ir.walk import postorder
+from kernelgen.graph._ir.walk import operands_first
 from kernelgen.graph._onnx.definitions import NEWEST_OPSET, has_converter
 from tests.graph.onnx.making import model
 from tests.ops.checking import Batch, assert_close, each, normal, schedule_of
@@ -172,7 +172,7 @@ def results_of(proto, feeds, shape, expected, target):
     """From one build with the plainest schedule, which takes a fraction of a model's time."""
     function, batch = from_onnx(proto, shape, freeze_params=True)[0]["main"], Batch()
     given = {x: batch.tensor(feeds[x.name_hint], x.shape) for x in function.params}
-    given |= {x: batch.tensor(x._values) for x in postorder(function.body) if isinstance(x, graph.Constant)}
+    given |= {x: batch.tensor(x._values) for x in operands_first(function.body) if isinstance(x, graph.Constant)}
     with kg.target.Target(target):
         tensors = new_outputs(to_tensors(function.body, given)[function.body])
     results = [kg.nd.empty(x.shape, y.dtype, kg.device(target)) for x, y in zip(expected, tensors, strict=True)]

@@ -16,7 +16,7 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.scoped import ScopedRewriter
 from kernelgen._core.dtype import BOOL, INT32, UINT16, UINT32, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Call, Const, Expr, Fault, Function, Op, Var, int_value, is_op
+from kernelgen._core.ir.expr import Const, Expr, Fault, HelperCall, HelperFunction, Op, Var, int_value, is_op
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Body
 from kernelgen._core.ir.walk import convert, map_statements, rebuild, with_bound_variable, with_expressions
@@ -63,7 +63,7 @@ class Arithmetic:
 
     def __init__(self, index_type: DType, capabilities: Capabilities) -> None:
         self._index_type, self._capabilities = index_type, capabilities
-        self._helpers: dict[tuple[str, DType], Function] = {}
+        self._helpers: dict[tuple[str, DType], HelperFunction] = {}
         self._memo: dict[Expr, Expr] = {}
 
     def __call__(self, expr: Expr) -> Expr:
@@ -116,8 +116,8 @@ class Arithmetic:
             body, result = defined if isinstance(defined := define(*params), tuple) else ((), defined)
             # The formulas that only shaders use count on each difference being of rounded products.
             result = fused_everywhere(result, has_subtractions=not self._capabilities.needs_precise)
-            self._helpers[name, source] = Function(f"{label}_{source}", params, self(result), self._body(body))
-        return Call(self._helpers[name, source], args)
+            self._helpers[name, source] = HelperFunction(f"{label}_{source}", params, self(result), self._body(body))
+        return HelperCall(self._helpers[name, source], args)
 
     def _helper(self, name: str, source: DType) -> helpers.Helper | None:
         capabilities = self._capabilities

@@ -42,7 +42,7 @@ def without_pointers(kernel: Kernel, capabilities: Capabilities, index_type: DTy
         widths[access.buffer].add(access.dtype.lanes)
     updated = {stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Atomic)}
     arrays = {
-        buffer: _Array(buffer, min(widths[buffer], default=1), buffer in updated, capabilities, index_type)
+        buffer: _DeclaredArray(buffer, min(widths[buffer], default=1), buffer in updated, capabilities, index_type)
         for buffer in kernel_buffers(kernel)
         if buffer.shape
     }
@@ -87,7 +87,7 @@ def pass_lengths(kernel: Kernel) -> Kernel:
     return replace(kernel, bindings=(*kernel.bindings, *lengths))
 
 
-class _Array:
+class _DeclaredArray:
     """A flat buffer, and the `view` of it that is declared. `lanes` are those of its narrowest access."""
 
     def __init__(self, buffer: Buffer, lanes: int, is_updated: bool, target: Capabilities, index_type: DType) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from kernelgen._core.dtype import BOOL, INT32, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Call, Expr, Function, Op, int_value
+from kernelgen._core.ir.expr import Expr, HelperCall, HelperFunction, Op, int_value
 from kernelgen._core.ir.operations import COMPARISONS
 from kernelgen._core.ir.walk import convert, map_expressions
 
@@ -20,17 +20,19 @@ class Masks:
 
     def __init__(self) -> None:
         self._memo: dict[Expr, Expr] = {}
-        self._functions: dict[Function, Function] = {}
+        self._functions: dict[HelperFunction, HelperFunction] = {}
 
     def __call__(self, expr: Expr) -> Expr:
         return convert(expr, self._rule, self._memo)
 
     def _rule(self, node: Expr, args: list[Expr]) -> Expr:
-        if isinstance(node, Call):
+        if isinstance(node, HelperCall):
             old = node.function
             if old not in self._functions:
-                self._functions[old] = Function(old.name, old.params, self(old.result), map_expressions(old.body, self))
-            return Call(self._functions[old], args)
+                self._functions[old] = HelperFunction(
+                    old.name, old.params, self(old.result), map_expressions(old.body, self)
+                )
+            return HelperCall(self._functions[old], args)
         if not isinstance(node, Op) or not any(_is_bool_vector(part) for part in (node, *node.args)):
             return node.with_args(args)
         first, lanes = args[0], node.dtype.lanes

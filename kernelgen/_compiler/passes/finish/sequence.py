@@ -15,12 +15,12 @@ from kernelgen._core.dtype import BOOL, HANDLE
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import (
     Buffer,
-    Call,
     Const,
     Expr,
     Extern,
     Fault,
-    Function,
+    HelperCall,
+    HelperFunction,
     Load,
     Var,
     is_op,
@@ -54,7 +54,7 @@ class Sequencer:
 
     def __init__(self, flags: Buffer, messages: Sequence[str], needs_precise: bool) -> None:
         self._flags, self._messages, self.needs_precise = flags, list(messages), needs_precise
-        self._functions: dict[Function, Function] = {}
+        self._functions: dict[HelperFunction, HelperFunction] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
         body = self._body(kernel.body, {}, kernel)
@@ -67,7 +67,7 @@ class Sequencer:
         slot = Const(self._messages.index(fault.message), self._flags.dtype)
         return Store(self._flags, (slot,), Const(1, self._flags.dtype), origin)
 
-    def function(self, function: Function, kernel: Kernel) -> Function:
+    def function(self, function: HelperFunction, kernel: Kernel) -> HelperFunction:
         if function not in self._functions:
             statement = _Statement([function.result], {}, self, kernel)
             body = (*self._body(function.body, {}, kernel), *statement.run())
@@ -125,7 +125,7 @@ def _is_trivial(node: Expr) -> bool:
     return (not inner.args and not isinstance(inner, Extern)) or is_op(node, "ramp", "lane") or node.dtype == HANDLE
 
 
-class _Region:
+class _Evaluated:
     """Some expressions that are evaluated together, and the statements that must come before them."""
 
     def __init__(self, roots: Sequence[Expr]) -> None:
@@ -139,7 +139,7 @@ class _Statement:
     """The expressions of one statement. `values` has what each node has become."""
 
     def __init__(self, roots: Sequence[Expr], named: Mapping[Expr, Expr], sequencer: Sequencer, kernel: Kernel) -> None:
-        self._sequencer, self._kernel, self._top = sequencer, kernel, _Region(roots)
+        self._sequencer, self._kernel, self._top = sequencer, kernel, _Evaluated(roots)
         self.values = dict(named)
         self._order = {node: position for position, node in enumerate(postorder(roots, named.__contains__))}
         self._uses = collections.Counter([*roots, *(arg for node in self._order for arg in node.args)])
@@ -181,13 +181,13 @@ class _Statement:
     def _reached(self, roots: Sequence[Expr]) -> list[Expr]:
         return sorted(always_evaluated(roots, self.values.__contains__), key=self._order.__getitem__)
 
-    def _evaluate(self, region: _Region) -> Generator[_Region, _Region, _Region]:
+    def _evaluate(self, region: _Evaluated) -> Generator[_Evaluated, _Evaluated, _Evaluated]:
         nodes = self._reached([*region.extra, *region.roots])
         for node in nodes:
             args = [self.values[arg] for arg in strict_operands(node)]
             sides = []
             for side in node.args[len(args) :]:
-                sides.append((yield _Region([side])))
+                sides.append((yield _Evaluated([side])))
             if isinstance(node, Fault):
                 region.statements.append(self._sequencer.report(node, self._kernel.origin))
                 self.values[node] = make.constant(0, node.dtype)
@@ -201,10 +201,10 @@ class _Statement:
                 del self.values[node]
         return region
 
-    def _inline_or_name(self, node: Expr, args: list[Expr], region: _Region) -> Expr:
+    def _inline_or_name(self, node: Expr, args: list[Expr], region: _Evaluated) -> Expr:
         value = (
-            Call(self._sequencer.function(node.function, self._kernel), args)
-            if isinstance(node, Call)
+            HelperCall(self._sequencer.function(node.function, self._kernel), args)
+            if isinstance(node, HelperCall)
             else node.with_args(args)
         )
         # A chain of alternatives reads well at any length, and needs no brackets.
@@ -226,7 +226,7 @@ class _Statement:
             return f"{node.buffer.name}.value"
         return "index" if node in self._indices else "condition" if node.dtype.is_bool else "value"
 
-    def _branch(self, node: Expr, condition: Expr, sides: list[_Region], region: _Region) -> Expr:
+    def _branch(self, node: Expr, condition: Expr, sides: list[_Evaluated], region: _Evaluated) -> Expr:
         origin, last = self._kernel.origin, sides[-1]
         # A chain of alternatives shares one variable, and so stays a flat chain of `else if`.
         inherited = [s for s in last.statements if isinstance(s, Allocate) and Load(s.buffer, ()) is last.results[0]]

@@ -43,7 +43,7 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
         for stmt in body:
             if isinstance(stmt, For) and stmt.kind == "matrix":
                 try:
-                    result.append(_Product(stmt, _Warps(kernel, known, around), capabilities).build())
+                    result.append(_WarpProduct(stmt, _Warps(kernel, known, around), capabilities).build())
                     continue
                 except _UnsuitableError as why:
                     stmt.origin.warn(f"{stmt.var.name} stays a plain loop, because {why}.")
@@ -82,7 +82,7 @@ class _Warps:
         return self.simplify(substitute(expr, self._threads), self.facts)
 
 
-class _Product:
+class _WarpProduct:
     def __init__(self, loop: For, warps: _Warps, capabilities: Capabilities) -> None:
         self._loop, self._warps = loop, warps
         tile, self._store = _nest(loop)
