@@ -70,7 +70,7 @@ class Kernel:
     def _with_copied_output(self) -> Kernel:
         """The same kernel with one more unit, since its output now only copies what it used to compute."""
         s, old = self._analysis.schedule, self._group
-        cache = s.cache_write(self.output, "global")
+        cache = s.cache_write(self.output, "global", role="finished")
         unit = self._analysis.describe(cache, old.root.core)
         self._analysis.split_at_divisions(self.output, None)
         root = self._analysis.describe(self.output)

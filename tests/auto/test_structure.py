@@ -84,7 +84,7 @@ def test_the_spelling_of_a_product_does_not_matter():
 
     def primitives(function):
         schedule, _ = scheduled(AVX2, function, (200, 300), (300, 100))
-        return re.findall(r"\.(split|pack|parallel|vectorize|unroll)\(.*?(\d*)\)$", str(schedule), re.MULTILINE)
+        return re.findall(r"\.(split|pack|parallel|vectorize|unroll)\((?:.*factor=(\d+))?", str(schedule))
 
     assert primitives(by_hand) == primitives(lambda x, y: x @ y)
     assert ("pack", "") in primitives(by_hand)
@@ -96,6 +96,14 @@ def test_a_register_tile_nearly_fills_the_vector_unit(target, lanes, registers):
     shape = re.search(r"\.tile\S*: float32\[([\d, ]+)\]", lowered)[1]
     vectors = math.prod(map(int, shape.split(","))) / lanes
     assert registers * 0.7 <= vectors < registers
+
+
+@pytest.mark.parametrize("target", [AVX512, "cuda -arch=sm_80"])
+def test_the_rules_name_every_loop_and_stage_that_they_make(target):
+    for function, *specs in (*FUSED.values(), (lambda x, y: x @ y, (96, 8192), (8192, 192)), (kg.ops.sum, LARGE)):
+        s, _ = scheduled(target, function, *specs)
+        names = [name for stage in s.stages for name in (stage.op.name, *map(str, stage.leaf_iter_vars))]
+        assert not re.findall(r"\.(?:outer|inner|fused|rf|global|local|shared)\b", " ".join(names))
 
 
 def test_only_the_widest_tiles_prefetch_their_panels():

@@ -81,12 +81,12 @@ class Analysis:
         """`core` is a reduction that the stage is the epilogue of. A reduction itself is given a plain copy."""
         s = self.schedule
         if self.expanded(tensor).reduction:
-            core = s.cache_write(tensor, "global")
+            core = s.cache_write(tensor, "global", role="total")
         is_stepped = tensor._buffer in self._time_dimensions
         if not is_stepped:
             self.split_at_divisions(tensor, core)
         if core is not None and not is_stepped and not self._reads_in_place(tensor, core):
-            core = first_tensor(s.pack(core, "global", tensor, s[tensor].leaf_iter_vars, recompute=True))
+            core = first_tensor(s.pack(core, "global", tensor, s[tensor].leaf_iter_vars, recompute=True, role="total"))
         return self.describe(tensor, core)
 
     def describe(self, tensor: Tensor, core: Tensor | None = None) -> Unit:
@@ -151,7 +151,7 @@ class Analysis:
             )
             for axis, divisor in divisions:
                 if 1 < divisor < (extent := int_value(axis.extent) or 0) and extent % divisor == 0:
-                    stage.split(axis.public, factor=divisor)
+                    stage.split(axis.public, factor=divisor, names=("group", "member"))
                     break
             else:
                 return

@@ -18,6 +18,11 @@ from kernelgen._language.tensor.tensor import Tensor
 _LEAST_REUSE = 2
 
 
+def dimension_names(count: int) -> list[str]:
+    """What to call the loops over some dimensions, the outermost first."""
+    return ["batch"] * (count - 3) + ["plane", "row", "column"][max(3 - count, 0) :]
+
+
 @dataclass(frozen=True, eq=False)
 class Read:
     load: Load
@@ -66,6 +71,11 @@ class Unit:
     def axes(self) -> list[Axis]:
         """The `loops` that have several iterations. The others must be neither split nor fused."""
         return [axis for axis in self.loops if self.extents[axis] > 1]
+
+    @cached_property
+    def names(self) -> dict[Axis, str]:
+        """What to call the loops that are made of each of the `axes`."""
+        return dict(zip(self.axes, dimension_names(len(self.axes)), strict=True))
 
     @cached_property
     def reduced(self) -> list[Axis]:

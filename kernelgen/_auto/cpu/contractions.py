@@ -85,18 +85,27 @@ class _Contraction:
         batch_axes = [[axis] for axis in part.axes if axis not in used]
         *outer, m, n = part.fused([*batch_axes, *([axis] for axis in tile.outer_rows), tile.row_axes, tile.column_axes])
         batch, row_loops = outer[: len(batch_axes)], outer[len(batch_axes) :]
-        row_tiles, rows = split(stage, m, tile.rows)
+        row_tiles, rows = split(stage, m, tile.rows, "row_tile", "row")
         # The last panel is padded, so a tile keeps its width even where the whole is narrower.
-        panels, columns = split(stage, n._replace(is_fixed=False), tile.columns)
+        panels, columns = split(stage, n._replace(is_fixed=False), tile.columns, "panel", "column")
         panels, row_loops = panels._replace(is_fixed=n.is_fixed), [*row_loops, row_tiles]
         blocks = self._blocks(size_of(batch), row_loops, panels)
 
         row_blocks, row_loops = self._cut_rows(row_loops, blocks)
-        column_blocks, panels = split(stage, panels, blocks.panels)
+        column_blocks, panels = split(stage, panels, blocks.panels, "column_block", "panel")
         outer, inner = [*batch, column_blocks, *row_blocks], [*row_loops, panels, rows, columns]
         order(stage, [*outer, *inner])
         leaves = stage.leaf_iter_vars
-        total = first_tensor(s.pack(self._core, "global", part.unit.tensor, leaves, recompute=True))
+        total = first_tensor(
+            s.pack(
+                self._core,
+                "global",
+                part.unit.tensor,
+                leaves,
+                recompute=True,
+                role="tile" if blocks.depth is None else "block",
+            )
+        )
         part.spread(outer, inner, part.unit.points // 4, are_tasks=True)
         task, leading = part.place(), len(leaves) - len(inner)
         stage.unroll(rows.var)
@@ -105,10 +114,10 @@ class _Contraction:
         place, product = Place(stage, panels.var), total
         if blocks.depth is not None:
             s[total].compute_at(*task)
-            piece, inside = split(s[total], self._reduced[blocks.level], blocks.depth)
-            piece = fuse(s[total], [*self._reduced[: blocks.level], piece])
+            piece, inside = split(s[total], self._reduced[blocks.level], blocks.depth, "depth_block", "depth")
+            piece = fuse(s[total], [*self._reduced[: blocks.level], piece], "depth_block")
             self._reduced[: blocks.level + 1] = [inside]
-            product = first_tensor(s.rfactor(total, piece.var))
+            product = first_tensor(s.rfactor(total, piece.var, role="tile"))
             axes = s[total].op.axis
             s[total].reorder(*s[total].op.reduce_axis, *axes[leading:])
             self._mark_tile(s[total])
@@ -161,11 +170,14 @@ class _Contraction:
         order(stage, loops)
         if not is_fixed:
             last = max(k for k, loop in enumerate(loops) if not loop.is_fixed)
-            tiles = max(size_of(loops[last:]) // blocks.row_blocks, 32)
-            block, inside = split(stage, loops[last], tiles // size_of(loops[last + 1 :]))
+            size = max(size_of(loops[last:]) // blocks.row_blocks, 32) // size_of(loops[last + 1 :])
+            block, inside = split(
+                stage, loops[last], size, "row_block", "row_group" if loops[last + 1 :] else "row_tile"
+            )
             return [*loops[:last], block], [inside, *loops[last + 1 :]]
         count = next((n for n in range(1, len(loops)) if size_of(loops[:n]) >= blocks.row_blocks), len(loops))
-        block, inside = split_into(stage, fuse(stage, loops[:count]), blocks.row_blocks)
+        name = "row_tile" if count == len(loops) else "row_group"
+        block, inside = split_into(stage, fuse(stage, loops[:count], name), blocks.row_blocks, "row_block", name)
         return [block], [inside, *loops[count:]]
 
     def _store_rows(self) -> None:
@@ -174,7 +186,7 @@ class _Contraction:
         axis = self._s[self._core].op.axis[part.unit.loops.index(self._tile.column_axes[-1])]
         for operand in operands_of(part.kernel._analysis, self._core, without=axis):
             if not operand.is_plain and (dimensions := as_stored(operand)):
-                stored = first_tensor(self._s.pack(operand.tensor, "global", self._core, dimensions))
+                stored = first_tensor(self._s.pack(operand.tensor, "global", self._core, dimensions, role="stored"))
                 self._schedule_copy(stored, part.tile if self._is_in_tile(operand) else None, {})
 
     def _pack(self, product: Tensor, task: Place, leading: int, blocks: _Blocks) -> None:
@@ -191,12 +203,13 @@ class _Contraction:
                 fixed = sum(any(axis is each for each in axes[:leading]) for axis in loops)
                 # Weights of 16 bits stay that small, and are widened as they are loaded.
                 is_narrow = is_constant and operand.load.dtype.is_small_float and len(loads(operand.value)) == 1
-                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, alone=is_narrow))
+                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, alone=is_narrow, role="panels"))
                 self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
         for operand in operands_of(part.kernel._analysis, product, without=column) if self._tile.packs_rows else ():
             if operand.uses(row) and not self._is_in_tile(operand):
                 loops = [axis for axis in (*axes, *reduced, row) if operand.uses(axis)]
-                self._schedule_copy(first_tensor(s.pack(operand.tensor, "global", product, loops)), None, {})
+                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, role="rows"))
+                self._schedule_copy(packed, None, {})
 
     def _is_in_tile(self, operand: Operand) -> bool:
         return not self._part.in_tile.isdisjoint(operand.buffers)
@@ -222,7 +235,7 @@ class _Contraction:
         most = _UNROLLED_PRODUCTS // (self._tile.rows * self._tile.vectors)
         factor = next((n for n in (4, 2) if n <= most and loops[-1].extent % n == 0), 1)
         if is_long and (factor := self._part.choose("unroll", factor, [1, 2, 4, 8])) > 1:
-            stage.unroll(split(stage, loops[-1], factor)[1].var)
+            stage.unroll(split(stage, loops[-1], factor, "depth_group", "step")[1].var)
         tile: list[IterVar] = stage.op.axis[-2:]
         order(stage, [Loop(axis, 0, True) for axis in tile])
         self._mark_tile(stage)

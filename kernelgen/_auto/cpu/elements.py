@@ -38,7 +38,8 @@ def schedule_elements(part: Part) -> None:
     is_dense = heavy is None or [heavy.strides.get(run[-1]) for run in runs[-2:]] == [row.extent, 1]
     if outer and row.is_fixed and row.extent < (lanes if is_dense else 4):
         # A whole number of short rows fills some vectors, whose lanes then have fixed positions.
-        outer[-1], row = split(part.stage, fuse(part.stage, [outer[-1], row]), row.extent * lanes)
+        elements = fuse(part.stage, [outer[-1], row], "element")
+        outer[-1], row = split(part.stage, elements, row.extent * lanes, "row_group", "element")
     elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
         pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
         outer += pieces
@@ -46,7 +47,8 @@ def schedule_elements(part: Part) -> None:
     count = 4 if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
     if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", count, [1, 2, 4])) > 1:
         # Rows that advance together keep more reads in flight, and share those of a stencil.
-        (outer[-1], rows), (vectors, row) = split(part.stage, outer[-1], count), split(part.stage, row, 2 * lanes)
+        outer[-1], rows = split(part.stage, outer[-1], count, "row_group", "row")
+        vectors, row = split(part.stage, row, 2 * lanes, "column_group", "column")
         part.spread(outer, [vectors, rows, row])
         part.stage.unroll(rows.var)
     else:
@@ -77,7 +79,7 @@ def _choosers(part: Part) -> list[Axis]:
 def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], lanes: int) -> None:
     """No choice is then left to make, and what the formulas share is computed once."""
     *outer, row = part.fused(runs)
-    vectors, row = split(part.stage, row, lanes)
+    vectors, row = split(part.stage, row, lanes, "vector", "lane")
     part.spread(outer or [vectors], [*([vectors] if outer else []), *(part.loops[axis] for axis in choosers), row])
     for axis in choosers:
         part.stage.unroll(part.loops[axis].var)
@@ -85,12 +87,10 @@ def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], la
 
 
 def _cut_row(part: Part, row: Loop, pieces: int, lanes: int) -> tuple[list[Loop], Loop]:
-    if not row.is_fixed:
-        outer, inner = split(part.stage, row, part.machine.serial_work)
-    elif pieces > 1:
-        outer, inner = split(part.stage, row, even_size(row.extent, -(-row.extent // pieces), 8 * lanes))
-    else:
+    if row.is_fixed and pieces <= 1:
         return [], row
+    size = even_size(row.extent, -(-row.extent // pieces), 8 * lanes) if row.is_fixed else part.machine.serial_work
+    outer, inner = split(part.stage, row, size, "piece", "element")
     return [outer], inner
 
 
@@ -109,12 +109,14 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
     part.splits_lines = lanes < line
 
     def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
-        most = part.choose(name, lines, [1, 2, 4, 8, 16]) * line
-        return split(stage, loop, dividing_size(loop.extent, most, line) if loop.is_fixed else most)
+        most = part.choose(f"block_{name}s", lines, [1, 2, 4, 8, 16]) * line
+        size = dividing_size(loop.extent, most, line) if loop.is_fixed else most
+        return split(stage, loop, size, f"{name}_block", name)
 
-    row_blocks, row = cut(loops.pop(), "block_columns", 1 if part.tile else 4)
-    column_blocks, column = cut(loops.pop(across), "block_rows", 16)
-    (row_tiles, row), (column_tiles, column) = split(stage, row, lanes), split(stage, column, lanes)
-    part.spread([*loops, column_blocks, row_blocks], [column_tiles, row_tiles, column, row])
-    stage.unroll(column.var)
-    stage.vectorize(row.var)
+    column_blocks, column = cut(loops.pop(), "column", 1 if part.tile else 4)
+    row_blocks, row = cut(loops.pop(across), "row", 16)
+    column_tiles, column = split(stage, column, lanes, "column_tile", "lane")
+    row_tiles, row = split(stage, row, lanes, "row_tile", "row")
+    part.spread([*loops, row_blocks, column_blocks], [row_tiles, column_tiles, row, column])
+    stage.unroll(row.var)
+    stage.vectorize(column.var)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelgen._auto.analysis.sizes import operations_in
-from kernelgen._auto.analysis.units import Unit
+from kernelgen._auto.analysis.units import Unit, dimension_names
 from kernelgen._auto.cpu.machine import Machine
 from kernelgen._auto.kernel import Kernel
 from kernelgen._core.ir.expr import Buffer, int_value
@@ -38,22 +38,23 @@ def size_of(loops: Sequence[Loop]) -> int:
     return math.prod(loop.extent for loop in loops)
 
 
-def fuse(stage: Stage, loops: Sequence[Loop]) -> Loop:
+def fuse(stage: Stage, loops: Sequence[Loop], name: str) -> Loop:
     if len(loops) == 1:
         return loops[0]
-    return Loop(stage.fuse(*(loop.var for loop in loops)), size_of(loops), all(loop.is_fixed for loop in loops))
+    fused = stage.fuse(*(loop.var for loop in loops), name=name)
+    return Loop(fused, size_of(loops), all(loop.is_fixed for loop in loops))
 
 
-def split(stage: Stage, loop: Loop, factor: int) -> tuple[Loop, Loop]:
+def split(stage: Stage, loop: Loop, factor: int, *names: str) -> tuple[Loop, Loop]:
     """The inner loop is no longer than the whole."""
     factor = max(min(factor, loop.extent) if loop.is_fixed else factor, 1)
-    outer, inner = stage.split(loop.var, factor=factor)
+    outer, inner = stage.split(loop.var, factor=factor, names=names)
     return Loop(outer, -(-loop.extent // factor), loop.is_fixed), Loop(inner, factor, True)
 
 
-def split_into(stage: Stage, loop: Loop, parts: int) -> tuple[Loop, Loop]:
+def split_into(stage: Stage, loop: Loop, parts: int, *names: str) -> tuple[Loop, Loop]:
     """About `parts` outer iterations, with no tail if a divisor is near."""
-    return split(stage, loop, dividing_size(loop.extent, -(-loop.extent // parts)))
+    return split(stage, loop, dividing_size(loop.extent, -(-loop.extent // parts)), *names)
 
 
 def order(stage: Stage, loops: Sequence[Loop]) -> None:
@@ -143,9 +144,10 @@ class Part:
         return runs
 
     def fused(self, runs: Sequence[Sequence[Axis]]) -> list[Loop]:
-        """One loop for each run, in the given order."""
+        """One loop for each run, in the given order. The last two are the rows and the columns."""
         order(self.stage, [self.loops[axis] for run in runs for axis in run])
-        return [fuse(self.stage, [self.loops[axis] for axis in run]) for run in runs]
+        names = dimension_names(len(runs))
+        return [fuse(self.stage, [self.loops[a] for a in run], name) for run, name in zip(runs, names, strict=True)]
 
     def spread(
         self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None, are_tasks: bool = False
@@ -159,15 +161,18 @@ class Part:
             first = max(symbolic, key=lambda loop: loop.extent)
             shared = [first, *(loop for loop in outer if loop.is_fixed)]
             order(stage, [*shared, *(loop for loop in symbolic if loop is not first), *inner])
-            stage.parallel(fuse(stage, shared).var)
+            stage.parallel(fuse(stage, shared, "task").var)
             return
         order(stage, [*outer, *inner])
         if tasks > 1 and size_of(outer) > 1:
             tasks = self.choose("tasks", tasks, [self.machine.cores * n for n in (1, 2, 4, 8, 32)])
             count = next((n for n in range(1, len(outer)) if size_of(outer[:n]) >= tasks), len(outer))
-            first = fuse(stage, outer if are_tasks else outer[:count])
-            if first.extent > (8 if are_tasks else 2) * tasks:
-                first = split_into(stage, first, tasks)[0]
+            shared = outer if are_tasks else outer[:count]
+            are_too_many = size_of(shared) > (8 if are_tasks else 2) * tasks
+            first = fuse(stage, shared, "item" if are_too_many else "task")
+            if are_too_many:
+                name = self.unit.names.get(first.var._axis, first.var.name)
+                first = split_into(stage, first, tasks, "task", name)[0]
             stage.parallel(first.var)
 
     def stream(self) -> None:
@@ -187,4 +192,4 @@ class Part:
         """Just around the inner loops of `spread`."""
         loops = self.stage.leaf_iter_vars
         around = loops[: len(loops) - self._inner_count]
-        return Place(self.stage, around[-1] if around else self.stage.fuse())
+        return Place(self.stage, around[-1] if around else self.stage.fuse(name="once"))

@@ -41,7 +41,7 @@ def reduction_loops(part: Part, core: Tensor) -> list[Loop]:
     strides = {axis: heavy.strides.get(axis, 0) if heavy else 0 for axis in unit.reduced}
     axes = unit.reduced if None in strides.values() else sorted(unit.reduced, key=lambda a: -abs(strides[a] or 2**62))
     order(stage, [loop_over(unit, axis) for axis in axes])
-    return [fuse(stage, [loop_over(unit, axis) for axis in run]) for run in unit.runs(axes, unit.terms)]
+    return [fuse(stage, [loop_over(unit, axis) for axis in run], "term") for run in unit.runs(axes, unit.terms)]
 
 
 def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> tuple[list[Tensor], list[Loop]]:
@@ -54,15 +54,15 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
     while len(outer) > 1 and outer[-1].is_fixed and size_of([outer[-1], *inner]) <= terms:
         inner.insert(0, outer.pop())
     if (share := terms // size_of(inner)) > 1:
-        outer[-1], piece = split(stage, outer[-1], _block_size(outer[-1], share))
+        outer[-1], piece = split(stage, outer[-1], _block_size(outer[-1], share), "term_block", "term")
         inner.insert(0, piece)
-    blocks = fuse(stage, outer)
-    stages = [first_tensor(s.rfactor(core, blocks.var))]
+    blocks = fuse(stage, outer, "term_block")
+    stages = [first_tensor(s.rfactor(core, blocks.var, role="per_block"))]
     count, is_growing = blocks.extent, not blocks.is_fixed
     while rounds(part) and (count > MAX_CHAIN or is_growing):
         size = even_size(count, MAX_CHAIN) if blocks.is_fixed else MAX_CHAIN
-        groups, _ = stage.split(stage.op.reduce_axis[0], factor=size)
-        stages.insert(0, first_tensor(s.rfactor(core, groups)))
+        groups, _ = stage.split(stage.op.reduce_axis[0], factor=size, names=("term_group", "term_block"))
+        stages.insert(0, first_tensor(s.rfactor(core, groups, role="per_group")))
         count, is_growing = -(-count // MAX_CHAIN), False
     return [core, *stages], inner
 

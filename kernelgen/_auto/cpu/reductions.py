@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import operations_in
-from kernelgen._auto.analysis.units import Read, Unit
+from kernelgen._auto.analysis.units import Read, Unit, dimension_names
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
 from kernelgen._core.ir.expr import int_value
@@ -68,8 +68,8 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     stage = part.s[unit.core]
     loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
     size = even_size(loop.extent, -(-loop.extent * pieces // parts), 256 if loop.extent > 256 * parts else 1)
-    piece, _ = split(stage, loop, size if loop.is_fixed else max(4 * machine.serial_work // row, 256))
-    partials = first_tensor(part.s.rfactor(unit.core, piece.var))
+    piece, _ = split(stage, loop, size if loop.is_fixed else max(4 * machine.serial_work // row, 256), "piece", "term")
+    partials = first_tensor(part.s.rfactor(unit.core, piece.var, role="per_piece"))
     dispatch.schedule_kernel(part.s, part.kernel._helper(partials, "pieces"))
     dispatch.schedule_kernel(part.s, part.kernel._again())
     return True
@@ -81,7 +81,10 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
     assert core is not None and unit.core_definition is not None
     tile = _dot_tile(part, heavy)
     rest = [part.loops[axis] for axis in part.axes if axis not in tile]
-    halves = [split(part.stage, part.loops[axis], size) for axis, size in tile.items()]
+    halves = [
+        split(part.stage, part.loops[axis], tile[axis], f"{name}_tile", name)
+        for axis, name in zip(tile, ("row", "column"), strict=False)
+    ]
     part.spread([*rest, *(outer for outer, _ in halves)], [inner for _, inner in halves])
     place, results = part.place(), size_of([inner for _, inner in halves])
 
@@ -103,7 +106,10 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
     for width in dict.fromkeys([vectors * lanes, lanes]):
         if loop is None or (loop.is_fixed and loop.extent < width):
             continue
-        partials = first_tensor(s.rfactor(core, split(s[core], loop, width)[1].var, factor_axis=-1))
+        _, lane = split(s[core], loop, width, "step", "lane")
+        partials = first_tensor(
+            s.rfactor(core, lane.var, factor_axis=-1, role="per_lane" if width == lanes else "partial")
+        )
         stage, axes = s[partials], partials.op.axis
         stage.compute_at(*place)
         _reduce_outermost(stage)
@@ -172,7 +178,9 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
         rows_here, columns_here = reused, even_size(column.extent, most, columns)
     else:
         rows_here, columns_here = rows, columns
-    halves = [*(split(stage, loop, rows_here) for loop in row), split(stage, column, columns_here)]
+    kind = "strip" if is_long else "tile"
+    halves = [split(stage, loop, rows_here, f"row_{kind}", "row") for loop in row]
+    halves.append(split(stage, column, columns_here, f"column_{kind}", "column"))
     tiles, tile = [each for each, _ in halves], [each for _, each in halves]
     order(stage, [*outer, *tiles, *tile])
     if len(vector) > 1 or vector is not runs[-1]:
@@ -196,7 +204,8 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
             place, strip = _reduce_outermost(s[level]), tile_of(level)
             if level is levels[-1]:
                 sizes = [rows] * len(row) + [columns]
-                halves = [split(s[level], loop, size) for loop, size in zip(strip, sizes, strict=True)]
+                named = zip(strip, sizes, dimension_names(len(strip)), strict=True)
+                halves = [split(s[level], loop, size, f"{name}_tile", name) for loop, size, name in named]
                 strip = [each for _, each in halves]
                 order(s[level], [*(each for each, _ in reversed(halves)), *strip])
                 place, tile = Place(s[level], halves[0][0].var), strip

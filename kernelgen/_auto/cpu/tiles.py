@@ -30,7 +30,9 @@ def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
         if tile[axis] == 1:
             outer.append(loops.pop(axis))
         elif tile[axis] < root.extents[axis] or not loops[axis].is_fixed:
-            tiles, loops[axis] = split(whole.stage, loops[axis], tile[axis])
+            tiles, loops[axis] = split(
+                whole.stage, loops[axis], tile[axis], f"{root.names[axis]}_band", root.names[axis]
+            )
             outer.append(tiles)
     whole.spread(outer, list(loops.values()), 4 * group.points)
     place = whole.place()

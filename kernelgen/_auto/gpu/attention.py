@@ -10,6 +10,7 @@ from kernelgen._auto.fusion.groups import Follower, Group, Tile
 from kernelgen._auto.gpu import tiles
 from kernelgen._auto.gpu.device import BANK_ROW_BYTES, WARP, Block, Gpu, own_loops, round_up
 from kernelgen._auto.gpu.products import Product
+from kernelgen._auto.gpu.spreading import TILE_NAMES
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
 from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
@@ -99,6 +100,7 @@ def _tiling(gpu: Gpu, product: Product, height: int, rooms: list[float]) -> Tili
 def _multiply(s: Schedule, product: Product, loops: list[IterVar], tiling: Tiling, scope: str, is_output: bool) -> None:
     stage, count = s[product.unit.tensor], len(product.right.axes)
     sums, *operands = product.restate(s, tiling)
-    _, at, *tile = stage.tile(loops[-count - 1], stage.fuse(*loops[-count:]), *tiling.block)
+    rows, columns = loops[-count - 1], stage.fuse(*loops[-count:], name="column")
+    _, at, *tile = stage.tile(rows, columns, *tiling.block, names=TILE_NAMES)
     product.store(s, sums, at, tile, tiling, scope if is_output and product.staging_bytes(tiling) else "local", _BLOCK)
     product.multiply(s, sums, operands, tiling, scope, _BLOCK)

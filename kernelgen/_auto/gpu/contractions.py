@@ -9,7 +9,7 @@ from kernelgen._auto.gpu.device import Block, Gpu, ceildiv, own_loops
 from kernelgen._auto.gpu.maps import elementwise
 from kernelgen._auto.gpu.products import Product, Side, lay_out_sums
 from kernelgen._auto.gpu.reductions import reduction
-from kernelgen._auto.gpu.spreading import spread
+from kernelgen._auto.gpu.spreading import TILE_NAMES, spread
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
 from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
@@ -46,7 +46,10 @@ def contraction(s: Schedule, kernel: Kernel) -> None:
     copies = [
         operand for operands, is_chosen in zip(tiles, is_packed, strict=True) if is_chosen for operand in operands
     ]
-    tiles = [[s.cache_read(each, "shared", [sums]) if each in copies else each for each in side] for side in tiles]
+    tiles = [
+        [s.cache_read(each, "shared", [sums], role=f"{side}_tile") if each in copies else each for each in operands]
+        for side, operands in zip(("left", "right"), tiles, strict=True)
+    ]
     for number, copy in enumerate(copies):
         elementwise(s, kernel._helper(copy, f"operand{number}"))
     own_loops(s[unit.tensor], unit)
@@ -84,7 +87,7 @@ def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | 
 def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[list[Tensor]], tiling: Tiling) -> None:
     stage = s[product.unit.tensor]
     batch, rows, columns = product.output_loops(stage)
-    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block)
+    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block, names=TILE_NAMES)
     block = gpu.bind_blocks(stage, [*batch, *blocks])
     staging = product.staging_bytes(tiling)
     scope = gpu.shared_scope(staging + tiling.shared_bytes(product.problem))
@@ -103,10 +106,11 @@ def _in_pieces(
     pieces: int,
 ) -> None:
     """Blocks compute partial products, and a second kernel adds those and finishes the unit."""
-    partials = s.rfactor(sums, s[sums].split(s[sums].op.reduce_axis[0], nparts=pieces)[0])
-    registers, stage = s.cache_write(partials, "local"), s[partials]
+    piece, _ = s[sums].split(s[sums].op.reduce_axis[0], nparts=pieces, names=("piece", "depth"))
+    partials = s.rfactor(sums, piece, role="per_piece")
+    registers, stage = s.cache_write(partials, "local", role="sums"), s[partials]
     *batch, rows, columns = stage.op.axis
-    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block)
+    *blocks, rows, columns = stage.tile(rows, columns, *tiling.block, names=TILE_NAMES)
     gpu.bind_blocks(stage, [*batch, *blocks])
     s[registers].compute_at(stage, lay_out_sums(stage, rows, columns, tiling))
     product.multiply(s, registers, tiles, tiling, gpu.shared_scope(tiling.shared_bytes(product.problem)), tiling.warps)
@@ -121,4 +125,5 @@ def _in_pieces(
     total.compute_at(stage, thread)
     total.reorder(*total.op.reduce_axis, total.op.axis[-1])
     total.vectorize(total.op.axis[-1])
-    total.unroll(total.split(total.op.reduce_axis[0], factor=ceildiv(pieces, ceildiv(pieces, 8)))[1])
+    group = ceildiv(pieces, ceildiv(pieces, 8))
+    total.unroll(total.split(total.op.reduce_axis[0], factor=group, names=("piece_group", "piece"))[1])

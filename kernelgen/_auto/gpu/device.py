@@ -78,17 +78,17 @@ class Gpu:
         *others, last = [int_value(loop._axis.extent) or math.inf for loop in loops] or [1]
         if 1 < last <= self.capabilities.max_grid[0] and 1 < math.prod(others) <= self.capabilities.max_grid[1]:
             # An axis of its own needs no remainder, which could hide from the vectorizer that stores are contiguous.
-            stage.bind(stage.fuse(*loops[:-1]), thread_axis("blockIdx.y"))
+            stage.bind(stage.fuse(*loops[:-1], name="block_row"), thread_axis("blockIdx.y"))
             stage.bind(loops[-1], thread_axis("blockIdx.x"))
             return loops[-1]
-        rest, bound, room = stage.fuse(*loops), [], 1
+        rest, bound, room = stage.fuse(*loops, name="block"), [], 1
         for letter, limit in zip("xyz", self.capabilities.max_grid, strict=True):
             extent, room = rest._axis.extent, room * limit
             count = int_value(extent)
             is_enough = letter == "z" or (room >= 2**31 - 1 if count is None else count <= limit)
             # In equal parts, so that a small symbolic size does not launch a whole row of idle blocks.
             parts = PrimExpr(make.ceildiv(extent, limit)) if count is None else ceildiv(count, limit)
-            rest, block = (rest, rest) if is_enough else stage.split(rest, nparts=parts)
+            rest, block = (rest, rest) if is_enough else stage.split(rest, nparts=parts, names=("grid_row", "block"))
             stage.bind(block, thread_axis(f"blockIdx.{letter}"))
             bound.append(block)
             if is_enough:

@@ -9,7 +9,7 @@ from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.gpu import accesses
 from kernelgen._auto.gpu.device import BANK_ROW_BYTES, VECTOR_BYTES, WARP, Block, Gpu, own_loops, round_down
-from kernelgen._auto.gpu.spreading import attach_reduction, spread
+from kernelgen._auto.gpu.spreading import TILE_NAMES, attach_reduction, spread
 from kernelgen._auto.kernel import Kernel
 from kernelgen._core.ir.expr import Extern, Fault
 from kernelgen._core.ir.walk import postorder
@@ -58,10 +58,10 @@ def _stream(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit, loops: list[IterV
         )
     repeats = kernel.choose("repeats", repeats, (1, 2, 4)) if rows == 1 and unit.core is None else 1
     if len(run) > 1:
-        loops[-len(run) :] = [stage.fuse(*loops[-len(run) :])]
-    rest, thread = spread(stage, loops, Block(threads), lanes, rows)
+        loops[-len(run) :] = [stage.fuse(*loops[-len(run) :], name="element")]
+    rest, thread = spread(stage, loops, Block(threads), lanes, rows, rest="block")
     if repeats > 1:
-        rest, repeat = stage.split(rest, factor=repeats)
+        rest, repeat = stage.split(rest, factor=repeats, names=("block", "round"))
         stage.unroll(repeat)
     gpu.bind_blocks(stage, [rest])
     attach_reduction(s, unit, thread, tile=rows * lanes)
@@ -97,13 +97,15 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
     height, width = (side if unit.size(run) > side // 2 else max(side // 2, WARP) for run in (down, across))
     others = [axis.public for axis in unit.axes if axis not in (*down, *across)]
     stage.reorder(*others, *(axis.public for axis in (*down, *across)))
-    rows, columns = (stage.fuse(*(axis.public for axis in run)) for run in (down, across))
-    *tiles, row, column = stage.tile(rows, columns, height, width)
+    rows = stage.fuse(*(axis.public for axis in down), name="row")
+    columns = stage.fuse(*(axis.public for axis in across), name="column")
+    *tiles, row, column = stage.tile(rows, columns, height, width, names=TILE_NAMES)
     block = gpu.bind_blocks(stage, [*others, *tiles])
     outer = stage.leaf_iter_vars[:-2]
     threads, most = kernel.choose("threads", gpu.threads, [min(128, gpu.threads)]), gpu.lanes(itemsize)
     for source in sources:
-        tile = s[first_tensor(s.pack(tensor_of(source), "shared", unit.tensor, [*outer, column, row], alone=True))]
+        packed = s.pack(tensor_of(source), "shared", unit.tensor, [*outer, column, row], alone=True, role="tile")
+        tile = s[first_tensor(packed)]
         tile.compute_at(stage, block)
         # Rows are an odd number of words apart, so that a column lies in different banks.
         word = max(4 // source.dtype.itemsize, 1)
@@ -118,7 +120,7 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
 
 def _in_strips(stage: Stage, loops: Sequence[IterVar], width: int, lanes: int, threads: int) -> None:
     """Each warp takes `width` elements of a few rows."""
-    strip, column = stage.split(loops[1], factor=width)
+    strip, column = stage.split(loops[1], factor=width, names=("strip", "column"))
     stage.reorder(strip, loops[0], column)
     rest, _ = spread(stage, [strip, loops[0], column], Block(threads), lanes)
     stage.unroll(rest)

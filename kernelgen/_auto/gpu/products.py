@@ -108,7 +108,7 @@ class Product:
         """The unit's batch axes, its fused rows and its fused columns, in that order."""
         groups = [[axis.public for axis in axes] for axes in (self.batch, self.left.axes, self.right.axes)]
         stage.reorder(*groups[0], *groups[1], *groups[2])
-        return groups[0], stage.fuse(*groups[1]), stage.fuse(*groups[2])
+        return groups[0], stage.fuse(*groups[1], name="row"), stage.fuse(*groups[2], name="column")
 
     @property
     def stored_lanes(self) -> int:
@@ -145,14 +145,15 @@ class Product:
         s[sums].storage_align(rows, 16, 8)
         lay_out_sums(s[sums], rows, columns, tiling)
         loops = _rows_apart(stage, loops, tiling.block[1]) if sums._buffer.dtype.itemsize == 2 else loops
-        stage.unroll(stage.split(spread(stage, loops, block, self.stored_lanes)[0], factor=4)[1])
+        rounds, _ = spread(stage, loops, block, self.stored_lanes)
+        stage.unroll(stage.split(rounds, factor=4, names=("round_group", "round"))[1])
 
     def multiply(
         self, s: Schedule, sums: Tensor, tiles: Sequence[Sequence[Tensor]], tiling: Tiling, scope: str, block: Block
     ) -> None:
         """Schedules the reduction of a stage, whose other loops are a thread's, and the tiles that it reads."""
         stage = s[sums]
-        steps, step = stage.split(stage.op.reduce_axis[-1], factor=tiling.depth)
+        steps, step = stage.split(stage.op.reduce_axis[-1], factor=tiling.depth, names=("depth_block", "depth"))
         row, column = [loop for loop in stage.leaf_iter_vars if not loop._axis.is_reduction][-2:]
         stage.reorder(steps, step, row, column)
         stage.unroll(row)
@@ -162,10 +163,11 @@ class Product:
         else:
             stage.unroll(step)
         count = int_value(steps._axis.extent)
-        for side, length, operands in zip((self.left, self.right), tiling.block, tiles, strict=True):
+        sides = {"left": self.left, "right": self.right}
+        for (name, side), length, operands in zip(sides.items(), tiling.block, tiles, strict=True):
             for tile in operands:
                 if not self.problem.has_tensor_cores:
-                    registers = s[s.cache_read(tile, "local", [sums])]
+                    registers = s[s.cache_read(tile, "local", [sums], role=f"{name}_run")]
                     registers.compute_at(stage, step)
                     registers.vectorize(registers.op.axis[-1])
                 s[tile].set_scope(scope)
@@ -186,7 +188,7 @@ class Product:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
             stage.storage_align(outer, WARP, 4)
             sector = max(SECTOR_BYTES // stage.op.output(0)._buffer.dtype.itemsize, lanes)
-            sectors, element = stage.split(outer, factor=min(sector, width))
+            sectors, element = stage.split(outer, factor=min(sector, width), names=("sector", "element"))
             loops = [sectors, inner, element]
             stage.reorder(*loops)
         stage.unroll(spread(stage, loops, block, lanes)[0])
@@ -199,8 +201,8 @@ def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[Iter
     """
     if width >= 64:
         return list(loops)
-    eights, row = stage.split(loops[0], factor=8)
-    far, near = stage.split(row, factor=width // 8)
+    eights, row = stage.split(loops[0], factor=8, names=("row_group", "row"))
+    far, near = stage.split(row, factor=width // 8, names=("far_row", "near_row"))
     stage.reorder(near, far)
     return [eights, near, far, loops[1]]
 
@@ -208,16 +210,18 @@ def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[Iter
 def lay_out_sums(stage: Stage, rows: IterVar, columns: IterVar, tiling: Tiling) -> IterVar:
     """Gives each thread its runs of a block's tile, and gives the thread axis."""
     parts = []
-    for loop, per_warp, count, length in zip((rows, columns), tiling.warp, tiling.lanes, tiling.run, strict=True):
-        loop, run = stage.split(loop, factor=length)
-        loop, lane = stage.split(loop, factor=count)
-        parts.append((*stage.split(loop, factor=per_warp // count // length), lane, run))
+    loops = {"row": rows, "column": columns}
+    for (name, loop), per_warp, count, length in zip(loops.items(), tiling.warp, tiling.lanes, tiling.run, strict=True):
+        loop, run = stage.split(loop, factor=length, names=(f"{name}_runs", name))
+        loop, lane = stage.split(loop, factor=count, names=(f"{name}_groups", f"lane_{name}"))
+        warp, group = stage.split(loop, factor=per_warp // count // length, names=(f"warp_{name}", f"{name}_group"))
+        parts.append((warp, group, lane, run))
     warps, virtual, lanes, runs = zip(*parts, strict=True)
     stage.reorder(*virtual, *warps, *lanes, *runs)
     for loop in virtual:
         stage.bind(loop, thread_axis("vthread"))
-    bind(stage, stage.fuse(*warps), "y")
-    bind(stage, thread := stage.fuse(*lanes), "x")
+    bind(stage, stage.fuse(*warps, name="warp"), "y")
+    bind(stage, thread := stage.fuse(*lanes, name="lane"), "x")
     stage.unroll(runs[0])
     stage.vectorize(runs[1])
     return thread

@@ -37,7 +37,7 @@ def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
     if may_split and _split(s, kernel, gpu, sharers, ceildiv(unit.elements, lanes) * getattr(block, letter)):
         return
     stage = s[unit.tensor]
-    gpu.bind_blocks(stage, [share(s, gpu, unit, own_loops(stage, unit) or [stage.fuse()], block, letter)])
+    gpu.bind_blocks(stage, [share(s, gpu, unit, own_loops(stage, unit) or [stage.fuse(name="once")], block, letter)])
 
 
 def _terms(unit: Unit) -> int:
@@ -65,14 +65,14 @@ def share(s: Schedule, gpu: Gpu, unit: Unit, loops: Sequence[IterVar], block: Bl
     """Lays some loops of a unit over the threads that do not share its reduction, and gives the loop that is left."""
     stage = s[unit.tensor]
     if letter == "x":
-        rest, thread = stage.split(stage.fuse(*loops), factor=block.y)
+        rest, thread = stage.split(stage.fuse(*loops, name="row"), factor=block.y, names=("row_group", "row"))
         bind(stage, thread, "y")
         attach_reduction(s, unit, thread, letter, block.x, summed_lanes(gpu, unit))
         return rest
     run, lanes = stored_lanes(gpu, unit) if unit.axes else ([], 1)
     if len(run) > 1:
-        loops = [*loops[: -len(run)], stage.fuse(*loops[-len(run) :])]
-    rest, thread = spread(stage, loops, Block(block.x), lanes)
+        loops = [*loops[: -len(run)], stage.fuse(*loops[-len(run) :], name="column")]
+    rest, thread = spread(stage, loops, Block(block.x), lanes, rest="column_group")
     attach_reduction(s, unit, thread, letter, block.y, tile=lanes)
     return rest
 
@@ -96,10 +96,12 @@ def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) ->
     piece = kernel.choose("piece", piece, (piece // 2, 2 * piece, 4 * piece))
     stage = s[unit.core]
     stage.reorder(*(axis.public for axis in (*(a for a in stage._plan.leaves if a not in order), *order)))
-    pieces = stage.fuse(*(axis.public for axis in outermost))
+    pieces = stage.fuse(*(axis.public for axis in outermost), name="piece")
     if (length := round_up(piece * unit.size(outermost) / terms)) > 1:
-        pieces = stage.split(pieces, factor=length)[0]
-    partials = s.rfactor(unit.core, pieces, factor_axis=len(unit.loops) if sharing(unit) == "x" else 0)
+        pieces = stage.split(pieces, factor=length, names=("piece", "term"))[0]
+    partials = s.rfactor(
+        unit.core, pieces, factor_axis=len(unit.loops) if sharing(unit) == "x" else 0, role="per_piece"
+    )
     reduction(s, kernel._helper(first_tensor(partials), "pieces"), may_split=length == 1)
     reduction(s, kernel._again(), may_split=False)
     return True

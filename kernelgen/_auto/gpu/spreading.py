@@ -18,6 +18,7 @@ from kernelgen._language.tensor.tensor import Tensor
 
 # Which threads share a reduction: those along x where its terms are contiguous, those along y, or none.
 Sharing = Literal["x", "y", ""]
+TILE_NAMES = ("row_block", "column_block", "row", "column")
 
 # Iterations whose loads are in flight together.
 _BATCH, _MOST_UNROLLED = 4, 8
@@ -26,40 +27,46 @@ _LARGEST_WINDOW, _MOST_UNROLLED_TERMS = 64, 256
 _LONGEST_SUM = 128
 
 
-def unroll_some(stage: Stage, loop: IterVar, count: int | None) -> list[IterVar]:
-    """Gives the loops that take its place. `count` is None where it is symbolic."""
-    loops = [loop] if count is not None and count <= _MOST_UNROLLED else list(stage.split(loop, factor=_BATCH))
-    stage.unroll(loops[-1])
-    return loops
+def unroll_some(stage: Stage, loop: IterVar, count: int | None) -> None:
+    """`count` is the loop's extent, or None where that is symbolic."""
+    if count is None or count > _MOST_UNROLLED:
+        _, loop = stage.split(loop, factor=_BATCH, names=(f"{loop.name}_group", loop.name))
+    stage.unroll(loop)
 
 
 def spread(
-    stage: Stage, loops: Sequence[IterVar], block: Block, lanes: int = 1, rows: int = 1, is_flat: bool = True
+    stage: Stage,
+    loops: Sequence[IterVar],
+    block: Block,
+    lanes: int = 1,
+    rows: int = 1,
+    is_flat: bool = True,
+    rest: str = "round",
 ) -> tuple[IterVar, IterVar]:
-    """Gives the loop that is left over, and the innermost thread axis. A thread takes `rows` x `lanes` elements.
+    """Gives the loop that is left over, which is called `rest`, and the innermost thread axis.
 
-    Unless it `is_flat`, each row starts at the first thread along x.
+    A thread takes `rows` x `lanes` elements. Unless it `is_flat`, each row starts at the first thread along x.
     """
     *outer, columns = loops
     inner = []
     if rows > 1:
-        outer[-1], row = stage.split(outer[-1], factor=rows)
+        outer[-1], row = stage.split(outer[-1], factor=rows, names=("row_group", "row"))
         stage.unroll(row)
         inner.append(row)
     if lanes > 1:
-        columns, lane = stage.split(columns, factor=lanes)
+        columns, lane = stage.split(columns, factor=lanes, names=("vector", "lane"))
         stage.vectorize(lane)
         inner.append(lane)
-    pieces = [columns] if is_flat else list(stage.split(columns, factor=block.x))
+    pieces = [columns] if is_flat else list(stage.split(columns, factor=block.x, names=(rest, "thread")))
     if rows > 1:
         stage.reorder(*pieces, *inner)
-    rest = stage.fuse(*outer, pieces[0]) if outer else pieces[0]
-    rest, x = stage.split(rest, factor=block.x) if is_flat else (rest, pieces[1])
+    left = stage.fuse(*outer, pieces[0], name="slot" if is_flat else rest) if outer else pieces[0]
+    left, x = stage.split(left, factor=block.x, names=(rest, "thread")) if is_flat else (left, pieces[1])
     bind(stage, x, "x")
     if block.y > 1:
-        rest, y = stage.split(rest, factor=block.y)
+        left, y = stage.split(left, factor=block.y, names=(rest, "thread_row"))
         bind(stage, y, "y")
-    return rest, x
+    return left, x
 
 
 def summing_order(unit: Unit) -> list[Axis]:
@@ -116,7 +123,7 @@ def attach_reduction(
     terms, is_symbolic = unit.size(unit.reduced), accesses.is_symbolic(unit, unit.reduced)
     if unit.ragged:
         if threads > 1:
-            bind(stage, stage.split(order[0], factor=threads)[1], letter)
+            bind(stage, stage.split(order[0], factor=threads, names=("step", "thread"))[1], letter)
         return
     columns = unit.loops.index(unit.axes[-1]) if unit.axes else None
     single = [axis for axis in stage.op.reduce_axis if axis._axis not in unit.reduced]
@@ -128,11 +135,11 @@ def attach_reduction(
         _tile_inside(stage, [*single, *order], columns)
         return
     stage.reorder(*single, *order)
-    step, summed = stage.fuse(*order), core
+    step, summed = stage.fuse(*order, name="term"), core
     if threads * lanes > 1:
-        step, shared = stage.split(step, factor=threads * lanes)
-        summed = _local(s, s.rfactor(core, shared, factor_axis=len(unit.loops)))
-        thread, lane = stage.split(stage.op.reduce_axis[0], factor=lanes)
+        step, shared = stage.split(step, factor=threads * lanes, names=("step", "slot"))
+        summed = _local(s, s.rfactor(core, shared, factor_axis=len(unit.loops), role="per_thread"))
+        thread, lane = stage.split(stage.op.reduce_axis[0], factor=lanes, names=("thread", "lane"))
         bind(stage, thread, letter)
         stage.unroll(lane)
         _tile_inside(stage, [thread, lane], None)
@@ -149,8 +156,8 @@ def _add_up(s: Schedule, tensor: Tensor, step: IterVar, count: int | None, colum
     )
     if is_rounded and (count is None or count > _LONGEST_SUM):
         count = _LONGEST_SUM if count is None else max(_LONGEST_SUM // 4, round_up(count**0.5))
-        blocks, step = stage.split(step, factor=count)
-        inner = _local(s, s.rfactor(tensor, blocks, factor_axis=len(definition.axes)))
+        blocks, step = stage.split(step, factor=count, names=("term_block", step.name))
+        inner = _local(s, s.rfactor(tensor, blocks, factor_axis=len(definition.axes), role="per_block"))
         _tile_inside(stage, stage.op.reduce_axis, None)
         s[inner].compute_at(stage, stage.op.reduce_axis[0])
         stage = s[inner]

@@ -52,7 +52,8 @@ def cut_output(s: Schedule, gpu: Gpu, group: Group, tile: Tile) -> tuple[IterVar
     stage, outer = s[group.root.tensor], []
     loops = dict(zip(group.root.axes, own_loops(stage, group.root), strict=True))
     for axis in group.tile_axes:
-        piece, loops[axis] = stage.split(loops[axis], factor=tile[axis])
+        name = group.root.names[axis]
+        piece, loops[axis] = stage.split(loops[axis], factor=tile[axis], names=(f"{name}_band", name))
         outer.append(piece)
     stage.reorder(*outer, *loops.values())
     return gpu.bind_blocks(stage, outer), list(loops.values())
@@ -97,7 +98,7 @@ def lay_out(s: Schedule, gpu: Gpu, group: Group, unit: Unit, loops: list[IterVar
     stage, elements = s[unit.tensor], math.prod(group.region(unit, tile).values())
     if not loops:
         # A new loop is the outermost, but it must be inside the block.
-        loops = [stage.fuse()]
+        loops = [stage.fuse(name="once")]
         stage.reorder(*stage.leaf_iter_vars[1:], loops[0])
     letter = sharing(unit)
     if letter == "x":
@@ -137,7 +138,7 @@ def cache_inputs(s: Schedule, gpu: Gpu, group: Group, tile: Tile, block: Block, 
         if WARP <= elements <= room / buffer.dtype.itemsize and (readers := _readers(s, group, buffer)):
             room -= elements * buffer.dtype.itemsize
             lanes = math.gcd(gpu.lanes(buffer.dtype.itemsize), region[-1][1], int_value(buffer.shape[-1]) or 0)
-            cache = s[s.cache_read(tensor_of(buffer), "global", readers)]
+            cache = s[s.cache_read(tensor_of(buffer), "global", readers, role="tile")]
             cache.compute_at(s[group.root.tensor], at)
             unroll_some(cache, spread(cache, cache.op.axis, block, lanes)[0], ceildiv(elements, lanes * block.threads))
 

@@ -74,7 +74,8 @@ def outputs_of(schedule: Schedule) -> list[Tensor]:
 
 
 def schedule_digest(schedule: Schedule, args: Sequence[Any]) -> str:
-    return short_digest([fingerprint(outputs_of(schedule), args), trace_to_json(schedule, args)])
+    """Names do not count, so records stay valid when rules rename their loops."""
+    return short_digest([fingerprint(outputs_of(schedule), args), trace_to_json(schedule, args, with_names=False)])
 
 
 def describe_shapes(args: Sequence[Any], values: Mapping[Var, Number]) -> str:

@@ -20,8 +20,7 @@ from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.tensor import new_buffer, output_names
 
 
-def cache_read(source: Buffer, scope: str, readers: Sequence[Plan], origin: Origin) -> Plan:
-    name = f"{source.name}.{scope}"
+def cache_read(source: Buffer, name: str, scope: str, readers: Sequence[Plan], origin: Origin) -> Plan:
     cache = new_buffer(name, source.dtype, source.shape)
     axes = tuple(data_axis(f"ax{dimension}", extent) for dimension, extent in enumerate(source.shape))
     copy = Definition((cache,), axes, (Load(source, [axis.var for axis in axes]),), None, origin._replace(action=name))
@@ -36,9 +35,9 @@ def cache_read(source: Buffer, scope: str, readers: Sequence[Plan], origin: Orig
     return plan
 
 
-def cache_write(plan: Plan, scope: str, origin: Origin) -> Plan:
+def cache_write(plan: Plan, name: str, scope: str, origin: Origin) -> Plan:
     """The cache takes over the computation, and has one dimension for each of the stage's data loops."""
-    definition, name = plan.computed(origin), f"{plan.name}.{scope}"
+    definition = plan.computed(origin)
     extents = loop_extents(plan, definition)
     layout = [relation for relation in plan.relations if not relations.is_reduction(relation)]
     loops = [axis for axis in plan.leaves if not axis.is_reduction]
@@ -62,9 +61,9 @@ def cache_write(plan: Plan, scope: str, origin: Origin) -> Plan:
     return cache
 
 
-def rfactor(plan: Plan, factored: Axis, position: int, origin: Origin) -> Plan:
+def rfactor(plan: Plan, name: str, factored: Axis, position: int, origin: Origin) -> Plan:
     """The new stage holds a partial result for each iteration of `factored`; the old one combines them."""
-    definition, name = plan.computed(origin), f"{plan.name}.rf"
+    definition = plan.computed(origin)
     reduction = definition.reduction
     assert reduction is not None
     extents = loop_extents(plan, definition)

@@ -1,7 +1,7 @@
 """A trace as JSON, which can be replayed on an equal definition in any process.
 
-No name is stored. A tensor or a size is its position among what `Schedule.find` chooses from, and an
-axis is its position among the results of the steps before.
+None of the definition's names is stored. A tensor or a size is its position among what `Schedule.find`
+chooses from, and an axis is its position among the results of the steps before.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ from kernelgen.errors import FormatError
 _PLAIN_NODES = ("DType", "Const", "Var", "Op", "Load", "PrimExpr")
 # What older tuning logs call some primitives.
 _RENAMED = {"_as_matmul": "as_matmul"}
+# The options of primitives that only name their results.
+_NAMING = ("name", "names", "role")
 
 
-def trace_to_json(schedule: Schedule, args: Sequence[object] = ()) -> dict[str, Any]:
+def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names: bool = True) -> dict[str, Any]:
     """`args` are those of the build. They matter only if a primitive was given a scalar that nothing else uses."""
     positions = {item: position for position, item in enumerate(schedule._findable())}
     known: dict[int, Any] = {id(arg._node): {"argument": k} for k, arg in enumerate(args) if isinstance(arg, PrimExpr)}
@@ -56,7 +58,7 @@ def trace_to_json(schedule: Schedule, args: Sequence[object] = ()) -> dict[str, 
 
     steps, count = [], 0
     for step in schedule._trace.steps:
-        options = {name: encode(value) for name, value in step.options.items()}
+        options = {name: encode(value) for name, value in step.options.items() if with_names or name not in _NAMING}
         steps.append([encode(step.stage), step.action, encode(step.args), options])
         for axis in _axes_in(step.result):
             axes.setdefault(axis, count)

@@ -14,7 +14,7 @@ from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.packing import Packing
 from kernelgen._language.schedule.plan import Plan, listing, refuse
 from kernelgen._language.schedule.script import Script
-from kernelgen._language.schedule.stage import Stage, describe_call, parse_scope, whole_number
+from kernelgen._language.schedule.stage import Stage, checked_name, describe_call, parse_scope, whole_number
 from kernelgen._language.schedule.trace import Trace, recorded
 from kernelgen._language.tensor.axis import IterVar, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of
@@ -33,6 +33,8 @@ class Schedule:
         self._stages: list[Stage] = []
         self._by_buffer: dict[Buffer | None, Stage] = {}
         self._trace = Trace()
+        # For the name of each stage that a primitive has added, that of the defined stage that it serves.
+        self._stems: dict[str, str] = {}
         # If rules made it: after how many steps they ended, and how to apply them for another target.
         self._rules: tuple[int, Callable[[Any], Schedule]] | None = None
         ops = producers_first(outputs)
@@ -89,8 +91,11 @@ class Schedule:
     __str__ = as_python
 
     @recorded
-    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
-        """A copy of `tensor` in another scope, which `readers` read instead. Place it with `compute_at`."""
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any, *, role: str | None = None) -> Tensor:
+        """A copy of `tensor` in another scope, which `readers` read instead. Place it with `compute_at`.
+
+        With `role="tile"`, a copy of `A` is called `A.tile`. `cache_write`, `rfactor` and `pack` take a role too.
+        """
         origin = describe_call("s", "cache_read", tensor, scope, readers)
         producer, source = self._stage(tensor, origin), _buffer_of(tensor)
         assert source is not None
@@ -100,12 +105,13 @@ class Schedule:
                 actual = [other.name for other in self._plans() if source in other.inputs]
                 rule = f"{plan.name} does not read {source.name}." if plans else "No reader is given."
                 raise refuse(origin, rule, f"{source.name} is read by {listing(actual, 'and') or 'no stage'}.")
-        cache = dataflow.cache_read(source, parse_scope(scope, origin), plans, origin)
+        scope = parse_scope(scope, origin)
+        cache = dataflow.cache_read(source, self._added_name(source.name, scope, role, origin), scope, plans, origin)
         self._insert(self._stages.index(producer) + 1, cache)
         return cache.op.output(0)
 
     @recorded
-    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str, *, role: str | None = None) -> Any:
         """A new stage in another scope that computes `tensor`, whose own stage then only copies it.
 
         The new stage takes the reduction axes, and has one dimension for each loop over the output,
@@ -118,14 +124,14 @@ class Schedule:
             raise refuse(
                 origin, "One cache_write takes the outputs of exactly one operation.", "Call it once for each."
             )
-        stage = stages[0]
-        cache = dataflow.cache_write(stage._plan, parse_scope(scope, origin), origin)
+        stage, scope = stages[0], parse_scope(scope, origin)
+        cache = dataflow.cache_write(stage._plan, self._added_name(stage.op.name, scope, role, origin), scope, origin)
         self._insert(self._stages.index(stage), cache)
         caches = [cache.op.output(each.value_index if isinstance(each, Tensor) else 0) for each in tensors]
         return caches if isinstance(tensor, Sequence) else caches[0]
 
     @recorded
-    def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
+    def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0, *, role: str | None = None) -> Any:
         """A new stage with a partial result for each iteration of a reduction axis.
 
         That axis becomes its dimension `factor_axis`, and so can run in parallel. The old stage
@@ -143,7 +149,8 @@ class Schedule:
             raise refuse(
                 origin, f"The new stage has {rank + 1} dimensions, so factor_axis is from {-rank - 1} to {rank}."
             )
-        partials = dataflow.rfactor(plan, factored, int(factor_axis) % (rank + 1), origin)
+        name = self._added_name(plan.name, "rf", role, origin)
+        partials = dataflow.rfactor(plan, name, factored, int(factor_axis) % (rank + 1), origin)
         op = self._insert(self._stages.index(stage), partials).op
         return one_or_list(op._tensors)
 
@@ -183,6 +190,8 @@ class Schedule:
         loops: Sequence[object],
         recompute: bool = False,
         alone: bool = False,
+        *,
+        role: str | None = None,
     ) -> Any:
         """A new stage that holds what `reader` reads of `tensor`, with one dimension for each of its `loops`.
 
@@ -204,7 +213,7 @@ class Schedule:
         packing = Packing(plan, expand(plan.computed(origin)), origin)
         for loop in as_list(loops):
             packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
-        name = f"{producer.name.removesuffix('.global')}.{'tile' if recompute else 'packed'}"
+        name = self._added_name(producer.name.removesuffix(".global"), "tile" if recompute else "packed", role, origin)
         made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name, alone)
         packed = Plan.derived(name, made)
         packed.scope = known_scope, origin
@@ -228,6 +237,13 @@ class Schedule:
 
     def _plans(self) -> list[Plan]:
         return [stage._plan for stage in self._stages]
+
+    def _added_name(self, source: str, suffix: str, role: str | None, origin: Origin) -> str:
+        """Default suffixes pile up, as in `C.local.rf`, but a role takes the place of all that came before."""
+        stem = self._stems.get(source, source)
+        name = f"{source}.{suffix}" if role is None else f"{stem}.{checked_name(role, origin)}"
+        self._stems[name] = stem
+        return name
 
     def _insert(self, position: int, plan: Plan) -> Stage:
         stage = Stage(plan, self)

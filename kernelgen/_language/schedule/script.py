@@ -12,7 +12,7 @@ from typing import Any
 from kernelgen._core.dtype import INT32
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var
 from kernelgen._core.ir.printer import SYMBOLS
-from kernelgen._core.ir.walk import postorder
+from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.schedule.trace import AXIS_LISTS, Step, flattened
 from kernelgen._language.tensor import promote
@@ -40,8 +40,18 @@ class Script:
             self._occurrences[item] = seen[item.name]
             seen[item.name] += 1
         self._lines.append(f"s = te.create_schedule({self._outputs(outputs)})")
-        for step in steps:
-            self._lines.append(self._step(step))
+        # The last step that takes each axis, and the axes whose names are in use.
+        self._last_uses = {
+            used: number
+            for number, step in enumerate(steps)
+            for value in flattened([step.args, *step.options.values()])
+            if isinstance(value, ExprLike) and not isinstance(value, Tensor)
+            for used in ([value._axis] if isinstance(value, IterVar) else variables(value._as_node()))
+        }
+        self._live: list[Axis] = []
+        for number, step in enumerate(steps):
+            if not (step.action == "fuse" and len(step.args) == 1 and step.result is step.args[0]):
+                self._lines.append(self._step(step, number))
 
     def __str__(self) -> str:
         needs = [f"# Needs {', '.join(self.given)}."] if self.given else []
@@ -54,21 +64,32 @@ class Script:
         ops = ", ".join(f"{self._declare(op._outputs[0], name)}.op" for op, name in zip(outputs, names, strict=True))
         return ops if len(outputs) == 1 else f"[{ops}]"
 
-    def _step(self, step: Step) -> str:
+    def _step(self, step: Step, number: int) -> str:
         call = f"{'s' if step.stage is None else self._value(step.stage)}.{step.action}"
         if step.action not in AXIS_LISTS:
             options = (f"{name}={self._value(value)}" for name, value in step.options.items())
             call += f"({', '.join([*map(self._value, step.args), *options])})"
-        return f"{self._pattern(step.result)} = {call}" if any(True for _ in flattened(step.result)) else call
+        self._release_names(number)
+        owner = "" if step.stage is None else step.stage.op.name.rpartition(".")[2]
+        return f"{self._pattern(step.result, owner)} = {call}" if any(True for _ in flattened(step.result)) else call
 
-    def _pattern(self, result: Any, is_nested: bool = False) -> str:
+    def _release_names(self, number: int) -> None:
+        """Frees those of the axes that no later step takes, so that the next stage can have its own `row`."""
+        for axis in [a for a in self._live if all(self._last_uses.get(key, 0) <= number for key in (a, a.var))]:
+            self._live.remove(axis)
+            self._taken.remove(self._names.pop(axis))
+            self._names.pop(axis.var, None)
+
+    def _pattern(self, result: Any, owner: str, is_nested: bool = False) -> str:
         if isinstance(result, tuple | list):
-            items = ", ".join(self._pattern(item, True) for item in result)
+            items = ", ".join(self._pattern(item, owner, True) for item in result)
             return f"({items},)" if len(result) == 1 else f"({items})" if is_nested or not result else items
         if isinstance(result, IterVar):
-            name = self._names.get(result._axis) or self._declare(result._axis, result.name)
-            self._names.setdefault(result._axis.var, name)
-            return name
+            if (axis := result._axis) not in self._names:
+                is_taken = _identifier(axis.name) in self._taken
+                self._names.setdefault(axis.var, self._declare(axis, f"{owner}_{axis.name}" if is_taken else axis.name))
+                self._live.append(axis)
+            return self._names[axis]
         if isinstance(result, Tensor):
             return self._names.get(result._buffer) or self._declare(result._buffer, result.name)
         return "_"

@@ -81,7 +81,9 @@ class Stage:
         return f"s[{self._plan.name}]"
 
     @recorded
-    def split(self, parent: IterVar, factor: object = None, nparts: object = None) -> tuple[IterVar, IterVar]:
+    def split(
+        self, parent: IterVar, factor: object = None, nparts: object = None, *, names: Sequence[str] | None = None
+    ) -> tuple[IterVar, IterVar]:
         """Makes two loops of one: an inner one of `factor` iterations, or an outer one of `nparts`.
 
         ```text
@@ -89,6 +91,8 @@ class Stage:
             C[i] = ...        ->        for i.inner in range(8):
                                             if i.outer*8 + i.inner < 100: C[...] = ...
         ```
+
+        `names`, such as `("row_block", "row")`, are what source and messages call the two loops.
         """
         origin = self._call("split", parent, factor=factor, nparts=nparts)
         if (factor is None) == (nparts is None):
@@ -96,12 +100,12 @@ class Stage:
         size = _positive_size(nparts if factor is None else factor, origin)
         axis = axis_of(parent)
         axis = axis if axis and axis in self._plan.mixed else self._plan.leaf(parent, origin)
-        outer, inner = self._split(axis, size, nparts is None, origin)
+        outer, inner = self._split(axis, size, nparts is None, _checked_names(names, 2, origin), origin)
         return outer.public, inner.public
 
     @recorded
-    def fuse(self, *axes: IterVar) -> IterVar:
-        """Makes one loop of adjacent ones.
+    def fuse(self, *axes: IterVar, name: str | None = None) -> IterVar:
+        """Makes one loop of adjacent ones, which is called `name`. A single loop is given back as it is.
 
         ```text
         for i in range(4):             for i.j.fused in range(20):
@@ -118,7 +122,7 @@ class Stage:
             raise refuse(
                 origin, f"Only adjacent loops can be fused, and {between[0]} lies between these.", "Use reorder first."
             )
-        name = ".".join([*(axis.name for axis in parents), "fused"])
+        name = ".".join([*(axis.name for axis in parents), "fused"]) if name is None else checked_name(name, origin)
         fused = _derived_axis(name, parents, make.product(axis.extent for axis in parents))
         if len({axis.kind for axis in parents}) > 1:
             self._check_replaceable(parents, 0, origin)
@@ -139,15 +143,22 @@ class Stage:
 
     @recorded
     def tile(
-        self, x_parent: IterVar, y_parent: IterVar, x_factor: object, y_factor: object
+        self,
+        x_parent: IterVar,
+        y_parent: IterVar,
+        x_factor: object,
+        y_factor: object,
+        *,
+        names: Sequence[str] | None = None,
     ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
-        """Splits two loops, and gives `x_outer, y_outer, x_inner, y_inner` in that order of nesting."""
+        """Splits two loops, and gives `x_outer, y_outer, x_inner, y_inner` in that order of nesting, and of `names`."""
         origin = self._call("tile", x_parent, y_parent, x_factor, y_factor)
         x, y = self._distinct_leaves([x_parent, y_parent], origin)
         x_size, y_size = _positive_size(x_factor, origin), _positive_size(y_factor, origin)
         self._check_replaceable([x, y], 2, origin)
-        x_outer, x_inner = self._split(x, x_size, True, origin)
-        y_outer, y_inner = self._split(y, y_size, True, origin)
+        names = _checked_names(names, 4, origin)
+        x_outer, x_inner = self._split(x, x_size, True, names[::2], origin)
+        y_outer, y_inner = self._split(y, y_size, True, names[1::2], origin)
         tiled = x_outer.public, y_outer.public, x_inner.public, y_inner.public
         self.reorder(*tiled)
         return tiled
@@ -361,10 +372,12 @@ class Stage:
             loops += [loop for loop in self._plan.unmixed(value) if not (is_mixed and axis_of(loop) in named)]
         return loops
 
-    def _split(self, axis: Axis, size: Expr, sizes_inner: bool, origin: Origin) -> tuple[Axis, Axis]:
+    def _split(
+        self, axis: Axis, size: Expr, sizes_inner: bool, names: Sequence[str], origin: Origin
+    ) -> tuple[Axis, Axis]:
         outer_extent, inner_extent = split_extents(axis.extent, size, sizes_inner)
-        outer = _derived_axis(f"{axis.name}.outer", [axis], outer_extent)
-        inner = _derived_axis(f"{axis.name}.inner", [axis], inner_extent)
+        outer_name, inner_name = names or (f"{axis.name}.outer", f"{axis.name}.inner")
+        outer, inner = _derived_axis(outer_name, [axis], outer_extent), _derived_axis(inner_name, [axis], inner_extent)
         if axis in self._plan.mixed:
             self._plan.mixed |= dict.fromkeys((outer, inner), self._plan.mixed[axis])
         else:
@@ -431,6 +444,18 @@ class Stage:
 def _derived_axis(name: str, parents: Sequence[Axis], extent: Expr) -> Axis:
     kind = parents[0].kind if parents else "data"
     return Axis(name, kind, Var(name, INDEX), simplify(extent))
+
+
+def checked_name(name: object, origin: Origin) -> str:
+    if not isinstance(name, str) or not name:
+        raise refuse(origin, f"A name is a string that is not empty, not {name!r}.")
+    return name
+
+
+def _checked_names(names: object, count: int, origin: Origin) -> list[str]:
+    if names is not None and (not isinstance(names, tuple | list) or len(names) != count):
+        raise refuse(origin, f"names= takes {count} names, one for each new loop, not {names!r}.")
+    return [checked_name(name, origin) for name in names or ()]
 
 
 def whole_number(value: object, least: int, origin: Origin) -> int:

@@ -7,6 +7,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
+from kernelgen._auto.logs.task import schedule_digest
+from kernelgen._language.schedule.replay import replay, trace_to_json
 from tests.language.schedule.random_schedules import loops, random_schedule
 
 
@@ -53,6 +55,25 @@ def test_the_text_is_what_a_person_would_write(capsys):
         'A = s.find("A")',
         'A_local = s.cache_read(A, "local", [C_local])',
     ]
+
+
+def test_chosen_names_reach_the_text_and_the_source_and_survive_a_replay():
+    A, k = te.placeholder((32, 64), name="A"), te.reduce_axis((0, 64), "k")
+    B = te.compute((32,), lambda i: te.sum(A[i, k], axis=k), name="B")
+    s = te.create_schedule(B.op)
+    total = s.cache_write(B, "global", role="total")
+    partial = s.rfactor(total, s[total].split(k, factor=8, names=("step", "slot"))[1], role="partial")
+    s[B].unroll(s[B].split(B.op.axis[0], factor=4, names=("row_block", "row"))[1])
+    s[partial].parallel(s[partial].fuse(*partial.op.axis, name="row"))
+    assert partial.name == "B.partial"
+    assert str(s).endswith('row = s[B_partial].fuse(slot, i_c, name="row")\ns[B_partial].parallel(row)\n')
+    assert all(f" {name} = 0" in source(s, [A, B]) for name in ("step", "row_block", "row"))
+    assert source(replay(trace_to_json(s), [B]), [A, B]) == source(rerun(s), [A, B]) == source(s, [A, B])
+    unnamed = replay(trace_to_json(s, with_names=False), [B])
+    assert "row" not in source(unnamed, [A, B]) and schedule_digest(unnamed, [A, B]) == schedule_digest(s, [A, B])
+    for names, problem in (("ab", "takes 2 names"), (["a"], "takes 2 names"), (["a", 1], "is a string")):
+        with pytest.raises(kg.ScheduleError, match=problem):
+            s[B].split(s[B].leaf_iter_vars[0], factor=2, names=names)
 
 
 @pytest.mark.parametrize("name", ["same", "s", "te", "for", "1", "", "é'\"\\\n); raise SystemExit #", "it's"])
