@@ -20,11 +20,11 @@ import sys
 import numpy as np
 import kernelgen as kg
 from kernelgen._compiler import cached_build
-from kernelgen.backends.cpu.compiler import Compiler
+from kernelgen.backends.cpu.compiler import CCompiler
 from tests.jit.helpers import mapped, random
 
 if sys.argv[2] == "warm":
-    cached_build._lower = cached_build._generate = Compiler.shared_library = None
+    cached_build._lower = cached_build._generate = CCompiler.shared_library = None
 jitted, x = kg.jit(lambda x: mapped(abs, x)), kg.nd.array(-random(5, 7), sys.argv[1])
 for result in (jitted(x), jitted(x, out=x)):
     np.testing.assert_allclose(result.numpy(), random(5, 7))

@@ -15,14 +15,14 @@ def add_host_builds(compiler):
 
 def report_reuse(memory):
     """Or the pool would hide an access just past an array, and leave the last call's answer in a new one."""
-    allocate = memory.Pool.allocate
+    allocate = memory.CudaPool.allocate
 
     def reported(pool, nbytes, stream):
         block = allocate(pool, nbytes, stream)
         attach().cuda_double_reuse(ctypes.c_uint64(block), ctypes.c_size_t(nbytes))
         return block
 
-    memory.Pool.allocate = reported
+    memory.CudaPool.allocate = reported
 
 
 @functools.cache
