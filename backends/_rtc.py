@@ -18,12 +18,7 @@ class SourceCompiler(Protocol):
 
 
 def compile_once(compiler: SourceCompiler, source: str, options: list[str]) -> bytes:
-    entry = DiskEntry([compiler.identity, *options, source])
-    if binary := entry.read():
-        return binary
-    binary = compiler.compile(source, options)
-    entry.write(binary)
-    return binary
+    return DiskEntry([compiler.identity, *options, source]).read_or_make(lambda: compiler.compile(source, options))
 
 
 class RuntimeCompiler:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import requires
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,11 +53,18 @@ def test_wheel_holds_every_source_file_and_nothing_else(wheel):
     assert Path("kernelgen/py.typed") in shipped
 
 
-def test_plain_install_brings_three_dependencies(wheel):
+def test_plain_install_brings_three_dependencies_and_one_of_theirs(wheel):
     [path] = wheel.glob("*.dist-info/METADATA")
     metadata = email.message_from_string(path.read_text(encoding="utf-8"))
     requirements = map(Requirement, metadata.get_all("Requires-Dist"))
-    assert {each.name for each in requirements if each.marker is None} == {"jinja2", "numpy", "pyopencl"}
+    plain = {each.name for each in requirements if each.marker is None}
+    assert plain == {
+        "jinja2",
+        "numpy",
+        "platformdirs",
+        "pyopencl",
+    }
+    assert "platformdirs" in {Requirement(each).name for each in requires("pyopencl")}
     assert {"pocl", "cuda", "nvrtc", "test", "bench"} <= set(metadata.get_all("Provides-Extra"))
 
 
@@ -75,6 +83,11 @@ def test_pocl_is_asked_for_only_where_pip_has_it(wheel, monkeypatch, system, mac
     monkeypatch.setattr(extras, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(platform, "machine", lambda: machine)
     assert bool(extras._for_this_platform([line])) == has_pocl
+
+
+def test_a_checkout_that_is_not_installed_still_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
+    assert (extras.install_command("cuda"), extras.own_version()) == ('pip install ".[cuda]"', "(not installed)")
 
 
 def test_wheel_generates_source_from_another_directory(wheel, tmp_path):

@@ -119,19 +119,14 @@ def compile_for_host(source: str, target: Target) -> bytes:
     if library := DiskEntry([*key, "-fopenmp"]).read():
         return library
     entry = DiskEntry([*key, *compiler.openmp_flags])
-    if not (library := entry.read()):
-        library = compiler.shared_library(source, [*flags, *compiler.openmp_flags])
-        entry.write(library)
-    return library
+    return entry.read_or_make(lambda: compiler.shared_library(source, [*flags, *compiler.openmp_flags]))
 
 
 def compile_support(source: str) -> bytes:
     """A shared library of plain C, which may start threads."""
     compiler, flags = find_compiler(), [*COMMON_FLAGS, "-O1", "-pthread"]
     entry = DiskEntry([compiler.name, compiler.version, processors.host_machine(), *flags, source])
-    if not (library := entry.read()):
-        entry.write(library := compiler.shared_library(source, flags))
-    return library
+    return entry.read_or_make(lambda: compiler.shared_library(source, flags))
 
 
 def _refuse_if_lacking(needed: Processor, target: Target) -> None:

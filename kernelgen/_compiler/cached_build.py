@@ -43,7 +43,7 @@ class CachedBuild:
         name: str,
         identity: str = "",
     ) -> None:
-        self._schedule, self._args, self._target, self._name = schedule, args, target, name
+        self._schedule, self.args, self._target, self._name = schedule, args, target, name
         self._origin = user_origin(name)
         trace = ""
         if isinstance(schedule, Schedule):
@@ -57,7 +57,7 @@ class CachedBuild:
 
     @functools.cached_property
     def program(self) -> Program:
-        return _lower(self.made_schedule(), self._args, self._name, None, self._origin)
+        return _lower(self.made_schedule(), self.args, self._name, None, self._origin)
 
     def made_schedule(self) -> Schedule:
         return self._schedule if isinstance(self._schedule, Schedule) else self._schedule()
@@ -94,7 +94,7 @@ class CachedBuild:
             # A call binds the default variant's parameters and sizes, so this one must have the very same.
             return Variant(*self.remember(f"wide {variation}", make, _interface(program)))
 
-        scheduled = Scheduled(self.made_schedule, self._args, self._name, self._origin)
+        scheduled = Scheduled(self.made_schedule, self.args, self._name, self._origin)
         recipe = Recipe(lambda: change(self.program), scheduled)
         return Module([Artifact(Variant(program, source), largest_index, wide, recipe)], target)
 

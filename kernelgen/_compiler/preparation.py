@@ -4,13 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
+
+from kernelgen._compiler.cached_build import CachedBuild
+from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.program import Kernel, Program
 from kernelgen._core.ir.walk import variables, written_buffers
+from kernelgen._core.target.target import Target
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.ndarray import NDArray, empty
 
 
-def split_constant_work(program: Program, constants: Collection[Buffer]) -> tuple[Program | None, Program]:
+class Prepared(NamedTuple):
+    # Takes the build's arguments, and then the tensors that `once` fills.
+    each_call: Module
+    once: Module | None
+
+    def storage(self, where: Device) -> list[NDArray]:
+        """For `once` to fill. What no kernel writes is padding, which should not be whatever the memory held."""
+        filled = self.once._artifacts[0].default.program.outputs if self.once else ()
+        made = [empty(shape_of(buffer, {}), str(buffer.dtype), where) for buffer in filled]
+        for array in made:
+            array.copyfrom(np.zeros(array.shape, array._layout.dtype.numpy()))
+        return made
+
+
+def prepared(build: CachedBuild, constants: Sequence[int], host: Target | None = None) -> Prepared:
+    """`constants` are positions among the build's arguments. The work on them may be generated for a `host`."""
+    variation, buffers = _variation(constants), {build.args[position]._buffer for position in constants}
+    each_call = build.module(variation, lambda program: _split(program, buffers)[1])
+    if len(each_call._artifacts[0].default.program.params) == len(build.args):
+        return Prepared(each_call, None)
+    once = build.module(f"once {variation}", lambda program: _split(program, buffers)[0] or program, host)
+    return Prepared(each_call, once)
+
+
+def is_prepared(build: CachedBuild, constants: Sequence[int]) -> bool:
+    """Whether the source is in the cache."""
+    return build.has(_variation(constants))
+
+
+def _variation(constants: Sequence[int]) -> str:
+    return f"with constants {list(constants)}"
+
+
+def _split(program: Program, constants: Collection[Buffer]) -> tuple[Program | None, Program]:
     """A lowered program, as one to run once and one to run in each call.
 
     The first takes the constants, in the order of the parameters, and then the tensors that it fills.

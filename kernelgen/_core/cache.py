@@ -6,11 +6,14 @@ import contextlib
 import hashlib
 import os
 import re
-import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
+
+import platformdirs
+
+from kernelgen._core.files import replacing
 
 Value = TypeVar("Value")
 
@@ -21,7 +24,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 # Entries are spread over 16 folders, each with its share of the limit, so a write scans only one of them.
 _SHARDS = 16
 _BLOCK_BYTES = 4096
-_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.tmp)?")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}|\.kernelgen-\w+\.tmp")
 
 
 class MemoryCache(Generic[Value]):
@@ -52,11 +55,10 @@ class MemoryCache(Generic[Value]):
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERNELGEN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    variable, fallback = {
-        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    return Path(os.environ.get(variable) or os.path.expanduser(fallback), "kernelgen")
+    try:
+        return platformdirs.user_cache_path("kernelgen", appauthor=False, opinion=False)
+    except RuntimeError:  # a user with no home keeps nothing
+        return Path(os.devnull, "kernelgen")
 
 
 class DiskEntry:
@@ -81,15 +83,16 @@ class DiskEntry:
 
     def write(self, contents: bytes) -> None:
         """Stores the contents if the disk allows. Other processes see the whole file or none of it."""
-        partial = self._path.with_name(f"{self._name}.{os.urandom(8).hex()}.tmp")
         with contextlib.suppress(OSError):
-            try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as partial:
                 partial.write_bytes(self._header(contents) + contents)
-                partial.replace(self._path)
-            finally:
-                partial.unlink(missing_ok=True)
             _evict(self._path.parent)
+
+    def read_or_make(self, make: Callable[[], bytes]) -> bytes:
+        if not (contents := self.read()):
+            self.write(contents := make())
+        return contents
 
     def _header(self, contents: bytes) -> bytes:
         # The checksum covers the name, so a file that was copied over another is damaged too.

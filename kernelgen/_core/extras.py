@@ -1,69 +1,59 @@
-"""The optional packages, as the project's metadata lists them. kernelgen is on no index, so commands name those."""
+"""The optional packages, as the installed metadata lists them. kernelgen is on no index, so commands name those."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import importlib
 import platform
 import re
 import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from configparser import ConfigParser
+from kernelgen.errors import KernelgenError
 
 
-@functools.cache
-def _checkout() -> ConfigParser | None:
-    """The settings beside the package. A checkout may not be installed, or may have changed since it was."""
-    import configparser
+class MissingExtraError(KernelgenError, ImportError):
+    pass
 
-    settings = configparser.ConfigParser()
-    with contextlib.suppress(configparser.Error, UnicodeError):
-        settings.read(Path(__file__).parents[2] / "setup.cfg", encoding="utf-8")
-    return settings if settings.get("metadata", "name", fallback="") == "kernelgen" else None
+
+def need(module: str, extra: str, user: str) -> Any:
+    """Imports a module of an extra, or says that `user` needs it and how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(
+            f"{user} needs {package}, which did not load ({error}). Install the extra: {install_command(extra)}"
+        ) from None
 
 
 def own_version() -> str:
-    if settings := _checkout():
-        return settings["metadata"]["version"]
-    from importlib import metadata
-
-    try:
-        return metadata.version("kernelgen")
-    except metadata.PackageNotFoundError:
-        return "unknown"
+    return "".join(_listed("kernelgen", "Version")) or "(not installed)"
 
 
 @functools.cache
 def extras() -> dict[str, list[str]]:
-    """The requirements of each extra on this platform."""
-    from importlib import metadata
-
-    if settings := _checkout():
-        listed = settings.items("options.extras_require")
-        return {name: _for_this_platform(text.split("\n")) for name, text in listed}
-    try:
-        names = metadata.metadata("kernelgen").get_all("Provides-Extra") or ()
-    except metadata.PackageNotFoundError:
-        return {}
-    return {name: requirements_of("kernelgen", name) for name in names}
+    """The requirements of each extra on this platform. A checkout that is not installed knows of none."""
+    return {name: requirements_of("kernelgen", name) for name in _listed("kernelgen", "Provides-Extra")}
 
 
 def requirements_of(package: str, extra: str) -> list[str]:
     """Those that an extra of an installed package adds."""
-    from importlib import metadata
-
     wanted = re.compile(rf"""extra\s*==\s*["']{re.escape(extra)}["']""")
-    return _for_this_platform(filter(wanted.search, metadata.requires(package) or ()))
+    return _for_this_platform(filter(wanted.search, _listed(package, "Requires-Dist")))
 
 
 def install_command(extra: str, pip: str = "pip install") -> str:
     """Double quotes suit every common shell."""
-    packages = extras().get(extra) or [f".[{extra}]"]
+    packages = requirements_of("kernelgen", extra) or [f".[{extra}]"]
     return " ".join([pip, *(each if re.fullmatch(r"[\w.-]+", each) else f'"{each}"' for each in packages)])
+
+
+def _listed(package: str, field: str) -> list[str]:
+    from importlib import metadata  # which is slow to import
+
+    return next((found.metadata.get_all(field, []) for found in metadata.distributions(name=package)), [])
 
 
 def _for_this_platform(lines: Iterable[str]) -> list[str]:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.logs import task as tuning
-from kernelgen._auto.logs.log import Log, PathLike, Record
+from kernelgen._auto.logs.log import Log, Record
 from kernelgen._auto.logs.lookup import log_in_force
+from kernelgen._core.files import PathLike
 from kernelgen._runtime.devices.device import device
 from kernelgen.backends import resolve_target
 from kernelgen.compat import _autotvm_space as space

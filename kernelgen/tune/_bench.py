@@ -5,25 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from functools import partial
 from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from kernelgen import nd
 from kernelgen._auto.logs.task import describe_device, short_digest
 from kernelgen._compiler.cached_build import CachedBuild
-from kernelgen._compiler.preparation import split_constant_work
+from kernelgen._compiler.preparation import Prepared, prepared
 from kernelgen._core.cache import MemoryCache
-from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.target.target import Target
+from kernelgen._core.workers import Service
 from kernelgen._language.tensor.tensor import Tensor
-from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.timing import seconds_per_call
-from kernelgen.errors import CompileError, ScheduleError
+from kernelgen.errors import CompileError, DefinitionError, ScheduleError, SimulationError
 from kernelgen.tune._oracle import Case, Oracle, WrongError
 from kernelgen.tune._recipe import Json, Unpacked
 
@@ -31,9 +27,6 @@ from kernelgen.tune._recipe import Json, Unpacked
 _LONG_CALL_SECONDS, _SAMPLE_SECONDS = 0.03, 0.004
 # A model's kernels take turns, and each has a default and four finalists.
 _KEPT_RIGS, _KEPT_RUNNERS = 12, 5
-
-# What runs in each call, and what runs once before.
-Built = tuple[Module, Module | None]
 
 
 class Rig:
@@ -74,12 +67,9 @@ class Rig:
 class Runner:
     """A candidate's module, bound to a rig's arrays."""
 
-    def __init__(self, built: Built, rig: Rig) -> None:
+    def __init__(self, built: Prepared, rig: Rig) -> None:
         self.rig, (self._module, self._once) = rig, built
-        made = self._once._artifacts[0].default.program.outputs if self._once else ()
-        self._packed = [nd.empty([int(evaluate(n, {})) for n in b.shape], str(b.dtype), rig.device) for b in made]
-        for array in self._packed:
-            array.copyfrom(np.zeros(array.shape, array._layout.dtype.numpy()))
+        self._packed = built.storage(rig.device)
         self._args = [*rig.args, *self._packed]
 
     def prepare(self) -> None:
@@ -101,11 +91,17 @@ class Runner:
         return max(seconds_per_call(self.rig.device, self.call, count), 1e-9)
 
 
-class Bench:
+class Bench(Service):
     """Each public method is a request. What takes long to make is kept for the next."""
 
+    causes = {  # noqa: RUF012
+        "refused": (ScheduleError, DefinitionError),
+        "compile error": (CompileError,),
+        "wrong": (WrongError, SimulationError),
+    }
+
     def __init__(self) -> None:
-        self._modules: MemoryCache[Built] = MemoryCache(8)
+        self._modules: MemoryCache[Prepared] = MemoryCache(8)
         self._rigs: MemoryCache[Rig] = MemoryCache(_KEPT_RIGS)
         self._entered: list[Runner] = []
 
@@ -119,14 +115,14 @@ class Bench:
 
     def generate(self, recipe: Json, target: Json) -> str:
         """A digest of the source, and of how it is launched."""
-        variant = self._module(recipe, target)[0]._artifacts[0].default
+        variant = self._module(recipe, target).each_call._artifacts[0].default
         launches = [list(map(format_expr, (*kernel.grid, *kernel.block))) for kernel in variant.program.kernels]
         return short_digest([variant.source, launches])
 
     def holds(self, standard: str) -> bool:
         return self._rigs.get(standard) is not None
 
-    def study(self, standard: str, recipe: Json, target: Json, device_id: int, examples: Sequence[bytes]) -> None:
+    def study(self, *examples: bytes, standard: str, recipe: Json, target: Json, device_id: int) -> None:
         """Evaluates a definition, and runs nothing."""
         self._rigs.put(standard, Rig(Oracle(Unpacked(recipe), examples), device(Target(target), device_id)))
 
@@ -167,17 +163,11 @@ class Bench:
         assert rig is not None
         return rig
 
-    def _module(self, packed: Json, target: Json) -> Built:
-        def build() -> Built:
+    def _module(self, packed: Json, target: Json) -> Prepared:
+        def build() -> Prepared:
             recipe, resolved = Unpacked(packed), Target(target)
             cached = CachedBuild(recipe.schedule(resolved), recipe.args, resolved, recipe.name)
-            if not (constants := {recipe.args[position]._buffer for position in recipe.constants}):
-                return cached.module(), None
-            variation, split = f"with constants {recipe.constants}", partial(split_constant_work, constants=constants)
-            each_call = cached.module(variation, lambda program: split(program)[1])
-            if len(each_call._artifacts[0].default.program.params) == len(recipe.args):
-                return each_call, None
-            return each_call, cached.module(f"once {variation}", lambda program: split(program)[0] or program)
+            return prepared(cached, recipe.constants) if recipe.constants else Prepared(cached.module(), None)
 
         key = short_digest([packed, target])
         return self._modules.get(key) or self._modules.put(key, build())

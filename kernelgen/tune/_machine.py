@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from kernelgen._core import locks
 from kernelgen._core.cache import cache_folder
+from kernelgen._core.workers import Failure, Pool, Worker
 from kernelgen.errors import DeviceError
+from kernelgen.tune._bench import Bench
 from kernelgen.tune._recipe import Json
 from kernelgen.tune._statistics import Rounds
-from kernelgen.tune._worker import Failure, Worker
 
 # For steps that run no candidate: starting a driver, and evaluating a definition with NumPy.
 _PATIENT_SECONDS = 600
@@ -49,9 +49,7 @@ class Workshop:
     """Performs jobs, which are data, in workers that stay warm from one to the next."""
 
     def __init__(self) -> None:
-        self._idle: list[Worker] = []
-        self._busy: set[Worker] = set()
-        self._lock, self._is_closed = locks.lock(), False
+        self._pool = Pool(Bench)
 
     def perform(self, job: Json) -> Json:
         """The answer has an `outcome`: "ok", a cause of failure, "elsewhere" or "needs examples"."""
@@ -59,7 +57,7 @@ class Workshop:
         with contextlib.ExitStack() as held:
             try:
                 with machine_lock():  # starting a worker keeps a core busy too
-                    worker = held.enter_context(self._worker())
+                    worker = held.enter_context(self._pool.worker())
                     self._prepare(worker, job, answer)
                 if job["action"] == "measure":
                     with machine_lock(alone=True):
@@ -69,12 +67,7 @@ class Workshop:
         return answer | {"outcome": "ok"}
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            while self._idle:
-                self._idle.pop().close()
-            for worker in self._busy:
-                worker.kill()
+        self._pool.close()
 
     def _prepare(self, worker: Worker, job: Json, answer: Json) -> None:
         try:
@@ -110,33 +103,10 @@ class Workshop:
                 raise Failure("needs examples")
             examples = job["examples"] if standard["has_examples"] else []
             worker.ask(
-                _PATIENT_SECONDS, "study", examples, recipe=standard["recipe"], device_id=job["device_id"], **common
+                _PATIENT_SECONDS, "study", *examples, recipe=standard["recipe"], device_id=job["device_id"], **common
             )
             worker.ask(2 * seconds, "witness", recipes=standard["witnesses"], **common)
         return worker.ask(seconds, "vouch", standard=standard["id"])
-
-    @contextlib.contextmanager
-    def _worker(self) -> Iterator[Worker]:
-        with self._lock:
-            if self._is_closed:
-                raise InterruptedError
-            for stale in [each for each in self._idle if not each.is_alive]:
-                self._idle.remove(stale)
-                stale.close()
-            worker = self._idle.pop() if self._idle else Worker()
-            self._busy.add(worker)
-        try:
-            yield worker
-        except BaseException:
-            worker.kill()
-            raise
-        finally:
-            with self._lock:
-                self._busy.remove(worker)
-                if worker.is_alive:
-                    self._idle.append(worker)
-                else:
-                    worker.close()
 
 
 def _pick(job: Json, *names: str) -> Json:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kernelgen._core.dtype import DType
-from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.errors import DefinitionError
@@ -55,7 +55,7 @@ class Oracle:
         tensors = [arg for arg in recipe.args if isinstance(arg, Tensor)]
         self.outputs = [tensor._buffer for tensor in tensors if is_computed(tensor)]
         self._inputs = [tensor._buffer for tensor in tensors if not is_computed(tensor)]
-        self.shapes = {t._buffer: tuple(int(evaluate(n, recipe.values)) for n in t._buffer.shape) for t in tensors}
+        self.shapes = {t._buffer: shape_of(t._buffer, recipe.values) for t in tensors}
         given = {
             buffer: np.frombuffer(stored, buffer.dtype.numpy()).reshape(self.host_shape(buffer))
             for buffer, stored in zip(self._inputs, examples or (), strict=False)

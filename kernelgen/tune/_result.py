@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelgen._auto.logs.log import PathLike, Record
+from kernelgen._auto.logs.log import Record
+from kernelgen._core.extras import need
+from kernelgen._core.files import PathLike, replacing, reporting
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen.errors import ArgumentError
-from kernelgen.tune._extra import need
 from kernelgen.tune._writer import append, opened
 
 # These were never compiled, and do not count toward `trials=`.
@@ -97,7 +97,7 @@ class Result:
 
     def plot(self, path: PathLike | None = None) -> Any:
         """A Matplotlib figure of each trial's speed-up and the best so far. It is also saved, given a path."""
-        figure = need("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
+        figure = need("matplotlib.figure", "tune", "A plot").Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.axhline(1, color="gray", linewidth=0.8)
         for kernel in sorted(self.kernels, key=lambda each: -each.count * each.seconds)[:_MOST_PLOTTED]:
@@ -109,14 +109,8 @@ class Result:
         axes.set(xlabel="Trial (a failure is at 0)", ylabel="Speed-up over the default")
         axes.legend()
         if path is not None:
-            unfinished = Path(path).with_name(f".{os.getpid()}.{Path(path).name}")
-            try:
-                figure.savefig(unfinished, format=Path(path).suffix[1:] or "png")
-                unfinished.replace(path)
-            except (OSError, ValueError) as error:
-                raise ArgumentError(f"The plot cannot be saved as {path}: {error}") from None
-            finally:
-                unfinished.unlink(missing_ok=True)
+            with reporting(f"The plot cannot be saved as {path}"), replacing(Path(path)) as partial:
+                figure.savefig(partial, format=Path(path).suffix[1:] or "png")
         return figure
 
     def __repr__(self) -> str:

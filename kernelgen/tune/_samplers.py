@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from kernelgen.tune._extra import need
+from kernelgen._core.extras import need
 from kernelgen.tune._moves import Move, Moves, are_numbers
 from kernelgen.tune._tree import Descent, Fork, Knob, Knobs, Pick, Value, following
 
@@ -36,7 +36,7 @@ class Sampler:
         self._last_move: tuple[Move, float] | None = None
         self._moved: dict[frozenset[Any], tuple[Move, float]] = {}
         if method == "guided":
-            need("optuna")
+            need("optuna", "tune", "kg.tune")
 
     def learn(self, walk: Descent) -> None:
         walk.finish()
@@ -86,7 +86,7 @@ class Sampler:
                 yield (wanted := start | {move.name: move.new})
 
     def _modelled(self) -> Knobs:
-        optuna = need("optuna")
+        optuna = need("optuna", "tune", "kg.tune")
         options = {name: self._ordered(name) for name in self._options}
         # Neighbouring numbers act alike, so Optuna is given their positions.
         space = {

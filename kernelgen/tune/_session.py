@@ -45,12 +45,17 @@ class Session:
         return time.monotonic() - self._start
 
     @property
+    def share_spent(self) -> float:
+        """Of the budget. It stays under 1, since the final is still to come."""
+        return min(max(self.spent / self._budget.trials, self.elapsed / self._budget.seconds), 0.99)
+
+    @property
     def best_speedup(self) -> float:
         before = [(search.space.count * search.default_seconds, search.best_speedup) for search in self._searches]
         after = sum(seconds / speedup for seconds, speedup in before)
         return sum(seconds for seconds, _ in before) / after if after else 1.0
 
-    def run(self, log: Log | None, observe: Callable[[Session, Trial], None]) -> Result:
+    def run(self, log: Log | None, observe: Callable[[Trial], None]) -> Result:
         if log is not None:
             self._spent_on.update({search: search.resume(log) for search in self._searches})
             self.spent = self._spent_on.total()
@@ -69,7 +74,7 @@ class Session:
             raise self._error[0]
         return self._finish()
 
-    def _work(self, observe: Callable[[Session, Trial], None]) -> None:
+    def _work(self, observe: Callable[[Trial], None]) -> None:
         try:
             self._lab.warm_up()
             while found := self._next():
@@ -79,7 +84,7 @@ class Session:
                 with self._changed:
                     self._in_flight[search] -= 1
                     self._count(search, trial, best)
-                    observe(self, trial)
+                    observe(trial)
                     self._changed.notify_all()
         except BaseException as error:
             self._stop(error)

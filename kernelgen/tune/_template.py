@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from kernelgen._auto.logs.log import Log, PathLike, Record, standing_choices
+from kernelgen._auto.logs.log import Log, Record, standing_choices
 from kernelgen._auto.logs.lookup import applicable
 from kernelgen._auto.logs.task import describe_shapes, outputs_of, short_digest
+from kernelgen._core.files import PathLike
 from kernelgen._core.origin import user_origin
 from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._language.schedule.schedule import Schedule

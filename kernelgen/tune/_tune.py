@@ -9,20 +9,21 @@ import numbers
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 
-from kernelgen._auto.logs.log import PathLike, Record
+from kernelgen._auto.logs.log import Record
 from kernelgen._auto.logs.task import Task, describe_device
+from kernelgen._core.files import PathLike
+from kernelgen._core.progress import Progress
 from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._jit.function import Jitted, jit
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
-from kernelgen.tune._extra import need
 from kernelgen.tune._lab import Lab
 from kernelgen.tune._result import Result, Trial
 from kernelgen.tune._samplers import METHODS, Sampler
@@ -114,38 +115,28 @@ def run(subject: Subject, settings: Settings, start: float) -> Result:
         for each in logs:
             append(each.path, [record])
 
-    with contextlib.closing(Lab(settings.executor, settings.workers, settings.timeout)) as lab:
+    def show(share: float) -> None:
+        progress.say(f"tuning, {session.spent} trials, best so far {session.best_speedup:.2f}x", share)
+
+    def observe(trial: Trial) -> None:
+        settings.on_trial(trial)
+        show(session.share_spent)
+
+    lab = Lab(settings.executor, settings.workers, settings.timeout)
+    with contextlib.closing(lab), Progress(settings.progress) as progress:
         spaces = subject.spaces(lab.locate(subject.target, subject.device))
         searches = [
             Search(space, lab, Sampler(settings.search, settings.seed, space.is_default_good), write)
             for space in spaces
         ]
         session = Session(searches, lab, settings.budget, start)
-        with _observer(settings) as observe:
-            result = session.run(logs[0] if logs else None, observe)
+        result = session.run(logs[0] if logs else None, observe)
+        show(1)
     if subject.adopt and result.device == describe_device(subject.device):
         subject.adopt(result.best._choice)
     if settings.progress:
         print(result, file=sys.stderr)
     return result
-
-
-@contextlib.contextmanager
-def _observer(settings: Settings) -> Iterator[Callable[[Session, Trial], None]]:
-    budget = settings.budget
-    layout = "Tuning {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    bar = need("tqdm").tqdm(total=1.0, bar_format=layout, mininterval=0.5) if settings.progress else None
-
-    def observe(session: Session, trial: Trial) -> None:
-        settings.on_trial(trial)
-        if bar is not None:
-            bar.n = min(max(session.spent / budget.trials, session.elapsed / budget.seconds), 1.0)
-            bar.set_postfix_str(f"{session.spent} trials, best so far {session.best_speedup:.2f}x")
-
-    with contextlib.nullcontext() if bar is None else bar:
-        yield observe
-        if bar is not None:
-            bar.n = 1.0
 
 
 def template_subject(template: Template, args: Sequence[Any], kwargs: Mapping[str, Any], target: Any) -> Subject:

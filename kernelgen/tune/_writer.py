@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from kernelgen._auto.logs.log import Log, PathLike, Record, encoding_of
-from kernelgen.errors import ArgumentError
+from kernelgen._auto.logs.log import Log, Record
+from kernelgen._core.files import PathLike, reporting
 
 
 def opened(path: PathLike) -> Log:
@@ -21,19 +21,15 @@ def opened(path: PathLike) -> Log:
 def append(path: Path, records: Iterable[Record]) -> None:
     import fcntl
 
-    try:
+    with reporting(f"The log {path} cannot be written"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                encoding = encoding_of(os.pread(file.fileno(), 4, 0))
-                end, size = "\n".encode(encoding), os.fstat(file.fileno()).st_size
-                is_torn = size and os.pread(file.fileno(), len(end), max(size - len(end), 0)) != end
-                # A torn line is ended first, on the boundary of a character.
-                mend = bytes(-size % len(end)) + end if is_torn else b""
-                file.write(mend + b"".join(record.to_line().encode(encoding) + end for record in records))
+                file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+                # A torn line is ended first.
+                mend = b"" if file.read(1) in (b"", b"\n") else b"\n"
+                file.write(mend + "".join(f"{record.to_line()}\n" for record in records).encode())
                 file.flush()
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)
-    except OSError as error:
-        raise ArgumentError(f"The log {path} cannot be written: {error.strerror}.") from None

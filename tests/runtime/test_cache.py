@@ -35,6 +35,15 @@ def test_the_default_folder_is_the_users(monkeypatch, tmp_path):
     assert cache.cache_folder() == tmp_path / "kernelgen"
 
 
+def test_a_user_with_no_home_keeps_nothing(monkeypatch, tmp_path):
+    for name in ("KERNELGEN_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert DiskEntry(["key"]).read_or_make(lambda: b"contents") == b"contents"
+    assert not list(tmp_path.iterdir())
+
+
 def test_any_damage_is_a_miss(files):
     DiskEntry(["other"]).write(b"contents")
     other = files()[0].read_bytes()

@@ -73,7 +73,7 @@ def test_without_drivers_building_works_and_allocating_says_what_to_install():
     opencl, cuda, rocm, metal = run_python(script).splitlines()
     assert "pip install pyopencl" in opencl
     assert 'pip install "pycuda>=' in cuda
-    assert 'pip install "hip-python>=' in rocm
+    assert 'pip install "hip-python<11,>=' in rocm
     assert "On a Mac, pip install" in metal
 
 

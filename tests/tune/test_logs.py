@@ -13,7 +13,7 @@ from kernelgen import te
 from kernelgen._auto.logs import lookup
 from kernelgen._auto.logs.log import Log
 from kernelgen.errors import KernelgenWarning
-from kernelgen.tune._writer import append
+from kernelgen.tune._writer import append, opened
 from tests.tune.helpers import Scripted, lines_of, tiled, tune
 
 SAMPLE = Path(__file__).with_name("format_1.jsonl")
@@ -48,7 +48,6 @@ def test_the_stored_sample_still_applies():
 SAVED = {
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "bom": TEXT.encode("utf-8-sig"),
-    "utf-16": TEXT.encode("utf-16"),
     "blank lines": TEXT.replace("\n", "\n\n  \n").encode(),
     "no last line end": TEXT.rstrip().encode(),
     "another time zone": TEXT.replace("T14:", " 20:").replace("+00:00", "+0600").encode(),
@@ -128,6 +127,14 @@ def test_knobs_that_a_template_no_longer_offers_are_skipped(log):
     log.write_text(changed(knobs={"rows": 3, "columns": 2}))
     with pytest.warns(KernelgenWarning, match="other knobs"):
         assert tiled.tuned(8, (1, 2), log=log)[0].as_python() == tiled(8, (1, 2))[0].as_python()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_a_log_in_another_encoding_is_refused_by_name_and_left_alone(encoding, log):
+    log.write_bytes(stored := ("\ufeff" + TEXT).encode(encoding))
+    with pytest.raises(kg.FormatError, match=r"is UTF-16 text.*Save it as UTF-8"):
+        opened(log)
+    assert log.read_bytes() == stored
 
 
 def test_a_file_that_is_no_log_is_left_alone(log):

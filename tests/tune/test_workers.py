@@ -10,7 +10,8 @@ import pytest
 import kernelgen as kg
 from benchmarks import search
 from kernelgen import graph, te
-from kernelgen.tune import _machine, _statistics, _worker
+from kernelgen._core.workers import Worker
+from kernelgen.tune import _machine, _statistics
 from tests.runtime.programs import start_python
 from tests.tune.helpers import lines_of, planted, tiled, tune
 
@@ -106,7 +107,7 @@ def test_a_worker_does_not_measure_for_another_kind_of_device():
 
 
 def test_nothing_runs_beside_a_measurement(monkeypatch):
-    spans, ask = [], _worker.Worker.ask
+    spans, ask = [], Worker.ask
 
     def timed(worker, seconds, request, *args, **arguments):
         start = time.monotonic()
@@ -115,7 +116,7 @@ def test_nothing_runs_beside_a_measurement(monkeypatch):
         finally:
             spans.append((start, time.monotonic(), request, worker))
 
-    monkeypatch.setattr(_worker.Worker, "ask", timed)
+    monkeypatch.setattr(Worker, "ask", timed)
     tune(tiled, 16, trials=5, workers=2, target="sim")
     samples = [span for span in spans if span[2] == "time"]
     assert samples and len({span[3] for span in spans}) == 2

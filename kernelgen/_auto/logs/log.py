@@ -17,21 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen._auto.logs.task import Key
+from kernelgen._core.files import PathLike as PathLike
+from kernelgen._core.files import reporting
 from kernelgen._core.origin import user_origin
 from kernelgen.errors import ArgumentError, FormatError
 
 FORMAT = 1
-PathLike = str | os.PathLike[str]
 
 # Where a record starts in the middle of a line: after a torn one, or where logs were joined.
 _OPENING = re.compile(r'(?=\{\s*"format"\s*:\s*\d+\s*,\s*"kind")')
 _PADDING = " \t\0\ufeff\x1a,"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 @dataclass(frozen=True)
@@ -73,15 +68,14 @@ class Log:
 
     @functools.cached_property
     def records(self) -> list[Record]:
-        try:
+        stored = b""
+        with reporting(f"The log {self.path} cannot be read"), contextlib.suppress(FileNotFoundError):
             stored = self.path.read_bytes()
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise ArgumentError(f"The log {self.path} cannot be read: {error.strerror}.") from None
+        if stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise FormatError(f"{self.path} is UTF-16 text, and a tuning log is UTF-8. Save it as UTF-8.")
         records, skipped = {}, list[str]()
         has_objects = has_text = False
-        for number, text in _pieces(stored.decode(encoding_of(stored), errors="replace")):
+        for number, text in _pieces(stored.decode("utf-8-sig", errors="replace")):
             try:
                 fields = json.loads(text)
                 has_objects |= isinstance(fields, dict)
@@ -118,10 +112,6 @@ def standing_choices(records: Sequence[Record]) -> list[Record]:
             standing.append(record)
             beaten.update(record.rivals, [record.schedule])
     return sorted(standing, key=lambda record: -(record.speedup or 1))
-
-
-def encoding_of(start: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
 
 
 def _in_utc(moment: datetime) -> str:

@@ -12,27 +12,17 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import os
 import re
 import zlib
 from pathlib import Path
 from typing import Any
 
-from kernelgen.errors import ArgumentError, FormatError
+from kernelgen.errors import FormatError
 
 FORMAT_VERSION = 1
 
-PathLike = str | os.PathLike[str]
-
 _OPENING = b"\n// kernelgen "
 _ENDING = re.compile(rb" format (\d{1,9})\n\Z")
-
-
-def path_of(given: PathLike) -> Path:
-    try:
-        return Path(given)
-    except TypeError:
-        raise ArgumentError(f"A file's path is a string or a Path, not {given!r}.") from None
 
 
 def seal(body: bytes | memoryview, manifest: dict[str, Any]) -> bytes:
@@ -66,27 +56,3 @@ def unseal(contents: bytes, path: Path, writer: str = "export_library") -> tuple
     except (TypeError, ValueError, zlib.error):
         pass
     raise FormatError(f"{path} is damaged: its contents do not match its checksum. Copy or export it again.")
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
-
-
-def write_file(path: Path, contents: bytes, is_executable: bool = False) -> None:
-    """Others see the old file or the whole new one, and a program that has loaded the old one keeps it."""
-    partial = path.parent / f".kernelgen-{os.urandom(8).hex()}.tmp"
-    try:
-        partial.touch(0o777 if is_executable else 0o666, exist_ok=False)
-        try:
-            with partial.open("wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"{path} cannot be written: {getattr(error, 'strerror', error)}.") from None

@@ -12,6 +12,7 @@ from typing import Any, cast
 from kernelgen._compiler.export import container
 from kernelgen._compiler.export.weights import find_weights, store_weights
 from kernelgen._core import hooks
+from kernelgen._core.files import PathLike, path_of, read_file
 from kernelgen._core.ir.artifact import Artifact, Variant
 from kernelgen._core.ir.expr import Expr
 from kernelgen._core.ir.model import Model
@@ -129,10 +130,10 @@ def unseal(stored: bytes, path: Path) -> tuple[memoryview, Contents]:
         raise FormatError(f"{path} holds something that this kernelgen does not know: {error!r}") from None
 
 
-def load(given: container.PathLike) -> Module:
-    path = container.path_of(given)
+def load(given: PathLike) -> Module:
+    path = path_of(given)
     # The file is read once, so the code that runs is the code that was checked, whatever happens to the path.
-    stored = container.read_file(path)
+    stored = read_file(path)
     body, contents = unseal(stored, path)
     if contents.processor and (reason := contents.processor.why_not_here()):
         raise FormatError(f"{path} {reason}. Build it again for this processor.")

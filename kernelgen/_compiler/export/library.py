@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgen._compiler.export.container import PathLike, is_sealed, path_of, read_file, write_file
+from kernelgen._compiler.export.container import is_sealed
 from kernelgen._compiler.export.contents import Contents, ExportedVariant, contents_of, seal, unseal
 from kernelgen._compiler.export.launcher import LAUNCHERS, make_launcher, symbol_prefix
+from kernelgen._core.files import PathLike, path_of, read_file, write_file
 from kernelgen._core.target import processors
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.module import Module

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen._core.dtype import Number
-from kernelgen._core.ir.expr import Const, Expr, Op, Var, is_op
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Op, Var, is_op
 from kernelgen._core.ir.make import fold
 from kernelgen._core.ir.operations import MEANINGS
 from kernelgen._core.ir.walk import convert, postorder, rebuild
@@ -32,6 +32,10 @@ def evaluate(expr: Expr, values: Mapping[Var, Number]) -> Number:
     result = convert(expr, step)
     assert isinstance(result, Const)
     return result.value
+
+
+def shape_of(buffer: Buffer, values: Mapping[Var, Number]) -> tuple[int, ...]:
+    return tuple(int(evaluate(extent, values)) for extent in buffer.shape)
 
 
 def evaluate_arrays(expr: Expr, values: Mapping[Var, Any]) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelgen._compiler.export.container import write_file
+from kernelgen._core.files import write_file
 from kernelgen._runtime.devices.ndarray import HostArray
 from kernelgen.errors import ArgumentError, FormatError
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kernelgen._compiler.export.container import write_file
 from kernelgen._compiler.export.launcher import LAUNCHERS
+from kernelgen._core.files import write_file
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.module import Module
 from kernelgen._tools.cli.files import suffix_of

@@ -7,13 +7,13 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from kernelgen._core.extras import need
 from kernelgen._jit.function import Jitted
 from kernelgen._tools.cli.files import output_path
 from kernelgen._tools.cli.outcome import Report
 from kernelgen._tools.cli.subjects import CommandLine, Invocation, Network
 from kernelgen._tools.cli.targets import require_device
 from kernelgen.errors import ArgumentError
-from kernelgen.tune._extra import need
 from kernelgen.tune._tune import tune
 
 _SETTINGS = ("seconds", "trials", "workers", "timeout", "search", "seed")
@@ -24,7 +24,7 @@ def execute(options: Namespace) -> Report:
     log = output_path(options.log, inputs=request.files)
     plot = options.plot and output_path(options.plot, (".png", ".svg", ".pdf"), request.files)
     if plot:
-        need("matplotlib")
+        need("matplotlib", "tune", "A plot")
     subject = request.subject()
     require_device(request.target)
     settings: dict[str, Any] = {

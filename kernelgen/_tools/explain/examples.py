@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen._core.dtype import Number
-from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.evaluate import evaluate, shape_of
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.program import Program
 from kernelgen._core.ir.walk import variables
@@ -69,10 +69,6 @@ def example_for(program: Program, args: Sequence[Any] | None, named: Mapping[str
         else:
             return Example(list(values.values()), {})
     return Example(None, {})
-
-
-def shape_of(buffer: Buffer, values: Mapping[Var, Number]) -> tuple[int, ...]:
-    return tuple(int(evaluate(extent, values)) for extent in buffer.shape)
 
 
 def known_value(amount: Expr, values: Mapping[Var, Number]) -> int | None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelgen._compiler.export.container import PathLike, path_of, write_file
+from kernelgen._core.files import PathLike, path_of, write_file
 from kernelgen._core.ir.model import Invoke
 from kernelgen._core.printable import printable
 from kernelgen._runtime.calls.module import Module

@@ -17,6 +17,7 @@ from kernelgen._compiler.build import _generate
 from kernelgen._core.dtype import Number
 from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import Artifact, Variant
+from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Var
 from kernelgen._core.ir.program import GRID_TAGS, HostCall, Kernel, Program, nested_steps
 from kernelgen._core.ir.stmt import Body, For
@@ -25,7 +26,7 @@ from kernelgen._core.target.target import Target
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import device
-from kernelgen._tools.explain.examples import Example, known_value, shape_of
+from kernelgen._tools.explain.examples import Example, known_value
 from kernelgen._tools.explain.history import History
 from kernelgen.backends.sim import machine, traffic
 from kernelgen.backends.sim.externs import library_function

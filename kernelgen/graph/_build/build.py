@@ -9,36 +9,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from kernelgen import nd
+from kernelgen._auto.logs.log import Log
+from kernelgen._auto.logs.lookup import log_in_force
+from kernelgen._auto.logs.task import Task
+from kernelgen._compiler.preparation import Prepared
 from kernelgen._core.ir.artifact import Artifact, Variant
-from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.model import Invoke, Model, Offloaded
 from kernelgen._core.ir.program import Check, HostCall, Program, nested_steps
 from kernelgen._core.ir.walk import substitute
 from kernelgen._core.origin import user_origin
-from kernelgen._runtime.devices.device import Device, device
-from kernelgen._runtime.calls.module import Module
-from kernelgen._runtime.devices.ndarray import NDArray
+from kernelgen._core.progress import Progress
 from kernelgen._core.target.target import Target, TargetLike
-from kernelgen._auto.logs.log import Log
-from kernelgen._auto.logs.lookup import log_in_force
-from kernelgen._auto.logs.task import Task
+from kernelgen._runtime.calls.module import Module
+from kernelgen._runtime.devices.device import Device, device
+from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
-from kernelgen.graph._build.compiling import Compiled, compile_tasks
+from kernelgen.graph._build.compiling import compile_tasks
+from kernelgen.graph._build.memory import share_memory
+from kernelgen.graph._build.tasks import Cut, Piece, cut
 from kernelgen.graph._ir.expr import host_array
 from kernelgen.graph._ir.function import arrays_for, as_function, with_constants
-from kernelgen.graph._run.library import Library
 from kernelgen.graph._ir.lowering import values_of
-from kernelgen.graph._build.memory import share_memory
 from kernelgen.graph._ir.parameters import checksum
-from kernelgen.graph._offload.plugins import find_plugin
-from kernelgen.graph._build.progress import Progress
 from kernelgen.graph._ir.regions import Region
-from kernelgen.graph._build.tasks import Cut, Piece, cut
+from kernelgen.graph._offload.plugins import find_plugin
+from kernelgen.graph._run.library import Library
 from kernelgen.graph.transform import _optimized
 
 
@@ -88,7 +86,7 @@ def _check_libraries(pieces: Sequence[Piece], target: Target) -> None:
 
 
 class _Linker:
-    def __init__(self, parts: Cut, compiled: Mapping[str, Compiled]) -> None:
+    def __init__(self, parts: Cut, compiled: Mapping[str, Prepared]) -> None:
         self._parts, self._compiled = parts, compiled
         self._positions = {identity: position for position, identity in enumerate(compiled)}
         self._calls: list[Invoke | Offloaded] = []
@@ -105,7 +103,7 @@ class _Linker:
             return
         compiled = self._compiled[piece.identity]
         program, args = _program(compiled.each_call), list(piece.args)
-        args += self._pack(piece, compiled.once) if compiled.once else []
+        args += self._pack(piece, compiled, compiled.once) if compiled.once else []
         used: set[object] = {binding.source for kernel in program.kernels for binding in kernel.bindings}
         used.update(arg for step in nested_steps(program.steps) if isinstance(step, HostCall) for arg in step.args)
         pairs = list(zip(program.params, args, strict=True))
@@ -123,16 +121,13 @@ class _Linker:
             self.weights[buffer] = nd.array(values)
         return buffer
 
-    def _pack(self, piece: Piece, once: Module) -> list[Buffer]:
+    def _pack(self, piece: Piece, compiled: Prepared, once: Module) -> list[Buffer]:
         constants = [arg for arg in piece.args if isinstance(arg, Buffer) and values_of(arg) is not None]
         program, where = _program(once), device(once._target)
         read = {binding.source for kernel in program.kernels for binding in kernel.bindings}
         key = piece.identity, *(arg for arg, own in zip(constants, program.params, strict=False) if own in read)
         if key not in self._packed:
-            # What no kernel writes is padding, which should not be whatever the memory held.
-            made = [nd.empty([_known(n) for n in b.shape], str(b.dtype), where) for b in program.outputs]
-            for array in made:
-                array.copyfrom(np.zeros(array.shape, array._layout.dtype.numpy()))
+            made = compiled.storage(where)
             given = [values_of(arg) if where.kind == "cpu" else nd.array(values_of(arg), where) for arg in constants]
             once(*given, *made)
             where.sync()
@@ -182,10 +177,6 @@ class _Linker:
 
 def _program(module: Module) -> Program:
     return module._artifacts[0].default.program
-
-
-def _known(extent: Expr) -> int:
-    return int(evaluate(extent, {}))
 
 
 def _memory_of(call: Invoke | Offloaded) -> tuple[object, ...]:

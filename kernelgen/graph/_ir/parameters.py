@@ -16,6 +16,7 @@ import numpy as np
 from kernelgen._compiler.export import container
 from kernelgen._compiler.export.weights import join_arrays, split_arrays
 from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.files import PathLike, path_of, read_file, write_file
 from kernelgen._core.ir.serialize import MALFORMED
 from kernelgen._runtime.devices.ndarray import HostArray, NDArray, array
 from kernelgen.errors import ArgumentError, DefinitionError, FormatError
@@ -36,7 +37,7 @@ def checksum(values: HostArray) -> int:
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
-def save_param_dict(params: Mapping[str, Any], path: container.PathLike | None = None) -> bytes:
+def save_param_dict(params: Mapping[str, Any], path: PathLike | None = None) -> bytes:
     """Named arrays as bytes, which are also written to `path`, atomically, if there is one."""
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ArgumentError("save_param_dict takes a dict of arrays by name.")
@@ -44,16 +45,16 @@ def save_param_dict(params: Mapping[str, Any], path: container.PathLike | None =
     rows = [[name, str(values.dtype), values.shape] for name, values in arrays.items()]
     stored = container.seal(b"".join(join_arrays(arrays.values())), {"parameters": rows})
     if path is not None:
-        container.write_file(container.path_of(path), stored)
+        write_file(path_of(path), stored)
     return stored
 
 
-def load_param_dict(source: bytes | bytearray | memoryview | container.PathLike) -> dict[str, NDArray]:
+def load_param_dict(source: bytes | bytearray | memoryview | PathLike) -> dict[str, NDArray]:
     """The arrays that `save_param_dict` stored, from its bytes or its file. Nothing in them is ever run."""
     if not isinstance(source, bytes | bytearray | memoryview | str | os.PathLike):
         raise ArgumentError(f"Parameters are loaded from bytes or from a path, not from a {type(source).__name__}.")
     path = Path(source if isinstance(source, str | os.PathLike) else "The parameters' data")
-    stored = container.read_file(path) if isinstance(source, str | os.PathLike) else bytes(source)
+    stored = read_file(path) if isinstance(source, str | os.PathLike) else bytes(source)
     body, manifest = container.unseal(stored, path, "save_param_dict")
     try:
         rows = manifest["parameters"]

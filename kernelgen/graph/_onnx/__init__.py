@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any
 
 from kernelgen import nd
-from kernelgen._core.extras import install_command
-from kernelgen.errors import KernelgenError
+from kernelgen._core.extras import need
 from kernelgen.graph._ir.function import IRModule
 
 
-class _MissingExtra(KernelgenError, ImportError):
-    pass
-
-
 def require_onnx() -> None:
-    if importlib.util.find_spec("onnx") is None:
-        raise _MissingExtra(f"Reading ONNX models needs the onnx package: {install_command('onnx')}")
+    need("onnx", "onnx", "Reading ONNX models")
 
 
 def from_onnx(

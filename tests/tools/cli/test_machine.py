@@ -89,6 +89,7 @@ def bare(tmp_path, monkeypatch):
         (tmp_path / f"{module}.py").write_text("raise ImportError('absent')")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("CC", raising=False)
     return tmp_path
 
@@ -110,7 +111,7 @@ def test_doctor_outlives_a_driver_that_crashes_and_tries_the_compiler(cli, bare)
     (bare / "cc").write_text('#!/bin/sh\n[ "$1" = --version ] && echo cc 1.0 || { echo "no stdint.h"; exit 1; }\n')
     (bare / "cc").chmod(0o755)
     text = " ".join(cli("doctor opencl CPU sim", code=3).out.split())
-    assert "broken opencl Its driver ended the process, with signal 9. noise" in text and "ok sim" in text
+    assert "broken opencl Its driver ended the process: Killed (signal 9). noise" in text and "ok sim" in text
     assert "broken c " in text and "Compiler: cc 1.0 A small kernel failed" in text and "no stdint.h" in text
 
 
@@ -123,7 +124,7 @@ def test_doctor_outlives_a_driver_that_hangs(cli, bare, monkeypatch):
 def test_doctor_names_the_packages_of_an_extra(cli, refused, monkeypatch):
     assert cli("doctor onnx --json").data["ok"]
     refused("doctor tpu", "neither a target")
-    versions = {"matplotlib": "3.10.0rc1", "optuna": "3.6"}
+    versions = {"mkdocs": "1.10.0rc1", "mkdocs-material": "9.4"}
 
     def version(name):
         if name not in versions:
@@ -131,9 +132,9 @@ def test_doctor_names_the_packages_of_an_extra(cli, refused, monkeypatch):
         return versions[name]
 
     monkeypatch.setattr(packages.metadata, "version", version)
-    [tune] = cli("doctor tune --json", code=3).data["extras"]
-    assert tune["missing"] == ["optuna>=4 (found 3.6)", "tqdm"]
-    assert "pip install" in tune["install"] and '"optuna>=4,' in tune["install"]
+    [docs] = cli("doctor docs --json", code=3).data["extras"]
+    assert docs["missing"] == ["mkdocs-material>=9.5 (found 9.4)", "mkdocstrings-python"]
+    assert "pip install" in docs["install"] and '"mkdocs-material<10,>=9.5"' in docs["install"]
 
 
 def test_demo(cli, tmp_path, monkeypatch):
