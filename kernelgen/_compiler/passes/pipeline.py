@@ -2,6 +2,7 @@
 
 `fit` gives a program whose launches and memory suit the target, with accesses still in several
 dimensions. `optimize` makes it flat and fast. `finish` makes it C, for one width of index.
+Every kernel goes through every pass, and one that is not for the target gives the kernel back.
 """
 
 from __future__ import annotations
@@ -37,47 +38,34 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Fault, is_op
 from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
 from kernelgen._core.ir.signature import bind_parameters
-from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite, synchronizes
+from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite
 from kernelgen._core.ir.watch import after
 from kernelgen._core.target.capabilities import Capabilities
 
 
 def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Program:
     facts, simplify = _facts(program), Simplifier()
-    kernels, checks, workspaces = [], list(program.checks), list(program.workspaces)
-    for kernel in program.kernels:
-        simplified = expressions(kernel.body)
-        kernel = kernel if check_indices else after("drop index checks", _without_faults(kernel))
+    kernels, checks = [], list(program.checks)
+    for lowered in program.kernels:
+        kernel = after("drop index checks", _with_faults(lowered, check_indices))
         limits.check_types(kernel, capabilities)
         kernel = after("reduce across threads", expand_thread_reductions(kernel, capabilities))
         kernel = after("spread lanes", spread_lanes(kernel))
-        if capabilities.has_blocks:
-            if not (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
-                kernel, _ = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
-            kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
-            kernel = after("narrow blocks", narrow_blocks(kernel, capabilities))
-            kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
-            warn_if_serial(kernel, capabilities)
-            if not capabilities.has_barriers and synchronizes(kernel.body):
-                checks += limits.check_launch(kernel, facts, capabilities)
-                kernel = use_tensor_cores(kernel, facts, capabilities)  # while it can still say why there are none
-                kernel = after("run threads as loops", host.without_threads(kernel))
-            owners = storage.launch_owners(kernel, storage.choose_spills(kernel, capabilities))
-        else:
-            kernel = after("run threads as loops", host.run_as_loops(kernel))
-            kernel, owners = host.own_spills(kernel, storage.choose_spills(kernel, capabilities))
-        kernel = after("settle hints", settle_hints(kernel, owners, capabilities))
-        kernel, added = storage.spill(kernel, owners)
-        kernel = after("spill", kernel)
+        kernel = after("run blocks as loops", host.without_blocks(kernel, capabilities))
+        kernel = after("cut into pieces", storage.cut_into_pieces(kernel, capabilities))
+        kernel = after("spread parallel loops", spread_parallel_loops(kernel, facts, capabilities))
+        kernel = after("narrow blocks", narrow_blocks(kernel, capabilities))
+        kernel = after("lay out shared memory", storage.lay_out_dynamic_shared(kernel, facts))
+        warn_if_serial(kernel, capabilities)
+        checks += limits.check_launch(kernel, facts, capabilities)
+        kernel = after("run threads as loops", host.without_barriers(kernel, facts, capabilities))
+        kernel = after("settle hints", settle_hints(kernel, capabilities))
+        kernel = after("spill", storage.spill(kernel, capabilities))
         kernel = after("use tensor cores", use_tensor_cores(kernel, facts, capabilities))
         kernel = after("overlap fills", overlap.overlap_fills(kernel, capabilities))
-        checks += limits.check_launch(kernel, facts, capabilities)
         limits.check_memory(kernel, capabilities)
-        workspaces += added
-        if expressions(kernel.body) != simplified:
-            kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts))))
-        kernels.append(kernel)
-    return bind_parameters(replace(program, kernels=tuple(kernels), checks=tuple(checks), workspaces=tuple(workspaces)))
+        kernels.append(after("simplify", _simplified_again(kernel, lowered, facts, simplify)))
+    return bind_parameters(storage.with_spills(replace(program, kernels=tuple(kernels), checks=tuple(checks))))
 
 
 def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Expr]:
@@ -134,8 +122,14 @@ def _facts(program: Program) -> Facts:
     return call_facts(program.params, program.checks)
 
 
-def _without_faults(kernel: Kernel) -> Kernel:
+def _with_faults(kernel: Kernel, are_wanted: bool) -> Kernel:
     def unchecked(node: Expr) -> Expr:
         return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
 
-    return replace(kernel, body=map_expressions(kernel.body, lambda expr: rewrite(expr, unchecked)))
+    return kernel if are_wanted else replace(kernel, body=map_expressions(kernel.body, lambda e: rewrite(e, unchecked)))
+
+
+def _simplified_again(kernel: Kernel, lowered: Kernel, facts: Facts, simplify: Simplifier) -> Kernel:
+    if expressions(kernel.body) == expressions(lowered.body):
+        return kernel
+    return replace(kernel, body=simplify.body(kernel.body, kernel_facts(kernel, facts)))

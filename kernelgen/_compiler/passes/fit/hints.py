@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.unroll import trip_count, unrolled_size
 from kernelgen._compiler.passes.fit.edges import TILE_STORES
-from kernelgen._compiler.passes.fit.storage import size_in_bytes
+from kernelgen._compiler.passes.fit.storage import choose_spills, size_in_bytes
 from kernelgen._core.ir.expr import Buffer, Load
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Atomic, Body, Evaluate, For, Let, Stmt, Store, While
@@ -32,7 +32,9 @@ _MAX_PEELED = 32
 _MAX_PEELED_ACCESSES = 16
 
 
-def settle_hints(kernel: Kernel, spilled: Collection[Buffer], capabilities: Capabilities) -> Kernel:
+def settle_hints(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    spilled = choose_spills(kernel, capabilities)
+
     def settle(stmt: Stmt) -> Body:
         if isinstance(stmt, For) and (obstacle := _obstacle(stmt, spilled)):
             stmt.origin.warn(f"{stmt.var.name} stays a plain loop, because {obstacle}.")

@@ -7,11 +7,12 @@ what a thread keeps across a barrier gets one more dimension.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgen._compiler.passes.fit.launch import linear_index
-from kernelgen._compiler.passes.fit.storage import Owners
+from kernelgen._compiler.passes.fit.tensor_cores import use_tensor_cores
+from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
@@ -30,12 +31,17 @@ from kernelgen._core.ir.walk import (
     with_bound_variable,
     with_expressions,
 )
-
-# A parallel loop with scratch in a workspace runs in this many pieces, so that it needs no more copies.
-_MAX_PIECES = 64
+from kernelgen._core.target.capabilities import Capabilities
 
 
-def without_threads(kernel: Kernel) -> Kernel:
+def without_barriers(kernel: Kernel, facts: Facts, capabilities: Capabilities) -> Kernel:
+    """For a driver that has blocks, but cannot be given barriers."""
+    if capabilities.has_barriers or not synchronizes(kernel.body):
+        return kernel
+    return _without_threads(use_tensor_cores(kernel, facts, capabilities))  # while it can still say why there are none
+
+
+def _without_threads(kernel: Kernel) -> Kernel:
     """Each block has one thread, which never waits."""
     body = kernel.body
     if threads := [axis for axis in kernel.thread_axes if axis.extent is not make.ONE]:
@@ -45,8 +51,10 @@ def without_threads(kernel: Kernel) -> Kernel:
     return replace(kernel, axes=tuple(axis for axis in kernel.axes if axis.tag in GRID_TAGS), body=body)
 
 
-def run_as_loops(kernel: Kernel) -> Kernel:
-    body = without_threads(kernel).body
+def without_blocks(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    if capabilities.has_blocks:
+        return kernel
+    body = _without_threads(kernel).body
     if blocks := [axis for axis in reversed(kernel.axes) if axis.tag in GRID_TAGS and axis.extent is not make.ONE]:
         block, extents = blocks[0].var if len(blocks) == 1 else Var("block", INDEX), [axis.extent for axis in blocks]
         body = substitute_in(
@@ -130,24 +138,3 @@ def _one_level_of_parallelism(body: Body) -> Body:
             stmt = replace(stmt, var=var, stop=make.product(extents), body=substitute_in(inner.body, values))
         result.append(replace(stmt, body=map_statements(stmt.body, in_order)))
     return tuple(result)
-
-
-def own_spills(kernel: Kernel, spilled: Collection[Buffer]) -> tuple[Kernel, Owners]:
-    """Each piece of a parallel loop gets its own copy of the spilled buffers inside it."""
-    owners: Owners = {buffer: [] for buffer in spilled}
-
-    def cut(loop: Stmt) -> list[Stmt]:
-        inside = [a.buffer for a in allocations((loop,)) if a.buffer in owners] if is_parallel(loop) else []
-        if not inside or not isinstance(loop, For):
-            return [loop]
-        extent, piece = make.op("sub", loop.stop, loop.start), Var("piece", INDEX)
-        pieces = make.op("min", extent, _MAX_PIECES) if is_invariant(extent) else make.index(_MAX_PIECES)
-        owners.update({buffer: [(piece, pieces)] for buffer in inside})
-        start, stop = (
-            make.op("add", loop.start, make.op("floordiv", make.op("mul", extent, make.op("add", piece, k)), pieces))
-            for k in (0, 1)
-        )
-        part = replace(loop, start=start, stop=stop, kind="serial")
-        return [For(piece, make.ZERO, pieces, (part,), loop.kind, loop.origin)]
-
-    return replace(kernel, body=map_statements(kernel.body, cut)) if owners else kernel, owners

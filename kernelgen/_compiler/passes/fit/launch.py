@@ -35,6 +35,8 @@ def linear_index(axes: Sequence[LaunchAxis]) -> tuple[Expr, Expr]:
 
 
 def spread_parallel_loops(kernel: Kernel, facts: Facts, capabilities: Capabilities) -> Kernel:
+    if not capabilities.has_blocks:
+        return kernel
     loops = [stmt for stmt in statements(kernel.body) if isinstance(stmt, For) and stmt.kind in PARALLEL_KINDS]
     # A reduction has several loops over one variable, and not all of them write the result.
     extents: dict[Var, Expr] = {}

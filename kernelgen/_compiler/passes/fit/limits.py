@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernelgen._compiler.passes.fit.storage import local_bytes_limit, size_in_bytes
+from kernelgen._compiler.passes.fit.storage import choose_spills, local_bytes_limit, size_in_bytes
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import FLOAT64, INT64, UINT64
@@ -44,7 +44,8 @@ def check_launch(kernel: Kernel, facts: Facts, capabilities: Capabilities) -> It
             (threads[-1].origin, what, total, capabilities.max_threads_per_block, "Bind shorter loops to threads.")
         )
     if kernel.dynamic_shared_bytes is not make.ZERO:
-        shared = [a for a in allocations(kernel.body) if a.buffer.scope == "shared"]
+        spilled = choose_spills(kernel, capabilities)
+        shared = [a for a in allocations(kernel.body) if a.buffer.scope == "shared" and a.buffer not in spilled]
         static = sum(int(size_in_bytes(a.buffer)) for a in shared if not a.buffer.is_dynamic)
         total, limit = make.op("add", kernel.dynamic_shared_bytes, static), capabilities.max_dynamic_shared_bytes
         bounded.append(

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from kernelgen._compiler.passes.fit.launch import linear_index
 from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.arith.simplify import simplify
+from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, int_value
-from kernelgen._core.ir.program import GRID_TAGS, Binding, Kernel
-from kernelgen._core.ir.stmt import Allocate, Barrier, Stmt
-from kernelgen._core.ir.walk import allocations, map_statements, relocate, variables
+from kernelgen._core.ir.expr import Buffer, Expr, Var, int_value
+from kernelgen._core.ir.program import GRID_TAGS, Binding, Kernel, Program
+from kernelgen._core.ir.stmt import Allocate, Barrier, For, Stmt, is_parallel
+from kernelgen._core.ir.walk import allocations, map_statements, relocate, statements, variables
 from kernelgen._core.target.capabilities import Capabilities
 from kernelgen._language.schedule.plan import refuse
 
-# For each spilled buffer, the indices that tell its copies apart, with their extents.
-Owners = dict[Buffer, list[tuple[Expr, Expr]]]
-
 _DYNAMIC_ALIGNMENT = 16
+_MAX_PIECES = 64
 # A GPU's driver reserves a kernel's local memory for every thread that can be resident, however few are launched.
 # An H100 has about this many, for which these bytes each come to 2 GiB.
 _RESIDENT_THREADS, _MOST_RESERVED_BYTES = 1 << 18, 8 << 10
@@ -73,14 +73,39 @@ def _is_fixed_for_a_call(extents: Sequence[Expr]) -> bool:
     return all(var.is_from_host and not var.dtype.is_index for var in variables(*extents))
 
 
-def launch_owners(kernel: Kernel, buffers: Sequence[Buffer]) -> Owners:
-    """A shared buffer has a copy for each block, and a local one for each thread of each block."""
-    block = linear_index([axis for axis in kernel.axes if axis.tag in GRID_TAGS])
-    return {b: [block] if b.scope == "shared" else [block, linear_index(kernel.thread_axes)] for b in buffers}
+def cut_into_pieces(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    """On a CPU, a parallel loop around a buffer that will spill runs in few pieces, so that there are few copies."""
+    if capabilities.has_blocks and (capabilities.is_gpu or kernel.axes or kernel.is_imperative):
+        return kernel
+    spilled = set(choose_spills(kernel, capabilities))
+
+    def cut(loop: Stmt) -> list[Stmt]:
+        if not (isinstance(loop, For) and is_parallel(loop) and spilled & {a.buffer for a in allocations(loop.body)}):
+            return [loop]
+        extent, piece = make.op("sub", loop.stop, loop.start), Var("piece", INDEX)
+        pieces = make.op("min", extent, _MAX_PIECES) if is_invariant(extent) else make.index(_MAX_PIECES)
+        start, stop = (
+            make.op("add", loop.start, make.op("floordiv", make.op("mul", extent, make.op("add", piece, k)), pieces))
+            for k in (0, 1)
+        )
+        part = replace(loop, start=start, stop=stop, kind="serial")
+        return [For(piece, make.ZERO, pieces, (part,), loop.kind, loop.origin)]
+
+    return replace(kernel, body=map_statements(kernel.body, cut)) if spilled else kernel
 
 
-def spill(kernel: Kernel, owners: Owners) -> tuple[Kernel, list[Buffer]]:
-    """Moves each buffer to a new workspace that holds all of its copies."""
+def _owners(buffer: Buffer, kernel: Kernel, capabilities: Capabilities) -> list[tuple[Expr, Expr]]:
+    """The indices that tell a spilled buffer's copies apart, with their extents: blocks and threads, or pieces."""
+    if capabilities.has_blocks:
+        block = linear_index([axis for axis in kernel.axes if axis.tag in GRID_TAGS])
+        return [block] if buffer.scope == "shared" else [block, linear_index(kernel.thread_axes)]
+    loops = [stmt for stmt in statements(kernel.body) if isinstance(stmt, For) and is_parallel(stmt)]
+    return [(loop.var, loop.stop) for loop in loops if any(a.buffer is buffer for a in allocations(loop.body))][-1:]
+
+
+def spill(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    """Moves each buffer that must leave the chip to a new workspace, which holds all of its copies."""
+    owners = {buffer: _owners(buffer, kernel, capabilities) for buffer in choose_spills(kernel, capabilities)}
     moved = {}
     for buffer, copies in owners.items():
         extents = [*(count for _, count in copies), *buffer.shape]
@@ -99,7 +124,14 @@ def spill(kernel: Kernel, owners: Owners) -> tuple[Kernel, list[Buffer]]:
     if any(buffer.scope == "shared" for buffer in owners):
         body = map_statements(body, widen)
     bindings = (*kernel.bindings, *(Binding(workspace, workspace) for workspace in moved.values()))
-    return replace(kernel, bindings=bindings, body=body), list(moved.values())
+    return replace(kernel, bindings=bindings, body=body)
+
+
+def with_spills(program: Program) -> Program:
+    """Lists among the workspaces those that `spill` has given the kernels."""
+    sources = [binding.source for kernel in program.kernels for binding in kernel.bindings]
+    arrays = [source for source in sources if isinstance(source, Buffer) and source not in program.params]
+    return replace(program, workspaces=tuple(dict.fromkeys([*program.workspaces, *arrays])))
 
 
 def lay_out_dynamic_shared(kernel: Kernel, facts: Facts) -> Kernel:
