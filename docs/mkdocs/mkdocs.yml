@@ -89,6 +89,7 @@ nav:
       - benchmarks.md
   - Internals:
       - architecture.md
+      - driver-faults.md
       - contributing.md
       - backends.md
       - testing.md
