@@ -19,10 +19,11 @@ from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.schedule.schedule import Schedule, create_schedule
+from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
 from kernelgen._language.tensor.expression import PrimExpr
-from kernelgen._language.tensor.scan import ScanOp, definitions_of
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.tensor.producers import definitions_of
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen._runtime.devices.device import Device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
@@ -56,11 +57,12 @@ def schedule_automatically(
 
     def run() -> None:
         with automatic_calls():
-            _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(t._buffer for t in constants))
+            _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(buffer_of(t) for t in constants))
 
     resolved._run_in_force(run)
     again = functools.partial(schedule_automatically, s.outputs, typical=typical, constants=constants)
-    s._rules = len(s._trace.steps), again
+    planning = planning_of(s)
+    planning.rules = len(planning.trace.steps), again
     return s
 
 
@@ -88,7 +90,7 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
 
 
 def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
-    plans = s._plans()
+    plans = planning_of(s).plans
     opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
     whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
     time_dimensions = _time_dimensions(plans)
@@ -102,8 +104,8 @@ def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
 
 
 def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:
-    ops = [plan.op for plan in plans]
-    cells = [op._cell(definitions_of(ops)) for op in ops if isinstance(op, ScanOp)]
+    ops = [plan.producer for plan in plans]
+    cells = [op.cell(definitions_of(ops)) for op in ops if isinstance(op, Recurrence)]
     return {output: timing.dimension for cell in cells for stage, timing in cell.items() for output in stage.outputs}
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelgen._compiler.emit.source import emit
+from kernelgen._compiler.entry import lower_schedule
 from kernelgen._compiler.fitting import within_driver_limits
-from kernelgen._compiler.lower.pipeline import lower as lower_schedule
 from kernelgen._compiler.passes import pipeline
 from kernelgen._compiler.passes.fit.limits import check_barriers
 from kernelgen._core.dtype import INT32, INT64, DType
@@ -18,7 +18,7 @@ from kernelgen._core.ir.printer import format_program
 from kernelgen._core.ir.program import Program
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._core.target.target import Target, TargetLike
-from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.pointers import Buffer
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._runtime.calls.module import Module
@@ -122,7 +122,7 @@ def build(
         return replace(_generate(program, limits, check_indices), recipe=recipe)
 
     def fitted(program: Program, scheduled: Scheduled | None) -> Artifact:
-        if not scheduled or not (remake := scheduled.schedule()._remaker(scheduled.steps)):
+        if not scheduled or not (remake := planning_of(scheduled.schedule()).remaker(scheduled.steps)):
             return artifact(program, scheduled)
 
         def again(smaller: Target) -> Artifact:
@@ -139,7 +139,7 @@ def _lowered(schedule: Any, args: Any, name: object, binds: Any, origin: Origin)
     args = list(args) if isinstance(args, Iterable) and not isinstance(args, Tensor | str) else args
     lowered = Lowered(program := _lower(schedule, args, name, binds, origin))
     lowered._scheduled[program] = Scheduled(
-        lambda: schedule, args, program.name, origin, binds and dict(binds), len(schedule._trace.steps)
+        lambda: schedule, args, program.name, origin, binds and dict(binds), len(planning_of(schedule).trace.steps)
     )
     return lowered
 

@@ -17,8 +17,8 @@ from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, StateNode
 from kernelgen._language.tensor.context import SizeError
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr
-from kernelgen._language.tensor.graph import host_variables
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._language.tensor.producers import Input, host_variables
+from kernelgen._language.tensor.tensor import Tensor, producers_behind
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
@@ -114,8 +114,8 @@ def refuse_kept_tensors(before: Reach, roots: Any, name: str) -> None:
 def _needs_a_call(value: object) -> bool:
     if isinstance(value, Whole):
         tensor: Tensor = value._as_tensor()
-        ops = producers_first([tensor.op])
-        return any(isinstance(op, PlaceholderOp) and op._values is None for op in ops) or bool(host_variables(ops))
+        ops = producers_behind([tensor])
+        return any(isinstance(op, Input) and op.values is None for op in ops) or bool(host_variables(ops))
     return isinstance(value, ExprLike) and not (isinstance(value, PrimExpr) and value._constant() is not None)
 
 

@@ -14,7 +14,7 @@ from kernelgen._core.ir import expr as ir
 from kernelgen._core.ir import make
 from kernelgen._core.ir.walk import substitute
 from kernelgen._language.tensor import axis
-from kernelgen._language.tensor.calls import as_statement
+from kernelgen._language.tensor.calls import code_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
 from kernelgen._language.tensor.pointers import Stmt
 from kernelgen._language.tensor.reducers import Reduce
@@ -53,6 +53,10 @@ class Analyzer:
 
     def can_prove_equal(self, lhs: object, rhs: object) -> bool:
         return same_as(self.simplify(lhs), self.simplify(rhs))
+
+
+def _statement(code: object) -> Stmt:
+    return Stmt(code_of(code))
 
 
 def same_as(a: object, b: object) -> bool:
@@ -133,11 +137,11 @@ EXPRESSIONS = {
 }
 STATEMENTS = {
     "BufferStore": lambda buffer, value, indices: buffer.vstore(indices, value),
-    "Evaluate": as_statement,
+    "Evaluate": _statement,
     "IfThenElse": _if_then_else,
-    "SeqStmt": as_statement,
+    "SeqStmt": _statement,
     "Stmt": Stmt,
-    "stmt_seq": lambda *statements: as_statement(statements),
+    "stmt_seq": lambda *statements: _statement(statements),
 }
 GENERIC = {
     "add": operator.add,

@@ -150,7 +150,7 @@ def traverse_inline(s: Any, final_op: Any, callback: Callable[[Any], None]) -> N
             return
         visited.add(op)
         if isinstance(op, te.ComputeOp) and not op.reduce_axis:
-            if op not in s._outputs:
+            if op not in s.outputs:
                 s[op].compute_inline()
             for tensor in op.input_tensors:
                 if isinstance(tensor.op, te.ComputeOp):

@@ -20,7 +20,7 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, whole_operation
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, producer_of
 from kernelgen._language.tensor.whole import Whole, uses_an_axis
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
@@ -187,7 +187,7 @@ class OpCall:
 
     def guard(self, stage: Tensor) -> Tensor:
         """Makes a new stage carry the rules that are still open."""
-        stage.op._requirements += tuple(self._open)
+        producer_of(stage).requirements += tuple(self._open)
         return stage
 
     def unchanged(self, tensor: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import loads, postorder
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
+from kernelgen._language.tensor.producers import Computed, Input, Producer, made_by, producers_first
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
@@ -33,16 +34,16 @@ class Definitions:
     """The definitions that some tensors depend on, producers first."""
 
     def __init__(self, tensors: Sequence[Tensor], twins: Mapping[Tensor, Tensor]) -> None:
-        meanings = _meanings(tensors, {extern.op: twin.op for extern, twin in twins.items()})
+        meanings = _meanings(tensors, {producer_of(extern): producer_of(twin) for extern, twin in twins.items()})
         ops = list(meanings)
-        self.buffers = [buffer for op in ops for buffer in op._outputs]
+        self.buffers = [buffer for op in ops for buffer in op.outputs]
         self.definitions = [definition for definition in meanings.values() if definition]
         self.producers = {output: definition for definition in self.definitions for output in definition.outputs}
         self.nodes = {d: list(postorder([*d.inner_expressions, *d.outer_expressions])) for d in self.definitions}
-        scans = [op for op in ops if isinstance(op, ScanOp)]
-        self.scans = {output: scan for scan in scans for output in scan._outputs}
+        scans = [op for op in ops if isinstance(op, Recurrence)]
+        self.scans = {output: scan for scan in scans for output in scan.outputs}
         # What changes from one step of a scan to the next has no value as a whole.
-        self.stepwise = {tensor._buffer for scan in scans for tensor in (*scan.state_placeholder, *scan.update)}
+        self.stepwise = {buffer for scan in scans for buffer in (*scan.states, *scan.updates)}
         for definition in self.definitions:
             if not self.stepwise.isdisjoint(definition.inputs):
                 self.stepwise.update(definition.outputs)
@@ -51,34 +52,34 @@ class Definitions:
         return buffer in self.producers or buffer in self.scans
 
 
-def _meanings(tensors: Sequence[Tensor], twins: Mapping[Operation, Operation]) -> dict[Operation, Definition | None]:
+def _meanings(tensors: Sequence[Tensor], twins: Mapping[Producer, Producer]) -> dict[Producer, Definition | None]:
     """Every operation that is needed, producers first, with its definition or that of its twin."""
-    meanings: dict[Operation, Definition | None] = {}
+    meanings: dict[Producer, Definition | None] = {}
 
-    def visit(wanted: Sequence[Tensor]) -> None:
-        for op in producers_first([tensor.op for tensor in wanted]):
+    def visit(wanted: Sequence[Buffer]) -> None:
+        for op in producers_first(list(map(made_by, wanted))):
             if op in meanings:
                 continue
-            if isinstance(op, ComputeOp | ScanOp | PlaceholderOp):
-                meanings[op] = op._definition if isinstance(op, ComputeOp) else None
+            if isinstance(op, Computed | Recurrence | Input):
+                meanings[op] = op.definition if isinstance(op, Computed) else None
                 continue
             twin = twins.get(op)
-            if not isinstance(twin, ComputeOp) or _layout(twin) != _layout(op):
+            if not isinstance(twin, Computed) or _layout(twin) != _layout(op):
                 raise DefinitionError(
                     f"verify evaluates te.compute and te.scan only, so it has no reference for {op.name}. "
                     f"Pass twins={{{op.name}: T}}, where T is a te.compute with the same shapes and types."
                 )
             if op in producers_first([twin]):
                 raise DefinitionError(f"{twin.name} depends on {op.name}, so it cannot be its twin.")
-            visit(twin.input_tensors)
-            meanings[op] = replace(twin._definition, outputs=tuple(op._outputs))
+            visit(twin.inputs)
+            meanings[op] = replace(twin.definition, outputs=op.outputs)
 
-    visit(tensors)
+    visit(list(map(buffer_of, tensors)))
     return meanings
 
 
-def _layout(op: Operation) -> list[object]:
-    return [(output.dtype, output.shape) for output in op._outputs]
+def _layout(op: Producer) -> list[object]:
+    return [(output.dtype, output.shape) for output in op.outputs]
 
 
 class SizedDefinitions:
@@ -187,18 +188,18 @@ class Reference:
             known.add(missing, (yield from self._compute(definition, missing)))
         return known.take(definition.outputs.index(buffer), positions)
 
-    def _scan(self, scan: ScanOp) -> Reading[None]:
+    def _scan(self, scan: Recurrence) -> Reading[None]:
         """Fills the outputs row by row. Each shares its storage with its state."""
         shapes = self._sized.shapes
-        for output, state in zip(scan._outputs, scan.state_placeholder, strict=True):
+        for output, state in zip(scan.outputs, scan.states, strict=True):
             ends = np.zeros((2, math.prod(shapes[output]), output.dtype.lanes), _bounds.carrier(output.dtype))
-            self._stored[output] = self._stored[state._buffer] = Bounds(*ends)
-        for step in range(shapes[scan._outputs[0]][0]):
-            sources = scan.init if step < shapes[scan.init[0]._buffer][0] else scan.update
-            for output, source in zip(scan._outputs, sources, strict=True):
+            self._stored[output] = self._stored[state] = Bounds(*ends)
+        for step in range(shapes[scan.outputs[0]][0]):
+            sources = scan.inits if step < shapes[scan.inits[0]][0] else scan.updates
+            for output, source in zip(scan.outputs, sources, strict=True):
                 if width := math.prod(shapes[output][1:]):
                     row, stored = np.arange(step * width, (step + 1) * width), self._stored[output]
-                    stored.low[row], stored.high[row] = yield ElementRequest(source._buffer, row)
+                    stored.low[row], stored.high[row] = yield ElementRequest(source, row)
 
     def _batch(self, definition: Definition) -> int:
         return max(_BATCH_VALUES // len(self._graph.nodes[definition]), 64)

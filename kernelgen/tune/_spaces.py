@@ -20,8 +20,8 @@ from kernelgen._core.ir.expr import Var
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.expression import PrimExpr
-from kernelgen._language.tensor.graph import host_variables
-from kernelgen._language.tensor.tensor import producers_first
+from kernelgen._language.tensor.producers import host_variables
+from kernelgen._language.tensor.tensor import producers_behind
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.tune._recipe import Json, is_computed, pack
 from kernelgen.tune._template import Template
@@ -146,7 +146,7 @@ def _completed(
 ) -> dict[Var, Number]:
     scalars = [arg._node for arg in args if isinstance(arg, PrimExpr) and isinstance(arg._node, Var)]
     completed = dict(values)
-    for var in [*host_variables(producers_first([tensor.op for tensor in outputs])), *scalars]:
+    for var in [*host_variables(producers_behind(outputs)), *scalars]:
         if var not in completed and not var.dtype.is_float:
             raise ArgumentError(f"{name} cannot be timed, since {var.name} has no value. Tune it with fixed sizes.")
         completed.setdefault(var, _ANY_FLOAT)

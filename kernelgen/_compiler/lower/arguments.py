@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from kernelgen._core.arith.facts import Facts
@@ -15,62 +15,13 @@ from kernelgen._core.ir.program import Check, SizeRule
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.tensor import pointers
-from kernelgen._language.tensor.expression import PrimExpr, node_of
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, tensor_of
+from kernelgen._language.tensor.producers import made_by
+from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen.errors import DefinitionError, ScheduleError
 
 
 class _ReadOutOfRangeError(DefinitionError, ScheduleError):
     """The definition is at fault, but it is found when a schedule is lowered."""
-
-
-def declared_buffers(binds: object, origin: Origin) -> dict[Buffer, pointers.Buffer]:
-    """`binds` by the tensors' own buffers.
-
-    A call reads an array of any strides and offset as its logical value, so those need no code.
-    """
-    declared = {}
-    for tensor, view in binds.items() if isinstance(binds, Mapping) else [(binds, None)] if binds else ():
-        if not isinstance(tensor, Tensor) or not isinstance(view, pointers.Buffer):
-            raise DefinitionError(origin.explain("binds= maps tensors to buffers from tir.decl_buffer."))
-        sizes = zip(view._shape, tensor._buffer.shape, strict=False)
-        if (view.dtype, len(view.shape)) != (tensor.dtype, tensor.ndim) or any(
-            (Poly.of(a) - b).constant for a, b in sizes
-        ):
-            raise DefinitionError(origin.explain(f"{view!r} does not have the dtype and shape of {tensor!r}."))
-        declared[tensor._buffer] = view
-    return declared
-
-
-def parameters(
-    args: object, declared: Mapping[Buffer, pointers.Buffer], plans: Sequence[Plan], origin: Origin
-) -> tuple[Buffer | Var, ...]:
-    if not isinstance(args, Iterable) or isinstance(args, Tensor | str):
-        raise DefinitionError(
-            origin.explain("The arguments must be a list of tensors and variables, such as [A, B, C].")
-        )
-    scheduled = {output for plan in plans for output in plan.outputs}
-    params: dict[Buffer | Var, None] = {}
-    for given in args:
-        arg = next((tensor_of(tensor) for tensor, view in declared.items() if view is given), given)
-        param = arg._buffer if isinstance(arg, Tensor) else node_of(arg) if isinstance(arg, PrimExpr) else None
-        if not isinstance(param, Buffer | Var):
-            rule = f"The argument {arg!r} is neither a tensor nor a te.var."
-        elif param in params:
-            rule = f"{param.name} is listed twice among the arguments."
-        elif isinstance(arg, Tensor) and not isinstance(arg.op, PlaceholderOp) and param not in scheduled:
-            rule = f"The schedule does not compute the argument {param.name}. Add its op to te.create_schedule."
-        else:
-            params[param] = None
-            continue
-        raise DefinitionError(origin.explain(rule))
-    states = {t._buffer for plan in plans if isinstance(plan.op, ScanOp) for t in plan.op.state_placeholder}
-    for plan in plans:
-        if plan.is_input and plan.outputs[0] not in params and plan.outputs[0] not in states:
-            raise DefinitionError(origin.explain(f"The input {plan.name} is read, but is not among the arguments."))
-    return tuple(params)
 
 
 def size_rules(params: Sequence[Buffer | Var]) -> tuple[SizeRule, ...]:
@@ -118,20 +69,20 @@ def call_checks(plans: Sequence[Plan], broadcast: Collection[Buffer], facts: Fac
     """What a call must meet beyond `facts`, so that no shape is negative and no read is out of range."""
     simplify, checks = Simplifier(), dict[Expr, Check]()
     for plan in plans:
-        for check in tensor_of(plan.outputs[0]).op._requirements:
+        for check in made_by(plan.outputs[0]).requirements:
             condition = simplify(check.condition, facts)
             checks.setdefault(condition, replace(check, condition=condition))
         for extent in plan.outputs[0].shape:
             condition = simplify(make.op("ge", extent, 0), facts)
-            text = f"{plan.op._origin} has the size {format_expr(extent)}, which in this call is "
+            text = f"{plan.producer.origin} has the size {format_expr(extent)}, which in this call is "
             checks.setdefault(condition, Check(condition, (text, extent, ".")))
         if plan.reads and plan.reads.violation:
             raise _ReadOutOfRangeError(plan.reads.violation)
-        if isinstance(plan.op, ScanOp):
-            start, stop = plan.op._time.start, plan.op._time.stop
+        if isinstance(plan.producer, Recurrence):
+            start, stop = plan.producer.time.start, plan.producer.time.stop
             condition = simplify(make.op("or", make.op("le", start, stop), make.op("le", stop, 0)), facts)
             checks[condition] = Check(
-                condition, (f"{plan.op._origin} has ", stop, " rows, fewer than the ", start, " of its init.")
+                condition, (f"{plan.producer.origin} has ", stop, " rows, fewer than the ", start, " of its init.")
             )
         for check, buffer, dimension in plan.reads.checks if plan.reads else ():
             if buffer in broadcast:

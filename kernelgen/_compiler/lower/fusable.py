@@ -155,7 +155,7 @@ def marked_definitions(plans: Sequence[Plan], whole: Collection[Plan]) -> Mappin
             others += definition.reduction.combiner.results if definition.reduction else ()
             scopes[plan] = _StageExpressions(definition.values, others, definition)
     chooser = _Chooser(list(scopes.values())[::-1], {output for plan in whole for output in plan.outputs})
-    chosen = chooser.choose({scope for plan, scope in scopes.items() if plan.op.attrs.get(IS_SHARED)})
+    chosen = chooser.choose({scope for plan, scope in scopes.items() if plan.producer.attrs.get(IS_SHARED)})
     changed, marked = {place.scope for place in chosen}, {}
     for plan, scope in scopes.items():
         definition = scope.definition

@@ -40,16 +40,16 @@ from kernelgen._core.ir.walk import (
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import TAG_VARIABLES
 from kernelgen._language.tensor.calls import PackedCall
-from kernelgen._language.tensor.extern import ExternOp
+from kernelgen._language.tensor.producers import Imperative
 from kernelgen.errors import DefinitionError
 
 _TAGS = {var: tag for tag, var in TAG_VARIABLES.items()}
 
 
-def lower_extern(op: ExternOp, facts: Facts) -> list[Work]:
-    body = map_statements(marked_body(op._code._body), _unwrap_scope)
+def lower_extern(op: Imperative, facts: Facts) -> list[Work]:
+    body = map_statements(marked_body(op.code.body), _unwrap_scope)
     ranges = {stmt.var: (stmt.start, stmt.stop) for stmt in statements(body) if isinstance(stmt, For)}
-    body = map_expressions(body, exact_comparisons(op._views.values(), ranges))
+    body = map_expressions(body, exact_comparisons(op.views.values(), ranges))
     cutter = _KernelCutter(op, facts)
     return cutter.finish(cutter.cut(body, make.TRUE))
 
@@ -104,7 +104,7 @@ def _check_declared(body: Body, outside: Collection[Var | Buffer | None], origin
 
 
 class _KernelCutter:
-    def __init__(self, op: ExternOp, facts: Facts) -> None:
+    def __init__(self, op: Imperative, facts: Facts) -> None:
         self._op, self._facts, self._simplify = op, facts, Simplifier()
         # What is declared on the host, outside any kernel.
         self._declared: list[Allocate] = []
@@ -131,8 +131,8 @@ class _KernelCutter:
                 run = []
             elif (var := bound_variable(stmt)) and not isinstance(stmt, For):
                 kept = Buffer(var.name, var.dtype, (make.ONE,), "local")
-                self._declared.append(Allocate(kept, self._op._origin))
-                run += [stmt, Store(kept, (make.ZERO,), var, self._op._origin)]
+                self._declared.append(Allocate(kept, self._op.origin))
+                run += [stmt, Store(kept, (make.ZERO,), var, self._op.origin)]
                 pending = list(substitute_in(tuple(pending), {var: Load(kept, [make.ZERO])}))
             else:
                 run.append(stmt)
@@ -149,7 +149,7 @@ class _KernelCutter:
             and all(map(is_invariant, call.args))
         ):
             args = [
-                call.args[p] if isinstance(p, int) else self._op._views.get(p, p) if isinstance(p, Buffer) else p
+                call.args[p] if isinstance(p, int) else self._op.views.get(p, p) if isinstance(p, Buffer) else p
                 for p in call.pieces
             ]
             return [HostCall(call.name, tuple(args), stmt.origin, condition)]
@@ -163,7 +163,7 @@ class _KernelCutter:
         if not _is_launch(stmt):
             rule = "A loop or condition around a kernel or call_packed runs on the host, so it cannot read tensors."
             raise DefinitionError(
-                getattr(stmt, "origin", self._op._origin).explain(rule, "Put it inside the kernel, after scope_attr.")
+                getattr(stmt, "origin", self._op.origin).explain(rule, "Put it inside the kernel, after scope_attr.")
             )
         return [self._kernel((stmt,), condition)]
 
@@ -190,7 +190,7 @@ class _KernelCutter:
         is_launched = make.all_of(
             [condition, *(self._simplify(make.op("gt", axis.extent, 0), facts) for axis in launch)]
         )
-        return Kernel("", (), launch, map_statements(body, unbind), self._op._origin, is_launched, is_imperative=True)
+        return Kernel("", (), launch, map_statements(body, unbind), self._op.origin, is_launched, is_imperative=True)
 
     def finish(self, work: list[Work]) -> list[Work]:
         """Gives each kernel what the host declared: in device memory if one thread writes it for others."""
@@ -211,14 +211,14 @@ class _KernelCutter:
             body = (*(allocation for allocation in self._declared if allocation.buffer in used), *item.body)
             # A global allocation is a workspace, which the program declares.
             workspaces = {a.buffer: a.buffer for a in allocations(body) if a.buffer.scope == "global"}
-            known = {*self._op._views, *workspaces}
+            known = {*self._op.views, *workspaces}
             if stranger := next((b for b in used if b.scope == "global" and b not in known), None):
                 raise DefinitionError(
                     item.origin.explain(f"{stranger.name} is used, but is not among the inputs of this te.extern.")
                 )
             body = relocate(body, moved | workspaces, lambda _, indices: indices)
             check_is_self_contained(body, item.origin, [axis.var for axis in item.axes])
-            bindings = tuple(Binding(view, tensor) for view, tensor in self._op._views.items())
+            bindings = tuple(Binding(view, tensor) for view, tensor in self._op.views.items())
             return replace(item, bindings=bindings, body=self._simplify.body(body, kernel_facts(item, self._facts)))
 
         return list(map(complete, work))

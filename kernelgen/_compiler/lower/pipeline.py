@@ -14,22 +14,20 @@ from kernelgen._compiler.lower.steps import Work, number_kernels
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr
+from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.program import HostCall, Launch, Program, Repeat, nested_steps
 from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.walk import expressions, written_buffers
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.extern import ExternOp
-from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.producers import Imperative
+from kernelgen._language.tensor.recurrence import Recurrence
 
 
-def lower(schedule: Schedule, args: object, name: str, binds: object, origin: Origin) -> Program:
-    plans = schedule._plans()
-    declared = arguments.declared_buffers(binds, origin)
-    params = arguments.parameters(args, declared, plans, origin)
-    broadcast = [tensor for tensor, buffer in declared.items() if buffer._broadcasts]
+def lower(
+    plans: Sequence[Plan], params: tuple[Buffer | Var, ...], broadcast: Collection[Buffer], name: str, origin: Origin
+) -> Program:
+    """`broadcast` are the parameters whose dimensions of size 1 stand for any size."""
     checks = arguments.call_checks(plans, broadcast, call_facts(params))
     facts = call_facts(params, checks)
     given = {param for param in params if isinstance(param, Buffer)}
@@ -52,7 +50,7 @@ def lower(schedule: Schedule, args: object, name: str, binds: object, origin: Or
 
 
 def _work(plans: Sequence[Plan], roots: Sequence[Site], given: Collection[Buffer], facts: Facts) -> list[Work]:
-    scans = {plan: ScanLowering(plan.op, roots, given) for plan in plans if isinstance(plan.op, ScanOp)}
+    scans = {plan: ScanLowering(plan.producer, roots, given) for plan in plans if isinstance(plan.producer, Recurrence)}
     taken = {root for scan in scans.values() for root in scan.roots}
     alone = {root.plan: root for root in roots if root not in taken and make.ZERO not in root.plan.outputs[0].shape}
     work: list[Work] = []
@@ -61,17 +59,17 @@ def _work(plans: Sequence[Plan], roots: Sequence[Site], given: Collection[Buffer
             work.append(lower_kernel(alone[plan], facts))
         elif plan in scans:
             work += scans[plan].lower(facts)
-        elif isinstance(plan.op, ExternOp):
-            work += lower_extern(plan.op, facts)
+        elif isinstance(plan.producer, Imperative):
+            work += lower_extern(plan.producer, facts)
     return work
 
 
 def _imports(plans: Sequence[Plan]) -> tuple[str, ...]:
     texts = [str(pragma.what[1]) for plan in plans for pragma in plan.pragmas if pragma.what[0] == "import_c"]
-    codes = [plan.op._code for plan in plans if isinstance(plan.op, ExternOp)]
+    codes = [plan.producer.code for plan in plans if isinstance(plan.producer, Imperative)]
     for intrinsic in (plan.intrinsic.what for plan in plans if plan.intrinsic):
-        codes += filter(None, [intrinsic._body, intrinsic._reset, intrinsic._update])
-    return tuple(dict.fromkeys([*texts, *(text for code in codes for text in code._imports)]))
+        codes += filter(None, [intrinsic.body, intrinsic.reset, intrinsic.update])
+    return tuple(dict.fromkeys([*texts, *(text for code in codes for text in code.imports)]))
 
 
 def _with_memory(program: Program, computed: Sequence[Buffer]) -> Program:

@@ -16,7 +16,7 @@ from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, listing, refuse
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.recurrence import Recurrence
 
 
 @dataclass(eq=False)
@@ -107,7 +107,9 @@ def place(
 
 def _site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict[Plan, Site], is_whole: bool) -> Site:
     # What a scan's steps need is computed in each step anyway, and the rest before the first.
-    attachment = None if plan.attachment and isinstance(plan.attachment.parent.op, ScanOp) else plan.attachment
+    attachment = (
+        None if plan.attachment and isinstance(plan.attachment.parent.producer, Recurrence) else plan.attachment
+    )
     if attachment is None and not plan.inlined_by:
         return Site(plan, definition, plan.marks, consumers)
     if attachment is not None and not is_whole:

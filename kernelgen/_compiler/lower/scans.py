@@ -21,22 +21,22 @@ from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import For, Store, is_parallel
 from kernelgen._core.ir.walk import relocate, statements, substitute_in
-from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen.errors import DefinitionError, ScheduleError
 
 
 class ScanLowering:
     """`roots` are the kernels that the scan lowers, because they are its init or run in each step."""
 
-    def __init__(self, op: ScanOp, roots: Sequence[Site], arguments: Collection[Buffer]) -> None:
+    def __init__(self, op: Recurrence, roots: Sequence[Site], arguments: Collection[Buffer]) -> None:
         self._op = op
         sites = sorted((site for root in roots for site in root.members), key=lambda site: site.position)
         try:
-            timings = op._cell([site.definition for site in sites])
+            timings = op.cell([site.definition for site in sites])
         except DefinitionError as error:  # the definition passed when the schedule was made
             raise ScheduleError(f"{error}\n  Call cache_write before the time axis is split or fused.") from None
         self._timings = {root: timings[root.definition] for root in roots if root.definition in timings}
-        self._step = Var(op._time.name, INDEX, is_from_host=True)
+        self._step = Var(op.time.name, INDEX, is_from_host=True)
         for site in sites:  # a region may overhang the rows of this step, which are all that exist
             if site.parent and (timing := timings.get(site.definition)):
                 row = make.op(
@@ -46,27 +46,26 @@ class ScanLowering:
                     make.in_range(row, make.index(timing.last - timing.first + 1))
                 )
         self._results: dict[Buffer, Buffer] = {}
-        for state, update, output in zip(op.state_placeholder, op.update, op._outputs, strict=True):
-            self._results[state._buffer] = output
-            self._results.setdefault(update._buffer, output)
+        for state, update, output in zip(op.states, op.updates, op.outputs, strict=True):
+            self._results[state] = output
+            self._results.setdefault(update, output)
         stepped = [output for root in self._timings for output in root.definition.outputs]
         if exposed := next((buffer for buffer in (*stepped, *self._results) if buffer in arguments), None):
             rule = f"{exposed.name} exists only inside the steps of {op.name}, so it cannot be an argument."
-            raise DefinitionError(op._origin.explain(rule, f"Pass {op.name} itself."))
-        inits = [tensor._buffer for tensor in op.init]
+            raise DefinitionError(op.origin.explain(rule, f"Pass {op.name} itself."))
         # An init that nothing else reads is computed straight into the output.
         self._inits = [
             root
             for root in roots
             if not root.consumers
-            and all(inits.count(b) == 1 and b not in arguments for b in root.definition.outputs)
+            and all(op.inits.count(b) == 1 and b not in arguments for b in root.definition.outputs)
             and root.opaque_readers == 1
         ]
         self.roots = [*self._inits, *self._timings]
 
     def lower(self, facts: Facts) -> list[Work]:
-        op, time = self._op, self._op._time
-        outputs = {init._buffer: output for init, output in zip(op.init, op._outputs, strict=True)}
+        op, time = self._op, self._op.time
+        outputs = dict(zip(op.inits, op.outputs, strict=True))
         has_rows = make.op("le", time.start, time.stop)
         starts = [
             self._moved(lower_kernel(root, facts), {b: outputs[b] for b in root.definition.outputs}, {})
@@ -74,9 +73,7 @@ class ScanLowering:
         ]
         direct = {buffer for root in self._inits for buffer in root.definition.outputs}
         starts += [
-            self._copy(init._buffer, output)
-            for init, output in zip(op.init, op._outputs, strict=True)
-            if init._buffer not in direct
+            self._copy(init, output) for init, output in zip(op.inits, op.outputs, strict=True) if init not in direct
         ]
         starts = [replace(kernel, condition=make.op("and", has_rows, kernel.condition)) for kernel in starts]
 
@@ -100,7 +97,7 @@ class ScanLowering:
         )
         return [
             *starts,
-            Kernel("", (), (), (For(step, time.start, time.stop, body, "serial", op._origin),), op._origin),
+            Kernel("", (), (), (For(step, time.start, time.stop, body, "serial", op.origin),), op.origin),
         ]
 
     def _moved(self, kernel: Kernel, moved: dict[Buffer, Buffer], windows: dict[Buffer, Window]) -> Kernel:
@@ -111,7 +108,7 @@ class ScanLowering:
         return replace(kernel, body=relocate(kernel.body, moved, address))
 
     def _copy(self, init: Buffer, output: Buffer) -> Kernel:
-        origin, element, size = self._op._origin, Var("element", INDEX), make.product(init.shape)
+        origin, element, size = self._op.origin, Var("element", INDEX), make.product(init.shape)
         indices = tuple(make.unflatten(element, init.shape))
         copy = For(element, make.ZERO, size, (Store(output, indices, Load(init, indices), origin),), "parallel", origin)
         return Kernel("", (), (), (copy,), origin)

@@ -23,7 +23,8 @@ from kernelgen._core.ir.walk import mentions, relocate, substitute, substitute_i
 from kernelgen._language.schedule.plan import refuse
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Reduction
-from kernelgen._language.tensor.pointers import Stmt, bind_variable, compact_strides
+from kernelgen._language.tensor.producers import Code
+from kernelgen._language.tensor.views import bind_variable, compact_strides
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "bit_and", "bit_or", "bit_xor", "eq", "ne")
 # The loads of the intrinsic's expression, each with the load of the stage's that it stands for.
@@ -62,7 +63,7 @@ class TensorizedNest(Nest):
         self._match()
         loops = [loop for loop in self._loops if loop.var not in self._inner]
         first = next((k for k, loop in enumerate(loops) if loop.is_reduction), len(loops))
-        body, reset, update = self._intrinsic._body, self._intrinsic._reset, self._intrinsic._update
+        body, reset, update = self._intrinsic.body, self._intrinsic.reset, self._intrinsic.update
         in_tensor = make.all_of([*self._in_storage, *self._in_tensor])
         in_reduction = make.all_of([in_tensor, *self._in_reduction])
         if first == len(loops) and body is not None:
@@ -86,13 +87,13 @@ class TensorizedNest(Nest):
             step = (If(is_first, self._run(body, in_reduction), step),)
         return wrap(loops[:first], (*start, *wrap(loops[first:], step, self._attached, first)), self._attached)
 
-    def _run(self, code: Stmt, condition: Expr) -> Body:
+    def _run(self, code: Code, condition: Expr) -> Body:
         def address(memory: Buffer, indices: Sequence[Expr]) -> list[Expr]:
             storage, offset = self._tiles[memory]
             return make.unflatten(make.op("add", offset, indices[0]), storage.shape)
 
         storage = {memory: buffer for memory, (buffer, _) in self._tiles.items()}
-        body = relocate(substitute_in(marked_body(code._body), self._values), storage, address)
+        body = relocate(substitute_in(marked_body(code.body), self._values), storage, address)
         check_is_self_contained(body, self._request.origin)
         # A guard, even one that always holds, keeps barriers out of the intrinsic's code.
         return (If(substitute(condition, dict.fromkeys(self._inner, make.ZERO)), body),)
@@ -121,7 +122,7 @@ class TensorizedNest(Nest):
 
     def _match(self) -> None:
         """Fills in `_values` and `_tiles`."""
-        declared, definition = self._intrinsic._definition, self._bounds.site.definition
+        declared, definition = self._intrinsic.definition, self._bounds.site.definition
         points = self._axis_values()
         own = definition.map(lambda e: self._kernel.simplify(self._to_storage(substitute(e, points)), self._known))
         unit_axes = {axis.var: make.ZERO for axis, (_, extent) in declared.ranges.items() if extent is make.ONE}
@@ -142,7 +143,7 @@ class TensorizedNest(Nest):
             pairs.append(
                 (Load(output, written), Load(storage, [self._kernel.simplify(i, self._known) for i in element]))
             )
-        for tensor in self._intrinsic._buffers:
+        for tensor in self._intrinsic.views:
             self._place(
                 tensor, [(a, b) for a, b in pairs if isinstance(a, Load) and isinstance(b, Load) and a.buffer is tensor]
             )
@@ -165,7 +166,7 @@ class TensorizedNest(Nest):
                     raise self._mismatch(f"They do not cover a fixed number of consecutive values of {axis.name}.")
                 extent *= count
             spans += [(axis, extent)] * (extent > 1)
-        wanted = [(axis, *ends) for axis, ends in self._intrinsic._definition.ranges.items() if ends[1] is not make.ONE]
+        wanted = [(axis, *ends) for axis, ends in self._intrinsic.definition.ranges.items() if ends[1] is not make.ONE]
         if [axis.kind for axis, _ in spans] != [axis.kind for axis, _, _ in wanted] or not all(
             bind_variable(extent, make.index(count), self._values)
             for (_, count), (_, _, extent) in zip(spans, wanted, strict=True)
@@ -204,7 +205,7 @@ class TensorizedNest(Nest):
 
     def _place(self, tensor: Buffer, pairs: Sequence[tuple[Load, Load]]) -> None:
         """Finds the tile of a stage's buffer that one of the intrinsic's tensors is."""
-        view, storage = self._intrinsic._buffers[tensor], pairs[0][1].buffer
+        view, storage = self._intrinsic.views[tensor], pairs[0][1].buffer
         extents = [substitute(extent, self._values) for extent in tensor.shape]
         positions = [
             (mine.args, Poly.of(self._kernel.simplify(make.flatten(theirs.args, theirs.buffer.shape), self._known)))
@@ -228,14 +229,14 @@ class TensorizedNest(Nest):
                 f"It uses {format_expr(pairs[0][0])} where they use {format_expr(pairs[0][1])}, "
                 "which is not a tile of that form."
             )
-        if mismatch := view._bind(extents, strides, offset, self._values):
+        if mismatch := view.bind(extents, strides, offset, self._values):
             raise self._mismatch(f"{mismatch}.", "Declare its strides as te.var, or cache the tile.")
         if self._kernel.simplify(make.op("floormod", offset, view.offset_factor), self._known) is not make.ZERO:
             raise self._mismatch(
                 f"The tile of {storage.name} starts at {format_expr(offset)}, "
                 "which is no multiple of its offset_factor."
             )
-        self._tiles[view._memory] = storage, offset
+        self._tiles[view.memory] = storage, offset
 
     def _stride(self, dimension: int, positions: Sequence[tuple[Sequence[Expr], Poly]]) -> Expr | None:
         """How far the position in storage moves with an axis that only this dimension's index uses."""

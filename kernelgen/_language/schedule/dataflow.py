@@ -17,7 +17,7 @@ from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.schedule.relations import ByAxis
 from kernelgen._language.tensor.axis import Axis, data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.tensor import new_buffer, output_names
+from kernelgen._language.tensor.producers import new_buffer, output_names
 
 
 def cache_read(source: Buffer, name: str, scope: str, readers: Sequence[Plan], origin: Origin) -> Plan:

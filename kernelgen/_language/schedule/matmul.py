@@ -16,7 +16,7 @@ from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, axis_of, data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.tensor import new_buffer
+from kernelgen._language.tensor.producers import new_buffer
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from kernelgen._language.schedule.reads import CheckedReads
 from kernelgen._language.schedule.relations import Relation
 from kernelgen._language.tensor.axis import VIRTUAL_TAG, Axis, axis_of
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.extern import TensorIntrin
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp
+from kernelgen._language.tensor.producers import Computed, Input, Producer
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.views import Intrinsic
 from kernelgen.errors import ScheduleError
 
 T = TypeVar("T")
@@ -70,11 +70,11 @@ class Request(Generic[T]):
 
 @dataclass(eq=False)
 class Plan:
-    op: Operation
+    producer: Producer
     is_output: bool = False
     # What the user's definition needs in order to read nothing out of range.
     reads: CheckedReads | None = None
-    # None unless the operation is a compute. Its reads are checked, so it can differ from the operation's own.
+    # None unless the producer is a compute. Its reads are checked, so it can differ from the producer's own.
     definition: Definition | None = None
 
     leaves: list[Axis] = field(default_factory=list)
@@ -95,16 +95,16 @@ class Plan:
 
     pragmas: list[Request[tuple[str, object]]] = field(default_factory=list)
     prefetches: list[Request[tuple[Buffer, int]]] = field(default_factory=list)
-    intrinsic: Request[TensorIntrin] | None = None
+    intrinsic: Request[Intrinsic] | None = None
 
     @staticmethod
-    def default(op: Operation, is_output: bool, needed: Mapping[Definition, Expr]) -> Plan:
+    def default(producer: Producer, is_output: bool, needed: Mapping[Definition, Expr]) -> Plan:
         """`needed` says which elements of a scan's stages are ever computed."""
-        plan = Plan(op, is_output)
-        if isinstance(op, ScanOp):
-            plan.leaves = [op._time]
-        if isinstance(op, ComputeOp):
-            plan.reads = CheckedReads(op._definition.only_where(needed.get(op._definition, make.TRUE)))
+        plan = Plan(producer, is_output)
+        if isinstance(producer, Recurrence):
+            plan.leaves = [producer.time]
+        if isinstance(producer, Computed):
+            plan.reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)))
             plan.definition = plan.reads.definition
             plan.leaves = list(plan.definition.ranges)
         return plan
@@ -112,27 +112,28 @@ class Plan:
     @staticmethod
     def derived(name: str, definition: Definition) -> Plan:
         """The plan of a stage that a primitive adds."""
-        return Plan(ComputeOp(name, definition), definition=definition, leaves=list(definition.ranges))
+        return Plan(Computed(name, definition), definition=definition, leaves=list(definition.ranges))
 
     @property
     def name(self) -> str:
-        return self.op.name
+        return self.producer.name
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return self.op._outputs
+        return self.producer.outputs
 
     @property
     def inputs(self) -> list[Buffer]:
-        return self.definition.inputs if self.definition else [tensor._buffer for tensor in self.op.input_tensors]
+        return (self.definition or self.producer).inputs
 
     @property
     def is_input(self) -> bool:
-        return isinstance(self.op, PlaceholderOp)
+        return isinstance(self.producer, Input)
 
     def redefine(self, definition: Definition) -> None:
         """Gives the same outputs another definition."""
-        self.op, self.definition = ComputeOp(self.name, definition, self.op.tag, self.op.attrs), definition
+        self.producer = Computed(self.name, definition, self.producer.tag, self.producer.attrs)
+        self.definition = definition
 
     def restart_loops(self, origin: Origin) -> None:
         """Forgets every split, fuse and mark."""

@@ -12,14 +12,14 @@ from typing import Any
 from kernelgen._core.ir.expr import Buffer, Const, Var
 from kernelgen._core.ir.operations import MEANINGS
 from kernelgen._core.ir.serialize import MALFORMED
-from kernelgen._language.schedule.schedule import Schedule, create_schedule
-from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
+from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.schedule.trace import AXIS_LISTS, PRIMITIVES, flattened, listed_axes
 from kernelgen._language.tensor import promote
 from kernelgen._language.tensor.axis import Axis, IterVar, thread_axis
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr
 from kernelgen._language.tensor.stored import CODEC, FORMAT, check_format
-from kernelgen._language.tensor.tensor import Operation, Tensor, tensor_of
+from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, producer_of, tensor_of
 from kernelgen.errors import FormatError
 
 _PLAIN_NODES = ("DType", "Const", "Var", "Op", "Load", "PrimExpr")
@@ -31,7 +31,7 @@ _NAMING = ("name", "names", "role")
 
 def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names: bool = True) -> dict[str, Any]:
     """`args` are those of the build. They matter only if a primitive was given a scalar that nothing else uses."""
-    positions = {item: position for position, item in enumerate(schedule._findable())}
+    positions = {item: position for position, item in enumerate(planning_of(schedule).findable())}
     known: dict[int, Any] = {id(arg._node): {"argument": k} for k, arg in enumerate(args) if isinstance(arg, PrimExpr)}
     known |= {id(item): {"find": position} for item, position in positions.items()}
     axes: dict[Axis, int] = {}
@@ -40,11 +40,11 @@ def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names
         if isinstance(value, tuple | list):
             return [encode(item) for item in value]
         if isinstance(value, Stage):
-            return {"stage": positions[value._plan.outputs[0]]}
+            return {"stage": positions[plan_of(value).outputs[0]]}
         if isinstance(value, Operation):
-            return {"op": positions[value._outputs[0]]}
-        if isinstance(value, Tensor) and value._buffer in positions:
-            return {"tensor": positions[value._buffer]}
+            return {"op": positions[producer_of(value).outputs[0]]}
+        if isinstance(value, Tensor) and buffer_of(value) in positions:
+            return {"tensor": positions[buffer_of(value)]}
         if isinstance(value, IterVar) and (value._axis in axes or value.thread_tag):
             return {"thread": value.thread_tag} if value.thread_tag else {"axis": axes[value._axis]}
         if (number := promote.number(value)) is not None:
@@ -57,7 +57,7 @@ def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names
         return {"nodes": CODEC.to_json(value, known, keeps_ages=True)} if is_storable else str(value)
 
     steps, count = [], 0
-    for step in schedule._trace.steps:
+    for step in planning_of(schedule).trace.steps:
         options = {name: encode(value) for name, value in step.options.items() if with_names or name not in _NAMING}
         steps.append([encode(step.stage), step.action, encode(step.args), options])
         for axis in _axes_in(step.result):
@@ -75,7 +75,7 @@ def replay(
     Without `allow_code`, a trace that would put code of its own into a kernel is refused.
     """
     check_format(stored, "trace")
-    reader = _Reader(create_schedule(outputs), args, allow_code)
+    reader = _Replayer(create_schedule(outputs), args, allow_code)
     try:
         for step in stored["steps"]:
             reader.apply(*step)
@@ -84,7 +84,7 @@ def replay(
     return reader.schedule
 
 
-class _Reader:
+class _Replayer:
     def __init__(self, schedule: Schedule, args: Sequence[Any], allow_code: bool) -> None:
         self.schedule, self._args, self._allow_code = schedule, args, allow_code
         self._axes: list[Axis] = []
@@ -126,7 +126,7 @@ class _Reader:
 
     def _found(self, position: int) -> Buffer | Var:
         if position >= len(self._findable):
-            self._findable = self.schedule._findable()
+            self._findable = planning_of(self.schedule).findable()
         return self._findable[position]
 
     def _admit_code(self) -> None:

@@ -13,12 +13,14 @@ from kernelgen._core.dtype import INT32
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var
 from kernelgen._core.ir.printer import SYMBOLS
 from kernelgen._core.ir.walk import postorder, variables
-from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.schedule.planning import Planning
+from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.schedule.trace import AXIS_LISTS, Step, flattened
 from kernelgen._language.tensor import promote
 from kernelgen._language.tensor.axis import TAG_VARIABLES, VIRTUAL_TAG, Axis, IterVar
 from kernelgen._language.tensor.expression import ExprLike
-from kernelgen._language.tensor.tensor import Operation, Tensor
+from kernelgen._language.tensor.producers import Producer
+from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, producer_of
 
 _RESERVED = ("s", "te", "tir", "outputs", "float", "_")
 _LONGEST_NAME = 40
@@ -27,19 +29,18 @@ _FUNCTIONS = {"select": "te.if_then_else", "and": "te.all", "or": "te.any", "not
 
 
 class Script:
-    """`findable` is what `Schedule.find` chooses from, in its order."""
-
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[Operation], findable: Sequence[Buffer | Var]) -> None:
+    def __init__(self, planning: Planning) -> None:
+        steps = planning.trace.steps
         self._names: dict[object, str] = {}
         self._taken, self._suffixes = set(_RESERVED), collections.Counter[str]()
         self._modules, self._lines = {"te"}, list[str]()
         # What the text uses and cannot make, such as a tensor intrinsic.
         self.given: dict[str, object] = {}
         seen, self._occurrences = collections.Counter[str](), dict[object, int]()
-        for item in findable:
+        for item in planning.findable():
             self._occurrences[item] = seen[item.name]
             seen[item.name] += 1
-        self._lines.append(f"s = te.create_schedule({self._outputs(outputs)})")
+        self._lines.append(f"s = te.create_schedule({self._outputs(planning.outputs)})")
         # The last step that takes each axis, and the axes whose names are in use.
         self._last_uses = {
             used: number
@@ -57,11 +58,11 @@ class Script:
         needs = [f"# Needs {', '.join(self.given)}."] if self.given else []
         return "\n".join([f"from kernelgen import {', '.join(sorted(self._modules))}", "", *needs, *self._lines, ""])
 
-    def _outputs(self, outputs: Sequence[Operation]) -> str:
-        names = [op.output(0).name for op in outputs]
+    def _outputs(self, outputs: Sequence[Producer]) -> str:
+        names = [op.outputs[0].name for op in outputs]
         if len(set(names)) < len(names) or any(name != _identifier(name) or name in _RESERVED for name in names):
             return "outputs"
-        ops = ", ".join(f"{self._declare(op._outputs[0], name)}.op" for op, name in zip(outputs, names, strict=True))
+        ops = ", ".join(f"{self._declare(op.outputs[0], name)}.op" for op, name in zip(outputs, names, strict=True))
         return ops if len(outputs) == 1 else f"[{ops}]"
 
     def _step(self, step: Step, number: int) -> str:
@@ -91,18 +92,18 @@ class Script:
                 self._live.append(axis)
             return self._names[axis]
         if isinstance(result, Tensor):
-            return self._names.get(result._buffer) or self._declare(result._buffer, result.name)
+            return self._names.get(buffer_of(result)) or self._declare(buffer_of(result), result.name)
         return "_"
 
     def _value(self, value: Any) -> str:
         if isinstance(value, tuple | list):
             return f"[{', '.join(map(self._value, value))}]"
         if isinstance(value, Stage):
-            return f"s[{self._found(value._plan.outputs[0])}]"
+            return f"s[{self._found(plan_of(value).outputs[0])}]"
         if isinstance(value, Operation):
-            return f"{self._found(value._outputs[0])}.op"
+            return f"{self._found(producer_of(value).outputs[0])}.op"
         if isinstance(value, Tensor):
-            return self._found(value._buffer)
+            return self._found(buffer_of(value))
         if isinstance(value, IterVar):
             return self._axis(value._axis)
         if isinstance(value, ExprLike):

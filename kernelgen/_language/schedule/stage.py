@@ -19,8 +19,8 @@ from kernelgen._language.schedule.trace import recorded
 from kernelgen._language.tensor import arithmetic
 from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.expression import index_of, operand
-from kernelgen._language.tensor.extern import TensorIntrin
-from kernelgen._language.tensor.tensor import Operation, Tensor
+from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
+from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, operation_of
 from kernelgen.errors import DefinitionError
 
 MAX_LOOPS = 64
@@ -70,7 +70,7 @@ class Stage:
     @property
     def op(self) -> Any:
         """The stage's operation, as `cache_read`, `cache_write` and `rfactor` have left it."""
-        return self._plan.op
+        return operation_of(self._plan.producer)
 
     @property
     def leaf_iter_vars(self) -> list[IterVar]:
@@ -331,7 +331,7 @@ class Stage:
         self._plan.computed(origin)
         if not isinstance(tensor, Tensor):
             raise refuse(origin, f"{tensor!r} is not a tensor.")
-        request = tensor._buffer, whole_number(offset, 0, origin)
+        request = buffer_of(tensor), whole_number(offset, 0, origin)
         self._plan.prefetches.append(Request(self._plan.leaf(var, origin), request, origin))
 
     @recorded
@@ -343,7 +343,7 @@ class Stage:
             raise refuse(
                 origin, f"{tensor_intrin!r} is not a tensor intrinsic.", "Make one with te.decl_tensor_intrin."
             )
-        self._plan.intrinsic = Request(self._plan.leaf(var, origin), tensor_intrin, origin)
+        self._plan.intrinsic = Request(self._plan.leaf(var, origin), intrinsic_of(tensor_intrin), origin)
 
     def _keep_steps_in_order(self, axis: Axis, origin: Origin) -> None:
         if axis.kind == "scan":
@@ -444,6 +444,10 @@ class Stage:
 def _derived_axis(name: str, parents: Sequence[Axis], extent: Expr) -> Axis:
     kind = parents[0].kind if parents else "data"
     return Axis(name, kind, Var(name, INDEX), simplify(extent))
+
+
+def plan_of(stage: Stage) -> Plan:
+    return stage._plan  # noqa: SLF001
 
 
 def checked_name(name: object, origin: Origin) -> str:

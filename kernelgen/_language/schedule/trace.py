@@ -62,7 +62,7 @@ def recorded(method: Method) -> Method:
     @functools.wraps(method)
     def call(self: Any, *args: Any, **options: Any) -> Any:
         schedule = getattr(self, "_schedule", self)
-        trace, stage = schedule._trace, None if self is schedule else self
+        trace, stage = schedule._planning.trace, None if self is schedule else self  # noqa: SLF001
         if trace.is_in_primitive:
             return method(self, *args, **options)
         given = [*args, *options.values()]

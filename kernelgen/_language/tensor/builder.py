@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,10 +20,11 @@ from kernelgen._core.ir.walk import rewrite, with_expressions
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.tensor import pointers, promote
 from kernelgen._language.tensor.axis import VIRTUAL_TAG, axis_of
-from kernelgen._language.tensor.calls import ATOMIC_ADD, as_statement
+from kernelgen._language.tensor.calls import ATOMIC_ADD, code_of
 from kernelgen._language.tensor.declare import parse_shape
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of, operand, scalar_condition
-from kernelgen._language.tensor.pointers import Buffer, Stmt
+from kernelgen._language.tensor.pointers import Buffer, Stmt, position_in, view_of
+from kernelgen._language.tensor.producers import Code
 from kernelgen.errors import DefinitionError
 
 _LOOP_KINDS: dict[str, LoopKind] = {
@@ -44,8 +46,8 @@ _SCOPES: dict[str, Scope] = {
 class Pointer:
     """Memory that a builder's statements index: `p[i]` counts elements, and `p[i, j]` follows the shape."""
 
-    def __init__(self, builder: IRBuilder, memory: ir.Buffer, position: Callable[[Any], Expr]) -> None:
-        self._builder, self._memory, self._position = builder, memory, position
+    def __init__(self, add: Callable[..., None], memory: ir.Buffer, position: Callable[[Any], Expr]) -> None:
+        self._add, self._memory, self._position = add, memory, position
 
     @property
     def dtype(self) -> str:
@@ -57,7 +59,7 @@ class Pointer:
 
     def __setitem__(self, index: Any, value: object) -> None:
         position, lanes, stride = self._elements(index)
-        self._builder._add(*pointers.write(self._memory, position, value, lanes, stride))
+        self._add(*pointers.write(self._memory, position, value, lanes, stride))
 
     # Any index gives an element, so Python's own way to iterate would never end.
     __iter__ = None
@@ -84,16 +86,16 @@ class IRBuilder:
 
     def emit(self, stmt: object) -> None:
         """Adds a call, or the statements of another builder."""
-        code = as_statement(stmt)
-        self._imports += code._imports
-        self._add(*code._body)
+        code = code_of(stmt)
+        self._imports += code.imports
+        self._add(*code.body)
 
     def get(self) -> Stmt:
         """The statements so far, which leaves the builder empty."""
         if len(self._scopes) > 1:
             raise DefinitionError("get() was called inside a `with` block of the builder.")
         body, self._scopes = _closed(self._scopes[0]), [[]]
-        return Stmt(body, tuple(self._imports))
+        return Stmt(Code(body, tuple(self._imports)))
 
     @contextlib.contextmanager
     def for_range(
@@ -178,13 +180,13 @@ class IRBuilder:
                 raise DefinitionError(f"{name} has {len(extents)} dimensions, but is given {len(given)} indices.")
             return given[0] if len(given) == 1 else make.flatten(given, extents)
 
-        return Pointer(self, memory, position)
+        return Pointer(self._add, memory, position)
 
     def buffer_ptr(self, buf: Buffer) -> Pointer:
         """The memory of a buffer, to read and write by index."""
         if not isinstance(buf, Buffer):
             raise DefinitionError(f"buffer_ptr takes a buffer that te.extern or decl_buffer gives, not {buf!r}.")
-        return Pointer(self, buf._memory, buf._position)
+        return Pointer(self._add, view_of(buf).memory, functools.partial(position_in, view_of(buf)))
 
     def likely(self, expr: object) -> PrimExpr:
         """The condition itself, as `tir.likely` gives it."""

@@ -14,7 +14,8 @@ from kernelgen._core.ir.stmt import Barrier, Evaluate
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import functions, promote
 from kernelgen._language.tensor.expression import PrimExpr, node_of, operand
-from kernelgen._language.tensor.pointers import Buffer, Stmt
+from kernelgen._language.tensor.pointers import Buffer, Stmt, view_of
+from kernelgen._language.tensor.producers import Code
 from kernelgen.errors import DefinitionError
 
 
@@ -34,17 +35,17 @@ class PackedCall(Expr):
         return PackedCall(self.name, self.pieces, args)
 
 
-def as_statement(code: object) -> Stmt:
+def code_of(code: object) -> Code:
     """What `emit` takes and an extern's function gives: statements, a call, or a list of them."""
     if isinstance(code, Sequence) and not isinstance(code, str):
-        parts = list(map(as_statement, code))
-        return Stmt(tuple(s for part in parts for s in part._body), tuple(i for part in parts for i in part._imports))
+        parts = list(map(code_of, code))
+        return Code(tuple(s for part in parts for s in part.body), tuple(i for part in parts for i in part.imports))
     if isinstance(code, Stmt):
-        return code
+        return code._code  # noqa: SLF001
     if not isinstance(code, PrimExpr | int):
         raise DefinitionError(f"Expected the result of an ir_builder's get(), or a call, not {code!r}.")
     call = node_of(code)
-    return Stmt((Evaluate(call, user_origin(format_expr(call))),) if isinstance(call, Extern | PackedCall) else ())
+    return Code((Evaluate(call, user_origin(format_expr(call))),) if isinstance(call, Extern | PackedCall) else ())
 
 
 def _result_type(dtype: object) -> DType:
@@ -64,7 +65,7 @@ def call_packed(name: str, *args: object) -> PrimExpr:
     scalars: list[Expr] = []
     pieces: list[str | ir.Buffer | int] = []
     for arg in args:
-        pieces.append(arg if isinstance(arg, str) else arg._memory if isinstance(arg, Buffer) else len(scalars))
+        pieces.append(arg if isinstance(arg, str) else view_of(arg).memory if isinstance(arg, Buffer) else len(scalars))
         if isinstance(pieces[-1], int):
             scalars.append(promote.literal(arg, FLOAT64) if isinstance(arg, float) else node_of(arg))
     return PrimExpr(PackedCall(str(name), pieces, scalars))
@@ -78,7 +79,7 @@ def call_intrin(dtype: object, func_name: str, *args: Any) -> Any:
     """An intrinsic by its classic name: a math function such as "tir.exp", or one of a few others."""
     name = str(func_name).removeprefix("tir.")
     if name == "tvm_storage_sync":
-        return Stmt((Barrier(user_origin("barrier"), covers_global=True),))
+        return Stmt(Code((Barrier(user_origin("barrier"), covers_global=True),)))
     if name in ("address_of", "tvm_address_of") and isinstance(element := node_of(args[0]), Load):
         return PrimExpr(Address(element.buffer, element.args, True))
     if name == "atomic_add" and isinstance(pointer := node_of(args[0]), Address):

@@ -20,8 +20,9 @@ from kernelgen._language.tensor.axis import data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._language.tensor.one_or_many import as_list
+from kernelgen._language.tensor.producers import Computed, Input, new_buffer, output_names
 from kernelgen._language.tensor.reducers import Reduce
-from kernelgen._language.tensor.tensor import ComputeOp, PlaceholderOp, Tensor, new_buffer, output_names
+from kernelgen._language.tensor.tensor import Tensor, outputs_of
 from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.errors import DefinitionError
 
@@ -46,7 +47,7 @@ def size_var(name: str = "size", dtype: object = "int32") -> PrimExpr:
 def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
     """An input tensor, of float32 unless `dtype` says otherwise."""
     buffer = new_buffer(str(name), parse_dtype("float32" if dtype is None else dtype), parse_shape(shape, name))
-    return PlaceholderOp(str(name), [buffer], user_origin(str(name))).output(0)
+    return outputs_of(Input(str(name), [buffer], user_origin(str(name))))[0]
 
 
 def compute(
@@ -68,8 +69,8 @@ def compute(
         rule = f"The expression has more than {MAX_EXPRESSION_NODES:,} operations."
         raise DefinitionError(definition.origin.explain(rule, "Use te.sum for a long sum, or several stages."))
     _check_axes_are_bound(definition)
-    op = ComputeOp(name, definition, tag or current_tag(), attrs)
-    return op.output(0) if len(outputs) == 1 else tuple(map(op.output, range(len(outputs))))
+    tensors = outputs_of(Computed(name, definition, tag or current_tag(), attrs))
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from kernelgen._core.dtype import parse_dtype
@@ -13,47 +13,40 @@ from kernelgen._core.ir.expr import Expr
 from kernelgen._core.ir.walk import relocate, substitute_in
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.calls import as_statement
+from kernelgen._language.tensor.calls import code_of
 from kernelgen._language.tensor.declare import current_tag, parse_shape
-from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.one_or_many import as_list, one_or_list
-from kernelgen._language.tensor.pointers import Buffer, Stmt, compact_strides, decl_buffer
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, new_buffer, output_names
+from kernelgen._language.tensor.pointers import Buffer, Stmt, decl_buffer, view_of
+from kernelgen._language.tensor.producers import Code, Computed, Imperative, new_buffer, output_names
+from kernelgen._language.tensor.tensor import (
+    ComputeOp,
+    Operation,
+    Tensor,
+    buffer_of,
+    outputs_of,
+    producer_of,
+    tensor_of,
+)
+from kernelgen._language.tensor.views import Intrinsic, View, compact_strides
 from kernelgen.errors import DefinitionError
 
 
-class ExternOp(Operation):
+class ExternOp(Operation, record=Imperative):
     """Tensors that imperative code computes."""
 
-    def __init__(
-        self,
-        name: str,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[ir.Buffer],
-        code: Stmt,
-        views: Mapping[ir.Buffer, ir.Buffer],
-        origin: Origin,
-    ) -> None:
-        super().__init__(name, outputs, origin)
-        self._inputs, self._code = list(inputs), code
-        # The tensor's buffer for each flat buffer that the code uses.
-        self._views = dict(views)
-
-    @property
-    def input_tensors(self) -> list[Tensor]:
-        return list(self._inputs)
+    _producer: Imperative
 
     @property
     def body(self) -> Stmt:
         """Its statements."""
-        return self._code
+        return Stmt(self._producer.code)
 
 
-def _view(tensor: ir.Buffer, declared: Buffer | None = None) -> Buffer:
+def _declared(tensor: ir.Buffer, declared: Buffer | None) -> Buffer:
     if declared is None:
-        return Buffer(tensor.name, tensor.dtype, tensor.shape)
-    if not isinstance(declared, Buffer) or (declared._memory.dtype, len(declared._shape)) != (
-        tensor.dtype,
+        return Buffer(View(tensor.name, tensor.dtype, tensor.shape))
+    if not isinstance(declared, Buffer) or (declared.dtype, len(declared.shape)) != (
+        str(tensor.dtype),
         len(tensor.shape),
     ):
         raise DefinitionError(
@@ -90,30 +83,24 @@ def extern(
         )
     names = output_names(name, len(shapes))
     outputs = [new_buffer(n, parse_dtype(t), parse_shape(s, n)) for n, t, s in zip(names, dtypes, shapes, strict=True)]
-    tensors = [*(tensor._buffer for tensor in inputs), *outputs]
-    views = list(map(_view, tensors, [*declared_in, *declared_out]))
+    sources = list(map(buffer_of, inputs))
+    buffers = list(map(_declared, [*sources, *outputs], [*declared_in, *declared_out]))
     with context.changed(is_in_element=context.current().trace is not None or context.is_in_element()):
-        code = as_statement(fcompute(views[: len(inputs)], views[len(inputs) :]))
+        code = code_of(fcompute(buffers[: len(inputs)], buffers[len(inputs) :]))
 
     values: dict[Expr, Expr] = {}
-    for view, tensor in zip(views, tensors, strict=True):
-        if mismatch := view._bind(tensor.shape, compact_strides(tensor.shape), make.ZERO, values):
+    pairs = list(zip(map(view_of, buffers), [*sources, *outputs], strict=True))
+    for view, tensor in pairs:
+        if mismatch := view.bind(tensor.shape, compact_strides(tensor.shape), make.ZERO, values):
             raise DefinitionError(
                 origin.explain(f"{mismatch}.", "A tensor is row-major with no gaps: declare strides as te.var.")
             )
-    flat = {
-        view._memory: replace(view._memory, shape=(make.product(t.shape),))
-        for view, t in zip(views, tensors, strict=True)
-    }
-    body = relocate(substitute_in(code._body, values), flat, lambda _, indices: indices)
-    sources = {
-        memory: tensor
-        for view, tensor in zip(views, tensors, strict=True)
-        for memory in (view._memory, flat[view._memory])
-    }
-    op = ExternOp(name, inputs, outputs, Stmt(body, code._imports), sources, origin)
-    op.tag, op.attrs = tag or current_tag(), dict(attrs or {})
-    return one_or_list(op._tensors)
+    flat = {view.memory: replace(view.memory, shape=(make.product(tensor.shape),)) for view, tensor in pairs}
+    body = relocate(substitute_in(code.body, values), flat, lambda _, indices: indices)
+    views = {memory: tensor for view, tensor in pairs for memory in (view.memory, flat[view.memory])}
+    producer = Imperative(name, sources, outputs, Code(body, code.imports), views, origin)
+    producer.tag, producer.attrs = tag or current_tag(), dict(attrs or {})
+    return one_or_list(outputs_of(producer))
 
 
 def _output_types(dtype: Any, inputs: Sequence[Tensor], declared: Sequence[Any], origin: Origin) -> list[Any]:
@@ -124,21 +111,18 @@ def _output_types(dtype: Any, inputs: Sequence[Tensor], declared: Sequence[Any],
     return list(dtype) if isinstance(dtype, tuple | list) else [dtype or inputs[0].dtype] * len(declared)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class TensorIntrin:
     """A small computation, and code that performs it. See `Stage.tensorize`."""
 
-    name: str
-    _definition: Definition
-    # The buffer that the code uses for each tensor of the definition.
-    _buffers: dict[ir.Buffer, Buffer]
-    # The whole computation; and for a reduction, optionally, its start and one more part of it.
-    _body: Stmt | None
-    _reset: Stmt | None
-    _update: Stmt | None
+    def __init__(self, intrinsic: Intrinsic) -> None:
+        self.name, self._intrinsic = intrinsic.name, intrinsic
 
     def __repr__(self) -> str:
         return self.name
+
+
+def intrinsic_of(face: TensorIntrin) -> Intrinsic:
+    return face._intrinsic  # noqa: SLF001
 
 
 def decl_tensor_intrin(
@@ -154,16 +138,18 @@ def decl_tensor_intrin(
     For a reduction it may give `(body, reset, update)`: all of it, the start of a sum, and the
     addition of one more part. Only then can it be used with reduction loops outside it.
     """
-    if not isinstance(op, ComputeOp):
+    if not isinstance(op, ComputeOp) or not isinstance(producer := producer_of(op), Computed):
         raise DefinitionError(f"A tensor intrinsic is declared for the op of a te.compute, not for {op!r}.")
-    inputs, outputs = op.input_tensors, op._tensors
     options = dict(default_buffer_params or {})
-    buffers = {
-        t._buffer: _view(t._buffer, (binds or {}).get(t) or decl_buffer(t.shape, t.dtype, t.name, **options))
-        for t in (*inputs, *outputs)
-    }
-    given = [[buffers[tensor._buffer] for tensor in side] for side in (inputs, outputs)]
+
+    def declared(buffer: ir.Buffer) -> Buffer:
+        t = tensor_of(buffer)
+        return _declared(buffer, (binds or {}).get(t) or decl_buffer(t.shape, t.dtype, t.name, **options))
+
+    buffers = {buffer: declared(buffer) for buffer in (*producer.inputs, *producer.outputs)}
+    given = [[buffers[buffer] for buffer in side] for side in (producer.inputs, producer.outputs)]
     code = fcompute(*given, *([scalar_params] if scalar_params else []))
     parts = list(code) if isinstance(code, tuple | list) and len(code) == 3 else [code, None, None]
-    body, reset, update = (None if part is None else as_statement(part) for part in parts)
-    return TensorIntrin(str(name), op._definition, buffers, body, reset, update)
+    body, reset, update = (None if part is None else code_of(part) for part in parts)
+    views = {buffer: view_of(each) for buffer, each in buffers.items()}
+    return TensorIntrin(Intrinsic(str(name), producer.definition, views, body, reset, update))

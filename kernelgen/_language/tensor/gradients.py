@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from kernelgen._core import hooks
+from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.declare import compute
 from kernelgen._language.tensor.one_or_many import as_list
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.producers import TensorBuffer
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
@@ -25,10 +27,16 @@ class Rule(NamedTuple):
 
 
 def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
-    """Marks a tensor that has just been made. An expression is left alone."""
-    if isinstance(tensor, Tensor):
-        tensor._gradient_rule = context.changed(is_classic=context.current().is_classic)(make_rule)
+    """Marks a tensor that has just been made. An expression is left alone, and so is a second face of a tensor."""
+    if isinstance(tensor, Tensor) and tensor_of(buffer := buffer_of(tensor)) is tensor:
+        assert isinstance(buffer, TensorBuffer)
+        buffer.gradient_rule = context.changed(is_classic=context.current().is_classic)(make_rule)
     return tensor
+
+
+def rule_of(buffer: Buffer) -> Callable[[], Rule] | None:
+    assert isinstance(buffer, TensorBuffer)
+    return buffer.gradient_rule
 
 
 def passed_on(head: Tensor) -> list[Tensor]:

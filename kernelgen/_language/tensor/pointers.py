@@ -8,17 +8,20 @@ from typing import Any
 
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import simplify
-from kernelgen._core.dtype import INDEX, INT32, DType, parse_dtype
+from kernelgen._core.dtype import INDEX, INT32, parse_dtype
 from kernelgen._core.ir import expr as ir
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Address, Expr, Load, Var, is_op
-from kernelgen._core.ir.printer import format_body, format_expr
+from kernelgen._core.ir.expr import Address, Expr, Load, Var
+from kernelgen._core.ir.printer import format_body
 from kernelgen._core.ir.stmt import Allocate, Body, For, Store
-from kernelgen._core.ir.walk import loads, substitute
+from kernelgen._core.ir.walk import loads
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import promote
 from kernelgen._language.tensor.declare import parse_shape
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, operand, value_of
+from kernelgen._language.tensor.producers import Code
+from kernelgen._language.tensor.tensor import Field
+from kernelgen._language.tensor.views import View, compact_strides
 from kernelgen.errors import DefinitionError
 
 
@@ -26,15 +29,10 @@ from kernelgen.errors import DefinitionError
 class Stmt:
     """Imperative code, as `ir_builder` gives it."""
 
-    _body: Body
-    _imports: tuple[str, ...] = ()
+    _code: Code
 
     def __repr__(self) -> str:
-        return format_body(self._body)
-
-
-def compact_strides(shape: Sequence[Expr]) -> list[Expr]:
-    return [simplify(make.product(shape[dimension + 1 :])) for dimension in range(len(shape))]
+        return format_body(self._code.body)
 
 
 def read(memory: ir.Buffer, position: Expr, lanes: int = 1, stride: Expr = make.ONE) -> PrimExpr:
@@ -66,41 +64,30 @@ class Buffer:
     Strides and an offset that are variables take the values of the memory that it is bound to.
     """
 
-    def __init__(
-        self,
-        name: str,
-        dtype: DType,
-        shape: tuple[Expr, ...],
-        strides: Sequence[Expr] | None = None,
-        offset: Expr = make.ZERO,
-    ) -> None:
-        self.name, self.offset_factor = name, 1
-        self._shape, self._declared_strides, self._offset = shape, strides, offset
-        self._scope, self._broadcasts = "global", False
-        # Positions count from the first element, in strides that are filled in by `_bind`.
-        self._memory = ir.Buffer(name, dtype, (simplify(make.product(shape)),))
-        self._strides = [Var(f"{name}.stride", INDEX, is_from_host=True) for _ in shape]
-        self._is_used_flat = False
+    name, offset_factor = Field[str]("_view"), Field[int]("_view")
+
+    def __init__(self, view: View) -> None:
+        self._view = view
 
     @property
     def dtype(self) -> str:
         """The type of the elements, by name."""
-        return str(self._memory.dtype)
+        return str(self._view.memory.dtype)
 
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
         """The size of each dimension."""
-        return tuple(map(value_of, self._shape))
+        return tuple(map(value_of, self._view.shape))
 
     @property
     def strides(self) -> tuple[PrimExpr, ...]:
         """The step along each dimension, in elements."""
-        return tuple(map(value_of, self._declared_strides or compact_strides(self._shape)))
+        return tuple(map(value_of, self._view.declared_strides or compact_strides(self._view.shape)))
 
     @property
     def elem_offset(self) -> PrimExpr:
         """How many elements lie between `data` and the first."""
-        return value_of(self._offset)
+        return value_of(self._view.offset)
 
     @property
     def data(self) -> PrimExpr:
@@ -109,17 +96,17 @@ class Buffer:
 
     def scope(self) -> str:
         """The storage scope that it was declared with."""
-        return self._scope
+        return self._view.scope
 
     def vload(self, begin: Any, dtype: object = None) -> PrimExpr:
         """The element at the indices `begin`; with a vector `dtype`, that many consecutive ones."""
-        lanes = 1 if dtype is None else parse_dtype(dtype).lanes // self._memory.dtype.lanes
-        return read(self._memory, self._position(begin), max(lanes, 1))
+        lanes = 1 if dtype is None else parse_dtype(dtype).lanes // self._view.memory.dtype.lanes
+        return read(self._view.memory, position_in(self._view, begin), max(lanes, 1))
 
     def vstore(self, begin: Any, value: object) -> Stmt:
         """The statement that stores `value` at the indices `begin`; a vector fills consecutive elements."""
-        lanes = node_of(value).dtype.lanes // self._memory.dtype.lanes
-        return Stmt(write(self._memory, self._position(begin), value, max(lanes, 1)))
+        lanes = node_of(value).dtype.lanes // self._view.memory.dtype.lanes
+        return Stmt(Code(write(self._view.memory, position_in(self._view, begin), value, max(lanes, 1))))
 
     __getitem__ = vload
     # Any index gives an element, so Python's own way to iterate would never end.
@@ -135,52 +122,25 @@ class Buffer:
     ) -> PrimExpr:
         """A pointer to the element `offset` after the first, for an external function to read ("r") or write ("w")."""
         is_writable = "w" in access_mask.lower() if isinstance(access_mask, str) else bool(access_mask & 2)
-        self._is_used_flat = True
-        return PrimExpr(Address(self._memory, [index_of(offset, "An offset")], is_writable))
+        self._view.is_used_flat = True
+        return PrimExpr(Address(self._view.memory, [index_of(offset, "An offset")], is_writable))
 
     def __repr__(self) -> str:
         return f"Buffer({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
 
-    def _position(self, indices: Any) -> Expr:
-        given = [
-            index_of(i, f"An index of {self.name}") for i in (indices if isinstance(indices, Sequence) else [indices])
-        ]
-        if len(given) == 1 != len(self._shape):
-            self._is_used_flat = True
-            return given[0]
-        if len(given) != len(self._shape):
-            raise DefinitionError(f"{self.name} has {len(self._shape)} dimensions, but is given {len(given)} indices.")
-        return Poly.sum(Poly.of(i) * stride for i, stride in zip(given, self._strides, strict=True)).expr()
 
-    def _bind(
-        self, shape: Sequence[Expr], strides: Sequence[Expr], offset: Expr, values: dict[Expr, Expr]
-    ) -> str | None:
-        """Adds to `values` what this buffer's variables are in some memory, or says why it cannot be there."""
-        values.update(zip(self._strides, strides, strict=True))
-        assumed = self._declared_strides or (compact_strides(self._shape) if self._is_used_flat else strides)
-        pairs = [("size", *pair) for pair in zip(self._shape, shape, strict=True)]
-        pairs += [
-            ("stride", a, b)
-            for a, b, extent in zip(assumed, strides, shape, strict=True)
-            if extent is not make.ONE or is_variable(a)
-        ]
-        for what, declared, actual in pairs:
-            if not bind_variable(declared, actual, values):
-                expected, found = format_expr(declared), format_expr(actual)
-                return f"{self.name} is declared with the {what} {expected}, but the memory has {found}"
-        bind_variable(self._offset, offset, values)
-        return None
+def view_of(buffer: Buffer) -> View:
+    return buffer._view  # noqa: SLF001
 
 
-def is_variable(index: Expr) -> bool:
-    return is_op(index, "cast") and isinstance(index.args[0], Var)
-
-
-def bind_variable(declared: Expr, actual: Expr, values: dict[Expr, Expr]) -> bool:
-    """Whether a declared index can equal an actual one. A variable that has no value yet takes it."""
-    if declared is not actual and is_variable(declared) and declared not in values:
-        values[declared], values[declared.args[0]] = actual, make.cast(actual, declared.args[0].dtype)
-    return declared is actual or Poly.of(substitute(declared, values)) == Poly.of(actual)
+def position_in(view: View, indices: Any) -> Expr:
+    given = [index_of(i, f"An index of {view.name}") for i in (indices if isinstance(indices, Sequence) else [indices])]
+    if len(given) == 1 != len(view.shape):
+        view.is_used_flat = True
+        return given[0]
+    if len(given) != len(view.shape):
+        raise DefinitionError(f"{view.name} has {len(view.shape)} dimensions, but is given {len(given)} indices.")
+    return Poly.sum(Poly.of(i) * stride for i, stride in zip(given, view.strides, strict=True)).expr()
 
 
 def decl_buffer(
@@ -207,10 +167,8 @@ def decl_buffer(
         raise DefinitionError(f'{buffer_type!r} is not a buffer type. Use "auto_broadcast", or none.')
     if elem_offset is None:
         elem_offset = PrimExpr(Var(f"{name}_elem_offset", INT32, is_from_host=True)) if offset_factor else 0
-    declared = [simplify(index_of(stride, "A stride")) for stride in strides] if strides else None
-    buffer = Buffer(
-        name, parse_dtype(dtype or "float32"), extents, declared, simplify(index_of(elem_offset, "An offset"))
-    )
-    buffer._scope, buffer._broadcasts = scope or "global", buffer_type == "auto_broadcast"
-    buffer.offset_factor = max(int(offset_factor), 1)
-    return buffer
+    view = View(name, parse_dtype(dtype or "float32"), extents)
+    view.declared_strides = [simplify(index_of(stride, "A stride")) for stride in strides] if strides else None
+    view.offset, view.offset_factor = simplify(index_of(elem_offset, "An offset")), max(int(offset_factor), 1)
+    view.scope, view.broadcasts = scope or "global", buffer_type == "auto_broadcast"
+    return Buffer(view)

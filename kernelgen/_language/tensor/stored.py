@@ -13,22 +13,22 @@ from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.serialize import IR, MALFORMED, Codec, Form, form_of
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin
-from kernelgen._language.tensor import pointers
 from kernelgen._language.tensor.axis import TAG_VARIABLES, Axis
 from kernelgen._language.tensor.calls import PackedCall
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.expression import PrimExpr
-from kernelgen._language.tensor.extern import ExternOp, TensorIntrin
-from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
+from kernelgen._language.tensor.producers import Code, Computed, Imperative, Input, Producer, TensorBuffer, new_buffer
+from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import (
-    ComputeOp,
-    Operation,
-    PlaceholderOp,
     Tensor,
-    _TensorBuffer,
-    new_buffer,
-    producers_first,
+    buffer_of,
+    outputs_of,
+    producer_of,
+    producers_behind,
+    tensor_of,
 )
+from kernelgen._language.tensor.views import Intrinsic, View
 from kernelgen.errors import FormatError
 
 FORMAT = 1
@@ -69,8 +69,7 @@ def check_format(stored: object, what: str) -> None:
 
 
 def _root(outputs: Sequence[Tensor], args: Sequence[Tensor | PrimExpr]) -> tuple[Any, ...]:
-    ops = producers_first([tensor.op for tensor in (*outputs, *args) if isinstance(tensor, Tensor)])
-    return ops, outputs, args
+    return producers_behind(tensor for tensor in (*outputs, *args) if isinstance(tensor, Tensor)), outputs, args
 
 
 def _variable_fields(var: ir.Var) -> dict[str, Any]:
@@ -81,18 +80,18 @@ def _variable(thread: str = "", **fields: Any) -> ir.Var:
     return TAG_VARIABLES[thread] if thread else ir.Var(**fields)
 
 
-def _operation_form(cls: type, fields: Any, make: Any) -> Form:
-    def all_fields(op: Operation) -> dict[str, Any]:
+def _producer_form(tag: str, fields: Any, make: Any) -> Form:
+    def all_fields(op: Producer) -> dict[str, Any]:
         attrs = [[key, value] for key, value in op.attrs.items() if isinstance(key, str) and _is_plain(value)]
-        conditions, messages = [c.condition for c in op._requirements], [c.message for c in op._requirements]
+        conditions, messages = [c.condition for c in op.requirements], [c.message for c in op.requirements]
         return {"name": op.name, "labels": [str(op.tag), attrs, messages], "requirements": conditions, **fields(op)}
 
-    def labelled(labels: Any, requirements: Sequence[ir.Expr], **given: Any) -> Operation:
-        op: Operation = make(**given)
-        op.tag, op.attrs, op._requirements = labels[0], dict(labels[1]), tuple(map(Check, requirements, labels[2]))
+    def labelled(labels: Any, requirements: Sequence[ir.Expr], **given: Any) -> Producer:
+        op: Producer = make(**given)
+        op.tag, op.attrs, op.requirements = labels[0], dict(labels[1]), tuple(map(Check, requirements, labels[2]))
         return op
 
-    return Form(cls.__name__, all_fields, labelled)
+    return Form(tag, all_fields, labelled)
 
 
 def _is_plain(value: object) -> bool:
@@ -101,48 +100,63 @@ def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _scan_fields(op: ScanOp) -> dict[str, Any]:
-    parts = {"init": op.init, "update": op.update, "state": op.state_placeholder}
-    return {**parts, "origin": op._origin, "outputs": op._outputs, "time": op._time}
+def _scan_fields(op: Recurrence) -> dict[str, Any]:
+    init, update, state = (list(map(tensor_of, buffers)) for buffers in (op.inits, op.updates, op.states))
+    return {"init": init, "update": update, "state": state, "origin": op.origin, "outputs": op.outputs, "time": op.time}
 
 
-def _extern_fields(op: ExternOp) -> dict[str, Any]:
-    views = list(op._views.items())
-    return {"inputs": op._inputs, "outputs": op._outputs, "code": op._code, "views": views, "origin": op._origin}
-
-
-def _scan(name: str, init: Any, update: Any, state: Any, origin: Origin, outputs: Any, time: Axis) -> ScanOp:
-    op = ScanOp(name, list(init), list(update), list(state), origin, outputs)
-    op._time = time
+def _scan(name: str, init: Any, update: Any, state: Any, origin: Origin, outputs: Any, time: Axis) -> Recurrence:
+    inits, updates, states = (list(map(buffer_of, tensors)) for tensors in (init, update, state))
+    op = Recurrence(name, inits, updates, states, origin, outputs)
+    op.time = time
     return op
 
 
-def _view(**fields: Any) -> pointers.Buffer:
-    view = pointers.Buffer(fields["name"], fields["_memory"].dtype, fields["_shape"])
-    vars(view).update({name: fields[name] for name in vars(view)})
+def _extern_fields(op: Imperative) -> dict[str, Any]:
+    inputs, views = list(map(tensor_of, op.inputs)), list(op.views.items())
+    return {"inputs": inputs, "outputs": op.outputs, "code": op.code, "views": views, "origin": op.origin}
+
+
+def _extern(inputs: Sequence[Tensor], **fields: Any) -> Imperative:
+    return Imperative(inputs=list(map(buffer_of, inputs)), **fields)
+
+
+def _key(field: str) -> str:
+    """What the format calls a field of a view or of an intrinsic."""
+    return field if field in ("name", "offset_factor") else "_buffers" if field == "views" else f"_{field}"
+
+
+def _keyed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {_key(name): list(value.items()) if name == "views" else value for name, value in fields.items()}
+
+
+def _view(**fields: Any) -> View:
+    view = View(fields["name"], fields["_memory"].dtype, fields["_shape"])
+    vars(view).update({name: fields[_key(name)] for name in vars(view)})
     return view
+
+
+def _intrinsic(name: str, _definition: Any, _buffers: Any, _body: Any, _reset: Any, _update: Any) -> TensorIntrin:
+    return TensorIntrin(Intrinsic(name, _definition, dict(_buffers), _body, _reset, _update))
 
 
 CODEC = Codec(
     IR.forms
-    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall, pointers.Stmt)}
+    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall)}
     | {
         ir.Var: Form("Var", _variable_fields, _variable),
         PrimExpr: Form("PrimExpr", lambda value: {"node": value._node}, PrimExpr),
-        _TensorBuffer: Form("TensorBuffer", lambda b: {"name": b.name, "dtype": b.dtype, "shape": b.shape}, new_buffer),
-        Tensor: Form("Tensor", lambda t: {"op": t.op, "index": t.value_index}, lambda op, index: op.output(index)),
-        PlaceholderOp: _operation_form(
-            PlaceholderOp, lambda op: {"outputs": op._outputs, "origin": op._origin}, PlaceholderOp
+        TensorBuffer: Form("TensorBuffer", lambda b: {"name": b.name, "dtype": b.dtype, "shape": b.shape}, new_buffer),
+        Tensor: Form(
+            "Tensor", lambda t: {"op": producer_of(t), "index": t.value_index}, lambda op, index: outputs_of(op)[index]
         ),
-        ComputeOp: _operation_form(ComputeOp, lambda op: {"definition": op._definition}, ComputeOp),
-        ScanOp: _operation_form(ScanOp, _scan_fields, _scan),
-        ExternOp: _operation_form(ExternOp, _extern_fields, ExternOp),
-        pointers.Buffer: Form("View", lambda view: dict(vars(view)), _view),
-        TensorIntrin: Form(
-            "TensorIntrin",
-            lambda intrinsic: vars(intrinsic) | {"_buffers": list(intrinsic._buffers.items())},
-            lambda _buffers, **fields: TensorIntrin(_buffers=dict(_buffers), **fields),
-        ),
+        Input: _producer_form("PlaceholderOp", lambda op: {"outputs": op.outputs, "origin": op.origin}, Input),
+        Computed: _producer_form("ComputeOp", lambda op: {"definition": op.definition}, Computed),
+        Recurrence: _producer_form("ScanOp", _scan_fields, _scan),
+        Imperative: _producer_form("ExternOp", _extern_fields, _extern),
+        Code: Form("Stmt", lambda code: _keyed(vars(code)), lambda _body, _imports: Code(_body, _imports)),
+        View: Form("View", lambda view: _keyed(vars(view)), _view),
+        TensorIntrin: Form("TensorIntrin", lambda face: _keyed(vars(intrinsic_of(face))), _intrinsic),
     }
 )
 

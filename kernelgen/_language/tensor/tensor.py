@@ -1,36 +1,29 @@
-"""Tensors, and the operations that produce them."""
+"""Tensors and operations as users hold them. Each is a face for a record of `producers`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
-from kernelgen._core.ir.program import Check
-from kernelgen._core.origin import Origin
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.context import is_in_element
-from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of, whole_operation
+from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by
+from kernelgen._language.tensor.producers import producers_first as _producers_first
 from kernelgen._language.tensor.reducers import Reduce
 from kernelgen._language.tensor.scalars import Element, HostScalar
 from kernelgen._language.tensor.whole import Whole, is_negative, selects_many, uses_an_axis
 from kernelgen.errors import DefinitionError
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _TensorBuffer(Buffer):
-    """Lets a load lead back to the tensor that it reads, and so to the whole graph."""
-
-    tensor: Tensor = field(kw_only=True)
+Value = TypeVar("Value")
 
 
 class Tensor(Whole):
@@ -39,22 +32,24 @@ class Tensor(Whole):
     As a whole it has the operators, methods and slices of a NumPy array, which define new tensors.
     """
 
-    # Makes the rule for its gradient, if that is not to follow from its definition.
-    _gradient_rule: Callable[[], Any] | None = None
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
 
-    def __init__(self, name: str, dtype: DType, shape: Sequence[Expr]) -> None:
-        self._buffer: Buffer = _TensorBuffer(name, dtype, tuple(shape), tensor=self)
-        self._op: Operation  # set by the operation that adopts this tensor
+    @property
+    def _producer(self) -> Producer:
+        return made_by(self._buffer)
 
     @property
     def op(self) -> Any:
         """The operation that produces this tensor, of whichever kind it is."""
-        return self._op
+        return operation_of(self._producer)
+
+    _op = property(None, lambda self, op: setattr(self._buffer, "producer", producer_of(op)))  # OLD
 
     @property
     def value_index(self) -> int:
         """Which of its operation's outputs this is."""
-        return self._op._outputs.index(self._buffer)
+        return self._producer.outputs.index(self._buffer)
 
     @property
     def name(self) -> str:
@@ -154,8 +149,8 @@ class Tensor(Whole):
         """What NumPy would copy. It takes no stage, but `+=` tells the two apart."""
         if not context.stands_for_arrays():
             return self
-        twin = object.__new__(Tensor)
-        twin._buffer, twin._op, twin._memory = self._buffer, self._op, Memory(is_array=self._memory.is_array)
+        twin = Tensor(self._buffer)
+        twin._memory = Memory(is_array=self._memory.is_array)
         return twin
 
     def _compared(self, name: str, other: object) -> Any:
@@ -188,14 +183,13 @@ class _Equality(Tensor):
         self._question, self._context = (name, a, b), context.current()
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute not in ("_buffer", "_op"):
+        if attribute != "_buffer":
             return super().__getattr__(attribute)  # type: ignore[misc]
         name, a, b = self._question
         with context.changed(**self._context._asdict()):
-            result = whole_operation(name)(a, b)
-        self._buffer, self._op = result._buffer, result._op
-        object.__setattr__(self._buffer, "tensor", self)
-        return getattr(self, attribute)
+            self._buffer = buffer_of(whole_operation(name)(a, b))
+        vars(self._buffer)["face"] = self
+        return self._buffer
 
     def __bool__(self) -> bool:
         name, a, b = self._question
@@ -250,6 +244,10 @@ class TensorSlice(Whole):
     def op(self) -> Any:
         return self._as_tensor().op
 
+    @property
+    def _producer(self) -> Producer:
+        return producer_of(self._as_tensor())
+
     def __getitem__(self, indices: Any) -> Any:
         given = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if any(map(selects_many, given)) or (isinstance(indices, list) and _lists_rows(self._tensor, indices)):
@@ -270,53 +268,58 @@ class TensorSlice(Whole):
         return _Equality(name, self, other)
 
 
+class Field(Generic[Value]):
+    """An attribute of a face that lives in its record, under the same name."""
+
+    def __init__(self, record: str) -> None:
+        self._record = record
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name.lstrip("_")
+
+    def __get__(self, face: object, owner: type | None = None) -> Value:
+        value: Any = self if face is None else getattr(getattr(face, self._record), self._name)
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, face: object, value: Value) -> None:
+        setattr(getattr(face, self._record), self._name, value)
+
+
 class Operation:
     """What produces one or more tensors."""
 
-    def __init__(
-        self,
-        name: str,
-        outputs: Sequence[Buffer],
-        origin: Origin,
-        tag: str = "",
-        attrs: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.name, self.tag, self.attrs = name, tag, dict(attrs or {})
-        self._outputs, self._origin = tuple(outputs), origin
-        # What a call's sizes must meet for the operation to have a meaning.
-        self._requirements: tuple[Check, ...] = ()
-        for tensor in map(tensor_of, outputs):
-            # A schedule's rewritten operation shares its outputs with the one that the user defined.
-            if not hasattr(tensor, "_op"):
-                tensor._op = self
+    name, tag, attrs = Field[str]("_producer"), Field[str]("_producer"), Field[dict[str, Any]]("_producer")
+    _outputs, _origin, _values = (Field[Any]("_producer") for _ in range(3))  # OLD
+
+    def __init_subclass__(cls, record: type[Producer]) -> None:
+        _FACES[record] = cls
+
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
 
     @property
     def num_outputs(self) -> int:
         """How many tensors it produces."""
-        return len(self._outputs)
+        return len(self._producer.outputs)
 
     @property
     def input_tensors(self) -> list[Tensor]:
         """The tensors that it reads."""
-        return []
+        return list(map(tensor_of, self._producer.inputs))
 
     def output(self, index: int) -> Tensor:
         """One of the tensors that it produces."""
-        return tensor_of(self._outputs[index])
-
-    @property
-    def _tensors(self) -> list[Tensor]:
-        return list(map(tensor_of, self._outputs))
+        return tensor_of(self._producer.outputs[index])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
 
-class PlaceholderOp(Operation):
-    """An input."""
+_FACES: dict[type[Producer], type[Operation]] = {}
 
-    # The NumPy array that a constant holds.
-    _values: Any = None
+
+class PlaceholderOp(Operation, record=Input):
+    """An input."""
 
     @property
     def shape(self) -> tuple[PrimExpr, ...]:
@@ -329,61 +332,66 @@ class PlaceholderOp(Operation):
         return self.output(0).dtype
 
 
-class ComputeOp(Operation):
+class ComputeOp(Operation, record=Computed):
     """Tensors whose every element is given by an expression."""
 
-    def __init__(
-        self, name: str, definition: Definition, tag: str = "", attrs: Mapping[str, Any] | None = None
-    ) -> None:
-        super().__init__(name, definition.outputs, definition.origin, tag, attrs)
-        self._definition = definition
+    _producer: Computed
+    _definition = Field[Any]("_producer")  # OLD
+
+    def __init__(self, producer: Any, definition: Any = None) -> None:  # OLD
+        super().__init__(Computed(producer, definition) if definition else producer)
 
     @property
     def axis(self) -> list[IterVar]:
         """An axis for each dimension of the outputs."""
-        return [axis.public for axis in self._definition.axes]
+        return [axis.public for axis in self._producer.definition.axes]
 
     @property
     def reduce_axis(self) -> list[IterVar]:
         """The axes that it reduces over."""
-        return [axis.public for axis in self._definition.reduction_axes]
+        return [axis.public for axis in self._producer.definition.reduction_axes]
 
     @property
     def body(self) -> list[PrimExpr] | list[Reduce]:
         """The expression of each output."""
-        values, reduction = self._definition.values, self._definition.reduction
-        if reduction is None:
-            return [PrimExpr(value) for value in values]
-        return [Reduce(reduction, values, position, output.dtype) for position, output in enumerate(self._outputs)]
+        definition = self._producer.definition
+        if (reduction := definition.reduction) is None:
+            return [PrimExpr(value) for value in definition.values]
+        return [Reduce(reduction, definition.values, k, output.dtype) for k, output in enumerate(definition.outputs)]
 
-    @property
-    def input_tensors(self) -> list[Tensor]:
-        return [tensor_of(buffer) for buffer in self._definition.inputs]
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    return tensor._buffer  # noqa: SLF001
+
+
+def producer_of(face: Tensor | TensorSlice | Operation) -> Producer:
+    return face._producer  # noqa: SLF001
+
+
+def producers_behind(faces: Iterable[Tensor | Operation]) -> list[Producer]:
+    """All that some tensors or operations depend on, themselves included, in an order that can run."""
+    return _producers_first(list(map(producer_of, faces)))
+
+
+def producers_first(outputs: Sequence[Operation]) -> list[Any]:  # OLD
+    return list(map(operation_of, producers_behind(outputs)))
 
 
 def tensor_of(buffer: Buffer) -> Tensor:
-    assert isinstance(buffer, _TensorBuffer)
-    return buffer.tensor
+    assert isinstance(buffer, TensorBuffer)
+    return _face(buffer, Tensor)
 
 
-def new_buffer(name: str, dtype: DType, shape: Sequence[Expr]) -> Buffer:
-    """The buffer of a new tensor, for an operation to adopt."""
-    return Tensor(name, dtype, shape)._buffer
+def outputs_of(producer: Producer) -> list[Tensor]:
+    return list(map(tensor_of, producer.outputs))
 
 
-def output_names(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}.v{position}" for position in range(count)]
+def operation_of(producer: Producer) -> Operation:
+    return _face(producer, _FACES[type(producer)])
 
 
-def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
-    """The operations that some outputs depend on, themselves included, in an order that can run."""
-    ordered: dict[Operation, None] = {}
-    stack = [(op, False) for op in reversed(outputs)]
-    while stack:
-        op, expanded = stack.pop()
-        if expanded:
-            ordered[op] = None
-        elif op not in ordered:
-            stack.append((op, True))
-            stack.extend((tensor.op, False) for tensor in reversed(op.input_tensors))
-    return list(ordered)
+def _face(record: Any, make_face: Callable[[Any], Value]) -> Value:
+    """Faces are compared by identity, so of two threads that make one, only one may win."""
+    fields = vars(record)
+    face: Value = fields["face"] if "face" in fields else fields.setdefault("face", make_face(record))
+    return face

@@ -20,7 +20,9 @@ from kernelgen._compiler.export.container import is_sealed
 from kernelgen._core.target.target import Target
 from kernelgen._jit.function import Jitted, jit
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._language.tensor.producers import Input
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, outputs_of, producer_of, producers_behind
 from kernelgen._runtime.calls.module import Module
 from kernelgen._tools.cli import scripts
 from kernelgen._tools.cli.files import input_path, suffix_of, typed_path
@@ -242,7 +244,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _arguments_of(schedule: Schedule) -> list[Tensor]:
-    stages = producers_first(schedule.outputs)
-    states = {state.op for op in stages for state in getattr(op, "state_placeholder", ())}
-    inputs = [op for op in stages if isinstance(op, PlaceholderOp) and op not in states]
-    return [op.output(k) for op in (*inputs, *schedule.outputs) for k in range(op.num_outputs)]
+    stages = producers_behind(schedule.outputs)
+    states = {state for op in stages if isinstance(op, Recurrence) for state in op.states}
+    inputs = [op for op in stages if isinstance(op, Input) and op.outputs[0] not in states]
+    return [tensor for op in (*inputs, *map(producer_of, schedule.outputs)) for tensor in outputs_of(op)]

@@ -9,31 +9,31 @@ from kernelgen._core.ir.expr import Expr, Load
 from kernelgen._core.ir.printer import ProgramPrinter
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.extern import ExternOp
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, producers_first
+from kernelgen._language.tensor.producers import Computed, Imperative, Producer
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import Operation, producers_behind
 
 
 def format_definition(outputs: Sequence[Operation]) -> str:
-    printer, stages = _DefinitionPrinter(), producers_first(outputs)
-    inputs = [line for op in stages if not op.input_tensors for line in printer.stage(op)]
-    blocks = [inputs, *(printer.stage(op) for op in stages if op.input_tensors)]
+    printer, stages = _DefinitionPrinter(), producers_behind(outputs)
+    inputs = [line for op in stages if not op.inputs for line in printer.stage(op)]
+    blocks = [inputs, *(printer.stage(op) for op in stages if op.inputs)]
     return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
 class _DefinitionPrinter(ProgramPrinter):
-    def stage(self, op: Operation) -> Iterator[str]:
-        place = str(op._origin)
-        yield f"{', '.join(map(self._typed, op._outputs))}  # {place if place.isprintable() else repr(place)}"
-        if isinstance(op, ComputeOp):
-            yield from self._compute(op._definition)
-        elif isinstance(op, ScanOp):
-            for output, *parts in zip(op._outputs, op.init, op.update, op.state_placeholder, strict=True):
-                init, update, state = (self._name(tensor._buffer) for tensor in parts)
+    def stage(self, op: Producer) -> Iterator[str]:
+        place = str(op.origin)
+        yield f"{', '.join(map(self._typed, op.outputs))}  # {place if place.isprintable() else repr(place)}"
+        if isinstance(op, Computed):
+            yield from self._compute(op.definition)
+        elif isinstance(op, Recurrence):
+            for output, *parts in zip(op.outputs, op.inits, op.updates, op.states, strict=True):
+                init, update, state = map(self._name, parts)
                 yield f"{self._name(output)} = scan(init={init}, update={update}, state={state})"
-        elif isinstance(op, ExternOp):
-            self._names.update({view: self._name(buffer) for view, buffer in op._views.items()})
-            yield from self.body(op._code._body, 0)
+        elif isinstance(op, Imperative):
+            self._names.update({view: self._name(buffer) for view, buffer in op.views.items()})
+            yield from self.body(op.code.body, 0)
 
     def _compute(self, definition: Definition) -> Iterator[str]:
         self._start_statement()

@@ -16,7 +16,7 @@ from kernelgen._core.ir.watch import watcher
 from kernelgen._core.origin import automatic_calls
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.replay import replay, trace_to_json
-from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._tools.explain.definition import format_definition
 from kernelgen.errors import KernelgenWarning
 
@@ -82,7 +82,7 @@ def follow(artifact: Artifact, target: Target) -> History | None:
 
 def _as_it_was(scheduled: Scheduled) -> Schedule:
     schedule = scheduled.schedule()
-    if scheduled.steps in (None, len(schedule._trace.steps)):
+    if scheduled.steps in (None, len(planning_of(schedule).trace.steps)):
         return schedule
     stored = trace_to_json(schedule, scheduled.args)
     stored["steps"] = stored["steps"][: scheduled.steps]

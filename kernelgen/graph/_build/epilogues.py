@@ -8,12 +8,12 @@ from kernelgen._auto.analysis.sizes import Sizes, operations_in
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.walk import loads, variables
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, tensor_of
+from kernelgen._language.tensor.producers import Producer, definitions_of, made_by
 
 
-def finished_products(stages: Sequence[Operation], sizes: Sizes) -> list[Operation]:
+def finished_products(stages: Sequence[Producer], sizes: Sizes) -> list[Producer]:
     """The stages that end a product's epilogue, where another product reads them, directly or through views."""
-    definitions = [op._definition for op in stages if isinstance(op, ComputeOp)]
+    definitions = definitions_of(stages)
     following, reduced = set[Buffer](), set[Buffer]()
     for definition in definitions:
         own = sizes.elements(definition.outputs[0])
@@ -31,7 +31,7 @@ def finished_products(stages: Sequence[Operation], sizes: Sizes) -> list[Operati
         if _is_product(definition) or (is_operand and is_view):
             operands.update(definition.inputs)
         elif is_operand and not definition.reduction and definition.outputs[0] in following:
-            found.append(tensor_of(definition.outputs[0]).op)
+            found.append(made_by(definition.outputs[0]))
     return found[::-1]
 
 

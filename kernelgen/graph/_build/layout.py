@@ -11,16 +11,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelgen._core.arith.poly import Poly
 from kernelgen._auto.analysis.describe import unclamped
 from kernelgen._auto.analysis.sizes import Sizes
+from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.walk import loads, rewrite, variables
 from kernelgen._language.tensor.axis import data_axis
+from kernelgen._language.tensor.constants import held_values
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Tensor, new_buffer, producers_first
-from kernelgen.graph._ir.lowering import values_of, weight
+from kernelgen._language.tensor.producers import Computed, new_buffer
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behind
+from kernelgen.graph._ir.lowering import weight
 
 # With fewer channels than this, a row of pixels fills a vector better.
 _LEAST_CHANNELS = 8
@@ -28,12 +30,12 @@ _LEAST_CHANNELS = 8
 
 def move_channels_last(outputs: Sequence[Tensor], sizes: Sizes) -> None:
     """Redefines the stages behind some tensors, which keep their shapes and values."""
-    stages = producers_first([tensor.op for tensor in outputs])
-    if any(isinstance(op, ScanOp) for op in stages):
+    stages = producers_behind(outputs)
+    if any(isinstance(op, Recurrence) for op in stages):
         return
     mover = _Mover(sizes)
     for op in stages:
-        if isinstance(op, ComputeOp):
+        if isinstance(op, Computed):
             mover.visit(op)
 
 
@@ -42,7 +44,7 @@ def _last(items: Sequence[Expr], position: int) -> list[Expr]:
 
 
 def _is_weight(buffer: Buffer) -> bool:
-    return values_of(buffer) is not None
+    return held_values(buffer) is not None
 
 
 class _Mover:
@@ -52,8 +54,8 @@ class _Mover:
         self._moved: dict[Buffer, tuple[Buffer, int]] = {}
         self._weights: dict[tuple[Buffer, int], Buffer] = {}
 
-    def visit(self, op: ComputeOp) -> None:
-        definition = op._definition
+    def visit(self, op: Computed) -> None:
+        definition = op.definition
         channel = self._filter_axis(definition)
         if channel is None:
             channel = self._inherited_axis(definition)
@@ -64,16 +66,16 @@ class _Mover:
         if reads:
             definition = _redirected(definition, reads)
         if channel is None or not is_moving:
-            op._definition = definition
+            op.definition = definition
             return
         axes = definition.axes
-        buffers = [new_buffer(old.name, old.dtype, _last(old.shape, channel)) for old in op._outputs]
+        buffers = [new_buffer(old.name, old.dtype, _last(old.shape, channel)) for old in op.outputs]
         moved = replace(definition, outputs=tuple(buffers), axes=(*axes[:channel], *axes[channel + 1 :], axes[channel]))
-        ComputeOp(op.name, moved, op.tag, op.attrs)._requirements = op._requirements
-        self._moved.update({old: (new, channel) for old, new in zip(op._outputs, buffers, strict=True)})
+        Computed(op.name, moved, op.tag, op.attrs).requirements = op.requirements
+        self._moved.update({old: (new, channel) for old, new in zip(op.outputs, buffers, strict=True)})
         view = tuple(data_axis(axis.var.name, axis.extent) for axis in axes)
         values = tuple(Load(new, _last([axis.var for axis in view], channel)) for new in buffers)
-        op._definition = Definition(op._outputs, view, values, None, definition.origin)
+        op.definition = Definition(op.outputs, view, values, None, definition.origin)
 
     def _moved_reads(self, definition: Definition) -> dict[Buffer, tuple[Buffer, int]]:
         return {buffer: self._moved[buffer] for buffer in definition.inputs if buffer in self._moved}
@@ -114,7 +116,7 @@ class _Mover:
             if _is_weight(load.buffer) and channel in load.args[:-1]:
                 key = load.buffer, load.args.index(channel)
                 if key not in self._weights:
-                    self._weights[key] = weight(np.moveaxis(values_of(load.buffer), key[1], -1))._buffer
+                    self._weights[key] = buffer_of(weight(np.moveaxis(held_values(load.buffer), key[1], -1)))
                 found[load.buffer] = self._weights[key], key[1]
         return found
 

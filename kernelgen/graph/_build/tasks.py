@@ -9,9 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelgen import te, tir
-from kernelgen._core.arith.scoped import call_facts
-from kernelgen._auto.driver import stored_by_kernels
 from kernelgen._auto.analysis.sizes import Sizes
+from kernelgen._auto.driver import stored_by_kernels
+from kernelgen._auto.logs.task import Task
+from kernelgen._compiler.lower import arguments
+from kernelgen._compiler.lower.fusable import IS_SHARED
+from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer
@@ -19,28 +22,36 @@ from kernelgen._core.ir.expr import Expr as Extent
 from kernelgen._core.ir.expr import Var as Scalar
 from kernelgen._core.ir.program import Check, Program
 from kernelgen._core.ir.walk import loads, variables
-from kernelgen._compiler.lower import arguments
-from kernelgen._compiler.lower.fusable import IS_SHARED
 from kernelgen._core.origin import attributed_to, user_origin
 from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.schedule import planning_of
+from kernelgen._language.tensor.constants import held_values
 from kernelgen._language.tensor.expression import PrimExpr
-from kernelgen._language.tensor.graph import host_variables
-from kernelgen._language.tensor.scan import ScanOp
+from kernelgen._language.tensor.producers import Computed, Input, Producer, host_variables, made_by, producers_first
+from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.stored import CODEC, definition_to_json, digest, fingerprint
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first, tensor_of
-from kernelgen._auto.logs.task import Task
+from kernelgen._language.tensor.tensor import (
+    Tensor,
+    buffer_of,
+    operation_of,
+    outputs_of,
+    producer_of,
+    producers_behind,
+    tensor_of,
+)
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, DefinitionError
 from kernelgen.graph._build import winograd
-from kernelgen.graph._passes.context import PassContext
 from kernelgen.graph._build.epilogues import finished_products
+from kernelgen.graph._build.layout import move_channels_last
 from kernelgen.graph._ir.expr import Call, Expr
 from kernelgen.graph._ir.function import Function, as_function, bind_arrays
-from kernelgen.graph._build.layout import move_channels_last
-from kernelgen.graph._ir.lowering import leaves, lower_node, new_outputs, to_tensors, values_of
+from kernelgen.graph._ir.lowering import leaves, lower_node, new_outputs, to_tensors
 from kernelgen.graph._ir.operator import placeholders
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
+from kernelgen.graph._passes.context import PassContext
 from kernelgen.graph.transform import _optimized
 
 # Unless a build is told better: an input's first axis is a batch, and any other a length.
@@ -81,13 +92,13 @@ def tasks_of(
 
 
 def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> Cut:
-    context, regions = PassContext.current(), dict[Operation, Region]()
+    context, regions = PassContext.current(), dict[Producer, Region]()
 
     def lower(node: Expr, operands: list[Any]) -> Any:
         result = lower_node(node, operands)
         if isinstance(node, Call) and isinstance(node.op, Region):
             result = _opaque(result, operands, node)
-            regions[result.op] = node.op
+            regions[producer_of(result)] = node.op
         return result
 
     inputs = _inputs(function)
@@ -99,26 +110,24 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     typical = _typical(inputs, sizes or {})
     if context.enables("AlterOpLayout") and not target._capabilities.is_gpu:
         move_channels_last(outputs, Sizes(typical))
-    stages = producers_first([tensor.op for tensor in outputs])
+    stages = producers_behind(outputs)
     has_winograd = context.enables("Winograd") and not target._capabilities.is_gpu
     tiles, stored = winograd.choose_tiles(stages if has_winograd else ())
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]
-    live = {op for op in stages if isinstance(op, ComputeOp)}
-    stored += [*(tensor.op for tensor in unfused), *finished_products(stages, Sizes(typical))]
-    s = te.create_schedule(
-        list(dict.fromkeys([*(op for op in stored if op in live), *(tensor.op for tensor in outputs)]))
-    )
-    interface = _interface(function, inputs, outputs, s, stages)
+    live = {op for op in stages if isinstance(op, Computed)}
+    stored += [*(producer_of(tensor) for tensor in unfused), *finished_products(stages, Sizes(typical))]
+    s = te.create_schedule([*(operation_of(op) for op in stored if op in live), *outputs])
+    interface = _interface(function, inputs, outputs, planning_of(s).plans, stages)
 
-    ends = {tensor_of(buffer).op for buffer in stored_by_kernels(s, target, typical)}
-    ends |= {op for op in stages if not isinstance(op, ComputeOp)}
-    for scan in (op for op in stages if isinstance(op, ScanOp)):
-        ends -= {tensor.op for tensor in (*scan.init, *scan.update, *scan.state_placeholder)}
-    copies = Counter(op for end in ends for op in _stages_of(end, ends))
+    ends = {made_by(buffer) for buffer in stored_by_kernels(s, target, typical)}
+    ends |= {op for op in stages if not isinstance(op, Computed)}
+    for scan in (op for op in stages if isinstance(op, Recurrence)):
+        ends -= set(map(made_by, (*scan.inputs, *scan.states)))
+    copies = Counter(op for end in ends for op in producers_first([end], ends))
     for op in (op for op, count in copies.items() if count > 1):
         op.attrs[IS_SHARED] = True
     cutter = _Cutter(ends, regions, target, typical, tiles)
-    pieces = [piece for op in stages if op in ends and not isinstance(op, PlaceholderOp) for piece in cutter.pieces(op)]
+    pieces = [piece for op in stages if op in ends and not isinstance(op, Input) for piece in cutter.pieces(op)]
     return Cut(interface, pieces, typical)
 
 
@@ -138,8 +147,8 @@ def _opaque(result: Tensor, operands: list[Tensor], node: Call) -> Tensor:
         stage: Tensor = te.extern(
             [result.shape], operands, lambda *_: tir.call_packed("region"), "region", result.dtype
         )
-    inner = _stages_of(result.op, {operand.op for operand in operands})
-    stage.op._requirements = tuple(check for op in inner for check in op._requirements)
+    inner = producers_first([producer_of(result)], {producer_of(operand) for operand in operands})
+    producer_of(stage).requirements = tuple(check for op in inner for check in op.requirements)
     return stage
 
 
@@ -154,7 +163,7 @@ def usual_sizes(shapes: Sequence[Sequence[Extent]]) -> dict[Scalar, int]:
 
 
 def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
-    typical = usual_sizes([tensor._buffer.shape for tensor in inputs])
+    typical = usual_sizes([buffer_of(tensor).shape for tensor in inputs])
     for key, value in given.items():
         meant = [size for size in typical if (key._node is size if isinstance(key, PrimExpr) else key == size.name)]
         if not meant or not hasattr(value, "__index__") or value < 1:
@@ -165,60 +174,50 @@ def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar,
 
 
 def _interface(
-    function: Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor], s: Any, stages: Sequence[Operation]
+    function: Function,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    plans: Sequence[Plan],
+    stages: Sequence[Producer],
 ) -> Program:
-    given, results = [tensor._buffer for tensor in inputs], tuple(tensor._buffer for tensor in outputs)
+    given, results = [buffer_of(tensor) for tensor in inputs], tuple(buffer_of(tensor) for tensor in outputs)
     rules = arguments.size_rules(given)
     found = {rule.var for rule in rules}
     for size in (*host_variables(stages), *variables(*(extent for buffer in given for extent in buffer.shape))):
         if size not in found and not size.dtype.is_index:
             rule = f"The size {size.name} cannot be found from the shapes of the inputs."
             raise DefinitionError(function._origin.explain(rule))
-    checks = list(arguments.call_checks(s._plans(), (), call_facts(given)))
+    checks = list(arguments.call_checks(plans, (), call_facts(given)))
     for size in (rule.var for rule in rules if rule.var.dtype.bits < 64):
         fits = make.op("le", make.cast(size, INDEX), int(size.dtype.limits[1]))
         checks.append(Check(fits, (f"The size {size.name} is more than an {size.dtype} holds.",)))
     return Program("run", (*given, *results), results, rules, tuple(checks), (), ())
 
 
-def _stages_of(root: Operation, ends: Collection[Operation]) -> list[Operation]:
-    """An operation and those that it reads, as far as the `ends`, producers first."""
-    ordered: dict[Operation, None] = {}
-    stack = [(root, False)]
-    while stack:
-        op, is_expanded = stack.pop()
-        if is_expanded:
-            ordered[op] = None
-        elif op not in ordered:
-            stack.append((op, True))
-            stack.extend((tensor.op, False) for tensor in reversed(op.input_tensors) if tensor.op not in ends)
-    return list(ordered)
-
-
 @dataclass(frozen=True)
 class _Cutter:
-    ends: Collection[Operation]
-    regions: Mapping[Operation, Region]
+    ends: Collection[Producer]
+    regions: Mapping[Producer, Region]
     target: Target
     typical: Mapping[Scalar, int]
     # Of the convolutions that use Winograd's method.
-    tiles: Mapping[Operation, int]
+    tiles: Mapping[Producer, int]
     # For each distinct piece that has such: its tensors and transformed filters, and the pieces that replace it.
     _expansions: dict[object, tuple[list[Buffer], list[Piece]]] = field(default_factory=dict)
 
-    def pieces(self, root: Operation) -> list[Piece]:
-        whole, stages = self._piece(root), _stages_of(root, self.ends)
+    def pieces(self, root: Producer) -> list[Piece]:
+        whole, stages = self._piece(root), producers_first([root], self.ends)
         tiles = {position: self.tiles[op] for position, op in enumerate(stages) if op in self.tiles}
         if not tiles:
             return [whole]
         filters = [winograd.transformed_filters(stages[position], tile) for position, tile in tiles.items()]
-        given = [*(arg for arg in whole.args if isinstance(arg, Buffer)), *(each._buffer for each in filters)]
+        given = [*(arg for arg in whole.args if isinstance(arg, Buffer)), *(buffer_of(each) for each in filters)]
         if (key := (whole.identity, *tiles.items())) not in self._expansions:
             self._expansions[key] = self._expand(whole, tiles, filters)
         own, pieces = self._expansions[key]
         homes: dict[Any, Any] = dict(zip(own, given, strict=True))
         for arg in (arg for piece in pieces for arg in piece.args if arg not in homes):
-            homes[arg] = te.placeholder(tensor_of(arg).shape, arg.dtype)._buffer if isinstance(arg, Buffer) else arg
+            homes[arg] = buffer_of(te.placeholder(tensor_of(arg).shape, arg.dtype)) if isinstance(arg, Buffer) else arg
         return [replace(piece, args=[homes[arg] for arg in piece.args]) for piece in pieces]
 
     def _expand(
@@ -228,22 +227,22 @@ class _Cutter:
         assert isinstance(whole.work, Task)
         tensors = [arg for arg in whole.work.args if isinstance(arg, Tensor)]
         for tensor, arg in zip(tensors, (arg for arg in whole.args if isinstance(arg, Buffer)), strict=True):
-            if isinstance(tensor.op, PlaceholderOp):
-                tensor.op._values = values_of(arg)
-        root, ends = tensors[-1].op, {tensor.op for tensor in (*tensors, *filters)}
-        stages = _stages_of(root, ends)
+            if isinstance(producer := producer_of(tensor), Input):
+                producer.values = held_values(arg)
+        root, ends = producer_of(tensors[-1]), {producer_of(tensor) for tensor in (*tensors, *filters)}
+        stages = producers_first([root], ends)
         for (position, tile), transformed in zip(tiles.items(), filters, strict=True):
             ends.update(winograd.redefine(stages[position], tile, transformed))
-        computed = [op for op in producers_first([root]) if op in ends and not isinstance(op, PlaceholderOp)]
+        computed = [op for op in producers_first([root]) if op in ends and not isinstance(op, Input)]
         pieces = list(map(replace(self, ends=ends)._piece, computed))
-        return [tensor._buffer for tensor in (*tensors, *filters)], pieces
+        return [buffer_of(tensor) for tensor in (*tensors, *filters)], pieces
 
-    def _piece(self, root: Operation) -> Piece:
+    def _piece(self, root: Producer) -> Piece:
         if region := self.regions.get(root):
-            return Piece(region, "", [*(t._buffer for t in root.input_tensors), *root._outputs], region.name)
-        stages = _stages_of(root, self.ends)
-        read = [*dict.fromkeys(t._buffer for op in stages for t in op.input_tensors if t.op in self.ends)]
-        conditions = [check.condition for op in stages for check in op._requirements]
+            return Piece(region, "", [*root.inputs, *root.outputs], region.name)
+        stages = producers_first([root], self.ends)
+        read = [*dict.fromkeys(buffer for op in stages for buffer in op.inputs if made_by(buffer) in self.ends)]
+        conditions = [check.condition for op in stages for check in op.requirements]
         mentioned = {*host_variables(stages), *variables(*conditions, *(n for buffer in read for n in buffer.shape))}
         scalars = [size for size in self.typical if size in mentioned]
         # A message of a fault names tensors and lines, so code that has one is not shared with other models.
@@ -251,9 +250,9 @@ class _Cutter:
 
         inputs, constants = [], []
         for position, tensor in enumerate(map(tensor_of, read)):
-            is_weight = values_of(tensor._buffer) is not None
+            is_weight = held_values(buffer_of(tensor)) is not None
             name = tensor.name if is_named else f"{'weight' if is_weight else 'input'}{position}"
-            with attributed_to(root._origin):
+            with attributed_to(root.origin):
                 inputs.append(te.placeholder(tensor.shape, tensor.dtype, name))
             constants += inputs[-1:] * is_weight
         outputs = _copied(stages, dict(zip(read, inputs, strict=True)), scalars)
@@ -262,41 +261,40 @@ class _Cutter:
             _name(stages), outputs, args, self.target, constants, 1, self._cost(stages), self.typical
         )  # fmt: skip
         definition = digest(definition_to_json(outputs, args)) if is_named else fingerprint(outputs, args)
-        label = ", ".join(dict.fromkeys(op._origin.action for op in stages if op.name != "constant")) or "constant"
+        label = ", ".join(dict.fromkeys(op.origin.action for op in stages if op.name != "constant")) or "constant"
         return Piece(
             task,
             digest([definition, task.constant_positions, [IS_SHARED in op.attrs for op in stages]]),
-            [*read, *scalars, *root._outputs],
+            [*read, *scalars, *root.outputs],
             label,
         )
 
-    def _cost(self, stages: Sequence[Operation]) -> float:
+    def _cost(self, stages: Sequence[Producer]) -> float:
         sizes = Sizes(self.typical)
-        reductions = [op._definition.reduction if isinstance(op, ComputeOp) else None for op in stages]
+        reductions = [op.definition.reduction if isinstance(op, Computed) else None for op in stages]
         return sum(
-            sizes.elements(op._outputs[0]) * math.prod(map(sizes, reduction.extents if reduction else ()))
+            sizes.elements(op.outputs[0]) * math.prod(map(sizes, reduction.extents if reduction else ()))
             for op, reduction in zip(stages, reductions, strict=True)
         )
 
 
-def _may_fault(op: Operation) -> bool:
-    if not isinstance(op, ComputeOp):
+def _may_fault(op: Producer) -> bool:
+    if not isinstance(op, Computed):
         return True
-    return not all(index.is_pure for load in loads(*op._definition.inner_expressions) for index in load.args)
+    return not all(index.is_pure for load in loads(*op.definition.inner_expressions) for index in load.args)
 
 
-def _name(stages: Sequence[Operation]) -> str:
+def _name(stages: Sequence[Producer]) -> str:
     """Of the last operators, which are those that give the result."""
     names = dict.fromkeys(op.name for op in stages if op.name != "constant")
     own = [name for name in names if not any(name.startswith(f"{other}_") for other in names)]
     return "_".join(own[-_MOST_NAMES:]) or "constant"
 
 
-def _copied(stages: Sequence[Operation], inputs: Mapping[Buffer, Tensor], scalars: Sequence[Scalar]) -> list[Tensor]:
+def _copied(stages: Sequence[Producer], inputs: Mapping[Buffer, Tensor], scalars: Sequence[Scalar]) -> list[Tensor]:
     """The outputs of the last of some stages, in a copy of them that reads other inputs."""
     pairs: list[tuple[object, object]] = [(size, size) for size in scalars]
     for buffer, new in inputs.items():
-        pairs += [(buffer, new._buffer), (tensor_of(buffer), new)]
+        pairs += [(buffer, buffer_of(new)), (tensor_of(buffer), new)]
     stored = CODEC.to_json(stages, {id(old): position for position, (old, _) in enumerate(pairs)}, keeps_ages=True)
-    root = CODEC.from_json(stored, lambda position: pairs[position][1])[-1]
-    return list(map(root.output, range(root.num_outputs)))
+    return outputs_of(CODEC.from_json(stored, lambda position: pairs[position][1])[-1])

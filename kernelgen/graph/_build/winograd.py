@@ -21,9 +21,11 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Load, int_value, is_op
 from kernelgen._core.ir.walk import loads
 from kernelgen._core.origin import attributed_to
+from kernelgen._language.tensor.constants import held_values
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, tensor_of
-from kernelgen.graph._ir.lowering import values_of, weight
+from kernelgen._language.tensor.producers import Computed, Producer, definitions_of
+from kernelgen._language.tensor.tensor import Tensor, producer_of, tensor_of
+from kernelgen.graph._ir.lowering import weight
 
 # Where the polynomials are evaluated, besides infinity, for each size of tile. Points near 1 keep errors small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -46,55 +48,55 @@ class _Convolution(NamedTuple):
     width: int
 
 
-def choose_tiles(stages: Sequence[Operation]) -> tuple[dict[Operation, int], list[Operation]]:
+def choose_tiles(stages: Sequence[Producer]) -> tuple[dict[Producer, int], list[Producer]]:
     """The size of tile for each convolution that gains, whose channels must be last; and the stages to store."""
-    computed = [op for op in stages if isinstance(op, ComputeOp)]
-    readers = defaultdict[Buffer, list[ComputeOp]](list)
+    computed = [op for op in stages if isinstance(op, Computed)]
+    readers = defaultdict[Buffer, list[Computed]](list)
     for op in computed:
-        for buffer in op._definition.inputs:
+        for buffer in op.definition.inputs:
             readers[buffer].append(op)
-    tiles, stored, room = dict[Operation, int](), list[Operation](), _MOST_EXTRA_BYTES
+    tiles, stored, room = dict[Producer, int](), list[Producer](), _MOST_EXTRA_BYTES
     for op in computed:
-        found = _convolution(op._definition)
-        if found and (tile := _best_tile(found, int_value(op._outputs[0].shape[0]) or 1, room)):
+        found = _convolution(op.definition)
+        if found and (tile := _best_tile(found, int_value(op.outputs[0].shape[0]) or 1, room)):
             room -= _extra_bytes(found, tile)
             tiles[op] = tile
-            stored += [found.image.op, _epilogue(op, readers)]
+            stored += [producer_of(found.image), _epilogue(op, readers)]
     return tiles, stored
 
 
-def transformed_filters(op: Operation, tile: int) -> Tensor:
+def transformed_filters(op: Producer, tile: int) -> Tensor:
     found, g = _known(op), _matrices(tile)[1]
     values = np.kron(g, g).astype(np.float32) @ found.filters.reshape(_TAPS**2, -1)
     return weight(values.reshape(tile + 2, tile + 2, *found.filters.shape[2:]))
 
 
-def redefine(op: Operation, tile: int, filters: Tensor) -> list[Operation]:
+def redefine(op: Producer, tile: int, filters: Tensor) -> list[Producer]:
     """Makes a convolution read its transformed filters, through new stages. Gives those, which must be stored."""
-    assert isinstance(op, ComputeOp)
+    assert isinstance(op, Computed)
     found = _known(op)
-    with attributed_to(op._origin):
+    with attributed_to(op.origin):
         stages = _stages(found, tile, filters, op.name)
         is_whole = found.height % tile == found.width % tile == 0
-        last = stages.pop() if is_whole else te.compute(op.output(0).shape, lambda *i: stages[-1](*i))
-    op._definition = replace(last.op._definition, outputs=op._outputs)
-    return [stage.op for stage in stages]
+        last = stages.pop() if is_whole else te.compute(tensor_of(op.outputs[0]).shape, lambda *i: stages[-1](*i))
+    op.definition = replace(definitions_of([producer_of(last)])[0], outputs=op.outputs)
+    return [producer_of(stage) for stage in stages]
 
 
-def _known(op: Operation) -> _Convolution:
-    found = _convolution(op._definition) if isinstance(op, ComputeOp) else None
+def _known(op: Producer) -> _Convolution:
+    found = _convolution(op.definition) if isinstance(op, Computed) else None
     assert found is not None
     return found
 
 
-def _epilogue(op: ComputeOp, readers: dict[Buffer, list[ComputeOp]]) -> ComputeOp:
+def _epilogue(op: Computed, readers: dict[Buffer, list[Computed]]) -> Computed:
     """The last stage that takes the elements one for one, and so keeps the tiles whole."""
-    while len(own := readers[op._outputs[0]]) == 1:
-        definition = own[0]._definition
-        reads = [load.args for load in loads(*definition.values) if load.buffer is op._outputs[0]]
+    while len(own := readers[op.outputs[0]]) == 1:
+        definition = own[0].definition
+        reads = [load.args for load in loads(*definition.values) if load.buffer is op.outputs[0]]
         pairs = (pair for indices in reads for pair in zip(indices, definition.axes, strict=False))
         is_alike = all(index is axis.var or axis.extent is make.ONE for index, axis in pairs)
-        if definition.reduction or definition.outputs[0].shape != op._outputs[0].shape or not is_alike:
+        if definition.reduction or definition.outputs[0].shape != op.outputs[0].shape or not is_alike:
             break
         op = own[0]
     return op
@@ -111,8 +113,8 @@ def _convolution(definition: Definition) -> _Convolution | None:
     factors = [arg for arg in term.args if isinstance(arg, Load)] if is_op(term, "mul") else []
     if not is_sum or not is_plain or len(factors) != 2:
         return None
-    image, filters = sorted(factors, key=lambda load: values_of(load.buffer) is not None)
-    if (values := values_of(filters.buffer)) is None or len(image.args) != 4:
+    image, filters = sorted(factors, key=lambda load: held_values(load.buffer) is not None)
+    if (values := held_values(filters.buffer)) is None or len(image.args) != 4:
         return None
     n, y, x, o = definition.axes
     sample, row, column, channel = image.args

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from kernelgen import ops, te
-from kernelgen._core.ir.expr import Buffer
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, tensor_of
+from kernelgen._language.tensor.constants import held_values, hold_values
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, buffer_of
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
 from kernelgen.graph._ir.walk import operands_first
 
@@ -39,8 +39,12 @@ def lower_node(node: Expr, operands: list[Any]) -> Any:
 
 def weight(array: Any) -> Tensor:
     tensor = te.placeholder(array.shape, array.dtype, "weight")
-    tensor.op._values = array
+    hold_values(tensor, array)
     return tensor
+
+
+def values_of(buffer: Any) -> Any:  # OLD
+    return held_values(buffer)
 
 
 def leaves(value: Any) -> Iterator[Tensor]:
@@ -59,13 +63,7 @@ def new_outputs(tensors: Iterable[Tensor]) -> list[Tensor]:
     """With a copy in place of each that is an input, or is there twice."""
     outputs: dict[object, Tensor] = {}
     for tensor in tensors:
-        is_new = tensor._buffer not in outputs and not isinstance(tensor.op, PlaceholderOp)
+        is_new = buffer_of(tensor) not in outputs and not isinstance(tensor.op, PlaceholderOp)
         chosen = tensor if is_new else ops.copy(tensor)
-        outputs[chosen._buffer] = chosen
+        outputs[buffer_of(chosen)] = chosen
     return list(outputs.values())
-
-
-def values_of(buffer: Buffer) -> Any:
-    """The array of a weight, and None for any other tensor."""
-    op = tensor_of(buffer).op
-    return op._values if isinstance(op, PlaceholderOp) else None

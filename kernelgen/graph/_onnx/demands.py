@@ -13,7 +13,7 @@ from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Expr
 from kernelgen._core.ir.program import Check
 from kernelgen._core.origin import user_origin
-from kernelgen._language.tensor.tensor import producers_first
+from kernelgen._language.tensor.tensor import producer_of, producers_behind
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._build.tasks import usual_sizes
 from kernelgen.graph._ir.lowering import leaves, lower_node
@@ -53,11 +53,11 @@ class Demands:
         for node in operands_first(graph.Tuple(self._read)):
             if isinstance(node, graph.Call) and node not in live:
                 result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
-                checks += [c for op in producers_first([t.op for t in leaves(result)]) for c in op._requirements]
+                checks += [c for op in producers_behind(leaves(result)) for c in op.requirements]
 
         def check_sizes(x: Any) -> Any:
             stage = ops.copy(x)
-            stage.op._requirements += tuple(checks)
+            producer_of(stage).requirements += tuple(checks)
             return stage
 
         return [graph.call(check_sizes, outputs[0]), *outputs[1:]] if checks else list(outputs)

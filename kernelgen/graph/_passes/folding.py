@@ -17,8 +17,13 @@ from kernelgen._core.ir.expr import Var as Scalar
 from kernelgen._core.ir.walk import postorder
 from kernelgen._core.target.target import Target
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.graph import host_variables
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first, tensor_of
+from kernelgen._language.tensor.producers import Computed, Input, Producer, host_variables
+from kernelgen._language.tensor.tensor import (
+    Tensor,
+    buffer_of,
+    producers_behind,
+    tensor_of,
+)
 from kernelgen._runtime.devices.device import device
 from kernelgen._runtime.devices.ndarray import HostArray
 from kernelgen.backends import resolve_target
@@ -77,8 +82,8 @@ def _is_static(node: Expr) -> bool:
     if isinstance(node.op, Region):
         return False
     result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
-    stages = producers_first([tensor.op for tensor in leaves(result)])
-    return not host_variables(stages) and not any(op._requirements for op in stages)
+    stages = producers_behind(leaves(result))
+    return not host_variables(stages) and not any(op.requirements for op in stages)
 
 
 def values_of(roots: Sequence[Expr]) -> list[Any]:
@@ -102,23 +107,23 @@ def values_of(roots: Sequence[Expr]) -> list[Any]:
 def _apply(node: Call, operands: Sequence[Any]) -> Any:
     tensors = list(map_tensors(tuple(operands), weight))
     result = lower_node(node, tensors)
-    arrays = _with_numpy(producers_first([tensor.op for tensor in leaves(result)]))
+    arrays = _with_numpy(producers_behind(leaves(result)))
     if arrays is not None:
-        return map_tensors(result, lambda tensor: arrays[tensor._buffer])
+        return map_tensors(result, lambda tensor: arrays[buffer_of(tensor)])
     with (target := host_target()):
         result = lower_node(node, tensors)
     computed = iter(_compiled(new_outputs(leaves(result)), target))
     return map_tensors(result, lambda _: next(computed))
 
 
-def _with_numpy(stages: Sequence[Operation]) -> dict[Buffer, HostArray] | None:
+def _with_numpy(stages: Sequence[Producer]) -> dict[Buffer, HostArray] | None:
     """Most constants only need arithmetic and moving about, which is not worth a compiler. None for the others."""
     arrays: dict[Buffer, HostArray] = {}
     for op in stages:
-        if isinstance(op, PlaceholderOp):
-            arrays[op._outputs[0]] = op._values
-        elif isinstance(op, ComputeOp) and (found := _evaluate(op._definition, arrays)):
-            arrays.update(zip(op._outputs, found, strict=True))
+        if isinstance(op, Input):
+            arrays[op.outputs[0]] = op.values
+        elif isinstance(op, Computed) and (found := _evaluate(op.definition, arrays)):
+            arrays.update(zip(op.outputs, found, strict=True))
         else:
             return None
     return arrays
@@ -143,9 +148,10 @@ def _evaluate(definition: Definition, arrays: dict[Buffer, HostArray]) -> list[H
 
 
 def _compiled(outputs: list[Tensor], target: Target) -> list[HostArray]:
-    stages, where = producers_first([tensor.op for tensor in outputs]), device(target)
-    inputs = [op.output(0) for op in stages if isinstance(op, PlaceholderOp) and op._values is not None]
-    module = CachedBuild(schedule_automatically(outputs, target), [*inputs, *outputs], target, "fold").module()
+    stages, where = producers_behind(outputs), device(target)
+    inputs = [op for op in stages if isinstance(op, Input) and op.values is not None]
+    args = [*(tensor_of(op.outputs[0]) for op in inputs), *outputs]
+    module = CachedBuild(schedule_automatically(outputs, target), args, target, "fold").module()
     results = [nd.empty(tensor.shape, tensor.dtype, where) for tensor in outputs]
-    module(*(nd.array(tensor.op._values, where) for tensor in inputs), *results)
+    module(*(nd.array(op.values, where) for op in inputs), *results)
     return [result.numpy() for result in results]

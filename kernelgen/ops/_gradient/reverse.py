@@ -10,10 +10,17 @@ from typing import Any, NamedTuple
 from kernelgen import ops, te
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load
-from kernelgen._language.tensor.gradients import Rule
+from kernelgen._language.tensor.gradients import Rule, rule_of
 from kernelgen._language.tensor.one_or_many import as_list
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, producers_first, tensor_of
+from kernelgen._language.tensor.producers import Computed, Producer, made_by
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import (
+    Tensor,
+    buffer_of,
+    producer_of,
+    producers_behind,
+    tensor_of,
+)
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._call import OpCall
@@ -52,16 +59,16 @@ def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
     seeds = [
         (each, _fitted(call, given, prefix, each, "The head")) for each, given in zip(outputs, tensors, strict=True)
     ]
-    old = producers_first([tensor.op for tensor in (*outputs, *sources, *tensors)])
-    found = _Reverse(box_of(tensors[0]._buffer.shape[: len(prefix)])).pull(seeds, sources)
+    old = producers_behind((*outputs, *sources, *tensors))
+    found = _Reverse(box_of(buffer_of(tensors[0]).shape[: len(prefix)])).pull(seeds, sources)
     results: list[Tensor] = []
     for source, each in zip(sources, found, strict=True):
         result = ops.zeros([*prefix, *shape_of(source)], source.dtype) if each is None else each
-        if result.op in old or result in results:
+        if producer_of(result) in old or result in results:
             result = ops.copy(result)
         # A build may leave out the stages that were differentiated, and their rules for sizes hold all the same.
-        rules = (rule for op in (*old, call.guard(result).op) for rule in op._requirements)
-        result.op._requirements = tuple(dict.fromkeys(rules))
+        rules = (rule for op in (*old, producer_of(call.guard(result))) for rule in op.requirements)
+        producer_of(result).requirements = tuple(dict.fromkeys(rules))
         results.append(result)
     return results
 
@@ -73,7 +80,7 @@ def _floats(call: OpCall, given: Any, role: str) -> list[Tensor]:
             call.refuse(
                 f"An {role} must be a tensor, not {each!r}.", "A tensor of the shape () can stand for a scalar."
             )
-        dtype = each._as_tensor()._buffer.dtype
+        dtype = buffer_of(each._as_tensor()).dtype
         if not dtype.is_float or dtype.lanes > 1:
             call.refuse(f"The {role} {each.name} is {dtype}, and only tensors of scalar floats have gradients.")
     return [each._as_tensor() for each in listed]
@@ -100,11 +107,11 @@ def _fitted(call: OpCall, given: Tensor, prefix: Sequence[Any], tensor: Tensor, 
 
 
 @contextlib.contextmanager
-def _blaming(op: Operation) -> Iterator[None]:
+def _blaming(op: Producer) -> Iterator[None]:
     try:
         yield
     except NoSlopeError as error:
-        raise DefinitionError(op._origin.explain(str(error), _REMEDY)) from None
+        raise DefinitionError(op.origin.explain(str(error), _REMEDY)) from None
 
 
 class _Reverse:
@@ -114,29 +121,29 @@ class _Reverse:
 
     def pull(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradient of each input, or None where it is zero."""
-        order = self._sources_first([output._buffer for output, _ in seeds])
-        wanted = {tensor._buffer for tensor in inputs}
+        order = self._sources_first([buffer_of(output) for output, _ in seeds])
+        wanted = {buffer_of(tensor) for tensor in inputs}
         for step in order:
             if not wanted.isdisjoint(step.sources):
                 wanted.update(step.outputs)
         parts: dict[Buffer, list[Tensor | Term]] = collections.defaultdict(list)
         for output, head in seeds:
-            parts[output._buffer].append(head)
+            parts[buffer_of(output)].append(head)
         found: dict[Buffer, Tensor | None] = {}
         for step in reversed(order):
             found |= {output: self._sum(output, parts.pop(output, [])) for output in step.outputs if output in wanted}
             heads = [found.get(output) for output in step.outputs]
             if any(head is not None for head in heads) and not wanted.isdisjoint(step.sources):
-                with _blaming(tensor_of(step.outputs[0]).op):
+                with _blaming(made_by(step.outputs[0])):
                     for source, part in step.backward(heads, wanted):
                         parts[source].append(part)
-        return [found.get(tensor._buffer) for tensor in inputs]
+        return [found.get(buffer_of(tensor)) for tensor in inputs]
 
     def _sum(self, buffer: Buffer, parts: Sequence[Tensor | Term]) -> Tensor | None:
         call, targets = OpCall(f"{buffer.name}_grad"), box_of([*self._lead.values(), *buffer.shape])
         values: list[Expr] = []
         for part in parts:
-            value = gathered(call, part, targets) if isinstance(part, Term) else Load(part._buffer, list(targets))
+            value = gathered(call, part, targets) if isinstance(part, Term) else Load(buffer_of(part), list(targets))
             if not (isinstance(value, Const) and value.value == 0):
                 values.append(value)
         if not values:
@@ -157,17 +164,18 @@ class _Reverse:
         return list(ordered.values())
 
     def _step(self, buffer: Buffer) -> _Pullback:
-        tensor = tensor_of(buffer)
-        make_rule = tensor._gradient_rule
-        key = tensor.op if make_rule is None else buffer
+        make_rule = rule_of(buffer)
+        key = made_by(buffer) if make_rule is None else buffer
         if key not in self._steps:
             self._steps[key] = (
-                self._of_operation(tensor.op) if make_rule is None else self._of_rule(tensor, make_rule())
+                self._of_operation(made_by(buffer))
+                if make_rule is None
+                else self._of_rule(tensor_of(buffer), make_rule())
             )
         return self._steps[key]
 
     def _hold(self, tensor: Tensor) -> None:
-        self._steps[tensor.op] = _Pullback([tensor._buffer], [], lambda heads, wanted: [])
+        self._steps[producer_of(tensor)] = _Pullback([buffer_of(tensor)], [], lambda heads, wanted: [])
 
     def _of_rule(self, tensor: Tensor, rule: Rule) -> _Pullback:
         def backward(heads: Heads, wanted: Container[Buffer]) -> Parts:
@@ -178,31 +186,30 @@ class _Reverse:
                 call.refuse(f"backward gives {len(results)} gradients for {len(rule.inputs)} inputs.")
             prefix = shape_of(heads[0])[: len(self._lead)]
             for source, result in zip(rule.inputs, results, strict=True):
-                if result is not None and source._buffer in wanted:
-                    yield source._buffer, _fitted(call, call.tensor(result), prefix, source, "What backward gives")
+                if result is not None and buffer_of(source) in wanted:
+                    yield buffer_of(source), _fitted(call, call.tensor(result), prefix, source, "What backward gives")
 
-        return _Pullback([tensor._buffer], [source._buffer for source in rule.inputs], backward)
+        return _Pullback([buffer_of(tensor)], [buffer_of(source) for source in rule.inputs], backward)
 
-    def _of_operation(self, op: Operation) -> _Pullback:
-        outputs = op._outputs
-        if isinstance(op, ScanOp):
+    def _of_operation(self, op: Producer) -> _Pullback:
+        outputs = op.outputs
+        if isinstance(op, Recurrence):
             try:
                 scan = Unrolled(op, self._hold)
             except NoSlopeError as error:
-                return _Pullback(outputs, [tensor._buffer for tensor in op.input_tensors], _refusal(str(error)))
-            sources = [source._buffer for source in scan.sources]
+                return _Pullback(outputs, op.inputs, _refusal(str(error)))
             return _Pullback(
                 outputs,
-                sources,
-                lambda heads, _: zip(sources, scan.backward(heads, self._lead, self.pull), strict=True),
+                scan.sources,
+                lambda heads, _: zip(scan.sources, scan.backward(heads, self._lead, self.pull), strict=True),
             )
-        if not isinstance(op, ComputeOp):
+        if not isinstance(op, Computed):
             return _Pullback(
                 outputs,
-                [t._buffer for t in op.input_tensors],
+                op.inputs,
                 _refusal(f"{op.name} is imperative code, which has no gradient of its own."),
             )
-        definition = op._definition
+        definition = op.definition
         try:
             equals = restated(definition)
         except NoSlopeError as error:
@@ -213,7 +220,7 @@ class _Reverse:
                 varying_reads(definition.values),
                 lambda heads, wanted: terms_of(definition, heads, self._lead, wanted),
             )
-        sources = [tensor._buffer for tensor in equals]
+        sources = [buffer_of(tensor) for tensor in equals]
         return _Pullback(
             outputs, sources, lambda heads, _: [(b, h) for b, h in zip(sources, heads, strict=True) if h is not None]
         )

@@ -40,7 +40,7 @@ def exported(tmp_path_factory):
 
 @pytest.fixture
 def load_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "Library", lambda body: pytest.fail("The file's code was loaded."))
+    monkeypatch.setattr(contents, "SharedLibrary", lambda body: pytest.fail("The file's code was loaded."))
 
     def load(data):
         (tmp_path / "f.so").write_bytes(data)

@@ -9,6 +9,8 @@ import kernelgen as kg
 from kernelgen import te
 from kernelgen._auto.logs.task import schedule_digest
 from kernelgen._language.schedule.replay import replay, trace_to_json
+from kernelgen._language.schedule.schedule import planning_of
+from kernelgen._language.schedule.script import Script
 from tests.language.schedule.random_schedules import loops, random_schedule
 
 
@@ -97,7 +99,7 @@ def test_random_schedules_are_made_again():
     lowered = 0
     for seed in range(30):
         s, args = random_schedule(seed)
-        again = rerun(s, **s._script().given)
+        again = rerun(s, **Script(planning_of(s)).given)
         assert again.as_python() == s.as_python(), seed
         if seed % 3 == 0:  # lowering takes most of the time
             expected = loops(s, args)

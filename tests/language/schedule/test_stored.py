@@ -13,6 +13,7 @@ import kernelgen as kg
 from kernelgen import te, tir
 from kernelgen._language.schedule.replay import replay, trace_to_json
 from kernelgen._language.tensor.stored import definition_from_json, definition_to_json, fingerprint
+from kernelgen._language.tensor.tensor import producer_of
 from tests.language.schedule.random_schedules import loops, random_schedule
 
 SAMPLE = Path(__file__).with_name("stored_format_1.json")
@@ -103,7 +104,7 @@ def test_what_an_operator_requires_of_sizes_is_kept():
     a, b = np.ones(3, np.float32), np.ones(4, np.float32)
     with pytest.raises(kg.ArgumentError, match="test_stored"):
         kg.build(te.create_schedule(outputs), args, "c")(a, b, a.copy())
-    outputs[0].op._requirements = ()
+    producer_of(outputs[0]).requirements = ()
     assert fingerprint(outputs) != fingerprint([C])
 
 

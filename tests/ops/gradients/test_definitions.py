@@ -12,7 +12,7 @@ from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Var
-from kernelgen._language.tensor.tensor import producers_first
+from kernelgen._language.tensor.tensor import operation_of, producer_of, producers_behind
 from kernelgen.ops._gradient.equations import solve
 from tests.ops.checking import Batch, normal
 from tests.ops.gradients.oracles import Gradients
@@ -248,7 +248,7 @@ def test_a_gradient_can_be_stated_or_stopped():
 
 
 def work(tensors):
-    stages = [op for op in producers_first([tensor.op for tensor in tensors]) if isinstance(op, te.ComputeOp)]
+    stages = [op for op in map(operation_of, producers_behind(tensors)) if isinstance(op, te.ComputeOp)]
     return {op: math.prod(int(axis.dom.extent) for axis in (*op.axis, *op.reduce_axis)) for op in stages}
 
 
@@ -263,7 +263,9 @@ def test_a_convolutions_gradients_take_about_its_own_work(window, strides, dilat
         stages = work([gradient])
         largest = max(stages, key=stages.get)
         assert stages[largest] <= (2 if groups == 64 else 1.2) * work([y])[y.op]
-        assert groups == 64 or ("if" not in str(largest.body) and largest._definition.reduction.where is make.TRUE)
+        assert groups == 64 or (
+            "if" not in str(largest.body) and producer_of(largest).definition.reduction.where is make.TRUE
+        )
 
 
 def test_the_gradient_of_weights_over_large_images_is_summed_in_blocks():

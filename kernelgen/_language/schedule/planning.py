@@ -1,0 +1,49 @@
+"""All that a schedule has decided, as a plain record. `Schedule` and `Stage` are its faces."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.trace import Trace
+from kernelgen._language.tensor.producers import Producer, definitions_of, host_variables, producers_first
+from kernelgen._language.tensor.recurrence import Recurrence
+
+
+class Planning:
+    def __init__(self, outputs: Sequence[Producer]) -> None:
+        self.outputs, self.trace = list(outputs), Trace()
+        # Producers first.
+        self.plans: list[Plan] = []
+        # In the order in which the stages were made.
+        self.by_buffer: dict[Buffer, Plan] = {}
+        # If rules made it: after how many steps they ended, and how to make the schedule for another target.
+        self.rules: tuple[int, Callable[[Any], Any]] | None = None
+        producers = producers_first(outputs)
+        needed = {
+            definition: each.is_running(definition, rows)
+            for each in producers
+            if isinstance(each, Recurrence)
+            for definition, rows in each.cell(definitions_of(producers)).items()
+        }
+        for each in producers:
+            self.insert(len(self.plans), Plan.default(each, each in self.outputs, needed))
+
+    def insert(self, position: int, plan: Plan) -> None:
+        self.plans.insert(position, plan)
+        self.by_buffer.update(dict.fromkeys(plan.outputs, plan))
+
+    def remaker(self, steps: int | None = None) -> Callable[[Any], Any] | None:
+        """None unless it is as rules left it, now or after so many steps."""
+        return self.rules[1] if self.rules and self.rules[0] == (steps or len(self.trace.steps)) else None
+
+    def findable(self) -> list[Buffer | Var]:
+        """What `Schedule.find` chooses from. Primitives only add to its end."""
+        return [*self._variables, *self.by_buffer]
+
+    @functools.cached_property
+    def _variables(self) -> list[Var]:
+        return host_variables(producers_first(self.outputs))

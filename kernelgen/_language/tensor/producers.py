@@ -1,0 +1,154 @@
+"""What computes each tensor, as plain records. The compiler reads these; users hold a `Tensor` or an `Operation`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelgen._core.dtype import DType
+from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.program import Check
+from kernelgen._core.ir.stmt import Allocate, Body
+from kernelgen._core.ir.walk import expressions, statements, variables
+from kernelgen._core.origin import Origin
+from kernelgen._language.tensor.definition import Definition
+
+
+class TensorBuffer(Buffer):
+    """Lets a load lead back to what computes the tensor that it reads, and so to the whole graph."""
+
+    producer: Producer
+    # The `Tensor` that users hold, once one has asked for it.
+    face: Any
+    # Makes the rule for its gradient, if that is not to follow from its definition.
+    gradient_rule: Callable[[], Any] | None = None
+
+
+class Producer:
+    """What computes one or more tensors."""
+
+    # The `Operation` that users hold, once one has asked for it.
+    face: Any
+
+    def __init__(
+        self,
+        name: str,
+        outputs: Sequence[Buffer],
+        origin: Origin,
+        tag: str = "",
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name, self.outputs, self.origin = name, tuple(outputs), origin
+        self.tag, self.attrs = tag, dict(attrs or {})
+        # What a call's sizes must meet for the outputs to have a meaning.
+        self.requirements: tuple[Check, ...] = ()
+        for output in outputs:
+            # A stage that a schedule rewrites shares its outputs with the one that the user defined.
+            vars(output).setdefault("producer", self)
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return []
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """All in which a size or a scalar may stand."""
+        return [size for output in self.outputs for size in output.shape]
+
+
+class Input(Producer):
+    """A `te.placeholder`."""
+
+    # The NumPy array that a constant holds.
+    values: Any = None
+
+
+class Computed(Producer):
+    """A `te.compute`."""
+
+    def __init__(
+        self, name: str, definition: Definition, tag: str = "", attrs: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(name, definition.outputs, definition.origin, tag, attrs)
+        self.definition = definition
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return self.definition.inputs
+
+    @property
+    def expressions(self) -> list[Expr]:
+        definition, reduction = self.definition, self.definition.reduction
+        combined = (*reduction.combiner.results, *reduction.combiner.identities) if reduction else ()
+        return [*super().expressions, *definition.inner_expressions, *definition.outer_expressions, *combined]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Statements that a user wrote, and the C source that they call."""
+
+    body: Body
+    imports: tuple[str, ...] = ()
+
+
+class Imperative(Producer):
+    """A `te.extern`. `views` has the tensor's buffer for each flat buffer that the code uses."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        code: Code,
+        views: Mapping[Buffer, Buffer],
+        origin: Origin,
+    ) -> None:
+        super().__init__(name, outputs, origin)
+        self._inputs, self.code, self.views = tuple(inputs), code, dict(views)
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return list(self._inputs)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        allocated = [stmt.buffer for stmt in statements(self.code.body) if isinstance(stmt, Allocate)]
+        return [*super().expressions, *expressions(self.code.body), *(n for each in allocated for n in each.shape)]
+
+
+def new_buffer(name: str, dtype: DType, shape: Sequence[Expr]) -> Buffer:
+    """The buffer of a new tensor, for a producer to adopt."""
+    return TensorBuffer(name, dtype, tuple(shape))
+
+
+def output_names(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}.v{position}" for position in range(count)]
+
+
+def made_by(buffer: Buffer) -> Producer:
+    assert isinstance(buffer, TensorBuffer)
+    return buffer.producer
+
+
+def producers_first(last: Sequence[Producer], ends: Container[Producer] = ()) -> list[Producer]:
+    """Some producers and all that they read, short of the `ends`, in an order that can run."""
+    ordered: dict[Producer, None] = {}
+    stack = [(producer, False) for producer in reversed(last)]
+    while stack:
+        producer, is_expanded = stack.pop()
+        if is_expanded:
+            ordered[producer] = None
+        elif producer not in ordered:
+            stack.append((producer, True))
+            stack.extend((source, False) for source in map(made_by, reversed(producer.inputs)) if source not in ends)
+    return list(ordered)
+
+
+def definitions_of(producers: Iterable[Producer]) -> list[Definition]:
+    return [producer.definition for producer in producers if isinstance(producer, Computed)]
+
+
+def host_variables(producers: Iterable[Producer]) -> list[Var]:
+    """The sizes and scalars that some producers use, ordered by structure."""
+    return [var for var in variables(*(e for each in producers for e in each.expressions)) if var.is_from_host]
