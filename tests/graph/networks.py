@@ -9,6 +9,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import nn
+from kernelgen.graph._ir.walk import operands_first
 from tests.ops.functional import _conv as conv
 from tests.ops.functional import _max_pool as max_pool
 from tests.ops.functional import _softmax as softmax
@@ -94,7 +95,7 @@ def run(lib, target, **inputs):
 
 def operators(mod):
     body = mod["main"].body if isinstance(mod, graph.IRModule) else mod
-    return [node.op.name for node in graph._walk.postorder(body) if isinstance(node, graph.Call)]
+    return [node.op.name for node in operands_first(body) if isinstance(node, graph.Call)]
 
 
 def value_of(expr, **inputs):
