@@ -6,6 +6,9 @@ import pytest
 import kernelgen as kg
 from kernelgen import graph
 from kernelgen.graph import nn, transform
+from kernelgen.graph._build import winograd
+from kernelgen.graph._build.tasks import tasks_of
+from kernelgen.graph._ir.walk import operands_first
 from tests.graph import networks
 from tests.graph.networks import assert_close, conv, longer, normal, operators, run, value_of
 
@@ -82,7 +85,7 @@ def test_a_layer_that_something_else_reads_keeps_its_weights():
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_mixed_precision_narrows_only_the_operands_of_products(dtype):
     mod = transform.ToMixedPrecision(dtype)(networks.encoder().mod)
-    calls = [node for node in graph._walk.postorder(mod["main"].body) if isinstance(node, graph.Call)]
+    calls = [node for node in operands_first(mod["main"].body) if isinstance(node, graph.Call)]
     for node in calls:
         types = {arg.dtype for arg in node.args}, node.dtype
         if node.op.name in ("nn.dense", "matmul"):
@@ -147,7 +150,7 @@ def test_a_batch_norm_is_not_folded_into_16_bits():
     ("target", "height", "width", "tile"), [("c", 5, 4, 2), longer("c", 8, 12, 4), longer("opencl", 8, 7, 4)]
 )
 def test_winograd_gives_the_convolution(target, height, width, tile, monkeypatch):
-    monkeypatch.setattr(graph._winograd, "_best_tile", lambda *_: tile)
+    monkeypatch.setattr(winograd, "_best_tile", lambda *_: tile)
     x, w, bias = normal(2, 16, height, width), normal(8, 16, 3, 3, seed=1), normal(8, 1, 1)
     y = nn.conv2d(graph.var("x", shape=(2, height, width, 16)), graph.const(w), padding=1, data_layout="NHWC")
     with graph.PassContext(required_pass=["Winograd"]):
@@ -168,11 +171,11 @@ def test_winograd_is_for_large_plain_convolutions(size, options, is_used):
     x, w = graph.var("x", shape=("n", size, size, 64)), graph.const(normal(3, 3, 64, 64))
     y = nn.conv2d(x, w, padding=1, layout="NHWC", **options)
     with graph.PassContext(required_pass=["Winograd"]):
-        assert any("patches" in task.name for task in graph._tasks.tasks_of(y, "c")) == is_used
+        assert any("patches" in task.name for task in tasks_of(y, "c")) == is_used
 
 
 def test_by_default_a_pixel_changes_only_its_window(monkeypatch):
-    monkeypatch.setattr(graph._winograd, "_best_tile", lambda *_: 4)
+    monkeypatch.setattr(winograd, "_best_tile", lambda *_: 4)
     x, w = normal(1, 8, 8, 8), graph.const(normal(3, 3, 8, 8, seed=1))
     with graph.PassContext(opt_level=3):
         lib = graph.build(nn.conv2d(graph.var("x", shape=x.shape), w, padding=1, layout="NHWC"), "c")
