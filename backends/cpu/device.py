@@ -57,9 +57,6 @@ class HostKernel(BackendKernel):
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         self._entry(self._pack(*args))
 
-    def bind(self, grid: Extents, block: Extents, args: Sequence[Any]) -> Callable[[], object]:
-        return functools.partial(self._entry, self._pack(*args))
-
 
 class HostDevice(BackendDevice):
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from kernelgen._core.ir.artifact import Artifact
 from kernelgen._core.target.target import Target
-from kernelgen._runtime.calls.executor import Executor
+from kernelgen._runtime.calls.executor import compile_kernels
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.limits import may_exceed_own_limits, smaller_target
 from kernelgen.errors import KernelgenError
@@ -30,7 +30,9 @@ def within_driver_limits(
             variant = artifact_of(built).default
             if not any(map(may_exceed_own_limits, variant.program.kernels)):
                 break
-            if not (smaller := smaller_target(Executor(variant, target, on, None).kernels(), tried)):
+            code = compile_kernels(variant, target, on)
+            loaded = {kernel: on._driver().kernel(code, kernel) for kernel in variant.program.kernels}
+            if not (smaller := smaller_target(loaded, tried)):
                 break
             built, tried = again(smaller), smaller
     return built

@@ -25,6 +25,8 @@ cuda_interop = _hook("backends.cuda.device")
 opencl_interop = _hook("backends.opencl.interop")
 # A view that is not dense is copied by a generated kernel.
 strided_copies = _hook("_compiler.strided")
+# A function that is called often has its launches compiled.
+host_code = _hook("_compiler.host")
 # `Module.export_library` compiles.
 export = _hook("_compiler.export.library")
 # `load_module` may find a whole model.

@@ -38,12 +38,12 @@ def test_sizes_and_scalars_reach_the_kernel_with_its_types(kind):
     assert run(built, kind, 1, 2049.0, 4) == [104 + 2048]
 
 
-def test_a_scalar_that_is_only_passed_on_needs_no_new_plan(kind, monkeypatch):
+def test_a_scalar_that_is_only_passed_on_is_not_bound_again(kind, monkeypatch):
     x = Var("x", FLOAT32)
     built = module(kind, kernel("fill", "b[i] = x;", b=B, x=(FLOAT32, x)), scalars=(x,))
-    plans = spy(monkeypatch, executor, "Plan")
+    bound = spy(monkeypatch, function, "BoundCall")
     assert [run(built, kind, 1, value) for value in (1, 2, 3)] == [[1], [2], [3]]
-    assert len(plans) == 1
+    assert len(bound) == 1
 
 
 def test_a_scalar_that_the_host_computes_with_is_never_stale(kind):
@@ -52,12 +52,12 @@ def test_a_scalar_that_the_host_computes_with_is_never_stale(kind):
     assert [run(built, kind, 1, value) for value in (2, 4, 0.0, -0.0)] == [[0.5], [0.25], [np.inf], [-np.inf]]
 
 
-def test_old_plans_are_dropped(kind, monkeypatch):
-    monkeypatch.setattr(function, "MAX_PLANS", 2)
-    built, plans = module(kind, COPY), spy(monkeypatch, executor, "Plan")
+def test_old_bound_calls_are_dropped(kind, monkeypatch):
+    monkeypatch.setattr(function, "MAX_BOUND_CALLS", 2)
+    built, bound = module(kind, COPY), spy(monkeypatch, function, "BoundCall")
     for count in (1, 2, 1, 3, 1, 2):
         assert run(built, kind, count) == list(range(count))
-    assert len(plans) == 4
+    assert len(bound) == 4
 
 
 def test_a_launch_is_skipped_when_it_is_empty_or_its_condition_is_false(kind):

@@ -10,7 +10,7 @@ from kernelgen._core.dtype import FLOAT32, INDEX, INT32
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.ir.make import ONE, ZERO, cast, op
 from kernelgen._core.ir.program import HostCall, Launch, Repeat, ScalarPack
-from kernelgen._runtime.calls import plan, registry
+from kernelgen._runtime.calls import registry
 from tests.runtime.handmade import ORIGIN, A, B, kernel, module, size
 from tests.runtime.test_launch_contract import run
 
@@ -24,9 +24,7 @@ def empty_registry(monkeypatch):
 
 
 @on_each_kind
-@pytest.mark.parametrize("kept", [1000, 0])
-def test_counters_reach_conditions_shapes_scalars_and_packs(kind, kept, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_KEPT_ACTIONS", kept)
+def test_counters_reach_conditions_shapes_scalars_and_packs(kind):
     passed = {"t": (INT32, t), "p": (INT32, ScalarPack((op("mul", u, 100),)))}
     add = kernel("add", "b[i] += t + p[0];", b=B, blocks=op("add", u, 1), condition=op("ne", t, 2), **passed)
     loops = Repeat(t, ONE, cast(k, INDEX), (Repeat(u, ZERO, size, (Launch(0),)),))

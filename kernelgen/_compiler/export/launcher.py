@@ -149,8 +149,8 @@ def _variant(exported: ExportedVariant) -> dict[str, Any]:
         {
             "name": kernel.name,
             "entry": exported.entry_prefix + kernel.name,
-            "static_shared_bytes": static_bytes(kernel, "shared", {}),
-            "local_bytes": static_bytes(kernel, "local", {}),
+            "static_shared_bytes": static_bytes(kernel, "shared"),
+            "local_bytes": static_bytes(kernel, "local"),
             "has_barriers": synchronizes(kernel.body),
             "has_dynamic_shared": kernel.dynamic_shared_bytes is not ZERO,
         }

@@ -19,7 +19,6 @@ from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.program import Kernel, Launch, Program, Repeat, ScalarPack, Step
 from kernelgen._core.ir.walk import postorder, variables
-from kernelgen._runtime.calls.arguments import size_sources
 from kernelgen.errors import CompileError
 from kernelgen.templates.loader import macros
 
@@ -71,7 +70,8 @@ class Body:
             slot, name = self._slot(rule.buffer), literal(rule.var.name)
             self._add(self._spell.find_size(size, slot, rule.dimension, offset, scale, name))
             self._names[make.cast(rule.var, INDEX)] = size
-        sources = size_sources(program)
+        sources = {param: "as passed" for param in program.params if isinstance(param, Var)}
+        sources |= {rule.var: f"from axis {rule.dimension} of {rule.buffer.name}" for rule in program.sizes}
         for buffer in program.params:
             if isinstance(buffer, Buffer) and buffer.shape:
                 reasons: list[str | Expr] = []

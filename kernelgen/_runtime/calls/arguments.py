@@ -1,14 +1,11 @@
-"""Checks a call's arrays against a program, and finds the symbolic sizes."""
+"""Checks a call's arrays against a program, in all but their extents, and words what is wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from kernelgen._core.dtype import Number
-from kernelgen._core.ir.evaluate import evaluate
-from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.program import Program
-from kernelgen._core.ir.walk import variables
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import Layout
 from kernelgen.errors import ArgumentError
@@ -60,14 +57,12 @@ def repeats_elements(shape: Sequence[int], strides: Sequence[int], itemsize: int
     return False
 
 
-def check_arrays(
-    program: Program, kind: str, layouts: Sequence[Layout]
-) -> tuple[Device, dict[Buffer, tuple[int, ...]]]:
-    """Checks all but the extents, and gives the arrays' device and their shapes."""
+def check_arrays(program: Program, kind: str, layouts: Sequence[Layout]) -> tuple[Device, list[tuple[int, ...] | None]]:
+    """Gives the arrays' device, and their shapes by position. A scalar has none, nor has an array that is not given."""
     device = None
-    shapes = {}
-    buffers = [param for param in program.params if isinstance(param, Buffer)]
-    for param, arg in zip(buffers, layouts, strict=False):
+    shapes: list[tuple[int, ...] | None] = [None] * len(program.params)
+    buffers = [(position, param) for position, param in enumerate(program.params) if isinstance(param, Buffer)]
+    for (position, param), arg in zip(buffers, layouts, strict=False):
         if arg.device.kind != kind:
             raise ArgumentError(
                 f"{label(program, param)} is on {arg.device}, but the module runs on {kind}. "
@@ -78,7 +73,7 @@ def check_arrays(
             raise ArgumentError(f"{label(program, param)} is on {arg.device}, but earlier arguments are on {device}.")
         if param in program.outputs and not arg.is_writable:
             raise ArgumentError(f"{label(program, param)} is written, but the array is read-only.")
-        shapes[param] = _shape_in_elements(program, param, arg)
+        shapes[position] = _shape_in_elements(program, param, arg)
     return device or Device(kind), shapes
 
 
@@ -92,40 +87,3 @@ def _shape_in_elements(program: Program, param: Buffer, arg: Layout) -> tuple[in
     if len(shape) != len(param.shape):
         raise ArgumentError(f"{label(program, param)} must have rank {len(param.shape)}, but has shape {shape}.")
     return shape
-
-
-def bind_sizes(
-    program: Program, shapes: Mapping[Buffer, tuple[int, ...]], scalars: Mapping[Var, Number]
-) -> dict[Var, Number]:
-    """The values of the scalars and sizes, once every shape and condition is seen to agree with them."""
-    values = dict(scalars)
-    for rule in program.sizes:
-        offset, scale = int(evaluate(rule.offset, values)), int(evaluate(rule.scale, values))
-        size = (shapes[rule.buffer][rule.dimension] - offset) // scale if scale else 0
-        if size < 0:
-            raise ArgumentError(
-                f"{label(program, rule.buffer)} has shape {shapes[rule.buffer]}, "
-                f"whose axis {rule.dimension} would make the size {rule.var.name} negative."
-            )
-        values[rule.var] = size
-    for buffer, shape in shapes.items():
-        expected = tuple(int(evaluate(extent, values)) for extent in buffer.shape)
-        if shape != expected:
-            reasons = _explain_sizes(program, variables(*buffer.shape), values)
-            raise ArgumentError(f"{label(program, buffer)} must have shape {expected}, but has {shape}.{reasons}")
-    for check in program.checks:
-        if not evaluate(check.condition, values):
-            pieces = (piece if isinstance(piece, str) else str(evaluate(piece, values)) for piece in check.message)
-            raise ArgumentError("".join(pieces))
-    return values
-
-
-def size_sources(program: Program) -> dict[Var, str]:
-    """Where a message says that each scalar and size came from."""
-    passed = {param: "as passed" for param in program.params if isinstance(param, Var)}
-    return passed | {rule.var: f"from axis {rule.dimension} of {rule.buffer.name}" for rule in program.sizes}
-
-
-def _explain_sizes(program: Program, sizes: Sequence[Var], values: Mapping[Var, Number]) -> str:
-    sources = size_sources(program)
-    return "".join(f" {size.name} is {values[size]}, {sources[size]}." for size in sizes)

@@ -1,9 +1,9 @@
-"""One callable program: checks each call, and finds the plan that runs it."""
+"""One callable program, or a whole model: checks each call, and binds the host's program to its shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -11,76 +11,127 @@ import numpy as np
 
 from kernelgen._core import hooks
 from kernelgen._core.cache import MemoryCache
-from kernelgen._core.dtype import Number
-from kernelgen._core.ir.artifact import MAX_NARROW_INDEX, Artifact, Variant
-from kernelgen._core.ir.evaluate import evaluate
+from kernelgen._core.ir.artifact import Artifact, Variant
 from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.model import Model
 from kernelgen._core.ir.program import HostCall, Program, nested_steps
-from kernelgen._core.ir.walk import variables
 from kernelgen._core.subclasses import refuse_subclass
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls import arguments
-from kernelgen._runtime.calls.executor import Executor, Precompiled
-from kernelgen._runtime.calls.plan import Plan, shaping_variables
+from kernelgen._runtime.calls.executor import Executor, Offloader, Precompiled, Scratch
+from kernelgen._runtime.calls.host_program import as_model, lower_host
+from kernelgen._runtime.calls.in_python import Prepared, PythonProgram, Shapes
 from kernelgen._runtime.calls.scalars import scalar_reader
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import address_of, memory_of
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
-from kernelgen._runtime.devices.sharing import Queue, in_step_with
+from kernelgen._runtime.devices.sharing import in_step_with
 from kernelgen.errors import ArgumentError
 
-MAX_PLANS = 256
-
-# Two arguments that must not share memory. On the host, they do if the second's address less the
-# first's lies between the two numbers that follow their positions.
-Apart = tuple[int, int, int, int]
+MAX_BOUND_CALLS = 256
 
 
-class _WithBorrowed:
-    """On a device, two arrays of ours overlap only if they are one. Those that are borrowed may overlap in part."""
+class BoundCall:
+    """A function's calls with arrays of certain layouts, which have passed every check that depends on those.
 
-    def __init__(self, executor: Executor, program: Program, apart: list[Apart], homes: list[Queue]) -> None:
-        self._homes = homes
-        self.device, self._executor, self._program, self._apart = executor.device, executor, program, apart
+    A call is given slots: the memory of each array and the value of each scalar, in order, and then any weights.
+    `launch(*slots)` does the least that it can, and `run(slots)` all that a caller's own arrays need.
+    """
 
-    def run(self, plan: Plan, slots: list[Any]) -> None:
-        locate = self.device._driver().locate
-        for first, second, low, high in self._apart:
-            (space, start), (other_space, other_start) = locate(slots[first]), locate(slots[second])
-            if space == other_space and low < other_start - start < high:
-                raise arguments.overlap_error(self._program, first, second)
+    def __init__(
+        self,
+        program: Program,
+        layouts: Mapping[int, Layout],
+        shapes: Shapes,
+        executor: Executor,
+        prepared: Prepared,
+        scratch_bytes: Sequence[int],
+        scratch: list[Scratch] | None,
+    ) -> None:
+        self._program, self.executor, self.device = program, executor, executor.device
+        self.shapes, self.sizes = shapes, prepared.sizes
+        self._is_on_host = self.device.kind == "cpu"
+        self.launch = executor.compiled.launches(prepared)
+        if scratch_bytes or executor.python.host.faults or not self._is_on_host:
+            self.launch = functools.partial(executor.run, self.launch, scratch_bytes, scratch)
+        borrowed = [layout for layout in layouts.values() if layout.is_borrowed]
+        self._has_borrowed = bool(borrowed)
+        self._homes = list(dict.fromkeys(home for layout in borrowed for home in layout.homes))
+        # Two arguments overlap if the second's address less the first's lies between the two numbers.
+        sizes = {position: nbytes for position, layout in layouts.items() if (nbytes := layout.nbytes)}
+        outputs = [position for position in sizes if program.params[position] in program.outputs]
+        pairs = {(min(output, other), max(output, other)) for output in outputs for other in sizes if other != output}
+        self._apart = [(first, second, -sizes[second], sizes[first]) for first, second in sorted(pairs)]
+
+    def run(self, slots: Sequence[Any]) -> None:
+        self.check_overlap(slots)
         if self._homes:
             with in_step_with(self.device, self._homes):
-                self._executor.run(plan, slots)
+                self.launch(*slots)
         else:
-            self._executor.run(plan, slots)
+            self.launch(*slots)
+
+    def check_overlap(self, slots: Sequence[Any]) -> None:
+        """On a device, two arrays of ours overlap only if they are one. Those that are borrowed may overlap in part."""
+        for first, second, low, high in self._apart:
+            if self._is_on_host:
+                overlaps = low < slots[second] - slots[first] < high
+            elif self._has_borrowed:
+                locate = self.device._driver().locate
+                (space, start), (other_space, other_start) = locate(slots[first]), locate(slots[second])
+                overlaps = space == other_space and low < other_start - start < high
+            else:
+                overlaps = slots[first] is slots[second]
+            if overlaps:
+                raise arguments.overlap_error(self._program, first, second)
+
+
+def pass_on_faults(device: Device, arrays: Iterable[NDArray], outputs: Iterable[NDArray], has_own: bool) -> bool:
+    """The outputs are spoilt by a fault of this call, and by one in any call that an array comes from.
+
+    Gives whether there may be one.
+    """
+    inherited = [flags for array in arrays if array._unread for flags in list(array._unread)]
+    if unread := device._faults.add(inherited, are_own=False) if inherited or has_own else None:
+        for array in outputs:
+            array._unread = unread
+    return bool(unread)
 
 
 class Function:
     """Called with arrays and scalars in the order of the build's `args`. Returns once the work is queued."""
 
-    def __init__(self, artifact: Artifact, target: Target, precompiled: Mapping[Variant, Precompiled]) -> None:
-        self._artifact, self._target, self._precompiled = artifact, target, precompiled
-        self._program = program = artifact.default.program
+    def __init__(
+        self,
+        artifacts: Sequence[Artifact],
+        target: Target,
+        precompiled: Mapping[Variant, Precompiled],
+        model: Model | None = None,
+    ) -> None:
+        """Without a model that calls them, there is one artifact."""
+        self._artifacts, self._target, self._precompiled = artifacts, target, precompiled
+        self._model = model or as_model(artifacts[0].default.program)
+        self._program = program = self._model.interface
         self._is_on_host = target.kind.device_kind == "cpu"
         # A kernel needs only an array's address, which is quicker to make.
         calls_python = any(isinstance(step, HostCall) for step in nested_steps(program.steps))
-        self._share: Callable[[Any], int] = memory_of if calls_python else address_of
+        self.share: Callable[[Any], int] = memory_of if calls_python else address_of
         params = list(enumerate(program.params))
         self._arrays = [position for position, param in params if isinstance(param, Buffer)]
-        self._scalars = [
+        self.scalar_readers = [
             (position, scalar_reader(param.dtype, arguments.label(program, position)))
             for position, param in params
             if isinstance(param, Var)
         ]
-        shaping = shaping_variables(program)
-        if artifact.largest_index is not None:
-            shaping.update(variables(artifact.largest_index))
-        self._shaping_scalars = [position for position, param in params if param in shaping]
-        self._plans: MemoryCache[tuple[Executor | _WithBorrowed, Plan, list[Apart]]] = MemoryCache(MAX_PLANS)
+        self._bound: MemoryCache[BoundCall] = MemoryCache(MAX_BOUND_CALLS)
         # Most calls repeat the one before, and comparing is quicker than looking up.
-        self._last: tuple[list[Any], tuple[Executor | _WithBorrowed, Plan, list[Apart]]] | None = None
+        self._last: tuple[list[Any], BoundCall] | None = None
         self._executors: dict[tuple[Device, bool], Executor] = {}
+
+    @functools.cached_property
+    def shaping_scalars(self) -> tuple[int, ...]:
+        """The positions of the scalars whose values a bound call depends on."""
+        return self._default[0].host.shaping_scalars
 
     def __call__(self, *args: Any) -> None:
         self.run(args)
@@ -89,7 +140,7 @@ class Function:
         if len(args) != len(self._program.params):
             raise arguments.count_error(self._program, len(args))
         slots = list(args)
-        # Calls with one signature pass the same checks, and share a plan. It opens with the arrays' layouts.
+        # Calls with one signature pass the same checks, and share a bound call. It opens with the arrays' layouts.
         signature: list[Any] = []
         has_numpy = False
         layout: Layout | None
@@ -103,39 +154,50 @@ class Function:
                 has_numpy, layout = True, numpy_layout(array.dtype, array.shape, array.flags.num)
                 if layout is None:
                     return self._run_on_copies(args)
-                slots[position] = self._share(array)
+                slots[position] = self.share(array)
             else:
                 hooks.interop().run(self, args)
                 return None
             signature.append(layout)
-        for position, read in self._scalars:
-            slots[position] = read(args[position])
-        for position in self._shaping_scalars:
-            signature.append(slots[position].tobytes())
+        if self.scalar_readers:
+            for position, read in self.scalar_readers:
+                slots[position] = read(args[position])
+            signature += [slots[position].tobytes() for position in self.shaping_scalars]
         if (last := self._last) is None or last[0] != signature:
             key = tuple(signature)
-            last = self._last = signature, self._plans.get(key) or self._plans.put(key, self._plan(signature, slots))
-        executor, plan, apart = last[1]
-        for first, second, low, high in apart:
-            if low < slots[second] - slots[first] < high if self._is_on_host else slots[first] is slots[second]:
-                raise arguments.overlap_error(self._program, first, second)
-        executor.run(plan, slots)
-        if executor.device._faults.by_thread:
-            self._pass_on_faults(executor.device, args, has_numpy)
+            last = self._last = signature, self._bound.get(key) or self._bound.put(key, self.bind(signature, slots))
+        (bound := last[1]).run(slots)
+        if bound.device._faults.by_thread:
+            self.pass_on_faults(bound.device, args, has_numpy)
         return None
 
-    def _pass_on_faults(self, device: Device, args: Sequence[Any], has_numpy: bool) -> None:
-        """The outputs are spoilt by a fault of this call, and by one in any call that an argument comes from."""
-        program, faults = self._program, device._faults
-        ours = [(args[p], program.params[p] in program.outputs) for p in self._arrays if isinstance(args[p], NDArray)]
-        inherited = [flags for array, _ in ours for flags in list(array._unread or ())]
-        unread = faults.add(inherited, are_own=False) if inherited or program.faults else None
-        for array, is_output in ours:
-            if is_output and unread:
-                array._unread = unread
+    def bind(
+        self,
+        layouts: Sequence[Layout],
+        slots: Sequence[Any],
+        device: Device | None = None,
+        scratch: list[Scratch] | None = None,
+        offload: Offloader | None = None,
+    ) -> BoundCall:
+        """Checks arrays of these layouts, and of the slots reads only the `shaping_scalars`.
+
+        Outputs at the end may be left out, for the caller to make in the `shapes` that it is told.
+        """
+        found, shapes = arguments.check_arrays(self._program, self._target.kind.device_kind, layouts)
+        executor = self._executor(device or found)
+        if (bound := executor.bind(shapes, slots, offload)) is None:
+            executor = self._executor(executor.device, is_wide=True)
+            bound = executor.bind(shapes, slots, offload)
+        assert bound is not None
+        given = dict(zip(self._arrays, layouts, strict=False))
+        return BoundCall(self._program, given, shapes, executor, *bound, scratch)
+
+    def pass_on_faults(self, device: Device, args: Sequence[Any], has_numpy: bool) -> None:
+        program, ours = self._program, {p: args[p] for p in self._arrays if isinstance(args[p], NDArray)}
+        outputs = [array for position, array in ours.items() if program.params[position] in program.outputs]
         # Nothing synchronises before a NumPy array is read.
-        if has_numpy and unread:
-            faults.check()
+        if pass_on_faults(device, ours.values(), outputs, bool(program.faults)) and has_numpy:
+            device._faults.check()
 
     def _run_on_copies(self, args: Sequence[Any]) -> None:
         """Copies the NumPy arrays that kernels cannot use as they lie, and copies the outputs back."""
@@ -164,43 +226,23 @@ class Function:
             if passed[position] is not given[position]:
                 np.copyto(given[position], passed[position])
 
-    def _plan(
-        self, layouts: Sequence[Layout], slots: Sequence[Any]
-    ) -> tuple[Executor | _WithBorrowed, Plan, list[Apart]]:
-        program = self._program
-        device, shapes = arguments.check_arrays(program, self._target.kind.device_kind, layouts)
-        scalars = {
-            param: slot.item() for param, slot in zip(program.params, slots, strict=True) if isinstance(param, Var)
-        }
-        values = arguments.bind_sizes(program, shapes, scalars)
-        executor = self._executor_for(device, values)
-        plan, apart = executor.plan(values), self._apart(layouts)
-        if borrowed := [layout for layout in layouts[: len(self._arrays)] if layout.is_borrowed]:
-            homes = list(dict.fromkeys(home for layout in borrowed for home in layout.homes))
-            return _WithBorrowed(executor, program, apart, homes), plan, []
-        return executor, plan, apart
-
-    def _executor_for(self, device: Device, values: Mapping[Var, Number]) -> Executor:
-        largest_index = self._artifact.largest_index
-        return self._executor(device, largest_index is not None and evaluate(largest_index, values) > MAX_NARROW_INDEX)
-
     def _executor(self, device: Device, is_wide: bool = False) -> Executor:
         if (device, is_wide) not in self._executors:
-            variant = self._wide if is_wide else self._artifact.default
-            executor = Executor(variant, self._target, device, self._precompiled.get(variant))
+            executor = Executor(*(self._wide if is_wide else self._default), self._target, device, self._precompiled)
             self._executors.setdefault((device, is_wide), executor)
         return self._executors[device, is_wide]
 
-    def _apart(self, layouts: Sequence[Layout]) -> list[Apart]:
-        program = self._program
-        sizes = {p: layout.nbytes for p, layout in zip(self._arrays, layouts, strict=False) if layout.nbytes}
-        outputs = [position for position in sizes if program.params[position] in program.outputs]
-        pairs = {(min(output, other), max(output, other)) for output in outputs for other in sizes if other != output}
-        return [(first, second, -sizes[second], sizes[first]) for first, second in sorted(pairs)]
+    @functools.cached_property
+    def _default(self) -> tuple[PythonProgram, list[Variant]]:
+        variants = [artifact.default for artifact in self._artifacts]
+        largest_indices = [artifact.largest_index for artifact in self._artifacts]
+        return PythonProgram(lower_host(self._model, [each.program for each in variants], largest_indices)), variants
 
-    @cached_property
-    def _wide(self) -> Variant:
-        return self._artifact.make_wide()
+    @functools.cached_property
+    def _wide(self) -> tuple[PythonProgram, list[Variant]]:
+        """Where one of a model's functions needs 64-bit indices, all that may need them have them."""
+        variants = [each.default if each.largest_index is None else each.make_wide() for each in self._artifacts]
+        return PythonProgram(lower_host(self._model, [each.program for each in variants])), variants
 
     def __repr__(self) -> str:
         return f"<function {self._program.name} for {self._target.kind}>"

@@ -37,7 +37,7 @@ class Module:
         self._artifacts, self._target = tuple(artifacts), target
         names = [artifact.default.program.name for artifact in artifacts]
         self._functions = {
-            name: Function(artifact, target, precompiled or {}) for name, artifact in zip(names, artifacts, strict=True)
+            name: Function([each], target, precompiled or {}) for name, each in zip(names, artifacts, strict=True)
         }
         if len(self._functions) < len(names):
             repeated = next(name for name in names if names.count(name) > 1)

@@ -7,7 +7,6 @@ threads at once, and reports a failure of the driver as a `DeviceError` or a `Co
 
 from __future__ import annotations
 
-import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -66,13 +65,37 @@ class BackendKernel(ABC):
         `args` follow the kernel's bindings: memory, or a NumPy scalar of the parameter's type.
         """
 
-    def bind(self, grid: Extents, block: Extents, args: Sequence[Memory | np.generic]) -> Callable[[], object]:
-        """A launch that is made many times. The caller keeps the memory and this kernel alive."""
-        return functools.partial(self.launch, grid, block, args)
-
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
         """This kernel, for launches with that much dynamic shared memory. Called only if it has any."""
         return self
+
+
+# A host program's launches as machine code. It takes a frame and the driver's queue, and gives the driver's status.
+NativeLaunches: TypeAlias = Callable[[bytes, Any], int]
+
+
+class NativeQueue(ABC):
+    """How a host program that is compiled as C reaches a device. One serves one function's kernels."""
+
+    # The addresses of the driver's functions that `launcher/enqueue.j2` lists.
+    functions: Sequence[int] = ()
+
+    @abstractmethod
+    def handle(self, kernel: Any) -> int:
+        """What the driver knows a `BackendKernel` by."""
+
+    @abstractmethod
+    def bind(
+        self, launches: NativeLaunches, pack: Callable[..., bytes], fixed: bytes, kernels: Sequence[Any], count: int
+    ) -> Callable[..., object]:
+        """A function of memory and scalars, which makes about `count` launches of these kernels.
+
+        The frame is what `pack` makes of its arguments, with memory as the driver knows it, and then `fixed`.
+        """
+
+    def find(self, code: Code, symbol: str) -> NativeLaunches | None:
+        """Launches that were exported with the kernels."""
+        return None
 
 
 class CurrentQueue(threading.local):
@@ -147,6 +170,10 @@ class BackendDevice(ABC):
     @abstractmethod
     def kernel(self, code: Code, kernel: Kernel) -> BackendKernel:
         """The kernel whose name in the source is `kernel.name`."""
+
+    def native_queue(self) -> NativeQueue | None:
+        """None where only Python can launch."""
+        return None
 
     def locate(self, memory: Memory) -> tuple[Hashable, int]:
         """A space of addresses, and where in it the memory starts. Memories in different spaces never overlap."""

@@ -10,10 +10,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kernelgen._core.dtype import Number
 from kernelgen._core.ir import make
 from kernelgen._core.ir.evaluate import evaluate
-from kernelgen._core.ir.expr import Scope, Var, int_value
+from kernelgen._core.ir.expr import Scope, int_value
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Allocate, Barrier, Evaluate
 from kernelgen._core.ir.walk import allocations, expressions, postorder, statements
@@ -23,13 +22,11 @@ from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import DeviceError
 
 
-def check_device_limits(
-    kernel: Kernel, threads: int, dynamic_bytes: int, values: Mapping[Var, Number], target: Target, device: Device
-) -> None:
+def check_device_limits(kernel: Kernel, threads: int, dynamic_bytes: int, target: Target, device: Device) -> None:
     assumed, real = target._capabilities, device._target()._capabilities
     if not real.has_blocks or (assumed == real and not dynamic_bytes):
         return
-    shared_bytes, local_bytes = static_bytes(kernel, "shared", values), static_bytes(kernel, "local", values)
+    shared_bytes, local_bytes = static_bytes(kernel, "shared"), static_bytes(kernel, "local")
     needs = [
         ("threads per block", threads, real.max_threads_per_block),
         ("bytes of shared memory", shared_bytes, real.max_shared_bytes),
@@ -77,16 +74,16 @@ def smaller_target(kernels: Mapping[Kernel, BackendKernel], target: Target) -> T
         if loaded.limits and (int_value(make.product(kernel.block)) or 0) > loaded.limits.threads:
             threads.append(loaded.limits.threads)
         if loaded.limits and dynamic_bytes > (spare := loaded.limits.spare_shared_bytes):
-            shared.append(max(static_bytes(kernel, "shared", {}) + spare, 0))
+            shared.append(max(static_bytes(kernel, "shared") + spare, 0))
     options = {"max_num_threads": min(threads)} if threads else {}
     if shared:
         options |= dict.fromkeys(("max_shared_memory_per_block", "max_dynamic_shared_memory_per_block"), min(shared))
     return Target(target._fields() | options) if options else None
 
 
-def static_bytes(kernel: Kernel, scope: Scope, values: Mapping[Var, Number]) -> int:
+def static_bytes(kernel: Kernel, scope: Scope) -> int:
     return sum(
-        buffer.dtype.itemsize * math.prod(int(evaluate(extent, values)) for extent in buffer.shape)
+        buffer.dtype.itemsize * math.prod(int(evaluate(extent, {})) for extent in buffer.shape)
         for buffer in (allocation.buffer for allocation in allocations(kernel.body))
         if buffer.scope == scope and not buffer.is_dynamic
     )

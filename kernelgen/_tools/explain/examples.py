@@ -15,6 +15,7 @@ from kernelgen._core.ir.program import Program
 from kernelgen._core.ir.walk import variables
 from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen._runtime.calls import arguments
+from kernelgen._runtime.calls.in_python import bind_sizes
 from kernelgen._runtime.calls.scalars import scalar_reader
 from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen._runtime.interop.entries import on_host
@@ -62,7 +63,7 @@ def example_for(program: Program, args: Sequence[Any] | None, named: Mapping[str
             for buffer, shape in shapes.items():
                 if min(shape, default=0) < 0:
                     raise ArgumentError(f"These sizes give {buffer.name} the shape {shape}, which is negative.")
-            arguments.bind_sizes(program, shapes, {var: values[var] for var in program.params if isinstance(var, Var)})
+            bind_sizes(program, shapes, {var: values[var] for var in program.params if isinstance(var, Var)})
         except ArgumentError:
             if unknowns and all(var.name in named for var in unknowns):
                 raise
@@ -105,4 +106,4 @@ def _bind(program: Program, args: Sequence[Any]) -> tuple[dict[int, Any], dict[V
                 f"{label} must be a {dtype} array of rank {rank}, but is {array.dtype} of shape {array.shape}."
             )
         shapes[param] = tuple(array.shape[:rank])
-    return arrays, arguments.bind_sizes(program, shapes, scalars)
+    return arrays, bind_sizes(program, shapes, scalars)

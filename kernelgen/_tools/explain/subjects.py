@@ -29,7 +29,7 @@ def cases_of(
     if isinstance(subject, Jitted):
         return subject.__name__, _of_jitted(subject, args, kwargs), None
     if isinstance(subject, Function):
-        subject = Module([subject._artifact], subject._target)
+        subject = Module(subject._artifacts, subject._target)
     if not isinstance(subject, Module):
         graph = sys.modules.get("kernelgen.graph")
         message = (

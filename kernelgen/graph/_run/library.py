@@ -14,6 +14,7 @@ from kernelgen._core.ir.model import Invoke, Model
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.executor import Precompiled
+from kernelgen._runtime.calls.function import Function
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import NDArray, array
@@ -40,6 +41,7 @@ class Library(Module):
     ) -> None:
         super().__init__(artifacts, target, precompiled)
         self._model, self._weights, self._name = model, list(map(_read_only, weights)), name
+        self._whole = Function(artifacts, target, precompiled or {}, model)
         self._placed: dict[Device, list[NDArray]] = {}
         self._lock = locks.lock()
 
@@ -64,7 +66,7 @@ class Library(Module):
         given = [device(each) for each in (self._target if dev is None else dev, *others)]
         if (where := next((each for each in given if each.kind == kind), None)) is None:
             raise ArgumentError(f"The model was built for {kind}, so it cannot run on {given[0]}.")
-        return Instance(self._model, list(self._functions.values()), where, self._weights_on)
+        return Instance(self._whole, where, self._weights_on)
 
     def _weights_on(self, where: Device) -> list[NDArray]:
         """They move one at a time, so that the host does not keep a copy."""

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelgen._core.dtype import Number
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.ir.model import Invoke, Offloaded
+from kernelgen._runtime.calls.in_python import PythonProgram
 from kernelgen.errors import ArgumentError
 from kernelgen.graph._run.instance import Instance
 
@@ -56,24 +56,31 @@ def profile(model: Instance, repeat: int) -> ModelProfile:
     model._run()
     model._device.sync()
 
-    def run(step: Sequence[Callable[[], object]]) -> None:
-        for action in step:
-            action()
+    bound, seconds, times = model._bound, model._device._driver().seconds, [list[float]() for _ in model._model.calls]
+    assert bound is not None
+    executor = bound.executor
+    in_steps = executor.bind(bound.shapes, (), model._offload, PythonProgram(executor.python.host, pauses=True))
+    assert in_steps is not None
+    prepared, scratch_bytes = in_steps
 
-    seconds, times = model._device._driver().seconds, [list[float]() for _ in model._steps]
-    for _ in range(repeat):
-        for step, own in zip(model._steps, times, strict=True):
-            own.append(seconds(functools.partial(run, step)))
-    calls = zip(model._model.calls, map(statistics.median, times), strict=True)
-    return ModelProfile(tuple(_entry(model, call, seconds) for call, seconds in calls))
+    def time_each(*slots: object) -> None:
+        steps = prepared.launches(*slots)
+        for own in times:
+            own.append(seconds(steps.__next__))
+
+    for _ in range(repeat + 1):  # in the first, libraries prepare their regions
+        executor.run(time_each, scratch_bytes, model._scratch, *model._slots)
+    sizes = {rule.var: size for rule, size in zip(model._model.interface.sizes, bound.sizes, strict=True)}
+    calls = zip(model._model.calls, times, strict=True)
+    return ModelProfile(tuple(_entry(model, call, sizes, statistics.median(own[1:])) for call, own in calls))
 
 
-def _entry(model: Instance, call: Invoke | Offloaded, seconds: float) -> Entry:
+def _entry(model: Instance, call: Invoke | Offloaded, sizes: Mapping[Var, Number], seconds: float) -> Entry:
     if isinstance(call, Offloaded):
-        return Entry(call.label, call.label, _shapes(call.tensors[:-1], call.tensors[-1], model._values), seconds)
-    program = model._functions[call.function]._program
+        return Entry(call.label, call.label, _shapes(call.tensors[:-1], call.tensors[-1], sizes), seconds)
+    program = model._function._artifacts[call.function].default.program
     pairs = list(zip(program.params, call.args, strict=True))
-    values = {own: model._values[arg] for own, arg in pairs if isinstance(own, Var) and isinstance(arg, Var)}
+    values = {own: sizes[arg] for own, arg in pairs if isinstance(own, Var) and isinstance(arg, Var)}
     inputs = [own for own, arg in pairs if isinstance(own, Buffer) and arg not in (None, *model._model.weights)]
     inputs = [buffer for buffer in inputs if buffer not in program.outputs]
     return Entry(program.name, call.label, _shapes(inputs, program.outputs[0], values), seconds)

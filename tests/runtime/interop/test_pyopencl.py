@@ -104,7 +104,7 @@ def test_calls_on_two_queues_share_no_workspace_and_do_not_wait_for_each_other(c
         for (device, _), each in increment("opencl")["default_function"]._executors.items()
         if device is kg.nd.view(slow[0]).device
     )
-    assert executor._idle_on(queue)[0][0][1] is not executor._idle_on(other)[0][0][1]
+    assert executor._idle_on(queue)[0].memory[0] is not executor._idle_on(other)[0].memory[0]
 
 
 def test_a_view_sees_its_librarys_later_writes_and_its_library_sees_the_views(context, queue):
