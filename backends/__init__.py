@@ -6,7 +6,7 @@ import functools
 
 from kernelgen._core.target.dispatch import generic_func
 from kernelgen._core.target.kinds import DEVICE_TYPES
-from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._core.target.target import Target, TargetLike, completed_by, is_open_to_a_device, run_in_force
 from kernelgen._runtime.devices.backend import Backend, BackendDevice, BackendKernel, DeviceInfo
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.drivers import find_backend
@@ -27,7 +27,7 @@ for _kind in DEVICE_TYPES:
 
 
 def backend_for(target: Target) -> Backend:
-    backend: Backend = target._run_in_force(_current_backend)
+    backend: Backend = run_in_force(target, _current_backend)
     return backend
 
 
@@ -41,9 +41,9 @@ def resolve_target(target: TargetLike | Device | None, host: TargetLike | None =
     if isinstance(target, Device):
         return Target(target._best_known_target(), host)
     stated = Target(target, host)
-    if not stated._is_open_to_a_device or not device(stated).exist:
+    if not is_open_to_a_device(stated) or not device(stated).exist:
         return stated
-    return stated._completed_by(device(stated)._target())
+    return completed_by(stated, device(stated)._target())
 
 
 def __dir__() -> list[str]:

@@ -17,7 +17,7 @@ from pycuda import driver
 
 from kernelgen._core.ir.make import ZERO
 from kernelgen._core.ir.program import Kernel
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._runtime.calls.scalars import struct_format
 from kernelgen._runtime.devices.backend import BackendKernel, DeviceInfo, Extents, HostBytes
 from kernelgen._runtime.devices.device import Device
@@ -213,7 +213,7 @@ class CudaKernel(BackendKernel):
         self._pack, self._shared_bytes = struct.Struct(struct_format(kernel)).pack, 0
         if kernel.dynamic_shared_bytes is not ZERO:
             # It takes all there is, since other threads may launch it with other sizes.
-            most = device.info.target._capabilities.max_dynamic_shared_bytes
+            most = capabilities_of(device.info.target).max_dynamic_shared_bytes
             self._call(raw.allow_shared_memory, self._function, most)
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:

@@ -10,6 +10,7 @@ from typing import Any
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.ir.program import GRID_TAGS, Kernel
 from kernelgen._core.ir.signature import shader_bindings
+from kernelgen._core.target.target import capabilities_of
 from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes, Memory
 from kernelgen.backends.glsl.loop_guard import FLAG_BYTES, Flag, LoopGuard
 from kernelgen.backends.glsl.mesa import is_mesa_software
@@ -58,7 +59,7 @@ class ShaderKernel(BackendKernel):
         self._array_count, self._lengths_start = len(arrays), len(arrays) + len(scalars)
         # C aligns these types as a shader's block does.
         self._scalars = struct.Struct("".join(_SCALAR_FORMATS[str(binding.param.dtype)] for binding in scalars))
-        self._limits = device.info.target._capabilities
+        self._limits = capabilities_of(device.info.target)
         self._check("arrays", len(arrays), self._limits.max_buffers or 0)
         self._check("bytes of scalars", self._scalars.size, self._limits.max_parameter_bytes)
         self._guard, self._flag = device.guard, None

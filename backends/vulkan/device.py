@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelgen._core import locks
 from kernelgen._core.ir.program import Kernel
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._runtime.devices.backend import BackendKernel, HostBytes
 from kernelgen.backends.glsl.device import ShaderDevice
 from kernelgen.backends.vulkan import spirv
@@ -121,4 +121,6 @@ class VulkanDevice(ShaderDevice):
         return None if needs_guard else VulkanCode(kernels, target)
 
     def kernel(self, code: VulkanCode, kernel: Kernel) -> BackendKernel:
-        return VulkanKernel(self, kernel, code.kernels[kernel.name], code.target._capabilities.max_push_constant_bytes)
+        return VulkanKernel(
+            self, kernel, code.kernels[kernel.name], capabilities_of(code.target).max_push_constant_bytes
+        )

@@ -17,13 +17,13 @@ from kernelgen._auto.fusion.inlining import stages_to_inline
 from kernelgen._auto.kernel import Context, Kernel
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
-from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._core.target.target import Target, TargetLike, run_in_force
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, expr_of
 from kernelgen._language.tensor.producers import definitions_of
 from kernelgen._language.tensor.recurrence import Recurrence
-from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of, tensor_of
 from kernelgen._runtime.devices.device import Device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
@@ -59,7 +59,7 @@ def schedule_automatically(
         with automatic_calls():
             _schedule(s, Sizes(typical or {}), decisions or Decisions(), frozenset(buffer_of(t) for t in constants))
 
-    resolved._run_in_force(run)
+    run_in_force(resolved, run)
     again = functools.partial(schedule_automatically, s.outputs, typical=typical, constants=constants)
     planning = planning_of(s)
     planning.rules = len(planning.trace.steps), again
@@ -72,9 +72,9 @@ def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -
     def run() -> set[Buffer]:
         with automatic_calls():
             roots = [group.root for group in _groups(s, Sizes(typical))[1]]
-        return {buffer for root in roots if not root.is_stepped for buffer in root.tensor.op._outputs}
+        return {buffer for root in roots if not root.is_stepped for buffer in producer_of(root.tensor).outputs}
 
-    return target._run_in_force(run)
+    return run_in_force(target, run)
 
 
 def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
@@ -112,7 +112,7 @@ def _time_dimensions(plans: Sequence[Plan]) -> dict[Buffer, int]:
 def _typical_sizes(sizes: Mapping[PrimExpr, int]) -> dict[Var, int]:
     typical = {}
     for size, value in sizes.items():
-        node = size._as_node() if isinstance(size, PrimExpr) else None
+        node = expr_of(size) if isinstance(size, PrimExpr) else None
         if not isinstance(node, Var) or not hasattr(value, "__index__"):
             rule = f"sizes= maps each te.var to a whole number, not {size!r} to {value!r}."
             raise ArgumentError(user_origin("auto_schedule").explain(rule))

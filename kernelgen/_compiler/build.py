@@ -17,7 +17,7 @@ from kernelgen._core.ir.expr import int_value
 from kernelgen._core.ir.printer import format_program
 from kernelgen._core.ir.program import Program
 from kernelgen._core.origin import Origin, user_origin
-from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._core.target.target import Target, TargetLike, capabilities_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.pointers import Buffer
 from kernelgen._language.tensor.tensor import Tensor
@@ -151,7 +151,7 @@ def _lower(schedule: object, args: object, name: object, binds: object, origin: 
 
 
 def _generate(program: Program, target: Target, check_indices: bool) -> Artifact:
-    backend, capabilities = backend_for(target), target._capabilities
+    backend, capabilities = backend_for(target), capabilities_of(target)
     if backend.dialect is not None:  # the simulator shows which threads diverge
         for kernel in program.kernels:
             check_barriers(kernel)

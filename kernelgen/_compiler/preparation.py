@@ -14,6 +14,7 @@ from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.program import Kernel, Program
 from kernelgen._core.ir.walk import variables, written_buffers
 from kernelgen._core.target.target import Target
+from kernelgen._language.tensor.tensor import buffer_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import NDArray, empty
@@ -35,7 +36,7 @@ class Prepared(NamedTuple):
 
 def prepared(build: CachedBuild, constants: Sequence[int], host: Target | None = None) -> Prepared:
     """`constants` are positions among the build's arguments. The work on them may be generated for a `host`."""
-    variation, buffers = _variation(constants), {build.args[position]._buffer for position in constants}
+    variation, buffers = _variation(constants), {buffer_of(build.args[position]) for position in constants}
     each_call = build.module(variation, lambda program: _split(program, buffers)[1])
     if len(each_call._artifacts[0].default.program.params) == len(build.args):
         return Prepared(each_call, None)

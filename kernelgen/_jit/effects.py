@@ -16,10 +16,10 @@ from kernelgen._jit import state
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, StateNode
 from kernelgen._language.tensor.context import SizeError
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, constant_of
 from kernelgen._language.tensor.producers import Input, host_variables
 from kernelgen._language.tensor.tensor import Tensor, producers_behind
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen.errors import DefinitionError
 
 _RANDOM = re.compile(r"rand|rng|seed|pcg|philox|sfc64|mt19937|secrets|uuid|shuffle|sample", re.IGNORECASE)
@@ -113,10 +113,10 @@ def refuse_kept_tensors(before: Reach, roots: Any, name: str) -> None:
 
 def _needs_a_call(value: object) -> bool:
     if isinstance(value, Whole):
-        tensor: Tensor = value._as_tensor()
+        tensor: Tensor = as_tensor(value)
         ops = producers_behind([tensor])
         return any(isinstance(op, Input) and op.values is None for op in ops) or bool(host_variables(ops))
-    return isinstance(value, ExprLike) and not (isinstance(value, PrimExpr) and value._constant() is not None)
+    return isinstance(value, ExprLike) and not (isinstance(value, PrimExpr) and constant_of(value) is not None)
 
 
 def _restore(node: StateNode, way: str, key: Any) -> None:

@@ -15,7 +15,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.walk import substitute
 from kernelgen._language.tensor import axis
 from kernelgen._language.tensor.calls import code_of
-from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
+from kernelgen._language.tensor.expression import PrimExpr, held_node, index_of, node_of, value_of
 from kernelgen._language.tensor.pointers import Stmt
 from kernelgen._language.tensor.reducers import Reduce
 from kernelgen.compat._adapt import instance_of, old_class
@@ -60,11 +60,11 @@ def _statement(code: object) -> Stmt:
 
 
 def same_as(a: object, b: object) -> bool:
-    return a._node is b._node if isinstance(a, PrimExpr) and isinstance(b, PrimExpr) else a is b
+    return held_node(a) is held_node(b) if isinstance(a, PrimExpr) and isinstance(b, PrimExpr) else a is b
 
 
 def operands(expr: PrimExpr) -> list[PrimExpr]:
-    return [value_of(node) if node.dtype.is_index else PrimExpr(node) for node in expr._node.args]
+    return [value_of(node) if node.dtype.is_index else PrimExpr(node) for node in held_node(expr).args]
 
 
 def cast(src: object, dtype: object) -> PrimExpr:
@@ -98,7 +98,7 @@ def _if_then_else(condition: object, then_case: object, else_case: object = None
 
 
 def _holds(test: Callable[[ir.Expr], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, PrimExpr) and test(value._node)
+    return lambda value: isinstance(value, PrimExpr) and test(held_node(value))
 
 
 def _operation(name: str, function: Callable[..., Any], *operations: str) -> Any:

@@ -19,9 +19,9 @@ from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr, whole_operation
-from kernelgen._language.tensor.tensor import Tensor, producer_of
-from kernelgen._language.tensor.whole import Whole, uses_an_axis
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, whole_operation
+from kernelgen._language.tensor.tensor import Tensor, aliases_of, producer_of, share_aliases
+from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, tidy
@@ -42,7 +42,7 @@ class OpCall:
     def tensor(self, value: object) -> Tensor:
         """An operand as a tensor. Messages give its shape."""
         if isinstance(value, Whole):
-            tensor = value._as_tensor()
+            tensor = as_tensor(value)
         elif uses_an_axis(value):
             self.refuse(f"`{value}` is one element of a te.compute, so it cannot be mixed with a whole tensor.")
         elif isinstance(value, ExprLike) or promote.number(value) is not None:
@@ -181,8 +181,8 @@ class OpCall:
             raise DefinitionError(self.origin.explain(str(error))) from None
         stage = self.guard(result[0] if isinstance(result, tuple) else result)
         if self.gives_a_view and not name:
-            stage._memory = self._operands[0]._memory
-            stage._memory.is_array |= self._operands[0].ndim > 0
+            share_aliases(stage, aliases_of(self._operands[0]))
+            aliases_of(stage).is_array |= self._operands[0].ndim > 0
         return stage
 
     def guard(self, stage: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._core.dtype import FLOAT32, FLOAT64, INT64
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import constant_of
+from kernelgen._language.tensor.tensor import Tensor, unshared
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, is_scalar
@@ -20,7 +21,7 @@ from kernelgen.ops._sizes import ceildiv, greatest, inserted, is_known, replaced
 def full(shape: Any, fill_value: Any, dtype: object = None) -> Tensor:
     """Every element is `fill_value`. By default a Python float gives float32, and an int int64."""
     if not is_scalar(fill_value):
-        return broadcast_to(asarray(fill_value, dtype), shape)._unshared()
+        return unshared(broadcast_to(asarray(fill_value, dtype), shape))
     call = OpCall("full")
     kind = kind_of(fill_value)
     own = types.type_of(fill_value if kind is float else alone(fill_value))
@@ -59,7 +60,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: object = None) ->
     call = OpCall("arange")
     start, stop = (0, start) if stop is None else (start, stop)
     if any(types.type_of(value).is_float for value in (start, stop, step)):
-        if not all(is_scalar(value) and te.const(value)._constant() is not None for value in (start, stop, step)):
+        if not all(is_scalar(value) and constant_of(te.const(value)) is not None for value in (start, stop, step)):
             call.refuse("Floats must be known before the call, because they decide the size.", "Scale arange(n).")
         start, stop, step = map(float, (start, stop, step))
         if step == 0 or not math.isfinite((stop - start) / step):
@@ -144,7 +145,7 @@ def meshgrid(*vectors: object, indexing: str = "xy") -> tuple[Tensor, ...]:
         axes[:2] = axes[:2][::-1]
     shape = [shape_of(given[d])[0] for d in axes]
     return tuple(
-        broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape)._unshared()
+        unshared(broadcast_to(expand_dims(x, [d for d in axes if d != own]), shape))
         for x, own in zip(given, axes, strict=True)
     )
 

@@ -10,11 +10,20 @@ import numpy as np
 from kernelgen import te
 from kernelgen._core.dtype import BOOL, FLOAT32, DType, Number
 from kernelgen._language.tensor import context, promote
-from kernelgen._language.tensor.expression import PrimExpr, node_of, operand
+from kernelgen._language.tensor.expression import (
+    PrimExpr,
+    constant_of,
+    expr_of,
+    held_node,
+    is_whole_beside,
+    node_of,
+    operand,
+    uses_an_axis,
+)
 from kernelgen._language.tensor.gradients import differentiated_as
-from kernelgen._language.tensor.scalars import Element, HostScalar, unwrapped
-from kernelgen._language.tensor.tensor import Tensor
-from kernelgen._language.tensor.whole import UsuallyTensor, Whole, uses_an_axis
+from kernelgen._language.tensor.scalars import Element, HostScalar, is_known_now, unwrapped
+from kernelgen._language.tensor.tensor import Tensor, aliases_of, unshared
+from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted
@@ -32,9 +41,9 @@ def _is_bare(value: object) -> bool:
 
 def elementwise(name: str, function: Callable[..., Any], *operands: object) -> Any:
     """The tensor of `function` at each element of the broadcast operands. Scalars alone give an expression."""
-    are_scalars = all(is_scalar(x) or (isinstance(x, Whole) and not x._is_whole_beside(*operands)) for x in operands)
+    are_scalars = all(is_scalar(x) or (isinstance(x, Whole) and not is_whole_beside(x, *operands)) for x in operands)
     if are_scalars and (not context.stands_for_arrays() or any(map(uses_an_axis, operands))):
-        return function(*(PrimExpr(x._as_node()) if isinstance(x, Whole) else x for x in operands))
+        return function(*(PrimExpr(expr_of(x)) if isinstance(x, Whole) else x for x in operands))
     if are_scalars and not any(isinstance(x, Element) for x in operands):
         return _of_numbers(name, function, operands)
     call = OpCall(name)
@@ -67,15 +76,15 @@ def _of_numbers(name: str, function: Callable[..., Any], operands: Sequence[Any]
 
 def _classic(operands: Sequence[Any]) -> tuple[list[Any], list[DType | None]]:
     """An expression of sizes, such as `n ** -0.5`, mixes with tensors as a Python number would."""
-    floats = [x._type for x in operands if isinstance(x, Tensor) and x._type.is_float]
+    floats = [held_type(x) for x in operands if isinstance(x, Tensor) and held_type(x).is_float]
 
     def weak(value: Any) -> Any:
-        if not isinstance(value, PrimExpr) or _is_bare(value) or not value._node.is_pure:
+        if not isinstance(value, PrimExpr) or _is_bare(value) or not held_node(value).is_pure:
             return value
-        if value.dtype == "int32" and value._constant() is not None:
+        if value.dtype == "int32" and constant_of(value) is not None:
             return int(value)
         if value.dtype == "int32" and floats and isinstance(value, HostScalar):
-            return PrimExpr(unwrapped(value._node))
+            return PrimExpr(unwrapped(held_node(value)))
         return value.astype(types.common(*floats).scalar) if value.dtype == "float32" and floats else value
 
     return [weak(x) if isinstance(x, PrimExpr) else x for x in operands], [None] * len(operands)
@@ -97,7 +106,7 @@ def in_floats(name: str, function: Callable[..., Any], *operands: object) -> Any
         values = tuple(unified(*values))
         dtype = types.type_of(values[0])
         # A size or an axis, as in `sqrt(n)`, should not make everything that it meets float64.
-        is_size = dtype.is_integer and all(value._node.is_pure for value in values)
+        is_size = dtype.is_integer and all(held_node(value).is_pure for value in values)
         dtype = FLOAT32 if is_size else types.floating(dtype)
         return function(*(value.astype(types.working(dtype)) for value in values)).astype(dtype)
 
@@ -118,18 +127,18 @@ def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
     if types.type_of(x).scalar == dtype.scalar:
         return x
     result = OpCall(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
-    result._memory.is_array = x._memory.is_array
+    aliases_of(result).is_array = aliases_of(x).is_array
     return result
 
 
 def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
     """Converted to another type, as by NumPy. A float that is out of an integer's range gives an unspecified value."""
     if isinstance(x, Element):
-        return Element(node_of(PrimExpr(x._node).astype(types.parsed(dtype))))
+        return Element(node_of(PrimExpr(held_node(x)).astype(types.parsed(dtype))))
     if is_scalar(x):
         return types.cast(x, dtype)
     result = converted(tensor := asarray(x), types.parsed(dtype))
-    return result._unshared() if copy and result is tensor else result
+    return unshared(result) if copy and result is tensor else result
 
 
 def copy(x: object) -> Tensor:
@@ -137,7 +146,7 @@ def copy(x: object) -> Tensor:
     call = OpCall("copy")
     tensor = call.tensor(x)
     result = call.compute(shape_of(tensor), lambda *i: tensor(*i))
-    result._memory.is_array = tensor._memory.is_array
+    aliases_of(result).is_array = aliases_of(tensor).is_array
     return result
 
 
@@ -170,6 +179,6 @@ def clip(x: object, min: object = None, max: object = None) -> UsuallyTensor:
 
 def _is_beyond(end: Any, dtype: DType, is_upper: bool) -> bool:
     """As in NumPy, an end that the type cannot reach does nothing."""
-    if not (type(end) is int or (isinstance(end, HostScalar) and end._is_known and kind_of(end) is int)):
+    if not (type(end) is int or (isinstance(end, HostScalar) and is_known_now(end) and kind_of(end) is int)):
         return False
     return bool(end > dtype.limits[1] if is_upper else end < dtype.limits[0])

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelgen import te
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._language.tensor.builder import IRBuilder
 from kernelgen.ops._sizes import Shape, Size, ceildiv, product, tidy, unflatten, wide
 
@@ -20,7 +20,7 @@ _THREADS = 128
 
 def is_for_cpu() -> bool:
     target = Target.current()
-    return target is not None and not target._capabilities.is_gpu
+    return target is not None and not capabilities_of(target).is_gpu
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import numpy as np
 
 from kernelgen._core.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
 from kernelgen._language.tensor import context, promote
-from kernelgen._language.tensor.expression import PrimExpr
-from kernelgen._language.tensor.scalars import Element, HostScalar, unwrapped
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.expression import PrimExpr, constant_of, expr_of, held_node
+from kernelgen._language.tensor.scalars import Element, HostScalar, example_of, unwrapped
+from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._sizes import tidy
@@ -24,9 +24,9 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 
 def kind_of(value: Any) -> Kind:
     if isinstance(value, HostScalar):
-        value = value._example
+        value = example_of(value)
     if isinstance(value, Whole | PrimExpr):
-        return (value._type if isinstance(value, Whole) else value._node.dtype).scalar
+        return held_type(value).scalar
     if isinstance(value, np.generic | np.ndarray):
         return parse_dtype(value.dtype)
     return BOOL if isinstance(value, bool) else int if isinstance(value, int) else float
@@ -46,7 +46,7 @@ def is_plain_expression(value: Any) -> bool:
 
 def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType | None]]:
     """The operands, and the type to which each is to be converted, if any."""
-    meets_floats = any(isinstance(x, Whole) and x._type.is_float for x in operands)
+    meets_floats = any(isinstance(x, Whole) and held_type(x).is_float for x in operands)
     values, kinds = map(list, zip(*(_as_number(x, meets_floats) for x in operands), strict=True))
     if name == "where":
         return values, [None, *[_common(kinds[1:])] * 2]
@@ -56,7 +56,7 @@ def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType 
         loop = [_common([kinds[0], float if kinds[1] in (int, float) else types.quotient(kinds[1])])] * 2
     if name in _COMPARISONS and int in kinds and loop[0].is_integer:
         # These are exact even where the integer does not fit the other's type.
-        values = [PrimExpr(unwrapped(x._as_node())) if isinstance(x, HostScalar) else x for x in values]
+        values = [PrimExpr(unwrapped(expr_of(x))) if isinstance(x, HostScalar) else x for x in values]
         return values, [None, None]
     if name in _COMPARISONS and (_is_decided_in_float32(*values) or _is_decided_in_float32(*values[::-1])):
         return values, [FLOAT32, FLOAT32]
@@ -66,14 +66,16 @@ def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType 
 def _as_number(value: Any, meets_floats: bool) -> tuple[Any, Kind]:
     """An expression of sizes outside `kg.jit`, such as `n ** -0.5`, mixes with floats as a Python number would."""
     kind = kind_of(value)
-    if not is_plain_expression(value) or not value._node.is_pure or value._node.dtype.lanes > 1:
+    if not is_plain_expression(value) or not held_node(value).is_pure or held_node(value).dtype.lanes > 1:
         return value, kind
-    dtype = value._node.dtype
-    if value.dtype == "int32" and value._constant() is not None:
+    dtype = held_node(value).dtype
+    if value.dtype == "int32" and constant_of(value) is not None:
         return tidy(value), int
     if meets_floats and dtype.is_integer:
-        return PrimExpr(unwrapped(value._node)), int
-    return value, float if isinstance(value._node, promote.WeakFloat) or (meets_floats and dtype == FLOAT32) else kind
+        return PrimExpr(unwrapped(held_node(value))), int
+    return value, float if isinstance(held_node(value), promote.WeakFloat) or (
+        meets_floats and dtype == FLOAT32
+    ) else kind
 
 
 def _common(kinds: Sequence[Kind]) -> DType:
@@ -99,7 +101,12 @@ def _loop(ufunc: np.ufunc, kinds: Sequence[Kind]) -> list[DType]:
 
 def _is_decided_in_float32(tensor: Any, number: Any) -> bool:
     """Whether narrow integers compare with a float as with that float rounded. Some devices have no float64."""
-    if not isinstance(tensor, Whole) or tensor._type.is_float or tensor._type.bits > 16 or type(number) is not float:
+    if (
+        not isinstance(tensor, Whole)
+        or held_type(tensor).is_float
+        or held_type(tensor).bits > 16
+        or type(number) is not float
+    ):
         return False
     rounded = float(FLOAT32.convert(number))
     return rounded == number or not rounded.is_integer()

@@ -11,6 +11,7 @@ from kernelgen._core.dtype import INT64, DType
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.gradients import differentiated_as, held_constant
+from kernelgen._language.tensor.reducers import identity_value
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, OpCall
@@ -21,7 +22,7 @@ product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype
 
 
 def identity_of(reducer: Any, dtype: DType) -> Any:
-    return types.cast(reducer._identity(str(dtype)), dtype)
+    return types.cast(identity_value(reducer, dtype), dtype)
 
 
 def _flat_at_zero(r: Reducing, total: Tensor, root: Callable[[Any], Any]) -> Tensor:

@@ -97,7 +97,7 @@ def combined(
                 if is_private:
                     table[at] = reducer(table[at], given)
                 else:
-                    ib._atomic(operation, (table[at], given))
+                    getattr(ib, f"atomic_{operation.removeprefix('bit_')}")(table[at], given)
 
         with work_items(ib, [copies * wide(size)]) as (i,):
             table[i] = identity_of(reducer, dtype)

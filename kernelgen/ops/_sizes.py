@@ -15,7 +15,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, int_value
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 
 # An int or a PrimExpr.
 Size = Any
@@ -32,7 +32,7 @@ def _size(extent: Expr) -> Size:
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    return tuple(map(_size, tensor._buffer.shape))
+    return tuple(map(_size, buffer_of(tensor).shape))
 
 
 def tidy(size: object, sizes: Iterable[Size] = ()) -> Size:

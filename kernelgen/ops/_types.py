@@ -9,12 +9,12 @@ from kernelgen import te
 from kernelgen._core.dtype import FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import PrimExpr, node_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._language.tensor.type_names import parse_numpy_dtype
 
 
 def type_of(value: Any) -> DType:
-    return value._buffer.dtype if isinstance(value, Tensor) else node_of(value).dtype
+    return buffer_of(value).dtype if isinstance(value, Tensor) else node_of(value).dtype
 
 
 def cast(value: Any, dtype: object) -> PrimExpr:

@@ -13,7 +13,8 @@ import numpy as np
 from kernelgen._core.dtype import BFLOAT16, FLOAT16, DType
 from kernelgen._core.origin import user_frame
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, aliases_of, unshared
+from kernelgen._language.tensor.whole import held_type, is_array
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
 from kernelgen.ops._sizes import same, shape_of
@@ -21,16 +22,16 @@ from kernelgen.ops._sizes import same, shape_of
 
 def updated(old: Tensor, result: Any, symbol: str) -> Any:
     """`result` is that of the plain operator."""
-    if not old._is_array():
+    if not is_array(old):
         return result
     call = OpCall(symbol)
-    if name := old._memory.argument:
+    if name := aliases_of(old).argument:
         call.refuse(
             f"This would change {name}, which belongs to the caller. A jitted function only reads its arguments.",
             f"{_plainly(call)} To update the caller's array, return the result and call with out=.",
         )
-    new = _as_stored(call, result, old._type, shape_of(old))
-    old._memory.overwritten_at = call.origin
+    new = _as_stored(call, result, held_type(old), shape_of(old))
+    aliases_of(old).overwritten_at = call.origin
     return new
 
 
@@ -40,7 +41,9 @@ def _plainly(call: OpCall) -> str:
 
 def _as_stored(call: OpCall, result: Any, dtype: DType, shape: tuple[Any, ...]) -> Tensor:
     tensor = call.tensor(result)
-    source, target = ((FLOAT16 if each == BFLOAT16 else each).numpy() for each in (tensor._type.scalar, dtype.scalar))
+    source, target = (
+        (FLOAT16 if each == BFLOAT16 else each).numpy() for each in (held_type(tensor).scalar, dtype.scalar)
+    )
     plainly = _plainly(call)
     if not np.can_cast(source, target, "same_kind"):
         call.refuse(f"The result is {tensor.dtype}, which NumPy does not store in an array of {dtype}.", plainly)
@@ -49,8 +52,8 @@ def _as_stored(call: OpCall, result: Any, dtype: DType, shape: tuple[Any, ...]) 
     for size, wanted in zip(shape_of(tensor), shape, strict=True):
         if not same(size, wanted):
             call.require(size, "eq", wanted, "The result has a size of {0} where the array has {1}.")
-    new = converted(call.unchanged(tensor), dtype)._unshared()
-    new._memory.is_array = True
+    new = unshared(converted(call.unchanged(tensor), dtype))
+    aliases_of(new).is_array = True
     return new
 
 
@@ -89,4 +92,4 @@ def updated_array(array: np.ndarray[Any, Any], references: int, compute: Any) ->
             "A tensor has no values yet, so it cannot be stored in a NumPy array that others may see.",
             "Write `a = a + b` or `a = np.add(a, b)`, and return the result.",
         )
-    return _as_stored(call, compute(), call.tensor(array)._type, array.shape)
+    return _as_stored(call, compute(), held_type(call.tensor(array)), array.shape)

@@ -12,6 +12,7 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._core.dtype import FLOAT32, INT64, UINT32, DType
+from kernelgen._language.tensor.expression import constant_of
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
@@ -127,7 +128,7 @@ def uniform(seed: Any, shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: 
     def element(draw: _Draw, *ends: Any) -> Any:
         start, stop = (types.cast(end, result) for end in ends)
         unit = draw.unit(result)
-        if (start._constant(), stop._constant()) == (0, 1):
+        if (constant_of(start), constant_of(stop)) == (0, 1):
             return unit.astype(result)
         value = (start + unit * (stop.astype(unit.dtype) - start)).astype(result)
         return te.if_then_else(value == stop, start, value)  # rounding may reach the end

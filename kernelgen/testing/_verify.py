@@ -18,7 +18,7 @@ from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.target.target import TargetLike
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.expression import node_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.device import device as find_device
@@ -235,7 +235,7 @@ def _or_flushed(bounds: Bounds) -> Bounds:
 
 
 def _parameter(arg: Any) -> Any:
-    return arg._buffer if isinstance(arg, Tensor) else node_of(arg)
+    return buffer_of(arg) if isinstance(arg, Tensor) else node_of(arg)
 
 
 def _find(key: Any, choices: Sequence[Any], keyword: str) -> Any:

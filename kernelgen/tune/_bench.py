@@ -14,9 +14,10 @@ from kernelgen._compiler.cached_build import CachedBuild
 from kernelgen._compiler.preparation import Prepared, prepared
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.ir.printer import format_expr
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, completed_by, is_open_to_a_device
 from kernelgen._core.workers import Service
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import held_node
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.timing import seconds_per_call
 from kernelgen.errors import CompileError, DefinitionError, ScheduleError, SimulationError
@@ -38,7 +39,8 @@ class Rig:
         # Those that have passed the check.
         self.runners: MemoryCache[Runner] = MemoryCache(_KEPT_RUNNERS)
         recipe = oracle.recipe
-        self.args = [self._arrays[a._buffer] if isinstance(a, Tensor) else recipe.values[a._node] for a in recipe.args]
+        values: dict[Any, Any] = {**self._arrays, **recipe.values}
+        self.args = [values[buffer_of(arg) if isinstance(arg, Tensor) else held_node(arg)] for arg in recipe.args]
 
     def check(self, runner: Runner) -> list[dict[Any, Any]]:
         """The outputs for each case. The first case is left on the device, to be timed on."""
@@ -110,7 +112,7 @@ class Bench(Service):
         where = device(stated, device_id)
         if not where.exist:
             return {"device": "", "target": target}
-        resolved = stated._completed_by(where._target()) if stated._is_open_to_a_device else stated
+        resolved = completed_by(stated, where._target()) if is_open_to_a_device(stated) else stated
         return {"device": describe_device(where), "target": resolved._fields()}
 
     def generate(self, recipe: Json, target: Json) -> str:

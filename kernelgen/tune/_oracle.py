@@ -17,7 +17,7 @@ import numpy as np
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _inputs
 from kernelgen.testing._bounds import Array, Bounds, carrier
@@ -53,9 +53,9 @@ class Oracle:
     def __init__(self, recipe: Unpacked, examples: Sequence[bytes] | None) -> None:
         self.recipe, self._rng = recipe, np.random.default_rng(0)
         tensors = [arg for arg in recipe.args if isinstance(arg, Tensor)]
-        self.outputs = [tensor._buffer for tensor in tensors if is_computed(tensor)]
-        self._inputs = [tensor._buffer for tensor in tensors if not is_computed(tensor)]
-        self.shapes = {t._buffer: shape_of(t._buffer, recipe.values) for t in tensors}
+        self.outputs = [buffer_of(tensor) for tensor in tensors if is_computed(tensor)]
+        self._inputs = [buffer_of(tensor) for tensor in tensors if not is_computed(tensor)]
+        self.shapes = {buffer_of(t): shape_of(buffer_of(t), recipe.values) for t in tensors}
         given = {
             buffer: np.frombuffer(stored, buffer.dtype.numpy()).reshape(self.host_shape(buffer))
             for buffer, stored in zip(self._inputs, examples or (), strict=False)

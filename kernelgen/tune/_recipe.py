@@ -12,7 +12,7 @@ from kernelgen._core.origin import automatic_calls
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.replay import replay, trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.stored import definition_from_json, definition_to_json
 from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor
 
@@ -38,8 +38,8 @@ class Unpacked:
         self._outputs, listed = definition_from_json(packed["definition"])
         count = len(listed) - len(packed["values"])
         self.args: list[Any] = listed[:count]
-        variables: list[Any] = listed[count:]
-        self.values: dict[Var, Number] = dict(zip((v._node for v in variables), packed["values"], strict=True))
+        variables: list[Any] = [held_node(each) for each in listed[count:] if isinstance(each, PrimExpr)]
+        self.values: dict[Var, Number] = dict(zip(variables, packed["values"], strict=True))
         self.constants: list[int] = packed["constants"]
 
     def schedule(self, target: Target) -> Schedule:

@@ -19,7 +19,7 @@ from kernelgen._core.dtype import Number
 from kernelgen._core.ir.expr import Var
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.producers import host_variables
 from kernelgen._language.tensor.tensor import producers_behind
 from kernelgen.errors import ArgumentError, KernelgenError
@@ -144,7 +144,7 @@ class TemplateSpace(Space):
 def _completed(
     values: Mapping[Var, Number], name: str, outputs: Sequence[Any], args: Sequence[Any]
 ) -> dict[Var, Number]:
-    scalars = [arg._node for arg in args if isinstance(arg, PrimExpr) and isinstance(arg._node, Var)]
+    scalars = [node for arg in args if isinstance(arg, PrimExpr) and isinstance(node := held_node(arg), Var)]
     completed = dict(values)
     for var in [*host_variables(producers_behind(outputs)), *scalars]:
         if var not in completed and not var.dtype.is_float:

@@ -9,6 +9,7 @@ import pytest
 
 from kernelgen import te
 from kernelgen._core.ir.walk import postorder
+from kernelgen._language.tensor.expression import expr_of
 from tests.conformance.harness import FLOATS, Built, batches, differences, held, like, most_arrays, spread
 
 LANES = 8
@@ -78,7 +79,7 @@ def check_elementwise(target, form, cases, *operands):
 
 def _needs_float64(case, operands):
     value = case.ours(*(like(operand)[0] for operand in operands))
-    return any(str(node.dtype) == "float64" for node in postorder([value._as_node()]))
+    return any(str(node.dtype) == "float64" for node in postorder([expr_of(value)]))
 
 
 def _pick(index, values):

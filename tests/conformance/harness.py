@@ -7,6 +7,7 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen import te
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.backends import resolve_target
 from kernelgen.errors import KernelgenWarning
 
@@ -28,12 +29,12 @@ def build(s, args, target, **options):
 
 def most_arrays(target):
     """For one kernel."""
-    return resolve_target(target)._capabilities.max_buffers or 2**20
+    return capabilities_of(resolve_target(target)).max_buffers or 2**20
 
 
 def held(target, dtypes=DTYPES):
     """Those that the target has."""
-    return [dtype for dtype in dtypes if dtype != "float64" or resolve_target(target)._capabilities.has_float64]
+    return [dtype for dtype in dtypes if dtype != "float64" or capabilities_of(resolve_target(target)).has_float64]
 
 
 def batches(items, size):

@@ -9,6 +9,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.backends.cpu.compiler import find_compiler
 from tests.conformance.elementwise import Case, check_elementwise, edge_values, every_form, every_pair
 from tests.conformance.harness import FLOATS, SMALL_FLOATS, Built, like, spread
@@ -133,7 +134,7 @@ def assert_within(name, actual, true, ulps, *operands):
 
 
 def check_densely(target, dtype):
-    is_gpu = kg.target.Target.from_device(target)._capabilities.is_gpu
+    is_gpu = capabilities_of(kg.target.Target.from_device(target)).is_gpu
     limits, x = ON_CPUS | (ON_CPUS_IN_FLOAT32 if dtype == "float32" else {}), dense_sample(dtype)
     results = as_scalars_and_vectors(target, [getattr(te, name) for name in limits], x)
     # Python's erf, and a long double that is only a double, may be an ulp out themselves.
@@ -167,7 +168,7 @@ def test_powers_over_the_whole_range(target):
         x, y = (np.concatenate(parts) for parts in zip(small, (x + 0, y), strict=True))
         true = x.astype("float64") ** y
         [(scalars, vectors)] = as_scalars_and_vectors(target, [te.power], x, y)
-        is_gpu = kg.target.Target.from_device(target)._capabilities.is_gpu
+        is_gpu = capabilities_of(kg.target.Target.from_device(target)).is_gpu
         # Under one ulp, whole powers of whole numbers are exact.
         assert_within("power", vectors, true, 16 if is_gpu else 0.51, x, y)
     assert is_gpu or np.array_equal(scalars, vectors, equal_nan=True)
@@ -207,7 +208,7 @@ def test_narrow_integers_fill_a_vector_register(target, dtype):
     built = Built(spread(Z, threads=1, lanes=32), [X, Y, Z], target)
     with np.errstate(all="ignore"):
         built.check(x, y, np.maximum(x * 3, y) + (abs(x) >> 2) // y + y.astype("uint8").astype(dtype))
-    capabilities = kg.target.Target.from_device(target)._capabilities
+    capabilities = capabilities_of(kg.target.Target.from_device(target))
     if not capabilities.is_gpu:
         lanes = min(2 * capabilities.max_vector_lanes, 16 if capabilities.has_blocks else 32)
         assert f"{lanes}_unaligned" in built.module.get_source()

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelgen as kg
 from kernelgen import graph, te
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.backends.cpu.compiler import find_compiler
 from tests.jit.helpers import mapped
 
@@ -37,7 +38,7 @@ def exact_zeros(x):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_value_less_itself_is_zero(target, dtype):
     x = X.astype(dtype)
-    if dtype == "float64" and not kg.target.Target(target)._capabilities.has_float64:
+    if dtype == "float64" and not capabilities_of(kg.target.Target(target)).has_float64:
         x = X
     for result, expected in zip(kg.jit(exact_zeros, target)(x), exact_zeros(x), strict=True):
         assert_array_equal(result == 0, expected == 0)

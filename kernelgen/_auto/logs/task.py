@@ -14,11 +14,11 @@ from kernelgen._core.dtype import Number
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.ir.walk import variables
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, stated_options
 from kernelgen._language.schedule.replay import trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.stored import digest, fingerprint
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._runtime.devices.device import Device, device
 
 # What names a processor's model in /proc/cpuinfo, on x86 and on Arm.
@@ -83,15 +83,15 @@ def describe_shapes(args: Sequence[Any], values: Mapping[Var, Number]) -> str:
         return str(evaluate(extent, values)) if values.keys() >= set(variables(extent)) else "?"
 
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    return " ".join(f"{tensor.dtype}[{','.join(map(size, tensor._buffer.shape))}]" for tensor in tensors)
+    return " ".join(f"{tensor.dtype}[{','.join(map(size, buffer_of(tensor).shape))}]" for tensor in tensors)
 
 
 def stated_target(target: Target, where: Device) -> Target:
     """A resolved target without what its device told it, so that another machine can resolve it again."""
-    told = where._target()._options if where.exist else {}
-    options = {name: value for name, value in target._options.items() if name not in ("from_device", "keys")}
+    told = stated_options(where._target()) if where.exist else {}
+    options = {name: value for name, value in stated_options(target).items() if name not in ("from_device", "keys")}
     options = {name: value for name, value in options.items() if told.get(name) != value}
-    if keys := [key for key in target._options.get("keys", ()) if key not in told.get("keys", ())]:
+    if keys := [key for key in stated_options(target).get("keys", ()) if key not in told.get("keys", ())]:
         options["keys"] = keys
     return Target({"kind": "c" if where.kind == "cpu" else target.kind.name, **dict(sorted(options.items()))})
 

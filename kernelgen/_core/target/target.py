@@ -60,7 +60,7 @@ class Target:
     @staticmethod
     def from_device(device: object) -> Target:
         """The target of a device that is present, with that device's limits as its `attrs`."""
-        target: Target = hooks.devices().device(device)._target()
+        target: Target = hooks.devices().device(device)._target()  # noqa: SLF001
         return target
 
     @overload
@@ -175,31 +175,16 @@ class Target:
             max_vector_lanes=attrs["max_vector_lanes"],
         )
 
-    @property
-    def _is_open_to_a_device(self) -> bool:
-        """False if this target already describes particular hardware."""
-        return not self._options.keys() & {"device", "device_name", "mtriple"}
+    _is_open_to_a_device = property(lambda self: is_open_to_a_device(self))  # OLD
 
-    def _completed_by(self, found: Target) -> Target:
-        """This target, with what it leaves unsaid taken from a device's, unless their architectures differ."""
-        stated = self._options
-        architectures = self.kind.defaults.keys() & {"arch", "mcpu"}
-        if any(stated.get(name, found.attrs[name]) != found.attrs[name] for name in architectures):
-            return self
-        keys = stated.get("keys", ()) + found._options.get("keys", ())
-        return Target(found._options | self._fields() | ({"keys": keys} if keys else {}))
+    def _completed_by(self, found: Target) -> Target:  # OLD
+        return completed_by(self, found)
+
+    def _run_in_force(self, work: Callable[[], Result]) -> Result:  # OLD
+        return run_in_force(self, work)
 
     def _fields(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self._options, **({"host": self.host} if self.host else {})}
-
-    def _run_in_force(self, work: Callable[[], Result]) -> Result:
-        """In a copy of the context, where an interrupt cannot leave the target in force."""
-
-        def run() -> Result:
-            with self:
-                return work()
-
-        return copy_context().run(run)
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -229,6 +214,40 @@ class Target:
 
 
 TargetLike = Target | str | Mapping[str, Any]
+
+
+def capabilities_of(target: Target) -> Capabilities:
+    """The record that passes and the emitter read."""
+    return target._capabilities  # noqa: SLF001
+
+
+def stated_options(target: Target) -> dict[str, Any]:
+    return target._options  # noqa: SLF001
+
+
+def is_open_to_a_device(target: Target) -> bool:
+    """False if the target already describes particular hardware."""
+    return not stated_options(target).keys() & {"device", "device_name", "mtriple"}
+
+
+def completed_by(target: Target, found: Target) -> Target:
+    """A target, with what it leaves unsaid taken from a device's, unless their architectures differ."""
+    stated, told = stated_options(target), stated_options(found)
+    architectures = target.kind.defaults.keys() & {"arch", "mcpu"}
+    if any(stated.get(name, found.attrs[name]) != found.attrs[name] for name in architectures):
+        return target
+    keys = stated.get("keys", ()) + told.get("keys", ())
+    return Target(told | target._fields() | ({"keys": keys} if keys else {}))
+
+
+def run_in_force(target: Target, work: Callable[[], Result]) -> Result:
+    """In a copy of the context, where an interrupt cannot leave the target in force."""
+
+    def run() -> Result:
+        with target:
+            return work()
+
+    return copy_context().run(run)
 
 
 def leave_target() -> None:

@@ -16,8 +16,8 @@ from kernelgen._language.schedule.schedule import Schedule, create_schedule, pla
 from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.schedule.trace import AXIS_LISTS, PRIMITIVES, flattened, listed_axes
 from kernelgen._language.tensor import promote
-from kernelgen._language.tensor.axis import Axis, IterVar, thread_axis
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of, thread_axis
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, expr_of, held_node
 from kernelgen._language.tensor.stored import CODEC, FORMAT, check_format
 from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, producer_of, tensor_of
 from kernelgen.errors import FormatError
@@ -32,7 +32,9 @@ _NAMING = ("name", "names", "role")
 def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names: bool = True) -> dict[str, Any]:
     """`args` are those of the build. They matter only if a primitive was given a scalar that nothing else uses."""
     positions = {item: position for position, item in enumerate(planning_of(schedule).findable())}
-    known: dict[int, Any] = {id(arg._node): {"argument": k} for k, arg in enumerate(args) if isinstance(arg, PrimExpr)}
+    known: dict[int, Any] = {
+        id(held_node(arg)): {"argument": k} for k, arg in enumerate(args) if isinstance(arg, PrimExpr)
+    }
     known |= {id(item): {"find": position} for item, position in positions.items()}
     axes: dict[Axis, int] = {}
 
@@ -45,14 +47,14 @@ def trace_to_json(schedule: Schedule, args: Sequence[object] = (), *, with_names
             return {"op": positions[producer_of(value).outputs[0]]}
         if isinstance(value, Tensor) and buffer_of(value) in positions:
             return {"tensor": positions[buffer_of(value)]}
-        if isinstance(value, IterVar) and (value._axis in axes or value.thread_tag):
-            return {"thread": value.thread_tag} if value.thread_tag else {"axis": axes[value._axis]}
+        if isinstance(value, IterVar) and (axis_of(value) in axes or value.thread_tag):
+            return {"thread": value.thread_tag} if value.thread_tag else {"axis": axes[axis_of(value)]}
         if (number := promote.number(value)) is not None:
             value = number.value if isinstance(number, Const) else number
         if value is None or isinstance(value, int | str):
             return value
         if isinstance(value, ExprLike) and not isinstance(value, Tensor):
-            value = PrimExpr(value._as_node())
+            value = PrimExpr(expr_of(value))
         is_storable = isinstance(value, (float, *CODEC.forms))
         return {"nodes": CODEC.to_json(value, known, keeps_ages=True)} if is_storable else str(value)
 
@@ -121,7 +123,7 @@ class _Replayer:
 
     def _node(self, stored: Mapping[str, int]) -> object:
         if "argument" in stored:
-            return self._args[stored["argument"]]._node
+            return held_node(self._args[stored["argument"]])
         return self._axes[stored["axis"]].var if "axis" in stored else self._found(stored["find"])
 
     def _found(self, position: int) -> Buffer | Var:
@@ -135,7 +137,7 @@ class _Replayer:
 
 
 def _axes_in(result: Any) -> list[Axis]:
-    return [value._axis for value in flattened(result) if isinstance(value, IterVar)]
+    return [axis_of(value) for value in flattened(result) if isinstance(value, IterVar)]
 
 
 def _is_plain(row: Mapping[str, Any]) -> bool:

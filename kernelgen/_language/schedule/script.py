@@ -17,8 +17,8 @@ from kernelgen._language.schedule.planning import Planning
 from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.schedule.trace import AXIS_LISTS, Step, flattened
 from kernelgen._language.tensor import promote
-from kernelgen._language.tensor.axis import TAG_VARIABLES, VIRTUAL_TAG, Axis, IterVar
-from kernelgen._language.tensor.expression import ExprLike
+from kernelgen._language.tensor.axis import TAG_VARIABLES, VIRTUAL_TAG, Axis, IterVar, axis_of
+from kernelgen._language.tensor.expression import ExprLike, expr_of
 from kernelgen._language.tensor.producers import Producer
 from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, producer_of
 
@@ -47,7 +47,7 @@ class Script:
             for number, step in enumerate(steps)
             for value in flattened([step.args, *step.options.values()])
             if isinstance(value, ExprLike) and not isinstance(value, Tensor)
-            for used in ([value._axis] if isinstance(value, IterVar) else variables(value._as_node()))
+            for used in ([axis_of(value)] if isinstance(value, IterVar) else variables(expr_of(value)))
         }
         self._live: list[Axis] = []
         for number, step in enumerate(steps):
@@ -86,7 +86,7 @@ class Script:
             items = ", ".join(self._pattern(item, owner, True) for item in result)
             return f"({items},)" if len(result) == 1 else f"({items})" if is_nested or not result else items
         if isinstance(result, IterVar):
-            if (axis := result._axis) not in self._names:
+            if (axis := axis_of(result)) not in self._names:
                 is_taken = _identifier(axis.name) in self._taken
                 self._names.setdefault(axis.var, self._declare(axis, f"{owner}_{axis.name}" if is_taken else axis.name))
                 self._live.append(axis)
@@ -105,9 +105,9 @@ class Script:
         if isinstance(value, Tensor):
             return self._found(buffer_of(value))
         if isinstance(value, IterVar):
-            return self._axis(value._axis)
+            return self._axis(axis_of(value))
         if isinstance(value, ExprLike):
-            return self._expression(value._as_node())
+            return self._expression(expr_of(value))
         if value is None or isinstance(value, str):
             return _literal(value)
         if (number := promote.number(value)) is not None:

@@ -227,8 +227,8 @@ class Stage:
                 f"{self._plan.name} cannot be computed inside its own loops.",
                 "Use a loop of a stage that reads it.",
             )
-        loop = parent._plan.leaf(parent._plan.unmixed(scope)[-1], origin)
-        self._plan.attachment = Attachment(parent._plan, loop, origin)
+        loop = plan_of(parent).leaf(plan_of(parent).unmixed(scope)[-1], origin)
+        self._plan.attachment = Attachment(plan_of(parent), loop, origin)
         self._plan.inlined_by = None
 
     @recorded

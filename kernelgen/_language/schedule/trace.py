@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from kernelgen._core.ir.expr import Var
 from kernelgen._core.ir.walk import variables
-from kernelgen._language.tensor.axis import TAG_VARIABLES, Axis, IterVar
+from kernelgen._language.tensor.axis import TAG_VARIABLES, Axis, IterVar, axis_of
 from kernelgen._language.tensor.expression import ExprLike
 from kernelgen._language.tensor.tensor import Tensor
 
@@ -105,13 +105,13 @@ def _copied(value: Any) -> Any:
 
 
 def _axes_and_variables(result: Any) -> list[Axis | Var]:
-    axes = [value._axis for value in flattened(result) if isinstance(value, IterVar)]
+    axes = [axis_of(value) for value in flattened(result) if isinstance(value, IterVar)]
     return [*axes, *(axis.var for axis in axes)]
 
 
 def _used(value: object) -> list[Axis | Var]:
     if isinstance(value, IterVar):
-        return [] if value._axis.kind == "thread" else [value._axis]
+        return [] if axis_of(value).kind == "thread" else [axis_of(value)]
     if isinstance(value, ExprLike) and not isinstance(value, Tensor) and (node := getattr(value, "_node", None)):
         return [var for var in variables(node) if var.dtype.is_index and var not in TAG_VARIABLES.values()]
     return []

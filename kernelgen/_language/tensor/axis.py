@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import INDEX
@@ -65,7 +65,7 @@ class IterVar(PrimExpr):
         self._axis = axis
 
     def __eq__(self, other: object) -> PrimExpr:  # type: ignore[override]
-        if isinstance(other, IterVar) and other._axis.var is self._axis.var and self._axis.kind != "thread":
+        if isinstance(other, IterVar) and axis_of(other).var is self._axis.var and self._axis.kind != "thread":
             return PrimExpr(make.TRUE if other is self else make.FALSE)  # a cache shares variables, not axes
         return super().__eq__(other)
 
@@ -96,8 +96,12 @@ class IterVar(PrimExpr):
         return self._axis.name
 
 
+@overload
+def axis_of(value: IterVar) -> Axis: ...
+@overload
+def axis_of(value: object) -> Axis | None: ...
 def axis_of(value: object) -> Axis | None:
-    return value._axis if isinstance(value, IterVar) else None
+    return value._axis if isinstance(value, IterVar) else None  # noqa: SLF001
 
 
 def _domain(dom: object) -> tuple[Expr, Expr]:

@@ -22,7 +22,15 @@ from kernelgen._language.tensor import pointers, promote
 from kernelgen._language.tensor.axis import VIRTUAL_TAG, axis_of
 from kernelgen._language.tensor.calls import ATOMIC_ADD, code_of
 from kernelgen._language.tensor.declare import parse_shape
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of, operand, scalar_condition
+from kernelgen._language.tensor.expression import (
+    ExprLike,
+    PrimExpr,
+    expr_of,
+    index_of,
+    node_of,
+    operand,
+    scalar_condition,
+)
 from kernelgen._language.tensor.pointers import Buffer, Stmt, position_in, view_of
 from kernelgen._language.tensor.producers import Code
 from kernelgen.errors import DefinitionError
@@ -70,7 +78,7 @@ class Pointer:
 
     def _elements(self, index: Any) -> tuple[Expr, int, Expr]:
         *outer, last = (index or [0]) if isinstance(index, tuple | list) else [index]
-        if not isinstance(last, ExprLike) or not is_op(ramp := last._as_node(), "ramp"):
+        if not isinstance(last, ExprLike) or not is_op(ramp := expr_of(last), "ramp"):
             return self._position([*outer, last]), 1, make.ONE
         base, stride = map(PrimExpr, ramp.args)
         return self._position([*outer, base]), ramp.dtype.lanes, index_of(stride, "A stride")

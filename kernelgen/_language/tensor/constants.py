@@ -12,7 +12,7 @@ from kernelgen._core.subclasses import refuse_subclass
 from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.declare import placeholder
 from kernelgen._language.tensor.producers import Input, made_by
-from kernelgen._language.tensor.tensor import Tensor, producer_of
+from kernelgen._language.tensor.tensor import Tensor, producer_of, share_aliases
 from kernelgen.errors import ArgumentError, DefinitionError
 
 # An array this small is written into the kernel's source. A larger one is an input that keeps its values.
@@ -24,7 +24,7 @@ def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
     require_plain(values)
     tensor = placeholder(values.shape, values.dtype, name)
     hold_values(tensor, np.array(values, values.dtype.newbyteorder("="), order="C"))
-    tensor._memory = Memory("a NumPy array", is_array=True)
+    share_aliases(tensor, Memory("a NumPy array", is_array=True))
     return tensor
 
 

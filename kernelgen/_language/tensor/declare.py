@@ -21,7 +21,7 @@ from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import Computed, Input, new_buffer, output_names
-from kernelgen._language.tensor.reducers import Reduce
+from kernelgen._language.tensor.reducers import reduced_of
 from kernelgen._language.tensor.tensor import Tensor, outputs_of
 from kernelgen._language.tensor.whole import UsuallyTensor
 from kernelgen.errors import DefinitionError
@@ -117,20 +117,17 @@ def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]
 def _unpack(results: list[Any], name: str) -> tuple[tuple[Expr, ...], Reduction | None, Sequence[DType]]:
     if not results or any(result is None for result in results):
         raise DefinitionError(f"The function that computes {name} returns nothing.")
-    if not any(isinstance(result, Reduce) for result in results):
+    if not (parts := list(filter(None, map(reduced_of, results)))):
         values = tuple(map(node_of, results))
         return values, None, [value.dtype for value in values]
-    first = results[0]
-    is_whole = isinstance(first, Reduce) and len(results) == len(first._sources)
-    if not is_whole or any(
-        not isinstance(result, Reduce) or (result._reduction, result._position) != (first._reduction, position)
-        for position, result in enumerate(results)
-    ):
+    reduction, sources, *_ = parts[0]
+    expected = [(reduction, position) for position in range(len(sources))]
+    if len(parts) != len(results) or [(part.reduction, part.position) for part in parts] != expected:
         raise DefinitionError(
             f"The outputs of {name} must be all the results of one reduction, in order. "
             "Reduce a tuple with te.comm_reducer, or use a te.compute for each output."
         )
-    return first._sources, first._reduction, [result._dtype for result in results]
+    return sources, reduction, [part.dtype for part in parts]
 
 
 def _check_axes_are_bound(definition: Definition) -> None:

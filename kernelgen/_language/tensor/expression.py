@@ -40,7 +40,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, object]
     def apply(self: ExprLike, other: object) -> PrimExpr:
         if not isinstance(other, ExprLike) and promote.number(other) is None:
             return NotImplemented  # type: ignore[no-any-return]
-        if isinstance(other, ExprLike) and other._is_whole_beside(self):
+        if isinstance(other, ExprLike) and is_whole_beside(other, self):
             return NotImplemented  # type: ignore[no-any-return]
         a, b = self._as_node(), operand(other)
         return PrimExpr(arithmetic.binary(name, b, a) if reflected else arithmetic.binary(name, a, b))
@@ -61,7 +61,6 @@ class ExprLike:
         raise DefinitionError(f"{self!r} is not a value.")
 
     def _is_whole_beside(self, *others: object) -> bool:
-        """Whether an operator on this and `others` makes a tensor, and not an expression."""
         return False
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -114,7 +113,7 @@ class PrimExpr(ExprLike):
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __hash__(self) -> int:
-        if context.is_asked_by_traced_code() and not self._uses_an_axis():
+        if context.is_asked_by_traced_code() and not uses_an_axis(self):
             return hash(self._required_constant())
         return hash(self._node.value if isinstance(self._node, Const) else self._node)
 
@@ -135,7 +134,7 @@ class PrimExpr(ExprLike):
     @property
     def value(self) -> Number:
         """The value of a constant."""
-        if (value := self._constant()) is None:
+        if (value := constant_of(self)) is None:
             raise AttributeError(f"{self} is not a constant, so it has no value.")
         return value
 
@@ -151,10 +150,10 @@ class PrimExpr(ExprLike):
         return int(self)
 
     def __bool__(self) -> bool:
-        if (value := self._constant()) is not None:
+        if (value := constant_of(self)) is not None:
             return bool(value)
         node = self._node
-        is_traced = context.is_asked_by_traced_code() and not self._uses_an_axis()
+        is_traced = context.is_asked_by_traced_code() and not uses_an_axis(self)
         if is_traced and (truth := context.decide(arithmetic.condition(node))) is not None:
             return truth
         if is_op(node, "eq", "ne") and (same := _is_same_size_or_axis(*node.args)) is not None and not is_traced:
@@ -167,23 +166,41 @@ class PrimExpr(ExprLike):
     def __repr__(self) -> str:
         return format_expr(self._node)
 
-    def _uses_an_axis(self) -> bool:
-        return any(var.dtype.is_index for var in variables(self._node))
-
-    def _constant(self) -> Number | None:
-        node = self._node
-        is_constant = node.is_pure and node.dtype.lanes == 1 and not variables(node)
-        is_constant = is_constant and all(part.dtype.lanes == 1 for part in postorder([node]))
-        return evaluate(node, {}) if is_constant else None
+    def _constant(self) -> Any:  # OLD
+        return constant_of(self)
 
     def _required_constant(self) -> Number:
-        if (value := self._constant()) is None:
+        if (value := constant_of(self)) is None:
             raise NotConstantError(f"{self} is known only when the kernel runs, so it is not a Python number.")
         return value
 
 
 class NotConstantError(DefinitionError, TypeError):
     """Also a TypeError, which is what NumPy and `operator.index` expect of a non-number."""
+
+
+def held_node(value: PrimExpr) -> Expr:
+    return value._node  # noqa: SLF001
+
+
+def expr_of(value: ExprLike) -> Expr:
+    """What it stands for in an expression. Refuses one that is no single value."""
+    return value._as_node()  # noqa: SLF001
+
+
+def is_whole_beside(value: ExprLike, *others: object) -> bool:
+    """Whether an operator on these makes a tensor, and not an expression."""
+    return value._is_whole_beside(*others)  # noqa: SLF001
+
+
+def uses_an_axis(value: object) -> bool:
+    return isinstance(value, PrimExpr) and any(var.dtype.is_index for var in variables(held_node(value)))
+
+
+def constant_of(value: PrimExpr) -> Number | None:
+    node = held_node(value)
+    is_constant = node.is_pure and not variables(node) and all(part.dtype.lanes == 1 for part in postorder([node]))
+    return evaluate(node, {}) if is_constant else None
 
 
 def _bare_variable(node: Expr) -> Var | None:
@@ -202,7 +219,7 @@ def _is_same_size_or_axis(a: Expr, b: Expr) -> bool | None:
 
 def operand(value: object) -> Operand:
     if isinstance(value, ExprLike):
-        return value._as_node()
+        return expr_of(value)
     found = promote.number(value)
     if found is None:
         raise DefinitionError(f"Expected a number or an expression, not {_describe(value)}.")

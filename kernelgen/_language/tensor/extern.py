@@ -27,7 +27,8 @@ from kernelgen._language.tensor.tensor import (
     producer_of,
     tensor_of,
 )
-from kernelgen._language.tensor.views import Intrinsic, View, compact_strides
+from kernelgen._language.tensor.views import BufferView, Intrinsic, compact_strides
+from kernelgen._language.tensor.whole import as_tensor
 from kernelgen.errors import DefinitionError
 
 
@@ -44,7 +45,7 @@ class ExternOp(Operation, record=Imperative):
 
 def _declared(tensor: ir.Buffer, declared: Buffer | None) -> Buffer:
     if declared is None:
-        return Buffer(View(tensor.name, tensor.dtype, tensor.shape))
+        return Buffer(BufferView(tensor.name, tensor.dtype, tensor.shape))
     if not isinstance(declared, Buffer) or (declared.dtype, len(declared.shape)) != (
         str(tensor.dtype),
         len(tensor.shape),
@@ -70,7 +71,7 @@ def extern(
     name, inputs, origin = str(name), as_list(inputs), user_origin(str(name))
     if not all(isinstance(tensor, Tensor) for tensor in inputs):
         raise DefinitionError(origin.explain("The inputs of te.extern must be tensors."))
-    inputs = [tensor._as_tensor() for tensor in inputs]
+    inputs = [as_tensor(tensor) for tensor in inputs]
     shapes = (
         list(shape) if isinstance(shape, tuple | list) and shape and isinstance(shape[0], tuple | list) else [shape]
     )

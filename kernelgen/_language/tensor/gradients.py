@@ -13,7 +13,7 @@ from kernelgen._language.tensor.declare import compute
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import TensorBuffer
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen.errors import DefinitionError
 
 Value = TypeVar("Value")
@@ -61,7 +61,7 @@ def gradient(output: Any, inputs: Any, head: Any = None) -> list[Tensor]:
     """
     for each in (*as_list(output), *as_list(head)):
         if isinstance(each, Whole):
-            each._as_tensor()  # refuses one that `+=` has replaced
+            as_tensor(each)  # refuses one that `+=` has replaced
     with context.changed(trace=None):
         found: list[Tensor] = hooks.gradients().gradient(output, inputs, head)
     return found
@@ -76,16 +76,16 @@ def custom_gradient(output: Any, inputs: Any, backward: Callable[[Tensor], Any])
     if not all(isinstance(each, Whole) for each in (output, *listed)) or not callable(backward):
         rule = "te.custom_gradient takes a tensor, the tensors that it depends on, and a function of its gradient."
         raise DefinitionError(user_origin("custom_gradient").explain(rule))
-    sources = [each._as_tensor() for each in listed]
+    sources = [as_tensor(each) for each in listed]
     as_written = context.changed(**context.current()._asdict())(backward)
-    return with_rule(_copy(output._as_tensor()), lambda: Rule(sources, as_written))
+    return with_rule(_copy(as_tensor(output)), lambda: Rule(sources, as_written))
 
 
 def stop_gradient(x: Any) -> Tensor:
     """A copy of `x` that counts as a constant."""
     if not isinstance(x, Whole):
         raise DefinitionError(user_origin("stop_gradient").explain(f"te.stop_gradient takes a tensor, not {x!r}."))
-    return held_constant(_copy(x._as_tensor()))
+    return held_constant(_copy(as_tensor(x)))
 
 
 def _copy(tensor: Tensor) -> Tensor:

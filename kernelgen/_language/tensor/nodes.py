@@ -7,14 +7,14 @@ from kernelgen._core.ir import expr, make
 from kernelgen._core.ir.expr import Const, Expr, int_value, is_op
 from kernelgen._language.tensor import arithmetic, promote
 from kernelgen._language.tensor.declare import var
-from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, operand
+from kernelgen._language.tensor.expression import PrimExpr, expr_of, index_of, node_of, operand
 from kernelgen._language.tensor.functions import const, if_then_else
 from kernelgen.errors import DefinitionError
 
 
 class _NodeClass(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, PrimExpr) and cls._matches(value._as_node())
+        return isinstance(value, PrimExpr) and cls._matches(expr_of(value))
 
     def _matches(cls, node: Expr) -> bool:
         name = cls.__name__

@@ -21,7 +21,7 @@ from kernelgen._language.tensor.declare import parse_shape
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, operand, value_of
 from kernelgen._language.tensor.producers import Code
 from kernelgen._language.tensor.tensor import Field
-from kernelgen._language.tensor.views import View, compact_strides
+from kernelgen._language.tensor.views import BufferView, compact_strides
 from kernelgen.errors import DefinitionError
 
 
@@ -66,7 +66,7 @@ class Buffer:
 
     name, offset_factor = Field[str]("_view"), Field[int]("_view")
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: BufferView) -> None:
         self._view = view
 
     @property
@@ -129,11 +129,11 @@ class Buffer:
         return f"Buffer({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
 
 
-def view_of(buffer: Buffer) -> View:
+def view_of(buffer: Buffer) -> BufferView:
     return buffer._view  # noqa: SLF001
 
 
-def position_in(view: View, indices: Any) -> Expr:
+def position_in(view: BufferView, indices: Any) -> Expr:
     given = [index_of(i, f"An index of {view.name}") for i in (indices if isinstance(indices, Sequence) else [indices])]
     if len(given) == 1 != len(view.shape):
         view.is_used_flat = True
@@ -167,7 +167,7 @@ def decl_buffer(
         raise DefinitionError(f'{buffer_type!r} is not a buffer type. Use "auto_broadcast", or none.')
     if elem_offset is None:
         elem_offset = PrimExpr(Var(f"{name}_elem_offset", INT32, is_from_host=True)) if offset_factor else 0
-    view = View(name, parse_dtype(dtype or "float32"), extents)
+    view = BufferView(name, parse_dtype(dtype or "float32"), extents)
     view.declared_strides = [simplify(index_of(stride, "A stride")) for stride in strides] if strides else None
     view.offset, view.offset_factor = simplify(index_of(elem_offset, "An offset")), max(int(offset_factor), 1)
     view.scope, view.broadcasts = scope or "global", buffer_type == "auto_broadcast"

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen._core.dtype import FLOAT32, INT32, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Var, is_op
-from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import convert, postorder, variables
 from kernelgen._language.tensor import arithmetic, promote
@@ -21,13 +20,22 @@ from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen.errors import DefinitionError
 
 
+class Reduced(NamedTuple):
+    """The record behind a `Reduce`."""
+
+    reduction: Reduction
+    sources: tuple[Expr, ...]
+    position: int
+    dtype: DType
+
+
 class Reduce(ExprLike):
     """One result of a reduction. It must be the whole body of a `compute`."""
 
-    __slots__ = ("_dtype", "_position", "_reduction", "_sources")
+    __slots__ = ("_result",)
 
-    def __init__(self, reduction: Reduction, sources: tuple[Expr, ...], position: int, dtype: DType) -> None:
-        self._reduction, self._sources, self._position, self._dtype = reduction, sources, position, dtype
+    def __init__(self, result: Reduced) -> None:
+        self._result = result
 
     def _as_node(self) -> Expr:
         raise DefinitionError(
@@ -37,18 +45,22 @@ class Reduce(ExprLike):
 
     @property
     def dtype(self) -> str:
-        return str(self._dtype)
+        return str(self._result.dtype)
 
     @property
     def axis(self) -> list[IterVar]:
-        return [axis.public for axis in self._reduction.axes]
+        return [axis.public for axis in self._result.reduction.axes]
 
     @property
     def source(self) -> list[PrimExpr]:
-        return [PrimExpr(source) for source in self._sources]
+        return [PrimExpr(source) for source in self._result.sources]
 
     def __repr__(self) -> str:
-        return f"{self._reduction.combiner.name}({', '.join(map(format_expr, self._sources))}, axis={self.axis})"
+        return f"{self._result.reduction.combiner.name}({', '.join(map(repr, self.source))}, axis={self.axis})"
+
+
+def reduced_of(value: object) -> Reduced | None:
+    return value._result if isinstance(value, Reduce) else None  # noqa: SLF001
 
 
 class Reducer:
@@ -83,7 +95,7 @@ class Reducer:
             () if init is None else self._converted(init, [source.dtype for source in sources], "init"),
         )
         results = tuple(
-            Reduce(reduction, sources, position, value.dtype if value.dtype.is_float else sources[position].dtype)
+            Reduce(Reduced(reduction, sources, position, (value if value.dtype.is_float else sources[position]).dtype))
             for position, value in enumerate(given)
         )
         return results if is_tuple else results[0]
@@ -110,6 +122,10 @@ class Reducer:
         if len(listed) != len(dtypes):
             raise DefinitionError(f"{self.__name__} reduces {len(dtypes)} values, but {role} gives {len(listed)}.")
         return tuple(promote.convert(operand(value), dtype) for value, dtype in zip(listed, dtypes, strict=True))
+
+
+def identity_value(reducer: Reducer, dtype: DType) -> Any:
+    return reducer._identity(str(dtype))  # noqa: SLF001
 
 
 class _Sum(Reducer):

@@ -41,6 +41,14 @@ class HostScalar(PrimExpr):
     _is_known: bool
 
 
+def example_of(scalar: HostScalar) -> Any:
+    return scalar._example  # noqa: SLF001
+
+
+def is_known_now(scalar: HostScalar) -> bool:
+    return scalar._is_known  # noqa: SLF001
+
+
 class Element(Whole, PrimExpr):
     """`x[0]`, and what is computed from such scalars alone. It makes no stage."""
 

@@ -16,7 +16,7 @@ from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import TAG_VARIABLES, Axis
 from kernelgen._language.tensor.calls import PackedCall
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
 from kernelgen._language.tensor.producers import Code, Computed, Imperative, Input, Producer, TensorBuffer, new_buffer
 from kernelgen._language.tensor.recurrence import Recurrence
@@ -28,7 +28,7 @@ from kernelgen._language.tensor.tensor import (
     producers_behind,
     tensor_of,
 )
-from kernelgen._language.tensor.views import Intrinsic, View
+from kernelgen._language.tensor.views import BufferView, Intrinsic
 from kernelgen.errors import FormatError
 
 FORMAT = 1
@@ -130,8 +130,8 @@ def _keyed(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {_key(name): list(value.items()) if name == "views" else value for name, value in fields.items()}
 
 
-def _view(**fields: Any) -> View:
-    view = View(fields["name"], fields["_memory"].dtype, fields["_shape"])
+def _view(**fields: Any) -> BufferView:
+    view = BufferView(fields["name"], fields["_memory"].dtype, fields["_shape"])
     vars(view).update({name: fields[_key(name)] for name in vars(view)})
     return view
 
@@ -145,7 +145,7 @@ CODEC = Codec(
     | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall)}
     | {
         ir.Var: Form("Var", _variable_fields, _variable),
-        PrimExpr: Form("PrimExpr", lambda value: {"node": value._node}, PrimExpr),
+        PrimExpr: Form("PrimExpr", lambda value: {"node": held_node(value)}, PrimExpr),
         TensorBuffer: Form("TensorBuffer", lambda b: {"name": b.name, "dtype": b.dtype, "shape": b.shape}, new_buffer),
         Tensor: Form(
             "Tensor", lambda t: {"op": producer_of(t), "index": t.value_index}, lambda op, index: outputs_of(op)[index]
@@ -155,7 +155,7 @@ CODEC = Codec(
         Recurrence: _producer_form("ScanOp", _scan_fields, _scan),
         Imperative: _producer_form("ExternOp", _extern_fields, _extern),
         Code: Form("Stmt", lambda code: _keyed(vars(code)), lambda _body, _imports: Code(_body, _imports)),
-        View: Form("View", lambda view: _keyed(vars(view)), _view),
+        BufferView: Form("View", lambda view: _keyed(vars(view)), _view),
         TensorIntrin: Form("TensorIntrin", lambda face: _keyed(vars(intrinsic_of(face))), _intrinsic),
     }
 )

@@ -15,12 +15,22 @@ from kernelgen._language.tensor import context
 from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.context import is_in_element
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, operand, value_of, whole_operation
+from kernelgen._language.tensor.expression import (
+    ExprLike,
+    PrimExpr,
+    expr_of,
+    held_node,
+    index_of,
+    operand,
+    uses_an_axis,
+    value_of,
+    whole_operation,
+)
 from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by
 from kernelgen._language.tensor.producers import producers_first as _producers_first
-from kernelgen._language.tensor.reducers import Reduce
-from kernelgen._language.tensor.scalars import Element, HostScalar
-from kernelgen._language.tensor.whole import Whole, is_negative, selects_many, uses_an_axis
+from kernelgen._language.tensor.reducers import Reduce, Reduced
+from kernelgen._language.tensor.scalars import Element, HostScalar, example_of
+from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_negative, selects_many
 from kernelgen.errors import DefinitionError
 
 Value = TypeVar("Value")
@@ -104,7 +114,7 @@ class Tensor(Whole):
                 if any(map(is_negative, given))
                 else TensorSlice(self, positions)
             )
-        return Element(self(*positions)._node)
+        return Element(held_node(self(*positions)))
 
     def __call__(self, *indices: object) -> PrimExpr:
         self._check_is_current()
@@ -121,7 +131,7 @@ class Tensor(Whole):
     def _gather(self, indices: list[Any], lanes: int) -> PrimExpr:
         if self._buffer.dtype.lanes > 1:
             raise DefinitionError(f"{self.name} holds vectors, so its indices must be scalars.")
-        elements = [self(*(_lane_of(index, lane) for index in indices))._as_node() for lane in range(lanes)]
+        elements = [expr_of(self(*(_lane_of(index, lane) for index in indices))) for lane in range(lanes)]
         return PrimExpr(make.pack(elements))
 
     def _as_node(self) -> Expr:
@@ -146,7 +156,6 @@ class Tensor(Whole):
         return self.ndim > 0 or self._memory.is_array
 
     def _unshared(self) -> Tensor:
-        """What NumPy would copy. It takes no stage, but `+=` tells the two apart."""
         if not context.stands_for_arrays():
             return self
         twin = Tensor(self._buffer)
@@ -168,7 +177,7 @@ def _lists_rows(tensor: Tensor, indices: list[object]) -> bool:
 
 
 def _is_size(index: object) -> bool:
-    return isinstance(index, HostScalar) and type(index._example) is int
+    return isinstance(index, HostScalar) and type(example_of(index)) is int
 
 
 def _is_position(index: object) -> bool:
@@ -233,7 +242,7 @@ class TensorSlice(Whole):
 
     @property
     def _type(self) -> DType:
-        return self._tensor._type
+        return held_type(self._tensor)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -255,14 +264,14 @@ class TensorSlice(Whole):
         return self._tensor[self._indices + given]
 
     def _as_node(self) -> Expr:
-        return self._tensor(*self._indices)._as_node()
+        return expr_of(self._tensor(*self._indices))
 
     def _as_tensor(self) -> Tensor:
         if any(map(uses_an_axis, self._indices)):
             self._as_node()  # refuses an element's read that has too few indices
         if self._part is None:
             self._part = whole_operation("_select")(self._tensor, self._indices)
-        return self._part._as_tensor()
+        return as_tensor(self._part)
 
     def _compared(self, name: str, other: object) -> Any:
         return _Equality(name, self, other)
@@ -357,11 +366,24 @@ class ComputeOp(Operation, record=Computed):
         definition = self._producer.definition
         if (reduction := definition.reduction) is None:
             return [PrimExpr(value) for value in definition.values]
-        return [Reduce(reduction, definition.values, k, output.dtype) for k, output in enumerate(definition.outputs)]
+        return [Reduce(Reduced(reduction, definition.values, k, b.dtype)) for k, b in enumerate(definition.outputs)]
 
 
 def buffer_of(tensor: Tensor) -> Buffer:
     return tensor._buffer  # noqa: SLF001
+
+
+def aliases_of(tensor: Tensor) -> Memory:
+    return tensor._memory  # noqa: SLF001
+
+
+def share_aliases(tensor: Tensor, memory: Memory) -> None:
+    tensor._memory = memory  # noqa: SLF001
+
+
+def unshared(tensor: Tensor) -> Tensor:
+    """What NumPy would copy. It takes no stage, but `+=` tells the two apart."""
+    return tensor._unshared()  # noqa: SLF001
 
 
 def producer_of(face: Tensor | TensorSlice | Operation) -> Producer:

@@ -17,9 +17,6 @@ class TypeName(str):
 
     __slots__ = ()
 
-    def _numpy(self) -> np.dtype[Any]:
-        return parse_dtype(str(self)).numpy()
-
     def __eq__(self, other: Any) -> bool:
         if isinstance(other, str) and (isinstance(other, TypeName) or str.__eq__(self, other)):
             return str.__eq__(self, other)
@@ -37,16 +34,16 @@ class TypeName(str):
 
     # NumPy orders types by whether one holds the other.
     def __lt__(self, other: Any) -> bool:
-        return bool(self._numpy() < other)
+        return bool(_numpy(self) < other)
 
     def __le__(self, other: Any) -> bool:
-        return bool(self._numpy() <= other)
+        return bool(_numpy(self) <= other)
 
     def __gt__(self, other: Any) -> bool:
-        return bool(self._numpy() > other)
+        return bool(_numpy(self) > other)
 
     def __ge__(self, other: Any) -> bool:
-        return bool(self._numpy() >= other)
+        return bool(_numpy(self) >= other)
 
     @property
     def name(self) -> str:
@@ -55,14 +52,18 @@ class TypeName(str):
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_") or not hasattr(np.dtype, attribute):
             raise AttributeError(f"A dtype has no attribute {attribute!r}.")
-        return getattr(self._numpy(), attribute)
+        return getattr(_numpy(self), attribute)
+
+
+def _numpy(name: TypeName) -> np.dtype[Any]:
+    return parse_dtype(str(name)).numpy()
 
 
 class _ArrayType:
     """NumPy's dtype even as a key, which no string can be. It keeps the methods of its name."""
 
     def __init__(self, name: TypeName) -> None:
-        self._name, self.dtype = name, name._numpy()
+        self._name, self.dtype = name, _numpy(name)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):

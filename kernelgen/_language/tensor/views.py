@@ -16,7 +16,7 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Code
 
 
-class View:
+class BufferView:
     """The record behind a `tir.Buffer`. Its attributes are stored in this order."""
 
     def __init__(self, name: str, dtype: DType, shape: tuple[Expr, ...]) -> None:
@@ -56,7 +56,7 @@ class Intrinsic:
     name: str
     definition: Definition
     # What the code uses for each tensor of the definition.
-    views: dict[Buffer, View]
+    views: dict[Buffer, BufferView]
     # The whole computation; and for a reduction, optionally, its start and one more part of it.
     body: Code | None
     reset: Code | None

@@ -13,7 +13,15 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.ambiguous import refuse_if_ambiguous
 from kernelgen._language.tensor.context import is_in_element
-from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, whole_operation
+from kernelgen._language.tensor.expression import (
+    ExprLike,
+    NotConstantError,
+    PrimExpr,
+    constant_of,
+    held_node,
+    uses_an_axis,
+    whole_operation,
+)
 from kernelgen._language.tensor.type_names import TypeName, type_name
 from kernelgen.errors import DefinitionError
 
@@ -32,8 +40,18 @@ class _ScalarError(TypeError, AttributeError):
     """NumPy raises an error here too, so a jitted function may catch this one."""
 
 
-def uses_an_axis(value: object) -> bool:
-    return isinstance(value, PrimExpr) and value._uses_an_axis()
+def as_tensor(value: Whole) -> Tensor:
+    """Refuses a tensor that `+=` has replaced."""
+    return value._as_tensor()  # noqa: SLF001
+
+
+def held_type(value: Whole | PrimExpr) -> DType:
+    return value._type if isinstance(value, Whole) else held_node(value).dtype  # noqa: SLF001
+
+
+def is_array(value: Whole) -> bool:
+    """Whether NumPy would have an array here, and not a scalar."""
+    return value._is_array()  # noqa: SLF001
 
 
 def is_negative(index: object) -> bool:
@@ -41,7 +59,7 @@ def is_negative(index: object) -> bool:
 
 
 def _is_fixed(size: Any) -> bool:
-    return isinstance(size, int) or size._constant() is not None
+    return isinstance(size, int) or constant_of(size) is not None
 
 
 def _has_dimensions(value: object) -> bool:
@@ -191,7 +209,7 @@ class Whole(ExprLike):
 
     def flatten(self, order: str = "C") -> UsuallyTensor:
         """`kg.ops.ravel` of this tensor."""
-        return self.ravel(order=order)._unshared()
+        return self.ravel(order=order)._unshared()  # noqa: SLF001
 
     def reshape(self, *shape: Any, order: str = "C") -> UsuallyTensor:
         """`kg.ops.reshape` of this tensor. The sizes may be given one by one."""
@@ -308,7 +326,6 @@ class Whole(ExprLike):
         return np.ndarray if self._is_array() else self._type.numpy().type
 
     def _is_array(self) -> bool:
-        """Whether NumPy would have an array here, and not a scalar."""
         return self.ndim > 0
 
     if not TYPE_CHECKING:

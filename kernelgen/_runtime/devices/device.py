@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from kernelgen._core.target.kinds import KINDS, device_kinds, device_type, is_device_kind
-from kernelgen._core.target.target import Target, leave_target
+from kernelgen._core.target.target import Target, capabilities_of, leave_target
 from kernelgen._runtime.devices.backend import BackendDevice
 from kernelgen._runtime.devices.drivers import open_device
 from kernelgen._runtime.devices.faults import Faults
@@ -86,7 +86,7 @@ class Device:
     @property
     def max_shared_memory_per_block(self) -> int:
         """The most shared memory that a block may use, in bytes."""
-        return self._target()._capabilities.max_shared_bytes
+        return capabilities_of(self._target()).max_shared_bytes
 
     @property
     def warp_size(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen import nd, ops, runtime
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._jit.function import jit
 from kernelgen._runtime.devices.device import device
 from kernelgen._tools.cli import products
@@ -84,7 +84,7 @@ def _best_target() -> Target:
     # As in a build with no target, ROCm and Metal are used only when asked for: they have never met their drivers.
     # The devices of Vulkan and OpenGL may be slow imitations.
     for kind in filter(runtime.enabled, ("cuda", "opencl")):
-        if device(kind)._target()._capabilities.is_gpu:
+        if capabilities_of(device(kind)._target()).is_gpu:
             return Target(kind)
     return Target(next(filter(runtime.enabled, ("c", "opencl", "vulkan", "opengl", "sim"))))
 

@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from kernelgen._auto.logs.task import processor_name
+from kernelgen._core.target.target import capabilities_of
 from kernelgen._runtime.devices.device import Device, devices
 from kernelgen._tools.cli.outcome import Report, in_bytes, table
 
@@ -30,5 +31,5 @@ def describe(device: Device) -> dict[str, Any]:
         "name": processor_name() if device.kind == "cpu" else device.device_name,
         "version": device.compute_version or None,
         "units": device.multi_processor_count,
-        **{limit: getattr(device, limit) if target._capabilities.has_blocks else None for limit in limits},
+        **{limit: getattr(device, limit) if capabilities_of(target).has_blocks else None for limit in limits},
     }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kernelgen._core.files import PathLike, path_of, write_file
 from kernelgen._core.ir.model import Invoke
 from kernelgen._core.printable import printable
+from kernelgen._core.target.target import capabilities_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._tools.explain import examples, memory
 from kernelgen._tools.explain.colours import Painter
@@ -101,7 +102,7 @@ def explain(
 def _section(
     case: Explained, example: examples.Example, history: History | None, findings: Findings | None
 ) -> _Section:
-    program, capabilities = case.artifact.default.program, case.target._capabilities
+    program, capabilities = case.artifact.default.program, capabilities_of(case.target)
     values = example.values_in(program)
     arguments = memory.arguments(program, values)
     return _Section(

@@ -22,8 +22,9 @@ from kernelgen._core.ir.expr import Buffer, Expr, Extern, Var
 from kernelgen._core.ir.program import GRID_TAGS, HostCall, Kernel, Program, nested_steps
 from kernelgen._core.ir.stmt import Body, For
 from kernelgen._core.ir.walk import expressions, inner_statements, own_expressions, postorder
-from kernelgen._core.target.target import Target
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._core.target.target import Target, capabilities_of
+from kernelgen._language.tensor.constants import held_values
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import device
 from kernelgen._tools.explain.examples import Example, known_value
@@ -70,7 +71,7 @@ def simulate(history: History, target: Target, example: Example, seconds: float)
             program = _generate(history.program, simulator, history.recipe.check_indices).default.program
     except KernelgenError as error:
         return Findings(f"The program does not suit it. {error}")
-    values, counts = example.values_in(program), target._capabilities.is_gpu
+    values, counts = example.values_in(program), capabilities_of(target).is_gpu
     buffers = [each for each in (*program.params, *program.workspaces) if isinstance(each, Buffer)]
     elements = sum(math.prod(shape_of(buffer, values)) for buffer in buffers)
     work = elements + sum(_work(k.body, values) * _count([*k.grid, *k.block], values) for k in program.kernels)
@@ -142,7 +143,7 @@ def _samples(program: Program) -> Iterator[Program]:
 
 def _constants(history: History) -> dict[Buffer | Var, Any]:
     args = history.recipe.scheduled.args if history.recipe.scheduled else ()
-    held = {arg._buffer: getattr(arg.op, "_values", None) for arg in args if isinstance(arg, Tensor)}
+    held = {buffer_of(arg): held_values(buffer_of(arg)) for arg in args if isinstance(arg, Tensor)}
     return {buffer: values for buffer, values in held.items() if values is not None}
 
 

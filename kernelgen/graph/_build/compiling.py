@@ -25,7 +25,7 @@ from kernelgen._core.target.target import Target
 from kernelgen._core.workers import Failure, Pool, Service
 from kernelgen._language.schedule.replay import replay, trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.stored import definition_from_json, definition_to_json
 from kernelgen._runtime.devices.device import device
 from kernelgen.errors import KernelgenError
@@ -73,7 +73,7 @@ class _Job:
 
 
 def _scalars(args: Sequence[Any]) -> list[Any]:
-    return [arg._node for arg in args if isinstance(arg, PrimExpr)]
+    return [held_node(arg) for arg in args if isinstance(arg, PrimExpr)]
 
 
 def _typical(task: Task) -> list[int]:

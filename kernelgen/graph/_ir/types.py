@@ -16,7 +16,7 @@ from kernelgen._core.ir.expr import int_value
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor.declare import parse_shape
 from kernelgen._language.tensor.expression import PrimExpr, value_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen.errors import DefinitionError
 
 
@@ -59,7 +59,7 @@ class TensorType(Type):
     @classmethod
     def _of(cls, tensor: Tensor) -> TensorType:
         made = cls.__new__(cls)
-        made._set(tensor._buffer.shape, tensor.dtype)
+        made._set(buffer_of(tensor).shape, tensor.dtype)
         return made
 
     @property

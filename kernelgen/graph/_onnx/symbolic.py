@@ -14,7 +14,7 @@ from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, int_value
-from kernelgen._language.tensor.expression import PrimExpr, value_of
+from kernelgen._language.tensor.expression import PrimExpr, constant_of, value_of
 from kernelgen.ops._sizes import Size, exact_quotient, index
 
 # With a finer factor, such as 0.7, the model's own rounding to float32 could move a result across a whole number.
@@ -184,7 +184,7 @@ def calculate(name: str, items: Sequence[Any], extents: Iterable[Expr], dtype: s
     is_float = parse_dtype(dtype).is_float
     result = _of_floats(name, items, dtype) if is_float else ARITHMETIC[name](*map(Ratio.of, items))
     if isinstance(result, Rounded):
-        return result if (constant := result.size._constant()) is None else constant
+        return result if (constant := constant_of(result.size)) is None else constant
     above = simplify(result.above, Facts().assume(make.all_of(make.op("ge", extent, 0) for extent in extents)))
     if (number := int_value(above)) is None:
         return Ratio(above, result.below)

@@ -17,7 +17,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Load, Var, is_op
 from kernelgen._core.ir.walk import mentions, postorder, substitute, variables
 from kernelgen._language.tensor.expression import value_of
-from kernelgen._language.tensor.tensor import tensor_of
+from kernelgen._language.tensor.tensor import buffer_of, tensor_of
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.equations import Solution, longest, solve
 from kernelgen.ops._gradient.scattering import scattered
@@ -106,7 +106,7 @@ def _contracted(call: OpCall, term: Term, shape: Sequence[Expr]) -> Term:
         return term
     partial = stage(call.name, axes, _sum_of_solutions(call, inner, solution, axes))
     conditions, indices = (tuple(substitute(each, place) for each in group) for group in (kept, term.indices))
-    return Term(axes, conditions, Load(partial._buffer, list(axes)), indices)
+    return Term(axes, conditions, Load(buffer_of(partial), list(axes)), indices)
 
 
 def _sum_of_solutions(call: OpCall, term: Term, solution: Solution, targets: Box) -> Expr:
@@ -148,5 +148,5 @@ def _padded(call: OpCall, term: Term, reaches: dict[Var, tuple[Poly, Poly] | Non
             pairs = [(tidy(value_of(before)), tidy(value_of(after))) for before, after in sides]
             wider = padded(call, tensor_of(factor.buffer), pairs, name=f"{call.name}_pad")
             shifted = [make.op("add", index, before) for index, (before, _) in zip(factor.args, sides, strict=True)]
-            reads[factor] = Load(wider._buffer, shifted)
+            reads[factor] = Load(buffer_of(wider), shifted)
     return replace(term, value=substitute(term.value, reads)), [var for var in reaches if var not in widths]

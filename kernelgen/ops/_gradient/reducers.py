@@ -15,8 +15,8 @@ from kernelgen._core.ir.expr import Expr, Load, Var
 from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import substitute
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.expression import PrimExpr, value_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import PrimExpr, held_node, value_of
+from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen.ops._gradient.slopes import NoSlopeError
 from kernelgen.ops._gradient.stages import ZeroBased, reduction_kind
 from kernelgen.ops._gradient.terms import stage
@@ -44,7 +44,7 @@ def _combined(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -
 
 def _reduced_again(points: ZeroBased, combiner: Combiner) -> list[Expr]:
     def nodes(side: Any) -> list[Expr]:
-        return [each._node for each in (side if isinstance(side, tuple) else [side])]
+        return [held_node(each) for each in (side if isinstance(side, tuple) else [side])]
 
     identities = tuple(map(PrimExpr, combiner.identities))
     reducer = te.comm_reducer(
@@ -62,9 +62,9 @@ def _reduced_in_order(points: ZeroBased, combiner: Combiner) -> list[Expr]:
     rows = {time: make.op("add", count, 1), **points.axes}
     states = [te.placeholder(list(map(value_of, rows.values())), each.dtype, "state") for each in points.values]
     point = dict(zip(points.over, make.unflatten(make.op("sub", time, 1), extents), strict=True))
-    before = [Load(state._buffer, [make.op("sub", time, 1), *points.axes]) for state in states]
+    before = [Load(buffer_of(state), [make.op("sub", time, 1), *points.axes]) for state in states]
     after = _combined(combiner, before, [substitute(value, point) for value in points.values])
     steps = map(functools.partial(make.select, substitute(points.where, point)), after, before)
     first = [stage(points.name, {**rows, time: make.ONE}, identity) for identity in combiner.identities]
     scans = te.scan(first, [stage(points.name, rows, step) for step in steps], states, name=points.name)
-    return [Load(scan._buffer, [count, *points.axes]) for scan in (scans if isinstance(scans, list) else [scans])]
+    return [Load(buffer_of(scan), [count, *points.axes]) for scan in (scans if isinstance(scans, list) else [scans])]

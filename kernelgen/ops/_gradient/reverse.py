@@ -21,7 +21,7 @@ from kernelgen._language.tensor.tensor import (
     producers_behind,
     tensor_of,
 )
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.gathering import gathered
@@ -80,10 +80,10 @@ def _floats(call: OpCall, given: Any, role: str) -> list[Tensor]:
             call.refuse(
                 f"An {role} must be a tensor, not {each!r}.", "A tensor of the shape () can stand for a scalar."
             )
-        dtype = buffer_of(each._as_tensor()).dtype
+        dtype = buffer_of(as_tensor(each)).dtype
         if not dtype.is_float or dtype.lanes > 1:
             call.refuse(f"The {role} {each.name} is {dtype}, and only tensors of scalar floats have gradients.")
-    return [each._as_tensor() for each in listed]
+    return [as_tensor(each) for each in listed]
 
 
 def _identity(output: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from kernelgen._core.ir.walk import convert, loads, rebuild
 from kernelgen._language.tensor.builder import IRBuilder
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
 from kernelgen._language.tensor.gradients import Rule, with_rule
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.terms import Box, Term, box_of, only_if, stage
 from kernelgen.ops._scatters import Read, Updates, checked_position, combined
@@ -27,7 +27,7 @@ def scattered(call: OpCall, term: Term, targets: Box) -> Expr:
     ragged = {var: extent for var, extent in term.box.items() if var not in outer}
     order, condition = [*outer, *ragged], make.all_of(term.conditions)
     values = None if ragged else stage(call.name, outer, term.guarded)
-    value = term.value if values is None else Load(values._buffer, list(outer))
+    value = term.value if values is None else Load(buffer_of(values), list(outer))
     shape, target = (tuple(tidy(value_of(extent)) for extent in box.values()) for box in (outer, targets))
 
     def at(expr: Expr, read: Read, point: Sequence[Any]) -> Expr:
@@ -57,12 +57,12 @@ def scattered(call: OpCall, term: Term, targets: Box) -> Expr:
         return [checked_position(call, position, size) for position, size in zip(positions, target, strict=True)]
 
     def backward(head: Tensor) -> list[Tensor]:
-        lead = box_of(head._buffer.shape[: head.ndim - len(targets)])
-        return [stage(call.name, lead | outer, only_if(condition, Load(head._buffer, [*lead, *term.indices])))]
+        lead = box_of(buffer_of(head).shape[: head.ndim - len(targets)])
+        return [stage(call.name, lead | outer, only_if(condition, Load(buffer_of(head), [*lead, *term.indices])))]
 
     inputs = [tensor_of(load.buffer) for load in loads(value, condition, *term.indices, *ragged.values())]
     updates = Updates(shape, target, inputs, place, points)
     table = combined(call, updates, "add", value.dtype, [], lambda read, point: PrimExpr(at(value, read, point)))
     if values is not None:
         with_rule(table, lambda: Rule([values], backward))
-    return Load(table._buffer, list(targets))
+    return Load(buffer_of(table), list(targets))

@@ -12,7 +12,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, is_op
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.walk import always_evaluated, postorder
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen.ops._gradient.terms import only_if, total, widened, working
 
 _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv")
@@ -152,7 +152,7 @@ def _passed_on(node: Expr, flow: Flow, result: Expr) -> list[tuple[Expr, Flow]]:
         # The logistic function and its kin are finite where the power overflows, and so must their slopes be.
         wide = PrimExpr(widened(power))
         slopes[1] = power.args[0], -(g * y) * te.if_then_else(wide.equal(math.inf), 1, wide / operands[1])
-    return [(operand, flow._replace(value=slope._node)) for operand, slope in slopes]
+    return [(operand, flow._replace(value=held_node(slope))) for operand, slope in slopes]
 
 
 def _power_in(divisor: Expr) -> Expr | None:

@@ -16,9 +16,9 @@ from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, is_op
 from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import substitute
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.expression import PrimExpr, value_of, value_type
+from kernelgen._language.tensor.expression import PrimExpr, held_node, value_of, value_type
 from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen.ops._gradient.slopes import Flow, NoSlopeError, flows_to_reads, varying_reads
 from kernelgen.ops._gradient.terms import Box, Term, ends_of, only_if, reduced, stage, widened
 from kernelgen.ops._reductions import product_of
@@ -60,7 +60,7 @@ class ZeroBased:
 
     def reduce(self, suffix: str, values: Sequence[Expr], reducer: Any) -> list[Expr]:
         made = reduced(f"{self.name}_{suffix}", self.axes, self.over, values, self.where, reducer)
-        return [Load(tensor._buffer, list(self.axes)) for tensor in made]
+        return [Load(buffer_of(tensor), list(self.axes)) for tensor in made]
 
 
 def terms_of(
@@ -70,7 +70,7 @@ def terms_of(
     points, seeds = ZeroBased(definition), []
     for position, head in enumerate(heads):
         if head is not None:
-            gradient = widened(Load(head._buffer, [*lead, *points.axes]))
+            gradient = widened(Load(buffer_of(head), [*lead, *points.axes]))
             seeds.append((points.values[position], _seed(points, position, gradient)))
     results = zip(points.values, (Load(output, list(points.axes)) for output in points.outputs), strict=True)
     stored: dict[Expr, Expr] = {} if points.reduction else dict(results)
@@ -79,7 +79,7 @@ def terms_of(
     def store(value: Expr) -> Expr:
         if not all(map(is_invariant, box.values())):
             return value
-        return Load(stage(f"{points.name}_flow", box, only_if(points.where, value))._buffer, list(box))
+        return Load(buffer_of(stage(f"{points.name}_flow", box, only_if(points.where, value))), list(box))
 
     for load, flow in flows_to_reads(seeds, wanted, stored, store):
         conditions = (*make.conjuncts(points.where), *flow.conditions)
@@ -100,11 +100,11 @@ def _seed(points: ZeroBased, position: int, gradient: Expr) -> Flow:
 def _other_factors(points: ZeroBased, factor: Expr) -> Expr:
     """At a point of a product, that of all the other points."""
     value, extents = PrimExpr(factor), list(points.over.values())
-    [nonzero] = points.reduce("nonzero", [te.if_then_else(value.equal(0), 1, value)._node], product_of)
-    [zeros] = points.reduce("zeros", [value.equal(0).astype("int32")._node], te.sum)
+    [nonzero] = points.reduce("nonzero", [held_node(te.if_then_else(value.equal(0), 1, value))], product_of)
+    [zeros] = points.reduce("zeros", [held_node(value.equal(0).astype("int32"))], te.sum)
     rest, count = PrimExpr(nonzero), PrimExpr(zeros)
     of_zeros = te.if_then_else(te.all(count.equal(1), value.equal(0)), rest, 0)
-    quick = te.if_then_else(count.equal(0), rest / value, of_zeros)._node
+    quick = held_node(te.if_then_else(count.equal(0), rest / value, of_zeros))
 
     # The quick form treats zeros as constants, so it must not be differentiated again.
     def exact() -> Tensor:
@@ -122,7 +122,7 @@ def _other_factors(points: ZeroBased, factor: Expr) -> Expr:
         return quick
     box = {**points.axes, **points.over}
     others = differentiated_as(stage(f"{points.name}_others", box, only_if(points.where, quick)), exact)
-    return Load(others._buffer, list(box))
+    return Load(buffer_of(others), list(box))
 
 
 def _alike(these: Sequence[Expr], those: Sequence[Expr]) -> Expr:
@@ -143,7 +143,7 @@ def _winners(points: ZeroBased, positions: Sequence[int]) -> tuple[Expr, Expr]:
 
     def combine(a: Any, b: Any) -> Any:
         (*left, count_a, last_a), (*right, count_b, last_b) = a, b
-        left, right = [each._node for each in left], [each._node for each in right]
+        left, right = [held_node(each) for each in left], [held_node(each) for each in right]
         names = [side[k] for side in (combiner.left, combiner.right) for k in positions]
         picked = [substitute(combiner.results[k], dict(zip(names, left + right, strict=True))) for k in positions]
         ties, is_left = PrimExpr(_alike(left, right)), PrimExpr(_alike(picked, left))

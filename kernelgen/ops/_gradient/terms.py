@@ -15,9 +15,9 @@ from kernelgen._core.dtype import FLOAT32, INDEX, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Load, Var
 from kernelgen._core.ir.walk import convert, loads, rebuild
-from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.axis import Axis, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of, value_of
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 
 # Each variable runs from zero to below its extent.
 Box: TypeAlias = Mapping[Var, Expr]
@@ -124,7 +124,7 @@ def reduced(
         extents = {var: convert(extent, rebuild, memo) for var, extent in over.items()}
         names = {var: f"k{position}" for position, var in enumerate(over)}
         inner = {var: Axis(name, "reduction", Var(name, INDEX), extents[var]).public for var, name in names.items()}
-        memo |= {var: axis._axis.var for var, axis in inner.items()}
+        memo |= {var: axis_of(axis).var for var, axis in inner.items()}
         sources = tuple(map(placed, values)) if len(values) > 1 else placed(values[0])
         return reducer(sources, axis=list(inner.values()), where=placed(where))
 
@@ -139,4 +139,4 @@ def summed(name: str, axes: Box, term: Term) -> Expr:
         return term.guarded
     where = make.all_of(test for test in term.conditions if test.is_pure)
     value = only_if(make.all_of(test for test in term.conditions if not test.is_pure), term.value)
-    return Load(reduced(name, axes, over, [value], where)[0]._buffer, list(axes))
+    return Load(buffer_of(reduced(name, axes, over, [value], where)[0]), list(axes))

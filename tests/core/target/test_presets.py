@@ -7,6 +7,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import te
 from kernelgen._compiler.passes import pipeline
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.ops import nn
 from tests.auto import random_programs
 from tests.auto.programs import blur, repeated, scheduled
@@ -47,7 +48,7 @@ def test_a_schedule_beyond_a_presets_limits_is_refused(name):
 
 def fit(schedule, args, target):
     """The step of a build that refuses what is beyond a target's limits."""
-    pipeline.fit(kg.lower(schedule, args)._programs[0], kg.target.Target(target)._capabilities, True)
+    pipeline.fit(kg.lower(schedule, args)._programs[0], capabilities_of(kg.target.Target(target)), True)
 
 
 @pytest.mark.parametrize("name", LIMITS)

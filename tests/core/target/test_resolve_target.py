@@ -6,6 +6,7 @@ import pyopencl as cl
 import pytest
 
 import kernelgen as kg
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.backends import backend_for, resolve_target
 from kernelgen.backends.opencl.info import describe, preference
 from kernelgen.target import Target
@@ -39,7 +40,7 @@ def test_the_given_target_wins_then_the_innermost_then_the_best_device():
 def test_a_plain_target_takes_its_devices_limits(target, device):
     resolved = resolve_target(target)
     assert resolved == resolve_target(device) == resolve_target(resolved) == Target.from_device(device.kind)
-    assert resolved._capabilities.max_shared_bytes == device.max_shared_memory_per_block
+    assert capabilities_of(resolved).max_shared_bytes == device.max_shared_memory_per_block
 
 
 def test_stated_options_win_over_the_devices():
@@ -63,20 +64,20 @@ def test_the_back_end_follows_the_keys():
 def test_an_opencl_processor_gets_its_own_key_and_vector_width():
     made = describe(reported()).target
     assert made.keys == ("opencl_cpu", "opencl", "gpu")
-    assert (made.attrs["vector_bytes"], made._capabilities.is_gpu) == (64, False)
-    assert made._capabilities.max_local_bytes_per_block <= 4 << 20
+    assert (made.attrs["vector_bytes"], capabilities_of(made).is_gpu) == (64, False)
+    assert capabilities_of(made).max_local_bytes_per_block <= 4 << 20
 
 
 def test_the_pocl_that_crashes_on_16_lanes_gets_8():
     made = describe(reported(platform="OpenCL 3.0 PoCL 3.0-rc2  Linux")).target
-    assert (made.attrs["vector_bytes"], made._capabilities.max_vector_lanes) == (32, 8)
+    assert (made.attrs["vector_bytes"], capabilities_of(made).max_vector_lanes) == (32, 8)
 
 
 def test_an_opencl_gpu_is_described_by_its_driver():
     info = describe(
         reported(cl.device_type.GPU, "OpenCL 3.0 CUDA", extensions="cl_nv_device_attribute_query", warp_size_nv=32)
     )
-    found = info.target._capabilities
+    found = capabilities_of(info.target)
     assert (info.name, info.compute_version, info.target.keys) == ("chip", "1.2", ("opencl", "gpu"))
     assert (found.is_gpu, found.has_float64, found.warp_size, found.max_block) == (True, False, 32, (512, 512, 64))
 
@@ -98,7 +99,7 @@ def test_gpus_come_first_and_the_old_pocl_last():
 )
 def test_a_detected_gpu_has_its_familys_limits_and_its_own_features(name, family, threads):
     made = describe(reported(cl.device_type.GPU, "OpenCL 3.0", name=name)).target
-    assert (made.keys[0], made.max_num_threads, made._capabilities.has_float64) == (family, threads, True)
+    assert (made.keys[0], made.max_num_threads, capabilities_of(made).has_float64) == (family, threads, True)
 
 
 @pytest.mark.parametrize(("extensions", "call"), [("", None), ("base", "atom_cmpxchg"), ("base extended", "atom_max")])
@@ -124,5 +125,5 @@ def test_wide_atomics_follow_the_extensions(extensions, call):
 def test_an_embedded_gpu_that_flushes_subnormals_converts_halves_by_their_bits():
     for config in (0, cl.device_fp_config.DENORM):
         made = describe(reported(cl.device_type.GPU, "", profile="EMBEDDED_PROFILE", single_fp_config=config)).target
-        assert made.attrs["supports_subnormals"] == made._capabilities.has_half_conversions == bool(config)
-        assert not made._capabilities.has_int64
+        assert made.attrs["supports_subnormals"] == capabilities_of(made).has_half_conversions == bool(config)
+        assert not capabilities_of(made).has_int64

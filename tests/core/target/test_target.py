@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelgen as kg
+from kernelgen._core.target.target import capabilities_of
 from kernelgen.target import Target
 
 
@@ -61,23 +62,25 @@ def test_defaults_and_presets():
 def test_a_wavefront_has_the_lanes_of_its_architecture():
     targets = [Target(f"rocm -mcpu={name}") for name in ("gfx803", "gfx90a", "gfx942", "gfx1030", "gfx1201")]
     assert [target.thread_warp_size for target in targets] == [64, 64, 64, 32, 32]
-    assert all(target._capabilities.has_warp_shuffle for target in targets)
+    assert all(capabilities_of(target).has_warp_shuffle for target in targets)
 
 
 def test_options_override_capabilities():
-    usual = Target("cuda")._capabilities
+    usual = capabilities_of(Target("cuda"))
     assert (usual.has_warp_shuffle, usual.has_vector_arithmetic, usual.max_grid[1]) == (True, False, 65535)
-    changed = Target("cuda -max_threads_per_block=64 -max_shared_memory_per_block=0 -thread_warp_size=1")._capabilities
+    changed = capabilities_of(
+        Target("cuda -max_threads_per_block=64 -max_shared_memory_per_block=0 -thread_warp_size=1")
+    )
     assert (changed.max_threads_per_block, changed.max_shared_bytes, changed.warp_size) == (64, 0, 1)
     assert not changed.has_warp_shuffle
-    assert Target("opencl -max_num_threads=1024")._capabilities.max_block == (1024, 1024, 1024)
+    assert capabilities_of(Target("opencl -max_num_threads=1024")).max_block == (1024, 1024, 1024)
 
 
 def test_every_kind_agrees_with_its_device():
     assert set(Target.list_kinds()) == {"opencl", "cuda", "c", "llvm", "sim", "vulkan", "opengl", "rocm", "metal"}
     for kind in Target.list_kinds():
         assert Target(kind).get_target_device_type() == kg.device(kind).device_type
-        assert Target(kind)._capabilities.is_gpu == (kind not in ("c", "llvm"))
+        assert capabilities_of(Target(kind)).is_gpu == (kind not in ("c", "llvm"))
 
 
 @pytest.mark.parametrize(
