@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kernelgen._core.ir.expr import Buffer, Load
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import Atomic, Stmt, Store
 from kernelgen.backends.sim import atomics
 from kernelgen.backends.sim.formula import Effect
@@ -16,7 +17,6 @@ from kernelgen.backends.sim.races import Kind
 from kernelgen.backends.sim.referee import PointAccess, Referee
 from kernelgen.backends.sim.script import KernelScript
 from kernelgen.backends.sim.traffic import Traffic
-from kernelgen.backends.sim.values import Value
 
 
 class MemoryUnit:

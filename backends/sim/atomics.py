@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.operations import MEANINGS
-from kernelgen.backends.sim.values import Value
 
 # An element with more updates than this gets a NumPy call of its own.
 _MOST_ROUNDS = 32

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.program import FaultFlags, Kernel
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, Code, DeviceInfo, Extents, HostBytes
@@ -16,7 +17,6 @@ from kernelgen.backends.sim.memory import UNDEFINED_BYTE, SimMemory
 from kernelgen.backends.sim.races import Dependence
 from kernelgen.backends.sim.script import KernelScript
 from kernelgen.backends.sim.traffic import Traffic, recorded
-from kernelgen.backends.sim.values import Value
 
 
 class SimKernel(BackendKernel):

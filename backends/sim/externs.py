@@ -9,8 +9,8 @@ import numpy as np
 
 from kernelgen._core.dtype import FLOAT32, FLOAT64
 from kernelgen._core.ir.expr import Extern
+from kernelgen._core.ir.meanings import Function, Value, converter
 from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
-from kernelgen.backends.sim.values import Function, Value, converter
 
 
 def _elementwise(function: Callable[[float], float]) -> Function:

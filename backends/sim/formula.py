@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelgen._core.ir.expr import Const, Expr, Extern, Op, Var, is_op
+from kernelgen._core.ir.meanings import Function, Value, constant, meaning
 from kernelgen._core.ir.operations import SHUFFLES
 from kernelgen._core.ir.walk import postorder
 from kernelgen.backends.sim.externs import library_function
 from kernelgen.backends.sim.points import Points
-from kernelgen.backends.sim.values import Function, Value, constant, meaning
 
 
 class Effect(NamedTuple):

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS, Kernel
 from kernelgen._runtime.devices.backend import Extents
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at
-from kernelgen.backends.sim.values import Value
 
 WARP_SIZE = 32
 

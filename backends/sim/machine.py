@@ -16,8 +16,10 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from kernelgen._core.dtype import INT64, DType
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Extern, Fault, Load
 from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import (
     VECTOR_KINDS,
@@ -45,7 +47,6 @@ from kernelgen.backends.sim.races import Blocks, Iterations, Threads
 from kernelgen.backends.sim.referee import Referee
 from kernelgen.backends.sim.script import WIDEST_VECTOR, KernelScript
 from kernelgen.backends.sim.traffic import Traffic
-from kernelgen.backends.sim.values import Value, zero
 from kernelgen.backends.sim.warps import Shuffle, arrive
 
 # How much runs at once. More points than this would only fall out of the processor's cache.
@@ -142,12 +143,12 @@ class Interpreter:
             case Load():
                 return self._accesses.load(stmt, node, args, points)
             case Fault():
-                return Effect(zero(node.dtype), lambda _: self.faults.add(node.message))
+                return Effect(_zero(node.dtype), lambda _: self.faults.add(node.message))
             case Extern():
                 unknown = f"The simulator cannot call {node.name}. It knows only the functions of C's math library."
-                return Effect(zero(node.dtype), lambda _: self._referee.fail(stmt, unknown))
+                return Effect(_zero(node.dtype), lambda _: self._referee.fail(stmt, unknown))
             case Address():
-                return Effect(zero(node.dtype), lambda _: None)
+                return Effect(_zero(node.dtype), lambda _: None)
         shuffle = Shuffle(node, args, points, stmt, self._launch, self._referee)
         return Effect(shuffle.value, shuffle.check)
 
@@ -232,3 +233,8 @@ def _pairs(points: Points, trips: Value, piece: range) -> tuple[Value | None, Va
         return entrants, iteration
     exists = iteration < trips[entrants]
     return entrants[exists], iteration[exists]
+
+
+def _zero(dtype: DType) -> Value:
+    """For a pointer, or the result of a function that has none, an integer."""
+    return (dtype if dtype.is_float or dtype.is_integer or dtype.is_bool else INT64).numpy().type(0)

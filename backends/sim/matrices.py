@@ -12,12 +12,12 @@ import numpy as np
 from kernelgen._core.dtype import BFLOAT16, FLOAT16
 from kernelgen._core.ir.expr import Address, Load
 from kernelgen._core.ir.instructions import MATRIX_LOADS, Instruction
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.accesses import MemoryUnit
 from kernelgen.backends.sim.launch import WARP_SIZE, SimulatedLaunch
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points, first
 from kernelgen.backends.sim.referee import Referee
-from kernelgen.backends.sim.values import Value
 
 _RUN = 8
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelgen._core.ir.expr import Buffer
-from kernelgen.backends.sim.values import Value
+from kernelgen._core.ir.meanings import Value
 from kernelgen.errors import DeviceError
 
 # What a value that is undefined is made of. In a float it gives NaN.

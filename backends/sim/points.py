@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import For
-from kernelgen.backends.sim.values import Value
 
 # Each point's block, by its number in the grid and in the batch of blocks that is running, and its thread.
 BLOCK, BLOCK_IN_BATCH, THREAD = "block", "block in batch", "thread"

@@ -15,10 +15,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kernelgen._core.ir.expr import Buffer
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import For, is_parallel
 from kernelgen.backends.sim.launch import SimulatedLaunch
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
-from kernelgen.backends.sim.values import Value
 
 Kind = Literal["read", "write", "atomic"]
 _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {

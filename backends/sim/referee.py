@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.launch import SimulatedLaunch
 from kernelgen.backends.sim.loops import is_declared_independent
@@ -14,7 +15,6 @@ from kernelgen.backends.sim.memory import Storage
 from kernelgen.backends.sim.points import Points, at, first
 from kernelgen.backends.sim.races import Conflict, Dependence, Iterations, Kind, Marks, Rivals
 from kernelgen.backends.sim.script import KernelScript
-from kernelgen.backends.sim.values import Value
 from kernelgen.errors import SimulationError
 
 _VERBS: dict[Kind, str] = {"read": "reads", "write": "writes", "atomic": "atomically updates"}

@@ -16,6 +16,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernelgen._core.ir.expr import Load, int_value
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.stmt import VECTOR_KINDS, For, Stmt
 from kernelgen._core.ir.walk import statements, used_buffers
@@ -25,7 +26,6 @@ from kernelgen.backends.sim.races import Kind
 from kernelgen.backends.sim.referee import PointAccess
 from kernelgen.backends.sim.report import SECTOR_BYTES, AccessProfile, Profile
 from kernelgen.backends.sim.script import WIDEST_VECTOR, KernelScript
-from kernelgen.backends.sim.values import Value
 
 _BANKS, _BANK_BYTES = 32, 4
 _WIDEST_ACCESS_BYTES = 16

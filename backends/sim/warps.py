@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from kernelgen._core.ir.expr import Expr, is_op
+from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import Stmt
 from kernelgen.backends.sim.launch import WARP_SIZE, SimulatedLaunch
 from kernelgen.backends.sim.memory import UNDEFINED_BYTE
 from kernelgen.backends.sim.points import BLOCK, BLOCK_IN_BATCH, THREAD, Points, at, first
 from kernelgen.backends.sim.referee import Referee
-from kernelgen.backends.sim.values import Value
 
 
 def arrive(stmt: Stmt, points: Points, launch: SimulatedLaunch, referee: Referee) -> Value:

@@ -15,7 +15,7 @@ from kernelgen.compat._hardware import todays
 from kernelgen.errors import ArgumentError
 from kernelgen.graph._ir.function import as_function, bind_arrays
 from kernelgen.graph._ir.lowering import map_tensors
-from kernelgen.graph._ir.operators import lifted
+from kernelgen.graph._ir.operators import lifted, other_axes
 from kernelgen.graph._ir.walk import operands_first, substitute
 from kernelgen.target import Target
 
@@ -95,9 +95,7 @@ def _spread(define: Callable[..., Any]) -> Callable[..., Any]:
     def spread(
         data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False
     ) -> Any:
-        if exclude and axis is not None:
-            kept = [each % data.ndim for each in (axis if isinstance(axis, list | tuple) else [axis])]
-            axis = [d for d in range(data.ndim) if d not in kept]
+        axis = other_axes(axis, data.ndim) if exclude and axis is not None else axis
         return graph.call(define, data, axis, ddof=int(unbiased), keepdims=keepdims)
 
     return spread

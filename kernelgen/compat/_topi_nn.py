@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from kernelgen import ops, te
+from kernelgen.graph._ir.layers import SPATIAL
 from kernelgen.ops import nn
 from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops.nn._windows import explicit_padding, shared_out
 
-_SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
-
 
 def _layouts(rank: int) -> tuple[str, str]:
-    return f"NC{_SPATIAL[rank]}", f"N{_SPATIAL[rank]}C"
+    return f"NC{SPATIAL[rank]}", f"N{SPATIAL[rank]}C"
 
 
 def conv2d(
@@ -183,7 +182,7 @@ def resize2d(
         data,
         size,
         method.removesuffix("_neighbor"),
-        axes=[layout.index(letter) for letter in _SPATIAL[data.ndim - 2]],
+        axes=[layout.index(letter) for letter in SPATIAL[data.ndim - 2]],
         coordinates=coordinate_transformation_mode,
         rounding="round_prefer_ceil" if rounding == "round" else rounding,
         cubic_coefficient=bicubic_alpha,
@@ -210,7 +209,7 @@ def operators() -> dict[str, Any]:
     names: dict[str, Any] = {f.__name__: f for f in (adaptive_pool, batch_matmul, batch_norm, conv2d, dilate)}
     names |= {f.__name__: f for f in (get_pad_tuple, matmul, pad, upsampling)}
     names |= {name: getattr(nn, name) for name in ("bias_add", "layer_norm", "log_softmax", "prelu", "relu", "softmax")}
-    for rank in _SPATIAL:
+    for rank in SPATIAL:
         names[f"pool{rank}d"] = _pool(_layouts(rank)[0])
         names[f"conv{rank}d_transpose_{_layouts(rank)[0].lower()}"] = conv_transpose
         for layout in _layouts(rank):

@@ -58,6 +58,17 @@ def test_the_arguments_of_ops_work_too():
     assert not nn.avg_pool2d(IMAGE, 3, padding=1).attrs.count_include_pad
     assert nn.conv2d(IMAGE, graph.const(normal(4, 2, 3, 3)), groups=4, channels=8).shape == (2, 8, 7, 5)
     assert graph.sum(IMAGE, axis=-1, exclude=True).shape == (7,)
+    assert graph.sum(IMAGE, 0, "float64", keepdims=True).checked_type == graph.TensorType((1, 4, 9, 7), "float64")
+    gamma = graph.const(normal(4))
+    assert nn.batch_norm(IMAGE, gamma).shape == IMAGE.shape
+    for norm in (nn.group_norm(IMAGE, 2, gamma), nn.group_norm(IMAGE, 2, gamma=gamma)):
+        assert (norm.attrs.groups, norm.attrs.gamma, norm.attrs.beta) == (2, gamma, None)
+
+
+def test_a_folded_cast_rounds_once_as_a_kernel_does():
+    just_past_a_tie = np.full(2, 1 + 2**-8 + 2**-40)
+    x = graph.var("x", shape=(2,), dtype="float64")
+    assert value_of(x.astype("bfloat16"), x=just_past_a_tie).astype(np.float64).tolist() == [1 + 2**-7] * 2
 
 
 @pytest.mark.parametrize(
@@ -92,6 +103,8 @@ def test_classic_arguments_have_their_classic_meanings(write, expected):
         (lambda: nn.conv2d(IMAGE, graph.var("w", shape=(8, 4, 3, 3)), out_layout="NCHW4c"), "out_layout"),
         (lambda: nn.conv2d(IMAGE, IMAGE, stride=2), "unexpected keyword argument 'stride'"),
         (lambda: nn.dense(IMAGE, graph.var("w", shape=(8, 7)), units=9), r"units=9.*\(9, 7\)"),
+        (lambda: nn.conv2d(IMAGE, graph.var("w", shape=(4, 4, 3, 3)), 1, 0, 1, 1, "NHWC"), "layout by name"),
+        (lambda: graph.sum(IMAGE, 0, "float64"), "keepdims, and not 'float64'"),
         (lambda: graph.reshape(IMAGE, (0, 0, 0, 0, 0)), "does not suit"),
         (lambda: graph.split(IMAGE, 2)[2], "no field 2"),
         (lambda: bool(IMAGE > 0), "graph.where"),

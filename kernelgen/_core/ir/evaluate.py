@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen._core.dtype import Number
-from kernelgen._core.ir.expr import Buffer, Const, Expr, Op, Var, is_op
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Op, Var
 from kernelgen._core.ir.make import fold
-from kernelgen._core.ir.operations import MEANINGS
+from kernelgen._core.ir.meanings import constant, meaning
 from kernelgen._core.ir.walk import convert, postorder, rebuild
 
 
@@ -40,17 +40,10 @@ def shape_of(buffer: Buffer, values: Mapping[Var, Number]) -> tuple[int, ...]:
 
 def evaluate_arrays(expr: Expr, values: Mapping[Var, Any]) -> Any:
     """The same at many points at once: the values are arrays that broadcast together."""
-    results: dict[Expr, Any] = dict(values.items())
+    results: dict[Expr, Any] = {var: np.asarray(value) for var, value in values.items()}
     with np.errstate(all="ignore"):
         for node in postorder([expr], results.__contains__):
-            args = [results[arg] for arg in node.args]
-            if isinstance(node, Const):
-                results[node] = np.array(node.value, node.dtype.numpy())
-            elif isinstance(node, Op) and node.name in MEANINGS:
-                results[node] = np.asarray(MEANINGS[node.name](*args), node.dtype.numpy())
-            elif isinstance(node, Op) and node.name == "select":
-                results[node] = np.where(*args)
-            else:
-                change = np.ndarray.view if is_op(node, "reinterpret") else np.ndarray.astype
-                results[node] = change(np.asarray(args[0]), node.dtype.numpy())
-    return np.asarray(results[expr])
+            assert isinstance(node, Const | Op)
+            value = constant(node) if isinstance(node, Const) else meaning(node)(*map(results.get, node.args))
+            results[node] = np.asarray(value, node.dtype.numpy())
+    return results[expr]

@@ -53,6 +53,9 @@ def _in_layout(result: Call, layout: str, wanted: str | None) -> Call:
 
 def _imply_filters(data: Any, weight: Any, layouts: Sequence[str], sizes: Sequence[Any], is_transposed: bool) -> None:
     (groups, channels, kernel_size), (layout, kernel_layout) = sizes, map(_letters, layouts)
+    if isinstance(channels, str) or isinstance(kernel_size, str):
+        rule = "By position, `groups` is followed by `channels` and `kernel_size`. Give a layout by name, as layout=."
+        raise DefinitionError(user_origin("layer").explain(rule))
     spatial = SPATIAL.get(len(layout) - 2, "")
     is_valid = sorted(layout) == sorted("NC" + spatial) and sorted(kernel_layout) == sorted("OI" + spatial)
     # The operator itself says what is wrong with anything else.
@@ -228,19 +231,20 @@ def prelu(data: Any, alpha: Any, axis: int = 1) -> Call:
 
 def batch_norm(
     data: Any,
-    gamma: Any,
-    beta: Any,
-    moving_mean: Any,
-    moving_var: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    moving_mean: Any = None,
+    moving_var: Any = None,
     axis: int = 1,
     epsilon: float = 1e-5,
     center: bool = True,
     scale: bool = True,
-) -> Tuple:
-    """The normalised tensor, the mean and the variance. Take the first, with `[0]`."""
+) -> Expr:
+    """The normalised tensor, the mean and the variance: take the first, with `[0]`. Without those, it alone."""
     _imply_vectors(data, axis, gamma, beta, moving_mean, moving_var)
     given = gamma if scale else None, beta if center else None, moving_mean, moving_var
-    return Tuple([call(nn.batch_norm, data, *given, axis, epsilon), moving_mean, moving_var])
+    normal = call(nn.batch_norm, data, *given, axis, epsilon)
+    return normal if moving_mean is None or moving_var is None else Tuple([normal, moving_mean, moving_var])
 
 
 def _norm(define: Callable[..., Any], usual_axis: int) -> Callable[..., Call]:
@@ -262,16 +266,16 @@ def _norm(define: Callable[..., Any], usual_axis: int) -> Callable[..., Call]:
 
 def group_norm(
     data: Any,
-    gamma: Any,
-    beta: Any,
-    num_groups: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    num_groups: Any = None,
     axis: int = 1,
     epsilon: float = 1e-5,
     center: bool = True,
     scale: bool = True,
 ) -> Call:
     """Normalises each of `num_groups` runs of channels of each sample."""
-    if isinstance(gamma, int):  # the order of kg.ops
+    if isinstance(gamma, int) or num_groups is None:  # the order of kg.ops
         num_groups, gamma, beta = gamma, beta, num_groups
     _imply_vectors(data, axis, gamma, beta)
     return call(nn.group_norm, data, num_groups, gamma if scale else None, beta if center else None, axis, epsilon)

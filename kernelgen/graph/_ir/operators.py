@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from kernelgen import ops
 from kernelgen._core.origin import attributed_to, user_origin
 from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._ir.expr import Call, Constant, call, divide
-from kernelgen.graph._ir.operator import map_leaves
+from kernelgen.graph._ir.operator import Operator, map_leaves
 from kernelgen.ops._call import listed
 
 Operators = dict[str, Callable[..., Any]]
@@ -38,29 +40,25 @@ def lifted(define: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def operators_of(module: ModuleType, classic: Mapping[str, Callable[..., Any]]) -> Operators:
-    """A `classic` function is used where the arguments suit it, and otherwise the module's of that name."""
+    """Each `classic` function stands in front of the module's of that name, if there is one."""
     plain = {name: lifted(each) for name in module.__all__ if callable(each := getattr(module, name))}
     family = f"{module.__name__}.".removeprefix("kernelgen.ops.")
     return plain | {name: _either(family + name, function, plain.get(name)) for name, function in classic.items()}
 
 
 def _either(name: str, classic: Callable[..., Any], plain: Callable[..., Any] | None) -> Callable[..., Any]:
-    def complaint(function: Callable[..., Any], args: Any, options: Any) -> str:
-        try:
-            inspect.signature(function).bind(*args, **options)
-        except TypeError as error:
-            return str(error)
-        return ""
+    """A call is classic, unless it names a parameter of `plain` that `classic` lacks, or has been given by position."""
+    own, others = Operator(classic, name), inspect.signature(plain).parameters.keys() if plain else set[str]()
+    names = list(inspect.signature(classic).parameters)
 
     @functools.wraps(classic)
     def apply(*args: Any, **options: Any) -> Any:
-        origin = user_origin(name)
-        if not (reason := complaint(classic, args, options)):
-            with attributed_to(origin):
-                return classic(*args, **options)
-        if plain and not complaint(plain, args, options):
+        if plain and (options.keys() - names[len(args) :]) & others:
             return plain(*args, **options)
-        raise DefinitionError(origin.explain(f"{name} cannot take these arguments: {reason}."))
+        args, options = map_leaves((args, options), NDArray, Constant)
+        own.bind(args, options, origin := user_origin(name))
+        with attributed_to(origin):
+            return classic(*args, **options)
 
     return apply
 
@@ -100,9 +98,16 @@ def _decoded(old: list[Any], codes: list[Any], allowzero: bool) -> Iterator[Any]
 
 def expand_dims(data: Any, axis: Any, num_newaxis: int = 1) -> Call:
     """With `num_newaxis` axes of size 1 at `axis`."""
-    if num_newaxis != 1:
-        axis = tuple(range(axis, axis + num_newaxis) if axis >= 0 else range(axis, axis - num_newaxis, -1))
-    return call(ops.expand_dims, data, axis)
+    return call(ops.expand_dims, data, axis if num_newaxis == 1 else new_axes(axis, num_newaxis))
+
+
+def new_axes(axis: int, count: int) -> tuple[int, ...]:
+    return tuple(range(axis, axis + count) if axis >= 0 else range(axis, axis - count, -1))
+
+
+def other_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    excluded = [operator.index(each) % rank for each in listed(axis)]
+    return tuple(d for d in range(rank) if d not in excluded)
 
 
 def strided_slice(
@@ -133,11 +138,13 @@ def sliced(a: Any, begin: Any, end: Any, strides: Any = None, axes: Any = None, 
 def _reduction(define: Callable[..., Any]) -> Callable[..., Call]:
     @functools.wraps(define, assigned=("__name__",))
     def all_but(x: Any, axis: Any, keepdims: bool) -> Any:
-        kept = [operator.index(each) % x.ndim for each in listed(axis)]
-        return define(x, tuple(d for d in range(x.ndim) if d not in kept), keepdims=keepdims)
+        return define(x, other_axes(axis, x.ndim), keepdims=keepdims)
 
     def reduce(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> Call:
         """Over `axis`, or with `exclude` over all the other axes."""
+        if not isinstance(keepdims, int | np.bool_ | np.integer | None):
+            rule = f"The third argument is keepdims, and not {keepdims!r}. Give a type as dtype=."
+            raise DefinitionError(user_origin("reduction").explain(rule))
         if exclude and axis is not None:
             return call(all_but, data, axis, keepdims)
         return call(define, data, axis, keepdims=keepdims)

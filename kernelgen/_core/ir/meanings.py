@@ -1,4 +1,4 @@
-"""What each operation computes, on one value or on one value for each point."""
+"""What each node computes on the host, as a device would: for the simulator, and for whatever a build evaluates."""
 
 from __future__ import annotations
 
@@ -23,11 +23,6 @@ def constant(node: Const) -> Value:
     least, greatest = INT64.limits
     # An index beyond 64 bits can only be a bound that nothing reaches.
     return node.dtype.numpy().type(min(max(node.value, least), greatest) if node.dtype.is_index else node.value)
-
-
-def zero(dtype: DType) -> Value:
-    """For a pointer, or the result of a function that has none, an integer."""
-    return (dtype if dtype.is_float or dtype.is_integer or dtype.is_bool else INT64).numpy().type(0)
 
 
 def meaning(node: Op) -> Function:
