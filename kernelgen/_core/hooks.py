@@ -31,6 +31,8 @@ host_code = _hook("_compiler.host")
 export = _hook("_compiler.export.library")
 # `load_module` may find a whole model.
 models = _hook("graph._run.library")
+# An expression of a graph prints itself, and the printer knows every kind of them.
+graph_printer = _hook("graph._ir.printer")
 
 
 def backend(kind: str) -> ModuleType:

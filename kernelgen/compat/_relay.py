@@ -13,9 +13,9 @@ from kernelgen.compat._adapt import with_old_keywords
 from kernelgen.compat._building import PassContext
 from kernelgen.compat._hardware import todays
 from kernelgen.errors import ArgumentError
+from kernelgen.graph._ir.classic_operators import lifted, other_axes
 from kernelgen.graph._ir.function import as_function, bind_arrays
-from kernelgen.graph._ir.lowering import map_tensors
-from kernelgen.graph._ir.operators import lifted, other_axes
+from kernelgen.graph._ir.operator import map_leaves
 from kernelgen.graph._ir.walk import operands_first, substitute
 from kernelgen.target import Target
 
@@ -61,7 +61,7 @@ def create_executor(
                 module().set_input(position, value)
             module().run(**inputs)
             outputs = map(module().get_output, range(module().get_num_outputs()))
-            return map_tensors(_fields(bind_arrays(function, params, False).ret_type), lambda _: next(outputs))
+            return map_leaves(_fields(bind_arrays(function, params, False).ret_type), lambda _: next(outputs))
 
         return run() if isinstance(expr, graph.Expr) and not function.params else run
 

@@ -13,7 +13,7 @@ from kernelgen._language.tensor import context
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.compat import _topi_nn
 from kernelgen.compat._adapt import with_old_keywords
-from kernelgen.graph._ir.operators import sliced
+from kernelgen.graph._ir.classic_operators import new_axes, sliced
 from kernelgen.ops._call import listed
 from kernelgen.ops._elementwise import elementwise
 from kernelgen.ops._sizes import tidy, unflatten
@@ -58,7 +58,7 @@ def matmul(a: Any, b: Any, transp_a: bool = False, transp_b: bool = False) -> An
 
 
 def expand_dims(a: Any, axis: int, num_newaxis: int = 1) -> Any:
-    return ops.expand_dims(a, range(axis, axis + num_newaxis) if axis >= 0 else range(axis, axis - num_newaxis, -1))
+    return ops.expand_dims(a, new_axes(axis, num_newaxis))
 
 
 def take(a: Any, indices: Any, axis: Any = None, batch_dims: int = 0, mode: str = "clip") -> Any:

@@ -7,9 +7,9 @@ import typing
 
 from kernelgen.graph import nn, offload, transform
 from kernelgen.graph._build.build import build
+from kernelgen.graph._ir.classic_operators import tensor_operators
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem, Var, call, const, var
 from kernelgen.graph._ir.function import Function, IRModule, bind_params_by_name, free_vars
-from kernelgen.graph._ir.operators import tensor_operators
 from kernelgen.graph._ir.parameters import load_param_dict, save_param_dict
 from kernelgen.graph._ir.types import Any, FuncType, TensorType, TupleType
 from kernelgen.graph._onnx import from_onnx

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelgen import ops
 from kernelgen.graph._ir.classic_layers import layers
-from kernelgen.graph._ir.operators import operators_of
+from kernelgen.graph._ir.classic_operators import operators_of
 
 _LAYERS = operators_of(ops.nn, layers())
 globals().update(_LAYERS)

@@ -162,9 +162,9 @@ def _function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tar
 
 
 def _is_model(subject: object) -> bool:
-    # The graph compiler is not loaded for those who do not use it, as the workers do not.
-    graph = sys.modules.get("kernelgen.graph")
-    return graph is not None and isinstance(subject, (graph.IRModule, graph.Function, graph.Expr))
+    from kernelgen import graph  # which the workers, who import this package too, do without
+
+    return isinstance(subject, graph.IRModule | graph.Function | graph.Expr)
 
 
 def _model(model: Any, target: Any, params: Mapping[str, Any] | None, sizes: Mapping[Any, int] | None) -> Subject:

@@ -56,6 +56,20 @@ def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None)
                 yield path.pop()
 
 
+def sources_first(roots: Sequence[Task], sources: Callable[[Task], Sequence[Task]]) -> list[Task]:
+    """`postorder` for any graph: each node once, after its sources."""
+    ordered: dict[Task, None] = {}
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, is_expanded = stack.pop()
+        if is_expanded:
+            ordered[node] = None
+        elif node not in ordered:
+            stack.append((node, True))
+            stack.extend((source, False) for source in reversed(sources(node)))
+    return list(ordered)
+
+
 def always_evaluated(roots: Iterable[Expr], skip: Callable[[Expr], bool]) -> list[Expr]:
     """The nodes that evaluating the roots is sure to evaluate, operands first."""
     reached: dict[Expr, None] = {}

@@ -10,7 +10,7 @@ from kernelgen._core.dtype import DType
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.stmt import Allocate, Body
-from kernelgen._core.ir.walk import expressions, statements, variables
+from kernelgen._core.ir.walk import expressions, sources_first, statements, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.definition import Definition
 
@@ -133,16 +133,7 @@ def made_by(buffer: Buffer) -> Producer:
 
 def producers_first(last: Sequence[Producer], ends: Container[Producer] = ()) -> list[Producer]:
     """Some producers and all that they read, short of the `ends`, in an order that can run."""
-    ordered: dict[Producer, None] = {}
-    stack = [(producer, False) for producer in reversed(last)]
-    while stack:
-        producer, is_expanded = stack.pop()
-        if is_expanded:
-            ordered[producer] = None
-        elif producer not in ordered:
-            stack.append((producer, True))
-            stack.extend((source, False) for source in map(made_by, reversed(producer.inputs)) if source not in ends)
-    return list(ordered)
+    return sources_first(last, lambda each: [source for source in map(made_by, each.inputs) if source not in ends])
 
 
 def definitions_of(producers: Iterable[Producer]) -> list[Definition]:

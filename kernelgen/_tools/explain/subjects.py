@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,12 +30,13 @@ def cases_of(
     if isinstance(subject, Function):
         subject = Module(subject._artifacts, subject._target)
     if not isinstance(subject, Module):
-        graph = sys.modules.get("kernelgen.graph")
+        from kernelgen import graph
+
         message = (
             "explain takes a jitted function, or what kg.build, kg.graph.build or load_module gave, "
             f"and not a {type(subject).__name__}."
         )
-        if graph is not None and isinstance(subject, graph.GraphModule):
+        if isinstance(subject, graph.GraphModule):
             message += " Give it the library that the GraphModule was made from."
         raise ArgumentError(message)
     if kwargs:

@@ -47,8 +47,8 @@ from kernelgen.graph._build.epilogues import finished_products
 from kernelgen.graph._build.layout import move_channels_last
 from kernelgen.graph._ir.expr import Call, Expr
 from kernelgen.graph._ir.function import Function, as_function, bind_arrays
-from kernelgen.graph._ir.lowering import leaves, lower_node, new_outputs, to_tensors
-from kernelgen.graph._ir.operator import placeholders
+from kernelgen.graph._ir.lowering import lower_node, new_outputs, to_tensors
+from kernelgen.graph._ir.operator import leaves, placeholders
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
 from kernelgen.graph._passes.context import PassContext

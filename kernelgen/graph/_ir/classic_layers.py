@@ -9,9 +9,9 @@ from typing import Any
 from kernelgen import ops
 from kernelgen._core.origin import user_origin
 from kernelgen.errors import DefinitionError
+from kernelgen.graph._ir.classic_operators import Operators
 from kernelgen.graph._ir.expr import Call, Expr, Tuple, Var, call
 from kernelgen.graph._ir.layers import SPATIAL
-from kernelgen.graph._ir.operators import Operators
 from kernelgen.graph._ir.types import TensorType
 from kernelgen.graph._ir.walk import variables
 from kernelgen.ops import nn

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen import ops
+from kernelgen._core import hooks
 from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.ir.walk import sources_first
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._core.subclasses import refuse_subclass
 from kernelgen._language.tensor.expression import PrimExpr
@@ -69,8 +71,6 @@ class Expr:
     @property
     def checked_type(self) -> Any:
         """A `TensorType`, a `TupleType` or a `FuncType`."""
-        from kernelgen.graph._ir.walk import typed
-
         return self._type or typed(self)._type
 
     @property
@@ -123,12 +123,22 @@ class Expr:
 
     def astext(self, show_meta_data: bool = False) -> str:
         """The graph behind this, as text."""
-        from kernelgen.graph._ir.printer import format_graph
-
-        return format_graph(self)
+        text: str = hooks.graph_printer().format_graph(self)
+        return text
 
     def __repr__(self) -> str:
         return self.astext()
+
+
+def typed(root: Expr) -> Expr:
+    """The same expression with every type known. A variable may have been given its own since it was first used."""
+    done: dict[Expr, Expr] = {}
+    for node in sources_first([root], lambda node: () if node._type else node._operands):
+        if isinstance(node, Var) and node._type is None:
+            rule = f"The variable {node.name_hint} has no shape, and none follows from its uses."
+            raise DefinitionError(node._origin.explain(rule, "Declare it with shape=, or give its array in params."))
+        done[node] = node if node._type else node._with([done[operand] for operand in node._operands])
+    return done[root]
 
 
 def _part(x: Any, index: Any) -> Any:
@@ -231,7 +241,7 @@ class Call(Expr):
             args.append(arg)
             return OperandSlot(len(args) - 1)
 
-        return cls(op, {name: map_leaves(value, Expr, operand) for name, value in values.items()}, args, origin)
+        return cls(op, map_leaves(dict(values), operand, Expr), args, origin)
 
     @property
     def args(self) -> tuple[Expr, ...]:
@@ -241,7 +251,7 @@ class Call(Expr):
     @property
     def attrs(self) -> Attrs:
         """Every argument of the operator's function, by name."""
-        return Attrs(map_leaves(dict(self._arguments), OperandSlot, lambda operand: self._operands[operand.position]))
+        return Attrs(map_leaves(dict(self._arguments), lambda slot: self._operands[slot.position], OperandSlot))
 
     def _with(self, operands: Sequence[Expr]) -> Call:
         return Call(self.op, self._arguments, operands, self._origin)

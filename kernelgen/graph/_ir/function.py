@@ -9,10 +9,11 @@ from typing import Any
 from kernelgen._core.origin import user_origin
 from kernelgen._runtime.devices.ndarray import HostArray
 from kernelgen.errors import ArgumentError, DefinitionError
-from kernelgen.graph._ir.expr import Attrs, Constant, Expr, Var, expression, host_array
+from kernelgen.graph._ir.expr import Attrs, Constant, Expr, Var, expression, host_array, typed
 from kernelgen.graph._ir.parameters import converted
+from kernelgen.graph._ir.printer import format_function
 from kernelgen.graph._ir.types import FuncType, TensorType, Type
-from kernelgen.graph._ir.walk import require_type, substitute, typed, variables
+from kernelgen.graph._ir.walk import substitute, variables
 
 
 class Function:
@@ -62,7 +63,7 @@ class Function:
             raise DefinitionError(self._origin.explain(rule, "graph.free_vars(body) lists all that it needs."))
         body = typed(self.body)
         for param in self.params:
-            require_type(param)
+            typed(param)
         if self._declared not in (None, body._type):
             raise DefinitionError(self._origin.explain(f"The body has the type {body._type}, not {self._declared}."))
         return self._with(body)
@@ -81,9 +82,7 @@ class Function:
 
     def astext(self, show_meta_data: bool = False) -> str:
         """The function as text."""
-        from kernelgen.graph._ir.printer import format_function
-
-        return format_function(self, "fn ")
+        return format_function("fn ", self.params, self.body)
 
     def __repr__(self) -> str:
         return self.astext()
@@ -146,9 +145,9 @@ class IRModule:
 
     def astext(self, show_meta_data: bool = False) -> str:
         """Every function as text."""
-        from kernelgen.graph._ir.printer import format_function
-
-        return "\n\n".join(format_function(function, f"def @{name}") for name, function in self.functions.items())
+        return "\n\n".join(
+            format_function(f"def @{name}", each.params, each.body) for name, each in self.functions.items()
+        )
 
     def __repr__(self) -> str:
         return self.astext()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kernelgen import ops, te
 from kernelgen._language.tensor.constants import held_values, hold_values
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, buffer_of
+from kernelgen._language.tensor.producers import Producer
+from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, buffer_of, producers_behind
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
+from kernelgen.graph._ir.operator import leaves, placeholders
 from kernelgen.graph._ir.walk import operands_first
 
 
@@ -47,16 +49,9 @@ def values_of(buffer: Any) -> Any:  # OLD
     return held_values(buffer)
 
 
-def leaves(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, tuple):
-        for field in value:
-            yield from leaves(field)
-    else:
-        yield value
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    return tuple(map_tensors(field, change) for field in value) if isinstance(value, tuple) else change(value)
+def stages_of(node: Call) -> list[Producer]:
+    """Those of one call by itself, on placeholders."""
+    return producers_behind(leaves(lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])))
 
 
 def new_outputs(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -43,9 +43,7 @@ class Operator:
 
     def apply(self, arguments: Mapping[str, Any], operands: Sequence[Any], origin: Origin) -> Any:
         """A tensor, or a tuple of them."""
-        filled = {
-            name: map_leaves(value, OperandSlot, lambda o: operands[o.position]) for name, value in arguments.items()
-        }
+        filled = map_leaves(dict(arguments), lambda slot: operands[slot.position], OperandSlot)
         bound = inspect.BoundArguments(self._signature, filled)
         with attributed_to(origin), context.changed(is_classic=True, trace=None):
             return self._tensors(self.define(*bound.args, **bound.kwargs), origin)
@@ -90,13 +88,21 @@ def type_of(value: Any) -> Type:
     return TupleType(map(type_of, value)) if isinstance(value, tuple) else TensorType._of(value)
 
 
-def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Changes whatever is of one kind, in any lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
+def map_leaves(value: Any, change: Callable[[Any], Any], kind: type = object) -> Any:
+    """Changes whatever is of one kind, in any lists, tuples, dicts and slices."""
     if type(value) in (list, tuple):
-        return type(value)(map_leaves(item, kind, change) for item in value)
-    return {key: map_leaves(item, kind, change) for key, item in value.items()} if type(value) is dict else value
+        return type(value)(map_leaves(item, change, kind) for item in value)
+    if type(value) is dict:
+        return {key: map_leaves(item, change, kind) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*map_leaves((value.start, value.stop, value.step), change, kind))
+    return change(value) if isinstance(value, kind) else value
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
 
 
 class _Identity:

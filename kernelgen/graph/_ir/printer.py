@@ -6,12 +6,12 @@ import inspect
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem, Var
-from kernelgen.graph._ir.function import Function
 from kernelgen.graph._ir.operator import frozen
 from kernelgen.graph._ir.walk import operands_first
 
@@ -26,9 +26,9 @@ def format_graph(root: Expr) -> str:
     return "\n".join([*free, *_lines(root, names)])
 
 
-def format_function(function: Function, opening: str) -> str:
-    names, body = _ValueNames(), function.body
-    head = f"{opening}({', '.join(map(names.declared, function.params))}){f' -> {body._type}' if body._type else ''} {{"
+def format_function(opening: str, params: Sequence[Var], body: Expr) -> str:
+    names = _ValueNames()
+    head = f"{opening}({', '.join(map(names.declared, params))}){f' -> {body._type}' if body._type else ''} {{"
     return "\n".join([head, *(f"  {line}" for line in _lines(body, names)), "}"])
 
 

@@ -6,22 +6,13 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from kernelgen.errors import DefinitionError
+from kernelgen._core.ir.walk import sources_first
 from kernelgen.graph._ir.expr import Expr, Var
 
 
 def operands_first(root: Expr) -> list[Expr]:
     """Each expression once, after its operands."""
-    ordered: dict[Expr, None] = {}
-    stack = [(root, False)]
-    while stack:
-        node, is_expanded = stack.pop()
-        if is_expanded:
-            ordered[node] = None
-        elif node not in ordered:
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node._operands))
-    return list(ordered)
+    return sources_first([root], operator.attrgetter("_operands"))
 
 
 def use_counts(root: Expr) -> Counter[Expr]:
@@ -44,19 +35,3 @@ def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 def variables(root: Expr) -> list[Var]:
     return [node for node in operands_first(root) if isinstance(node, Var)]
-
-
-def typed(root: Expr) -> Expr:
-    """The same expression with every type known. A variable may have been given its own since it was first used."""
-    if root._type is not None:
-        return root
-    root = substitute(root, {})
-    for variable in variables(root):
-        require_type(variable)
-    return root
-
-
-def require_type(variable: Var) -> None:
-    if variable._type is None:
-        rule = f"The variable {variable.name_hint} has no shape, and none follows from its uses."
-        raise DefinitionError(variable._origin.explain(rule, "Declare it with shape=, or give its array in params."))

@@ -9,17 +9,18 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from kernelgen import graph
 from kernelgen._core import locks
 from kernelgen._core.cache import MemoryCache
 from kernelgen._runtime.devices.device import device as device_of
 from kernelgen.errors import ArgumentError, DefinitionError, KernelgenError
+from kernelgen.graph._build.build import build
 from kernelgen.graph._onnx.definitions import opsets_of
 from kernelgen.graph._onnx.inputs import InputTypes, declared_dtype
 from kernelgen.graph._onnx.model import convert, required_inputs
 from kernelgen.graph._onnx.reading import Array, Source, read
 from kernelgen.graph._onnx.refusals import Refusals, Unsupported, UnsupportedModel
 from kernelgen.graph._onnx.walk import Walk
+from kernelgen.graph._run.executor import GraphModule
 
 _TARGETS = {"CPU": "c", "CUDA": "cuda"}
 _KEPT_BUILDS = 16
@@ -61,7 +62,7 @@ class BackendRep(base.BackendRep):
         with self._lock:
             if (module := self._builds.get(self._key(arrays))) is None:
                 mod, params = self._import(arrays)
-                module = graph.GraphModule(graph.build(mod, self._target, params=params)["default"](self._device))
+                module = GraphModule(build(mod, self._target, params=params)["default"](self._device))
                 self._builds.put(self._key(arrays), module)
             for name in arrays.keys() - self._fixed:
                 module.set_input(name, arrays[name])

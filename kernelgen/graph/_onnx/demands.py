@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kernelgen import graph, ops
+from kernelgen import ops
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
@@ -13,11 +13,12 @@ from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Expr
 from kernelgen._core.ir.program import Check
 from kernelgen._core.origin import user_origin
-from kernelgen._language.tensor.tensor import producer_of, producers_behind
+from kernelgen._language.tensor.tensor import producer_of
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._build.tasks import usual_sizes
-from kernelgen.graph._ir.lowering import leaves, lower_node
-from kernelgen.graph._ir.operator import placeholders
+from kernelgen.graph._ir.expr import Call, Tuple, Var, call
+from kernelgen.graph._ir.expr import Expr as GraphExpr
+from kernelgen.graph._ir.lowering import stages_of
 from kernelgen.graph._ir.walk import operands_first
 from kernelgen.graph._onnx.values import Value
 
@@ -26,15 +27,15 @@ class Demands:
     def __init__(self) -> None:
         self._shapes: list[Sequence[Expr]] = []
         self._checks: dict[Expr, Check] = {}
-        self._read: dict[graph.Expr, None] = {}
+        self._read: dict[GraphExpr, None] = {}
         # The parameters whose values the import has used, which therefore cannot be replaced.
-        self.fixed: set[graph.Var] = set()
+        self.fixed: set[Var] = set()
 
-    def add_input(self, variable: graph.Var) -> None:
+    def add_input(self, variable: Var) -> None:
         self._shapes.append(variable.checked_type._extents)
 
     def add_operands(self, values: Iterable[Value]) -> None:
-        self._read.update(dict.fromkeys(value for value in values if isinstance(value, graph.Expr)))
+        self._read.update(dict.fromkeys(value for value in values if isinstance(value, GraphExpr)))
 
     def usually_holds(self, condition: Expr) -> bool:
         return bool(evaluate(condition, usual_sizes(self._shapes)))
@@ -49,15 +50,14 @@ class Demands:
 
     def imposed_on(self, outputs: Sequence[Any]) -> list[Any]:
         """The first output carries the checks, with those of operators of which only the shape is used."""
-        live, checks = set(operands_first(graph.Tuple(outputs))), list(self._checks.values())
-        for node in operands_first(graph.Tuple(self._read)):
-            if isinstance(node, graph.Call) and node not in live:
-                result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
-                checks += [c for op in producers_behind(leaves(result)) for c in op.requirements]
+        live, checks = set(operands_first(Tuple(outputs))), list(self._checks.values())
+        for node in operands_first(Tuple(self._read)):
+            if isinstance(node, Call) and node not in live:
+                checks += [check for stage in stages_of(node) for check in stage.requirements]
 
         def check_sizes(x: Any) -> Any:
             stage = ops.copy(x)
             producer_of(stage).requirements += tuple(checks)
             return stage
 
-        return [graph.call(check_sizes, outputs[0]), *outputs[1:]] if checks else list(outputs)
+        return [call(check_sizes, outputs[0]), *outputs[1:]] if checks else list(outputs)

@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen import graph, ops
+from kernelgen import ops
 from kernelgen._core.dtype import parse_dtype
+from kernelgen._core.ir.meanings import converter
+from kernelgen._core.ir.operations import MEANINGS
 from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen.graph._ir.expr import Expr, call
+from kernelgen.graph._ir.operator import leaves, map_leaves
+from kernelgen.graph._ir.types import TupleType
 from kernelgen.graph._onnx.rounding import note_rounding, with_narrow_factors
 from kernelgen.graph._onnx.symbolic import ARITHMETIC, Inexact, calculate, item_of
 from kernelgen.graph._onnx.values import Known, Value, expression_of
@@ -37,27 +42,9 @@ _GROWTH = {"broadcast_to": 1, "tile": 1}
 _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ARITHMETIC if hasattr(np, name)},
     **{name: getattr(np, name) for name in ("sqrt", "round", "sign", "clip", "any", "all")},
-    "trunc_divide": lambda a, b: (a - np.fmod(a, b)) // b,
+    "trunc_divide": MEANINGS["truncdiv"],
 }
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
-
-
-def _mapped(argument: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(argument, list | tuple):
-        return type(argument)(_mapped(item, change) for item in argument)
-    if isinstance(argument, slice):
-        return slice(*map(change, (argument.start, argument.stop, argument.step)))
-    return change(argument)
-
-
-def _leaves(*arguments: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(arguments, found.append)
-    return found
-
-
-def _arrays(arguments: Any) -> Any:
-    return _mapped(arguments, lambda item: item.array if isinstance(item, Known) else item)
 
 
 def _each(name: str, operands: Any, extents: Any, dtype: str) -> Any:
@@ -67,7 +54,7 @@ def _each(name: str, operands: Any, extents: Any, dtype: str) -> Any:
 def _fold(name: str, known: list[Known], arguments: Any, options: dict[str, Any]) -> Known:
     """Raises `Inexact` for what it leaves to a kernel."""
     extents = [extent for one in known for extent in one.extents]
-    arrays, dtype = _arrays(arguments), known[0].dtype
+    arrays, dtype = map_leaves(arguments, lambda each: each.array, Known), known[0].dtype
     if name in _MOVES:
         if name in _GROWTH and math.prod(arrays[_GROWTH[name]]) > MOST_ELEMENTS:
             raise Inexact
@@ -77,7 +64,7 @@ def _fold(name: str, known: list[Known], arguments: Any, options: dict[str, Any]
     if name == "astype":
         result = parse_dtype(arguments[1])
         if not extents:
-            return Known(arrays[0].astype(result.numpy()))
+            return Known(converter(parse_dtype(dtype), result)(arrays[0]))
         if result.is_bool:
             return Known(_each("not_equal", (arrays[0], 0), extents, dtype), "bool", extents)
         if result.bits < 32:
@@ -103,16 +90,15 @@ def _wrapped(integers: Any) -> Any:
 
 
 def _call(name: str, arguments: Any, options: dict[str, Any]) -> Any:
-    arguments = _mapped(arguments, expression_of)
-    options = {key: _mapped(value, expression_of) for key, value in options.items()}
+    arguments, options = map_leaves((arguments, options), expression_of)
     if name == "index":
         is_whole = all(isinstance(part, slice) and part == slice(None) for part in arguments[1])
         return arguments[0] if is_whole else arguments[0][arguments[1]]
     define: Any = functools.reduce(getattr, name.split("."), ops)
-    result = with_narrow_factors(graph.call(define, *arguments, **options))
+    result = with_narrow_factors(call(define, *arguments, **options))
     if name in ("reshape", "broadcast_to") and result.checked_type == arguments[0].checked_type:
         return arguments[0]
-    return tuple(result) if isinstance(result.checked_type, graph.TupleType) else result
+    return tuple(result) if isinstance(result.checked_type, TupleType) else result
 
 
 class _Operators:
@@ -129,9 +115,9 @@ class _Operators:
         return result
 
     def _apply(self, arguments: Any, options: dict[str, Any]) -> Value:
-        leaves = _leaves(arguments, list(options.values()))
-        known = [leaf for leaf in leaves if isinstance(leaf, Known)]
-        is_open = any(isinstance(leaf, graph.Expr | PrimExpr) for leaf in leaves)
+        given = leaves((arguments, options))
+        known = [leaf for leaf in given if isinstance(leaf, Known)]
+        is_open = any(isinstance(leaf, Expr | PrimExpr) for leaf in given)
         if is_open or not known or any(one.array.size > MOST_ELEMENTS for one in known):
             return _call(self._name, arguments, options)
         try:

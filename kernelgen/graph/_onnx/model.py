@@ -6,8 +6,9 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
-from kernelgen import graph
 from kernelgen._core.dtype import parse_dtype
+from kernelgen.graph._ir.expr import Constant, Tuple, var
+from kernelgen.graph._ir.function import Function, IRModule, free_vars
 from kernelgen.graph._ir.walk import substitute
 from kernelgen.graph._onnx.definitions import opsets_of
 from kernelgen.graph._onnx.folding import MOST_ELEMENTS
@@ -49,7 +50,7 @@ def convert(
         elif info.name not in values or types.is_bound(info.name):
             try:
                 dtype = types.dtype(info)
-                values[info.name] = graph.var(info.name, shape=types.shape(info.name), dtype=dtype)
+                values[info.name] = var(info.name, shape=types.shape(info.name), dtype=dtype)
                 inputs.append(values[info.name])
                 walk.demands.add_input(values[info.name])
             except Unsupported as cause:
@@ -62,17 +63,17 @@ def convert(
             and name not in (fixed or ())
             and (name in declared or _is_weight(value))
         ):
-            value.expression = graph.var(name, shape=value.shape, dtype=value.dtype)
+            value.expression = var(name, shape=value.shape, dtype=value.dtype)
             weights[name] = value
     opsets = opsets_of(source.model) | ({} if opset is None else {"": opset})
     names = [info.name for info in main.output]
     results = walk.run(main.node, names, Scope(ChainMap(values), opsets, {}))
-    constants = {x.expression: graph.Constant(x.array) for x in weights.values() if x.expression in walk.demands.fixed}
+    constants = {x.expression: Constant(x.array) for x in weights.values() if x.expression in walk.demands.fixed}
     body = restore_operators(substitute(_body(walk, names, results), constants))
-    used = {variable.name_hint for variable in graph.free_vars(body)}
+    used = {variable.name_hint for variable in free_vars(body)}
     weights = {name: value for name, value in weights.items() if name in used}
-    function = graph.Function([*inputs, *(value.expression for value in weights.values())], body)
-    return graph.IRModule.from_expr(function), {name: value.array for name, value in weights.items()}
+    function = Function([*inputs, *(value.expression for value in weights.values())], body)
+    return IRModule.from_expr(function), {name: value.array for name, value in weights.items()}
 
 
 def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
@@ -83,4 +84,4 @@ def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
     if any(result is REFUSED or result is None or isinstance(result, list) for result in results):
         raise walk.refusals.error()
     expressions = walk.demands.imposed_on(list(map(expression_of, results)))
-    return expressions[0] if len(expressions) == 1 else graph.Tuple(expressions)
+    return expressions[0] if len(expressions) == 1 else Tuple(expressions)

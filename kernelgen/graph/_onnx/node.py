@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from kernelgen import graph, ops
+from kernelgen import ops
 from kernelgen._core.ir import make
 from kernelgen._core.origin import user_origin
 from kernelgen.errors import DefinitionError
+from kernelgen.graph._ir.expr import Constant, call
+from kernelgen.graph._ir.function import free_vars
 from kernelgen.graph._onnx.demands import Demands
 from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.symbolic import Ratio, Symbolic
@@ -81,11 +83,11 @@ class Node:
 
     def known_items(self, value: Value, what: str) -> list[Any]:
         if isinstance(value, Known):
-            self.demands.fixed.update([] if value.expression is None else graph.free_vars(value.expression))
+            self.demands.fixed.update([] if value.expression is None else free_vars(value.expression))
             return list(value.array.ravel().tolist())
-        if inputs := [variable.name_hint for variable in graph.free_vars(value)]:
+        if inputs := [variable.name_hint for variable in free_vars(value)]:
             raise Unsupported(f"{what} is computed at run time, but must be known at import", inputs)
-        if not isinstance(folded := fold_constants(graph.call(ops.copy, value)), graph.Constant):
+        if not isinstance(folded := fold_constants(call(ops.copy, value)), Constant):
             raise Unsupported(f"{what} is computed from symbolic sizes, which shape= can bind")
         return list(folded._values.ravel().tolist())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 from collections.abc import Container, Sequence
 
@@ -36,25 +37,21 @@ def in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> list[NodePr
         for name in filter(None, node.output):
             if producers.setdefault(name, position) != position:
                 raise FormatError(f"The model is damaged: two nodes give the value {name!r}.")
-    waiting, readers = [0] * len(nodes), {position: list[int]() for position in range(len(nodes))}
+    sorter = graphlib.TopologicalSorter[int]()
     for position, node in enumerate(nodes):
-        for name in names_read(node):
-            if name in producers:
-                waiting[position] += 1
-                readers[producers[name]].append(position)
-            elif name not in defined:
-                raise FormatError(
-                    f"The model is damaged: the node {describe(node)} reads {name!r}, which nothing gives."
-                )
-    ready, ordered = [position for position, count in enumerate(waiting) if not count], []
-    while ready:
-        position = heapq.heappop(ready)
+        read = names_read(node)
+        if name := next((name for name in read if name not in producers and name not in defined), None):
+            raise FormatError(f"The model is damaged: the node {describe(node)} reads {name!r}, which nothing gives.")
+        sorter.add(position, *(producers[name] for name in read if name in producers))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        stuck = nodes[min(error.args[1])]
+        raise FormatError(f"The model is damaged: the node {describe(stuck)} depends on a cycle of nodes.") from None
+    ready, ordered = list[int](), []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        sorter.done(position := heapq.heappop(ready))
         ordered.append(nodes[position])
-        for reader in readers[position]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if len(ordered) < len(nodes):
-        stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
-        raise FormatError(f"The model is damaged: the node {describe(stuck)} depends on a cycle of nodes.")
     return ordered

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Sequence
 
-from kernelgen import graph, ops
+from kernelgen import ops
 from kernelgen.errors import FormatError
+from kernelgen.graph._ir.expr import Call
 from kernelgen.graph._ir.layers import is_call
 from kernelgen.graph._onnx.values import Value
 from kernelgen.graph._passes.precision import PRODUCTS, summed_wide
@@ -50,7 +51,7 @@ def rounded_once(
     return results
 
 
-def with_narrow_factors(call: graph.Call) -> graph.Call:
+def with_narrow_factors(call: Call) -> Call:
     """A product of widened operands reads them as they were, which is as exact, and takes half the memory."""
     if not is_call(call, *PRODUCTS) or not all(is_call(x, ops.astype) and x.dtype == "float32" for x in call.args):
         return call

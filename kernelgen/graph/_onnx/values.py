@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen import graph, ops
+from kernelgen import ops
 from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir.expr import Expr
 from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen.graph._ir.expr import Constant, call
 from kernelgen.graph._onnx.reading import Array
 from kernelgen.graph._onnx.symbolic import Symbolic, item_of
 from kernelgen.ops._sizes import Shape, Size, index, tidy, wide
@@ -48,10 +49,10 @@ class Known:
         if self.expression is not None:
             return self.expression
         if self._made is None and not self.is_symbolic:
-            self._made = graph.Constant._sharing(np.asarray(self.array, order="C"))
+            self._made = Constant._sharing(np.asarray(self.array, order="C"))
         elif self._made is None:
             items = [(x.size if isinstance(x, Symbolic) else x, getattr(x, "below", 1)) for x in self.array.flat]
-            self._made = graph.call(from_sizes, items, self.shape, self.dtype)
+            self._made = call(from_sizes, items, self.shape, self.dtype)
         return self._made
 
 

@@ -18,18 +18,13 @@ from kernelgen._core.ir.walk import postorder
 from kernelgen._core.target.target import Target
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Input, Producer, host_variables
-from kernelgen._language.tensor.tensor import (
-    Tensor,
-    buffer_of,
-    producers_behind,
-    tensor_of,
-)
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behind, tensor_of
 from kernelgen._runtime.devices.device import device
 from kernelgen._runtime.devices.ndarray import HostArray
 from kernelgen.backends import resolve_target
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, Var
-from kernelgen.graph._ir.lowering import leaves, lower_node, map_tensors, new_outputs, weight
-from kernelgen.graph._ir.operator import placeholders
+from kernelgen.graph._ir.lowering import lower_node, new_outputs, stages_of, weight
+from kernelgen.graph._ir.operator import leaves, map_leaves
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
 from kernelgen.graph._ir.walk import operands_first, substitute
@@ -61,7 +56,7 @@ def fold_constants(root: Expr) -> Expr:
             wanted.append(node)
         elif node in needed:
             needed.update(node._operands)
-    return substitute(root, dict(zip(wanted, map(Constant._sharing, values_of(wanted)), strict=True)))
+    return substitute(root, dict(zip(wanted, map(Constant._sharing, _arrays_of(wanted)), strict=True)))
 
 
 def _elements(node: Expr) -> int:
@@ -81,12 +76,11 @@ def _is_static(node: Expr) -> bool:
         return True
     if isinstance(node.op, Region):
         return False
-    result = lower_node(node, [placeholders(arg.checked_type, "operand") for arg in node.args])
-    stages = producers_behind(leaves(result))
+    stages = stages_of(node)
     return not host_variables(stages) and not any(op.requirements for op in stages)
 
 
-def values_of(roots: Sequence[Expr]) -> list[Any]:
+def _arrays_of(roots: Sequence[Expr]) -> list[Any]:
     """The arrays of some expressions that use no variable and no symbolic size."""
     whole = Tuple(roots)
     nodes, values = operands_first(whole), dict[Expr, Any]()
@@ -105,15 +99,15 @@ def values_of(roots: Sequence[Expr]) -> list[Any]:
 
 
 def _apply(node: Call, operands: Sequence[Any]) -> Any:
-    tensors = list(map_tensors(tuple(operands), weight))
+    tensors = map_leaves(list(operands), weight)
     result = lower_node(node, tensors)
     arrays = _with_numpy(producers_behind(leaves(result)))
     if arrays is not None:
-        return map_tensors(result, lambda tensor: arrays[buffer_of(tensor)])
+        return map_leaves(result, lambda tensor: arrays[buffer_of(tensor)])
     with (target := host_target()):
         result = lower_node(node, tensors)
     computed = iter(_compiled(new_outputs(leaves(result)), target))
-    return map_tensors(result, lambda _: next(computed))
+    return map_leaves(result, lambda _: next(computed))
 
 
 def _with_numpy(stages: Sequence[Producer]) -> dict[Buffer, HostArray] | None:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kernelgen import graph
 from kernelgen._core.arith.facts import negate
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.printer import format_expr
 from kernelgen.errors import DefinitionError
+from kernelgen.graph._ir.expr import var
 from kernelgen.graph._onnx.folding import F, along, scalar
 from kernelgen.graph._onnx.node import BIND, Node, converts, number
 from kernelgen.graph._onnx.operators.shapes import cut
@@ -72,7 +72,7 @@ def _loop(node: Node, count: Value, condition: Value, *state: Value) -> Value:
         try:
             return node["body"](scalar(0, "int64"), condition, *state)[1 + len(state) + k]
         except DefinitionError:  # it may read an axis that has no first element
-            return node["body"](graph.var("step", shape=(), dtype="int64"), condition, *state)[1 + len(state) + k]
+            return node["body"](var("step", shape=(), dtype="int64"), condition, *state)[1 + len(state) + k]
 
     scanned = range(len(node.outputs) - len(state))
     return *state, *(stacked([row[k] for row in rows], 0, partial(example, k)) for k in scanned)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelgen import graph, ops
+from kernelgen import ops
+from kernelgen.graph._ir.expr import call
 from kernelgen.graph._onnx.folding import F, cast, scalar
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.reading import dtype_of
@@ -57,7 +58,7 @@ def _softmax(node: Node, x: Value) -> Value:
     # Before opset 13, the axes from `axis` on count as one.
     axes = (node.axis(rank_of(x)),) if node.version >= 13 else _trailing_axes(node, x)
     if node.operator == "Softmax" and x.dtype == "float16":
-        return graph.call(softmax_by_steps, expression_of(x), axes)
+        return call(softmax_by_steps, expression_of(x), axes)
     if node.operator != "Hardmax":
         return (F.nn.softmax if node.operator == "Softmax" else F.nn.log_softmax)(x, axes if axes[1:] else axes[0])
     sizes = [size if d in axes else 1 for d, size in enumerate(shape_of(x))]

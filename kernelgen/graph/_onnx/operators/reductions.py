@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kernelgen import graph
+from kernelgen.graph._ir.expr import call
 from kernelgen.graph._onnx.folding import F, cast
 from kernelgen.graph._onnx.node import Node, converts
 from kernelgen.graph._onnx.values import Value, expression_of, is_float, rank_of
@@ -51,7 +51,7 @@ def _running(node: Node, x: Value, axis: Value) -> Value:
 
 @converts("LogCumSumExp")
 def _running_log_sum(node: Node, x: Value) -> Value:
-    return graph.call(logcumsumexp, expression_of(x), node["axis"])
+    return call(logcumsumexp, expression_of(x), node["axis"])
 
 
 @converts("TopK")

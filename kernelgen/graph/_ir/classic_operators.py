@@ -33,7 +33,7 @@ def lifted(define: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(define)
     def apply(*args: Any, **options: Any) -> Call:
-        args, options = map_leaves((args, options), NDArray, Constant)
+        args, options = map_leaves((args, options), Constant, NDArray)
         return call(define, *args, **{names.get(name, name): value for name, value in options.items()})
 
     return apply
@@ -55,7 +55,7 @@ def _either(name: str, classic: Callable[..., Any], plain: Callable[..., Any] | 
     def apply(*args: Any, **options: Any) -> Any:
         if plain and (options.keys() - names[len(args) :]) & others:
             return plain(*args, **options)
-        args, options = map_leaves((args, options), NDArray, Constant)
+        args, options = map_leaves((args, options), Constant, NDArray)
         own.bind(args, options, origin := user_origin(name))
         with attributed_to(origin):
             return classic(*args, **options)
