@@ -92,7 +92,7 @@ def parametrizes_target(test):
 def pytest_itemcollected(item):
     """PoCL compiles several times as slowly as gcc, and these suites run on `c` or `sim` too."""
     is_opencl = item.get_closest_marker("on_target") and kind_of(item.callspec.params["target"]) == "opencl"
-    is_large_suite = item.path.parent.name in ("autoschedule", "conformance", "properties", "testing")
+    is_large_suite = item.path.parent.name in ("auto", "conformance", "properties", "testing")
     if is_opencl and is_large_suite and item.path.name != "test_known_faults.py":
         item.add_marker("slow")
 

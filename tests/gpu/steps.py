@@ -12,7 +12,7 @@ from tests.gpu.step import FAILED, SKIPPED, WORKERS, last_words, read_lines, sta
 
 ROWS = ["matmul-4096", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain", "attention-batch"]
 SMALL_ROWS = [f"small-{row}" for row in ("matmul", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain")]
-OTHER_SUITES = ("autoschedule", "runtime", "jit", "gradients", "interop", "graph", "export", "properties")
+OTHER_SUITES = ("auto", "runtime", "jit", "graph", "compiler", "properties")
 SANITIZER_FOUND_ERRORS = 86
 
 

@@ -35,7 +35,7 @@ def by_hand(n, target):
     return s, [A, B]
 
 def typo(x):
-    return x.shapes
+    return x.shape.rank
 
 def mismatch(x):
     return x @ x
