@@ -87,3 +87,16 @@ def test_without_an_opencl_platform_the_error_recommends_pocl():
             print(error)
     """
     assert 'pip install "pyopencl[pocl]"' in run_python(script)
+
+
+def test_a_pocl_that_does_not_know_the_processor_is_passed_over():
+    script = """
+        import kernelgen as kg, pyopencl
+        pyopencl.Device.version = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
+        try:
+            kg.opencl().sync()
+        except kg.DeviceError as error:
+            print(error, kg.opencl().exist)
+    """
+    printed = run_python(script)
+    assert "older than the processor" in printed and printed.split()[-1] == "False"
