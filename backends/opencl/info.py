@@ -7,6 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from kernelgen._core.target.processors import host_caches
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.devices.backend import DeviceInfo
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES
@@ -73,6 +74,8 @@ def describe(device: cl.Device, stack_bytes: int = ROOMY_BYTES) -> DeviceInfo:
             "vector_bytes": 4 * min(max(device.native_vector_width_float, 4), lanes),
             "max_local_memory_per_thread": stack,
             "max_local_memory_per_block": stack,
+            # OpenCL reports only the last cache, but such a device is the host's own processor.
+            **host_caches(),
         }
     elif device.type & cl.device_type.GPU:
         options |= _of_family(name, options)

@@ -4,7 +4,6 @@ The rules of one target may be run on another, so that `sim` can check the acces
 """
 
 import contextlib
-import dataclasses
 import random
 import sys
 import traceback
@@ -12,9 +11,10 @@ from unittest import mock
 
 import kernelgen as kg
 from kernelgen import ops, te
-from kernelgen._auto.cpu.machine import Machine
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.driver import schedule_automatically
+from kernelgen._auto.machine import Machine
 from kernelgen._core.ir.walk import variables
 from kernelgen.ops import nn
 from tests.auto.programs import blur, clamped_blur
@@ -39,10 +39,17 @@ class RandomDecisions(Decisions):
 def random_machine(rng):
     """Caches so small, and threads so cheap, that small programs take the paths of large ones."""
     scale = rng.choice([1, 16, 128])
-    machine = Machine(rng.choice([1, 2, 6]), rng.choice([16, 32, 64]), rng.choice([16, 32]))
-    names = ("first_cache", "second_cache", "last_cache", "serial_work")
-    small = {name: getattr(machine, name) // scale // (scale if name == "last_cache" else 1) for name in names}
-    with mock.patch.object(Machine, "current", lambda: dataclasses.replace(machine, **small)):
+    choices = {"cores": [1, 2, 6], "vector_bytes": [16, 32, 64], "vector_registers": [16, 32]}
+    facts = {name: rng.choice(values) for name, values in choices.items()}
+    facts |= {"first_cache": 2**15 // scale, "second_cache": 2**19 // scale, "last_cache": 2**25 // scale**2}
+    read = Machine.__init__
+
+    def pretend(machine):
+        read(machine)
+        vars(machine).update({} if machine.capabilities.is_gpu else facts)
+
+    points = {name: getattr(costs, name) // scale for name in ("SERIAL_POINTS", "SYMBOLIC_PIECE_POINTS")}
+    with mock.patch.object(Machine, "__init__", pretend), mock.patch.multiple(costs, **points):
         yield
 
 

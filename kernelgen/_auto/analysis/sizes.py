@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from kernelgen._auto import costs
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Load, Op, Var, int_value
 from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
 from kernelgen._core.ir.walk import postorder, substitute, variables
 
-_TYPICAL_SIZE = 512
 # Rules leave an axis of one iteration alone, which a symbolic one must not be taken for.
 LEAST_SYMBOLIC_SIZE = 2
 _CHEAP_FUNCTIONS = ("floor", "ceil", "trunc", "rint")
@@ -25,14 +25,18 @@ class Sizes:
         if (known := int_value(size)) is not None:
             return known
         guesses = {
-            var: make.constant(max(self._typical.get(var, _TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE), var.dtype)
+            var: make.constant(max(self._typical.get(var, costs.TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE), var.dtype)
             for var in variables(size)
         }
         guess = int_value(substitute(size, guesses))
-        return _TYPICAL_SIZE // 8 if guess is None else max(abs(guess), LEAST_SYMBOLIC_SIZE)
+        return costs.TYPICAL_DATA_SIZE if guess is None else max(abs(guess), LEAST_SYMBOLIC_SIZE)
 
     def elements(self, buffer: Buffer) -> int:
         return self(make.product(buffer.shape))
+
+
+def ceildiv(count: int, divisor: int) -> int:
+    return -(-count // divisor)
 
 
 def operations_in(roots: Iterable[Expr]) -> int:
@@ -42,11 +46,12 @@ def operations_in(roots: Iterable[Expr]) -> int:
 
 def _cost(node: Expr) -> int:
     if isinstance(node, Extern):
-        return 20
+        return costs.EXTERN_CALL_OPERATIONS
     if isinstance(node, Load):
-        return 4 * sum(not index.is_pure for index in node.args)
+        return costs.GATHER_OPERATIONS * sum(not index.is_pure for index in node.args)
     if not isinstance(node, Op):
         return 0
     if node.name in _SLOW_OPERATIONS:
-        return 6
-    return 14 if node.name in (*LIBRARY_FUNCTIONS, "pow") and node.name not in _CHEAP_FUNCTIONS else 1
+        return costs.DIVISION_OPERATIONS
+    is_function = node.name in (*LIBRARY_FUNCTIONS, "pow") and node.name not in _CHEAP_FUNCTIONS
+    return costs.MATH_FUNCTION_OPERATIONS if is_function else 1

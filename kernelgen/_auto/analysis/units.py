@@ -7,20 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from kernelgen._auto import costs
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load
+from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor
 
-# A contraction uses each element of both operands at least this often.
-_LEAST_REUSE = 2
-
 
 def dimension_names(count: int) -> list[str]:
     """What to call the loops over some dimensions, the outermost first."""
-    return ["batch"] * (count - 3) + ["plane", "row", "column"][max(3 - count, 0) :]
+    names = ["batch"] * count + ["plane", "row", "column"]
+    return names[len(names) - count :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +91,22 @@ class Unit:
         return self.size([*self.axes, *self.reduced])
 
     @property
+    def heavy_term(self) -> Read | None:
+        """The read of the reduction that moves the most bytes."""
+        return max(self.terms, key=lambda term: term.bytes, default=None)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.itemsize
+
+    def is_main(self, read: Read) -> bool:
+        """Whether a read is large enough, beside the output, for loops to follow it."""
+        return read.elements >= costs.MAIN_READ_SHARE * self.elements
+
+    def is_symbolic(self, axes: Iterable[Axis]) -> bool:
+        return any(int_value(self.exact_extent(axis)) is None for axis in axes)
+
+    @property
     def itemsize(self) -> int:
         """Bytes stored for each element."""
         return sum(output.dtype.itemsize for output in self.tensor.op._outputs)
@@ -116,7 +131,7 @@ class Unit:
         if not self.reduced or self.core_definition is None or len(self.core_definition.values) > 1:
             return False
         fixed = not any(axis in self.ragged for axis in self.reduced)
-        return fixed and any(min(map(self.size, self.sides(axis))) >= _LEAST_REUSE for axis in self.axes)
+        return fixed and any(min(map(self.size, self.sides(axis))) >= costs.LEAST_REUSE for axis in self.axes)
 
     @cached_property
     def ragged(self) -> list[Axis]:

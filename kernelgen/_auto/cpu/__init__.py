@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.contractions import schedule_contraction
 from kernelgen._auto.cpu.elements import schedule_elements
-from kernelgen._auto.cpu.machine import Machine
 from kernelgen._auto.cpu.part import Part
 from kernelgen._auto.cpu.reductions import schedule_reduction
-from kernelgen._auto.cpu.tiles import ROW_MULTIPLE, schedule_tiles
+from kernelgen._auto.cpu.tiles import schedule_tiles
 from kernelgen._auto.fusion.grouping import Limits
 from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.machine import Machine
 from kernelgen._language.schedule.schedule import Schedule
 
 __all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction"]
 
 
 def fusion_limits() -> Limits:
-    machine = Machine.current()
+    machine = Machine()
     return Limits(
         tile_bytes=machine.second_cache,
         tiles=machine.cores,
-        serial_points=machine.serial_work,
+        serial_points=costs.SERIAL_POINTS,
         row=machine.vector_bytes // 2,
         resident_bytes=machine.second_cache // 2,
-        contraction_rows=ROW_MULTIPLE,
+        contraction_rows=costs.MAX_TILE_ROWS,
     )
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.operands import Operand, as_stored, operands_of
+from kernelgen._auto.analysis.sizes import ceildiv
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.elements import schedule_elements
 from kernelgen._auto.cpu.part import (
     Loop,
     Part,
     Place,
     dividing_size,
-    even_size,
     fuse,
     loop_over,
     order,
@@ -29,11 +29,6 @@ from kernelgen._core.ir.walk import loads
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.tensor import Tensor
-
-# With fewer rows than this, packing the other operand takes longer than it saves.
-_LEAST_ROWS = 9
-_SHALLOW_DEPTH = 64
-_MAX_UNROLLED_STEPS, _UNROLLED_PRODUCTS = 9, 47
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class _Blocks:
 def schedule_contraction(part: Part) -> None:
     unit = part.unit
     assert unit.core_definition is not None
-    tiles = best_tiles(part, part.machine.lanes(unit.core_definition.values))
+    tiles = best_tiles(part, part.lanes(unit.core_definition.values))
     if not tiles or part.choose("streams", _is_skinny(part), [0, 1]):
         schedule_reduction(part)
         return
@@ -60,15 +55,18 @@ def schedule_contraction(part: Part) -> None:
 def _is_skinny(part: Part) -> bool:
     """Whether the larger operand is used so few times that it is best read where it lies."""
     unit = part.unit
-    heavy = max(unit.terms, key=lambda term: term.bytes)
-    if part.kernel._is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
+    heavy = unit.heavy_term
+    if heavy is None or part.kernel._is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
         return False
-    is_contiguous = any(heavy.strides.get(axis) == 1 and unit.extents[axis] >= 32 for axis in unit.reduced)
+    along = [
+        axis for axis, step in heavy.strides.items() if step == 1 and unit.extents[axis] >= costs.LEAST_STREAMED_RUN
+    ]
+    is_contiguous = any(axis in along for axis in unit.reduced)
     light = [term for term in unit.terms if term is not heavy]
     if is_contiguous and not all(any(term.strides.get(axis) == 1 for axis in unit.reduced) for term in light):
         return False
-    is_contiguous |= any(heavy.strides.get(axis) == 1 and unit.extents[axis] >= 32 for axis in part.axes)
-    return is_contiguous and part.size([axis for axis in part.axes if axis not in heavy.strides]) < _LEAST_ROWS
+    is_contiguous |= any(axis in along for axis in part.axes)
+    return is_contiguous and part.size([a for a in part.axes if a not in heavy.strides]) < costs.LEAST_PACKED_ROWS
 
 
 class _Contraction:
@@ -89,7 +87,7 @@ class _Contraction:
         # The last panel is padded, so a tile keeps its width even where the whole is narrower.
         panels, columns = split(stage, n._replace(is_fixed=False), tile.columns, "panel", "column")
         panels, row_loops = panels._replace(is_fixed=n.is_fixed), [*row_loops, row_tiles]
-        blocks = self._blocks(size_of(batch), row_loops, panels)
+        blocks = self._blocks(size_of(batch), size_of(row_loops), panels.extent)
 
         row_blocks, row_loops = self._cut_rows(row_loops, blocks)
         column_blocks, panels = split(stage, panels, blocks.panels, "column_block", "panel")
@@ -106,7 +104,7 @@ class _Contraction:
                 role="tile" if blocks.depth is None else "block",
             )
         )
-        part.spread(outer, inner, part.unit.points // 4, are_tasks=True)
+        part.spread(outer, inner, part.unit.points // costs.PRODUCTS_PER_POINT, are_tasks=True)
         task, leading = part.place(), len(leaves) - len(inner)
         stage.unroll(rows.var)
         stage.vectorize(columns.var)
@@ -126,40 +124,48 @@ class _Contraction:
         self._pack(product, task, leading, blocks)
         self._multiply(s[product])
 
-    def _blocks(self, batches: int, row_loops: Sequence[Loop], panels: Loop) -> _Blocks:
-        part, tile, machine = self._part, self._tile, self._part.machine
-        row_bytes = tile.vectors * machine.vector_bytes
-        panel_bytes, depth, level = size_of(self._reduced) * row_bytes, None, 0
-        depths = [n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(self._reduced)]
-        steps = 1024 if panel_bytes > machine.second_cache * 3 // 4 else 0
-        # With few rows, packing is much of the work, and wide, shallow blocks read memory in order.
-        is_wide = tile.is_streamed and 2 * tile.packing_cycles > tile.panel_cycles
-        steps = _SHALLOW_DEPTH if is_wide else steps
-        if all(loop.is_fixed for loop in self._reduced) and (steps := part.choose("depth", steps, [0, *depths])):
-            # One iteration may itself be too deep, as one image is in the gradient of a convolution's weights.
-            level = next(k for k in range(len(self._reduced)) if size_of(self._reduced[k + 1 :]) <= max(steps, 1024))
-            steps //= size_of(self._reduced[level + 1 :])
-            depth = dividing_size(self._reduced[level].extent, max(steps, 1), 4 if steps > 16 else 1)
-            panel_bytes = depth * size_of(self._reduced[level + 1 :]) * row_bytes
-        most = min(max(machine.second_cache // 2 // panel_bytes, 1), panels.extent, 16)
-        row_tiles = size_of(row_loops)
-        least = 1 if depth is None else -(-row_tiles * tile.rows * most * row_bytes // (machine.second_cache // 2))
-        cores = machine.cores if part.tile is None else 1
+    def _depth(self) -> tuple[int | None, int]:
+        """The iterations in a block of the reduction, if it is cut, and which of its loops those are."""
+        part, tile, loops = self._part, self._tile, self._reduced
+        panel_bytes = size_of(loops) * tile.vectors * part.machine.vector_bytes
+        if tile.waits_for_memory:
+            steps = costs.SHALLOW_DEPTH  # many panels then fit the cache, so packing can read long runs
+        else:
+            steps = costs.BLOCK_DEPTH if panel_bytes > costs.PANEL_CACHE_SHARE * part.machine.second_cache else 0
+        if not all(loop.is_fixed for loop in loops):
+            return None, 0
+        steps = part.choose("depth", steps, [0, *(n for n in (64, 128, 256, 512, 1024, 2048) if n < size_of(loops))])
+        if not steps:
+            return None, 0
+        # One iteration may itself be too deep, as one image is in the gradient of a convolution's weights.
+        level = next(k for k in range(len(loops)) if size_of(loops[k + 1 :]) <= max(steps, costs.BLOCK_DEPTH))
+        steps //= size_of(loops[level + 1 :])
+        multiple = costs.DEPTH_MULTIPLE if steps > costs.LEAST_ROUNDED_DEPTH else 1
+        return dividing_size(loops[level].extent, max(steps, 1), multiple), level
+
+    def _blocks(self, batches: int, row_tiles: int, panels: int) -> _Blocks:
+        part, tile, (depth, level) = self._part, self._tile, self._depth()
+        row_bytes, room = tile.vectors * part.machine.vector_bytes, part.machine.second_cache // 2
+        terms = size_of(self._reduced) if depth is None else depth * size_of(self._reduced[level + 1 :])
+        most = min(max(room // (terms * row_bytes), 1), panels, costs.MAX_PANELS)
+        least = 1 if depth is None else ceildiv(row_tiles * tile.rows * most * row_bytes, room)
+        cores = part.machine.cores if part.tile is None else 1
+        # Each task brings its rows from a further cache once, and waits for each run that it packs from memory.
+        fetching = costs.ROW_FETCH_SHARE * tile.panel_cycles / tile.vectors
+        waiting = costs.RUN_START_CYCLES * size_of(self._reduced) if tile.waits_for_memory else 0
 
         def cycles(option: tuple[int, int]) -> float:
             count, row_blocks = option
-            tasks = batches * -(-panels.extent // count) * row_blocks
-            # Each task brings its rows from a further cache once, and the last task may run alone.
-            fetching = tile.panel_cycles / tile.vectors / 16
+            tasks = batches * ceildiv(panels, count) * row_blocks
             one = count * tile.packing_cycles + (count * tile.panel_cycles + fetching) / row_blocks
-            fullness = panels.extent / (-(-panels.extent // count) * count)
-            return one * (fullness * tasks + (cores - 1) * (1 + (tasks % cores > 0))) / min(cores, tasks)
+            fullness = panels / (ceildiv(panels, count) * count)
+            # The other cores idle while the last task runs.
+            idle = (cores - 1) * (1 + (tasks % cores > 0))
+            return (one * (fullness * tasks + idle) + waiting * (tasks + idle)) / min(cores, tasks)
 
-        heights = sorted({min(least << k, row_tiles) for k in range(8)})
+        heights = sorted({min(least << k, row_tiles) for k in range(costs.MAX_ROW_BLOCK_DOUBLINGS)})
         count, row_blocks = min(itertools.product(range(most, 0, -1), heights), key=cycles)
-        if is_wide:
-            count, row_blocks = even_size(panels.extent, min(most, -(-panels.extent // cores))), least
-        count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels.extent])
+        count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels])
         return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
 
     def _cut_rows(self, loops: list[Loop], blocks: _Blocks) -> tuple[list[Loop], list[Loop]]:
@@ -170,7 +176,8 @@ class _Contraction:
         order(stage, loops)
         if not is_fixed:
             last = max(k for k, loop in enumerate(loops) if not loop.is_fixed)
-            size = max(size_of(loops[last:]) // blocks.row_blocks, 32) // size_of(loops[last + 1 :])
+            size = max(size_of(loops[last:]) // blocks.row_blocks, costs.LEAST_SYMBOLIC_BLOCK)
+            size //= size_of(loops[last + 1 :])
             block, inside = split(
                 stage, loops[last], size, "row_block", "row_group" if loops[last + 1 :] else "row_tile"
             )
@@ -194,7 +201,8 @@ class _Contraction:
         part, s = self._part, self._s
         *axes, row, column = s[product].op.axis
         reduced = list(s[product].op.reduce_axis)
-        is_repeated = blocks.row_blocks > 4 or not part.cut.isdisjoint({*self._tile.outer_rows, *self._tile.row_axes})
+        is_repeated = blocks.row_blocks > costs.MAX_REPACKINGS
+        is_repeated |= not part.cut.isdisjoint({*self._tile.outer_rows, *self._tile.row_axes})
         for operand in operands_of(part.kernel._analysis, product, without=row):
             if operand.uses(column):
                 loops = [axis for axis in (*axes, *reduced, column) if operand.uses(axis) or axis is axes[-1]]
@@ -224,16 +232,16 @@ class _Contraction:
     def _multiply(self, stage: Stage) -> None:
         loops, steps = self._reduced, 1
         # In an unrolled window, compilers keep what neighbouring rows share in registers, and spill the tile.
-        most = self._part.choose("window", 1, [1, 3, 9]) if loops[1:] else _MAX_UNROLLED_STEPS
+        most = self._part.choose("window", 1, [1, 3, 9]) if loops[1:] else costs.MAX_UNROLLED_STEPS
         # A symbolic size gives a tile edges in every direction, and each would be unrolled too.
         for loop in reversed(loops) if all(loop.is_fixed for loop in self._part.loops.values()) else ():
             if not loop.is_fixed or (steps := steps * loop.extent) > most:
                 break
             stage.unroll(loop.var)
-        is_long = loops[-1].is_fixed and loops[-1].extent > _MAX_UNROLLED_STEPS
+        is_long = loops[-1].is_fixed and loops[-1].extent > costs.MAX_UNROLLED_STEPS
         # A large tile hides the loop's own instructions, and a tail would be one more copy of the tile.
-        most = _UNROLLED_PRODUCTS // (self._tile.rows * self._tile.vectors)
-        factor = next((n for n in (4, 2) if n <= most and loops[-1].extent % n == 0), 1)
+        most = costs.MAX_UNROLLED_PRODUCTS // (self._tile.rows * self._tile.vectors)
+        factor = next((n for n in costs.UNROLL_FACTORS if n <= most and loops[-1].extent % n == 0), 1)
         if is_long and (factor := self._part.choose("unroll", factor, [1, 2, 4, 8])) > 1:
             stage.unroll(split(stage, loops[-1], factor, "depth_group", "step")[1].var)
         tile: list[IterVar] = stage.op.axis[-2:]

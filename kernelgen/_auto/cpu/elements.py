@@ -2,49 +2,46 @@
 
 from __future__ import annotations
 
-from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir.expr import Var, is_op
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._language.tensor.axis import Axis
 
-# Up to this step, whole vectors are loaded and their lanes picked.
-_SHORT_STRIDE = 4
-# A row of fewer bytes is too short for a prefetcher to follow.
-_LONG_ROW_BYTES = 1024
+# The most formulas that are written out side by side.
 _MAX_CHOICES = 36
-_MAX_STENCIL_OPERATIONS = 32
 
 
 def schedule_elements(part: Part) -> None:
     if not (runs := part.runs()):
         return
-    lanes = part.machine.lanes(part.unit.values)
+    lanes = part.lanes(part.unit.values)
     if (choosers := _choosers(part)) and part.size(runs[-1]) >= lanes:
         _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
         return
     heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
-    across = _contiguous_run(heavy, runs) if heavy and 4 * heavy.elements >= part.unit.elements else None
+    across = _contiguous_run(heavy, runs) if heavy and part.unit.is_main(heavy) else None
     if across is not None and part.size(runs[-1]) >= lanes // 2:
         _transpose(part, runs, across, lanes)
         return
     steps = [abs(heavy.strides.get(run[-1]) or 0) if heavy else 0 for run in runs]
-    if all(steps) and steps[-1] == 1 and lanes <= part.size(runs[-1]) < _LONG_ROW_BYTES // part.unit.itemsize:
+    if all(steps) and steps[-1] == 1 and lanes <= part.size(runs[-1]) < costs.LONG_ROW_BYTES // part.unit.itemsize:
         # Scattered stores cost less than scattered loads.
         runs = [runs[k] for k in sorted(range(len(runs)), key=lambda k: -steps[k])]
     *outer, row = part.fused(runs)
     is_dense = heavy is None or [heavy.strides.get(run[-1]) for run in runs[-2:]] == [row.extent, 1]
-    if outer and row.is_fixed and row.extent < (lanes if is_dense else 4):
+    if outer and row.is_fixed and row.extent < (lanes if is_dense else costs.LEAST_VECTOR_RUN):
         # A whole number of short rows fills some vectors, whose lanes then have fixed positions.
         elements = fuse(part.stage, [outer[-1], row], "element")
         outer[-1], row = split(part.stage, elements, row.extent * lanes, "row_group", "element")
-    elif part.tile is None and (size_of(outer) < (tasks := part.machine.tasks(part.work)) or not outer):
-        pieces, row = _cut_row(part, row, -(-tasks // size_of(outer)), lanes)
+    elif part.tile is None and (size_of(outer) < (tasks := part.tasks(part.work)) or not outer):
+        pieces, row = _cut_row(part, row, ceildiv(tasks, size_of(outer)), lanes)
         outer += pieces
-    is_long = part.tile is None and not part.kernel._is_helper and row.extent >= 4 * lanes
-    count = 4 if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
+    is_long = part.tile is None and not part.kernel._is_helper and row.extent >= costs.LONG_ROW_VECTORS * lanes
+    count = costs.STENCIL_ROWS if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
     if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", count, [1, 2, 4])) > 1:
         # Rows that advance together keep more reads in flight, and share those of a stencil.
         outer[-1], rows = split(part.stage, outer[-1], count, "row_group", "row")
@@ -59,8 +56,9 @@ def schedule_elements(part: Part) -> None:
 def _is_plain_stencil(part: Part, rows: Loop) -> bool:
     """Whether a large stage reads several rows of one tensor, with no test or clamp to copy for each."""
     unit = part.unit
-    is_short = operations_in(unit.values) <= _MAX_STENCIL_OPERATIONS and not any(v.has_branch for v in unit.values)
-    is_large = rows.is_fixed and unit.elements * unit.itemsize > part.machine.second_cache
+    is_short = operations_in(unit.values) <= costs.MAX_STENCIL_OPERATIONS
+    is_short &= not any(value.has_branch for value in unit.values)
+    is_large = rows.is_fixed and unit.bytes > part.machine.second_cache
     along = [read.load for read in unit.reads if read.strides.get(unit.axes[-1]) == 1]
     is_affine = all(isinstance(atom, Var) for load in along for index in load.args for atom in Poly.of(index).atoms)
     offsets = {(load.buffer, load.args[:-1]) for load in along}
@@ -89,15 +87,15 @@ def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], la
 def _cut_row(part: Part, row: Loop, pieces: int, lanes: int) -> tuple[list[Loop], Loop]:
     if row.is_fixed and pieces <= 1:
         return [], row
-    size = even_size(row.extent, -(-row.extent // pieces), 8 * lanes) if row.is_fixed else part.machine.serial_work
-    outer, inner = split(part.stage, row, size, "piece", "element")
+    size = even_size(row.extent, ceildiv(row.extent, pieces), costs.PIECE_VECTORS * lanes)
+    outer, inner = split(part.stage, row, size if row.is_fixed else costs.SERIAL_POINTS, "piece", "element")
     return [outer], inner
 
 
 def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
     """The run along which a read is contiguous, if it leaps along the last."""
     stride = read.strides.get(runs[-1][-1], 0)
-    if stride is not None and abs(stride) <= _SHORT_STRIDE:
+    if stride is not None and abs(stride) <= costs.SHORT_STRIDE:
         return None
     return next((k for k, run in enumerate(runs[:-1]) if read.strides.get(run[-1]) == 1), None)
 
@@ -105,7 +103,7 @@ def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
 def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> None:
     """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
     stage, loops = part.stage, part.fused(runs)
-    line = max(64 // part.unit.itemsize, lanes)
+    line = max(costs.LINE_BYTES // part.unit.itemsize, lanes)
     part.splits_lines = lanes < line
 
     def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
@@ -113,8 +111,8 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
         size = dividing_size(loop.extent, most, line) if loop.is_fixed else most
         return split(stage, loop, size, f"{name}_block", name)
 
-    column_blocks, column = cut(loops.pop(), "column", 1 if part.tile else 4)
-    row_blocks, row = cut(loops.pop(across), "row", 16)
+    column_blocks, column = cut(loops.pop(), "column", 1 if part.tile else costs.BLOCK_COLUMN_LINES)
+    row_blocks, row = cut(loops.pop(across), "row", costs.BLOCK_ROW_LINES)
     column_tiles, column = split(stage, column, lanes, "column_tile", "lane")
     row_tiles, row = split(stage, row, lanes, "row_tile", "row")
     part.spread([*loops, row_blocks, column_blocks], [row_tiles, column_tiles, row, column])

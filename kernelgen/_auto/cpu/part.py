@@ -7,15 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Unit, dimension_names
-from kernelgen._auto.cpu.machine import Machine
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.kernel import Kernel
-from kernelgen._core.ir.expr import Buffer, int_value
+from kernelgen._auto.machine import Machine
+from kernelgen._core.dtype import FLOAT32
+from kernelgen._core.ir.expr import Buffer, Expr
+from kernelgen._core.ir.walk import postorder
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, IterVar
 from kernelgen._language.tensor.tensor import Tensor
+
+_MAX_SIZES_TRIED = 4096
 
 
 class Loop(NamedTuple):
@@ -31,7 +36,7 @@ class Place(NamedTuple):
 
 
 def loop_over(unit: Unit, axis: Axis) -> Loop:
-    return Loop(axis.public, unit.extents[axis], int_value(unit.exact_extent(axis)) is not None)
+    return Loop(axis.public, unit.extents[axis], not unit.is_symbolic([axis]))
 
 
 def size_of(loops: Sequence[Loop]) -> int:
@@ -49,12 +54,12 @@ def split(stage: Stage, loop: Loop, factor: int, *names: str) -> tuple[Loop, Loo
     """The inner loop is no longer than the whole."""
     factor = max(min(factor, loop.extent) if loop.is_fixed else factor, 1)
     outer, inner = stage.split(loop.var, factor=factor, names=names)
-    return Loop(outer, -(-loop.extent // factor), loop.is_fixed), Loop(inner, factor, True)
+    return Loop(outer, ceildiv(loop.extent, factor), loop.is_fixed), Loop(inner, factor, True)
 
 
 def split_into(stage: Stage, loop: Loop, parts: int, *names: str) -> tuple[Loop, Loop]:
     """About `parts` outer iterations, with no tail if a divisor is near."""
-    return split(stage, loop, dividing_size(loop.extent, -(-loop.extent // parts)), *names)
+    return split(stage, loop, dividing_size(loop.extent, ceildiv(loop.extent, parts)), *names)
 
 
 def order(stage: Stage, loops: Sequence[Loop]) -> None:
@@ -68,14 +73,15 @@ def order(stage: Stage, loops: Sequence[Loop]) -> None:
 
 def dividing_size(extent: int, most: int, multiple: int = 1) -> int:
     """A size that leaves no tail if there is one over half of `most`, and otherwise `even_size`."""
-    sizes = range(min(most, extent) // multiple * multiple, max(most // 2, most - 4096 * multiple), -multiple)
+    sizes = range(
+        min(most, extent) // multiple * multiple, max(most // 2, most - _MAX_SIZES_TRIED * multiple), -multiple
+    )
     return next((size for size in sizes if extent % size == 0), even_size(extent, most, multiple))
 
 
 def even_size(extent: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal pieces of at most about `most`."""
-    pieces = -(-extent // max(most, 1))
-    return -(-extent // (pieces * multiple)) * multiple
+    return ceildiv(extent, ceildiv(extent, max(most, 1)) * multiple) * multiple
 
 
 @dataclass(eq=False)
@@ -92,7 +98,7 @@ class Part:
     cut: frozenset[Axis] = frozenset()
     in_tile: frozenset[Buffer] = frozenset()
     name: str = ""
-    machine: Machine = field(default_factory=lambda: Machine.current())
+    machine: Machine = field(default_factory=Machine)
     # Whether its loops store to many rows in turn, and less than a cache line to each.
     splits_lines: bool = False
     _inner_count: int = 0
@@ -124,8 +130,22 @@ class Part:
     def work(self) -> int:
         """Points, weighted by their arithmetic."""
         unit = self.unit
-        inner = operations_in(unit.core_definition.values) if unit.core_definition else 0
-        return unit.elements * (1 + operations_in(unit.values) // 4) + unit.points * (1 + inner // 4)
+        counted = (
+            (unit.elements, unit.values),
+            (unit.points, unit.core_definition.values if unit.core_definition else ()),
+        )
+        return sum(count * (1 + operations_in(values) // costs.OPERATIONS_PER_POINT) for count, values in counted)
+
+    def tasks(self, work: int) -> int:
+        """Into how many pieces some work should be cut."""
+        cores = self.machine.cores
+        return 1 if cores == 1 else max(min(cores * costs.TASKS_PER_CORE, work // costs.SERIAL_POINTS), 1)
+
+    def lanes(self, values: Sequence[Expr]) -> int:
+        """How many elements a vector holds of the widest type in some values. 16-bit floats are widened."""
+        dtypes = {node.dtype for node in postorder(values, lambda node: node.dtype.is_index)} or {FLOAT32}
+        widest = max(dtype.itemsize * (2 if dtype.is_small_float else 1) for dtype in dtypes)
+        return max(self.machine.vector_bytes // max(widest, 2), 1)
 
     def choose(self, name: str, default: int, options: Sequence[int]) -> int:
         return self.kernel.choose(f"{self.name}{name}", default, options)
@@ -154,7 +174,7 @@ class Part:
     ) -> None:
         """Orders the loops, and deals the outer ones to the cores: all of them if they `are_tasks`, else enough."""
         stage, outer, self._inner_count = self.stage, list(outer), len(inner)
-        tasks = self.machine.tasks(self.work if work is None else work) if self.tile is None else 1
+        tasks = self.tasks(self.work if work is None else work) if self.tile is None else 1
         symbolic = [loop for loop in outer if not loop.is_fixed]
         if symbolic and self.tile is None and self.machine.cores > 1:
             # Only the first of fused loops needs no division by its extent, so a task has one symbolic loop.
@@ -168,7 +188,9 @@ class Part:
             tasks = self.choose("tasks", tasks, [self.machine.cores * n for n in (1, 2, 4, 8, 32)])
             count = next((n for n in range(1, len(outer)) if size_of(outer[:n]) >= tasks), len(outer))
             shared = outer if are_tasks else outer[:count]
-            are_too_many = size_of(shared) > (8 if are_tasks else 2) * tasks
+            are_too_many = (
+                size_of(shared) > (costs.SPARE_BLOCKS_FACTOR if are_tasks else costs.SPARE_TASKS_FACTOR) * tasks
+            )
             first = fuse(stage, shared, "item" if are_too_many else "task")
             if are_too_many:
                 name = self.unit.names.get(first.var._axis, first.var.name)
@@ -178,14 +200,13 @@ class Part:
     def stream(self) -> None:
         """An output that no cache could keep goes straight to memory, which spares reading it first."""
         unit, loops = self.unit, self.stage.leaf_iter_vars
-        is_fixed = all(loop_over(unit, axis).is_fixed for axis in unit.axes)
         # Rows that start in the middle of a cache line would mix both kinds of store in one line.
         runs = unit.runs(unit.axes)
-        is_aligned = len(runs) == 1 or unit.size(runs[-1] if runs else ()) * unit.itemsize % 64 == 0
-        is_large = is_fixed and is_aligned and unit.elements * unit.itemsize >= self.machine.last_cache
+        is_aligned = len(runs) == 1 or unit.size(runs[-1] if runs else ()) * unit.itemsize % costs.LINE_BYTES == 0
+        is_large = unit.bytes >= self.machine.last_cache
         # A line that is left unfinished goes to memory in pieces.
-        pays = is_large and not self.splits_lines
-        if unit.elements * unit.itemsize > self.machine.second_cache and self.choose("streaming", pays, [0, 1]):
+        pays = is_large and is_aligned and not unit.is_symbolic(unit.axes) and not self.splits_lines
+        if unit.bytes > self.machine.second_cache and self.choose("streaming", pays, [0, 1]):
             self.stage.pragma(loops[0], "streaming_stores")
 
     def place(self) -> Place:

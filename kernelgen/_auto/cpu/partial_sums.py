@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.cpu.part import (
     Loop,
     Part,
@@ -22,6 +24,8 @@ from kernelgen._language.tensor.tensor import Tensor
 
 # The most terms that are added one after another. 128 equal terms lose about ten ulp.
 MAX_CHAIN = 128
+# Blocks of a size that divides nothing come in about this many sizes, the round ones.
+_BLOCK_SIZES = 64
 
 
 def rounds(part: Part) -> bool:
@@ -37,9 +41,11 @@ def reduction_loops(part: Part, core: Tensor) -> list[Loop]:
     unit, stage = part.unit, part.s[core]
     if unit.ragged:
         return [loop_over(unit, axis) for axis in unit.reduced]
-    heavy = max(unit.terms, key=lambda term: term.bytes, default=None)
+    heavy = unit.heavy_term
     strides = {axis: heavy.strides.get(axis, 0) if heavy else 0 for axis in unit.reduced}
-    axes = unit.reduced if None in strides.values() else sorted(unit.reduced, key=lambda a: -abs(strides[a] or 2**62))
+    axes = (
+        unit.reduced if None in strides.values() else sorted(unit.reduced, key=lambda a: -abs(strides[a] or math.inf))
+    )
     order(stage, [loop_over(unit, axis) for axis in axes])
     return [fuse(stage, [loop_over(unit, axis) for axis in run], "term") for run in unit.runs(axes, unit.terms)]
 
@@ -63,10 +69,10 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
         size = even_size(count, MAX_CHAIN) if blocks.is_fixed else MAX_CHAIN
         groups, _ = stage.split(stage.op.reduce_axis[0], factor=size, names=("term_group", "term_block"))
         stages.insert(0, first_tensor(s.rfactor(core, groups, role="per_group")))
-        count, is_growing = -(-count // MAX_CHAIN), False
+        count, is_growing = ceildiv(count, MAX_CHAIN), False
     return [core, *stages], inner
 
 
 def _block_size(loop: Loop, most: int) -> int:
     """A divisor if one is near, and otherwise a size that whole vectors fill."""
-    return dividing_size(loop.extent, most, max(most // 64, 1)) if loop.is_fixed else most
+    return dividing_size(loop.extent, most, max(most // _BLOCK_SIZES, 1)) if loop.is_fixed else most

@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.describe import first_tensor
-from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read, Unit, dimension_names
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
-from kernelgen._core.ir.expr import int_value
+from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.tensor import Tensor
-
-# How many vector operations of a window are written out.
-_MAX_UNROLLED = 200
-_SMALL_WINDOW = 9
-# A run of memory that is long enough to stream, and a row of partial results that stays in the first cache.
-_STRIP_BYTES = 16384
 
 
 def schedule_reduction(part: Part) -> None:
     unit = part.unit
     assert unit.core is not None and unit.core_definition is not None
-    lanes = part.machine.lanes(unit.core_definition.values)
-    heavy = max(unit.terms, key=lambda term: term.bytes, default=None)
+    lanes = part.lanes(unit.core_definition.values)
+    heavy = unit.heavy_term
     along = _contiguous_reduction(unit, heavy)
-    across = [axis for axis in part.axes if heavy and heavy.strides.get(axis) == 1 and part.loops[axis].extent >= 4]
-    is_dot = along >= 2 * lanes and not (across and part.size(across[-1:]) >= lanes)
-    is_dot |= part.size(part.axes) < 4 and unit.size(unit.reduced) >= 2 * lanes and not across
+    long = [axis for axis in reversed(part.axes) if part.size([axis]) >= costs.LEAST_VECTOR_RUN]
+    across = next((axis for axis in long if heavy and heavy.strides.get(axis) == 1), None)
+    is_dot = along >= 2 * lanes and not (across and part.size([across]) >= lanes)
+    is_dot |= part.size(part.axes) < costs.LEAST_VECTOR_RUN and unit.size(unit.reduced) >= 2 * lanes and not across
     if unit.ragged or not unit.reduced:
         _one_by_one(part)
-    elif not _split_over_cores(part, None if is_dot else across[-1] if across else None):
+    elif not _split_over_cores(part, None if is_dot else across):
         if is_dot:
             _along_reduction(part, heavy, lanes)
         else:
-            _along_elements(part, heavy, across[-1] if across else None, lanes)
+            _along_elements(part, heavy, across, lanes)
 
 
 def _contiguous_reduction(unit: Unit, heavy: Read | None) -> int:
@@ -55,20 +50,23 @@ def _one_by_one(part: Part) -> None:
 
 def _split_over_cores(part: Part, across: Axis | None) -> bool:
     """With too few results to share out, each core reduces a piece, and a second kernel combines the pieces."""
-    unit, machine = part.unit, part.machine
+    unit = part.unit
     assert unit.core is not None
     row = unit.extents[across] if across else 1
-    pieces = unit.elements // row * max(row * unit.itemsize // _STRIP_BYTES, 1)
-    is_fixed = all(int_value(unit.exact_extent(axis)) is not None for axis in unit.reduced)
-    parts = machine.tasks(part.work // 4) if is_fixed else machine.tasks(part.work * machine.serial_work)
+    pieces = unit.elements // row * max(row * unit.itemsize // costs.STRIP_BYTES, 1)
+    is_symbolic = unit.is_symbolic(unit.reduced)
+    parts = part.tasks(part.work * costs.SERIAL_POINTS if is_symbolic else part.work // costs.PRODUCTS_PER_POINT)
     # Each task streams several pieces at once.
-    parts = min(parts * (1 if across else 8), unit.size(unit.reduced) // 32)
-    if part.tile is not None or part.kernel._is_helper or pieces >= 4 * machine.cores or parts < 2 * pieces:
+    parts = min(parts * (1 if across else costs.STREAMS), unit.size(unit.reduced) // costs.LEAST_PIECE_TERMS)
+    has_enough = pieces >= costs.LEAST_TASKS_PER_CORE * part.machine.cores or parts < 2 * pieces
+    if part.tile is not None or part.kernel._is_helper or has_enough:
         return False
     stage = part.s[unit.core]
     loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
-    size = even_size(loop.extent, -(-loop.extent * pieces // parts), 256 if loop.extent > 256 * parts else 1)
-    piece, _ = split(stage, loop, size if loop.is_fixed else max(4 * machine.serial_work // row, 256), "piece", "term")
+    multiple = costs.PIECE_MULTIPLE if loop.extent > costs.PIECE_MULTIPLE * parts else 1
+    size = even_size(loop.extent, ceildiv(loop.extent * pieces, parts), multiple)
+    size = size if loop.is_fixed else max(costs.SYMBOLIC_PIECE_POINTS // row, costs.PIECE_MULTIPLE)
+    piece, _ = split(stage, loop, size, "piece", "term")
     partials = first_tensor(part.s.rfactor(unit.core, piece.var, role="per_piece"))
     dispatch.schedule_kernel(part.s, part.kernel._helper(partials, "pieces"))
     dispatch.schedule_kernel(part.s, part.kernel._again())
@@ -89,9 +87,9 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
     place, results = part.place(), size_of([inner for _, inner in halves])
 
     loops = reduction_loops(part, core)
-    is_light = _is_light(unit)
-    vectors = part.choose("vectors", max((4 if is_light else 2) // results, 1), [1, 2, 4, 8])
-    while vectors > 1 and loops[-1].extent < 4 * vectors * lanes:
+    chains = costs.LIGHT_CHAINS if _is_light(unit) else costs.HEAVY_CHAINS
+    vectors = part.choose("vectors", max(chains // results, 1), [1, 2, 4, 8])
+    while vectors > 1 and loops[-1].extent < costs.LONG_ROW_VECTORS * vectors * lanes:
         vectors //= 2
     terms = MAX_CHAIN * vectors * lanes
     if rounds(part) and (size_of(loops) > terms or not all(loop.is_fixed for loop in loops)):
@@ -125,23 +123,24 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
 
 def _dot_tile(part: Part, heavy: Read | None) -> dict[Axis, int]:
     """How many results to compute together along some axes, the outer first."""
-    axes, registers = part.axes, part.machine.registers
+    axes, registers = part.axes, part.machine.vector_registers
     own = [axis for axis in axes if heavy and axis in heavy.strides][-1:]
     shared = [axis for axis in axes if heavy and axis not in heavy.strides][-1:]
     if not shared:
-        is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= 256
+        is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= costs.LEAST_STREAMED_TERMS
         # Memory delivers most when several rows are read at once.
-        streams = max(min(8, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
-        return {axis: part.choose("rows", min(streams, 8 if _is_light(part.unit) else 2), [1, 2, 4, 8]) for axis in own}
-    reuse = even_size(part.size(shared), part.choose("columns", 4, [2, 3, 4, 6]))
-    most = min((registers - 1) // (reuse + 1), 4)
+        most = costs.STREAMS if _is_light(part.unit) else costs.HEAVY_CHAINS
+        streams = max(min(most, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
+        return {axis: part.choose("rows", streams, [1, 2, 4, 8]) for axis in own}
+    reuse = even_size(part.size(shared), part.choose("columns", costs.SHARING_ROWS, [2, 3, 4, 6]))
+    most = min((registers - 1) // (reuse + 1), costs.SHARING_ROWS)
     return dict.fromkeys(own, part.choose("rows", most, [1, 2, 3, 4])) | {shared[0]: reuse}
 
 
 def _is_light(unit: Unit) -> bool:
     """Whether a term takes so few operations that many can be in flight without spilling."""
     assert unit.core_definition is not None
-    return operations_in(unit.core_definition.values) < 8 and len(unit.core_definition.values) == 1
+    return operations_in(unit.core_definition.values) < costs.LIGHT_OPERATIONS and len(unit.core_definition.values) == 1
 
 
 def _reduce_outermost(stage: Stage) -> Place:
@@ -168,16 +167,13 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     *outer, column = part.fused([*(run for run in others if run not in row_run), *row_run, vector])
     row = [outer.pop()] if row_run else []
 
-    is_long = unit.size(unit.reduced) > MAX_CHAIN or any(int_value(unit.exact_extent(a)) is None for a in unit.reduced)
+    is_long = unit.size(unit.reduced) > MAX_CHAIN or unit.is_symbolic(unit.reduced)
+    rows_here, columns_here = rows, columns
     if is_long:
-        reused = min(size_of(row), 4 * rows) if shared else rows
-        most = max(
-            part.choose("strip_kib", _STRIP_BYTES // 1024, [2, 4, 8, 16, 32, 64]) * 1024 // (unit.itemsize * reused),
-            8 * columns,
-        )
-        rows_here, columns_here = reused, even_size(column.extent, most, columns)
-    else:
-        rows_here, columns_here = rows, columns
+        rows_here = min(size_of(row), costs.STRIP_TILE_ROWS * rows) if shared else rows
+        strip_bytes = part.choose("strip_kib", costs.STRIP_BYTES // KIB, [2, 4, 8, 16, 32, 64]) * KIB
+        most = max(strip_bytes // (unit.itemsize * rows_here), costs.LEAST_STRIP_TILE_COLUMNS * columns)
+        columns_here = even_size(column.extent, most, columns)
     kind = "strip" if is_long else "tile"
     halves = [split(stage, loop, rows_here, f"row_{kind}", "row") for loop in row]
     halves.append(split(stage, column, columns_here, f"column_{kind}", "column"))
@@ -196,8 +192,9 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
         return [loop._replace(var=tensor.op.axis[d]) for d, loop in zip(dimensions, tile, strict=True)]
 
     if is_long:
-        is_narrow = column.extent * unit.itemsize <= 1024 and column.is_fixed
-        terms = part.choose("terms", MAX_CHAIN // 2 if is_narrow else 16 if shared else 8, [4, 8, 16, 32, 64])
+        is_narrow = column.extent * unit.itemsize <= costs.LONG_ROW_BYTES and column.is_fixed
+        terms = MAX_CHAIN // 2 if is_narrow else costs.SHARED_SWEEP_TERMS if shared else costs.SWEEP_TERMS
+        terms = part.choose("terms", terms, [4, 8, 16, 32, 64])
         (*levels, core), loops = into_blocks(part, core, loops, terms)
         for level in levels:
             s[level].compute_at(*place)
@@ -213,30 +210,28 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     s[core].compute_at(*place)
     order(s[core], [*loops, *tile_of(core)])
     _mark_tile(s[core], tile_of(core), is_unrolled=True)
-    _unroll_window(part, s[core], loops, size_of(tile[:-1]) * -(-tile[-1].extent // lanes))
+    _unroll_window(part, s[core], loops, size_of(tile[:-1]) * ceildiv(tile[-1].extent, lanes))
 
 
 def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[int, int]:
     """Rows and columns of a tile with enough independent chains to keep the pipelines full."""
-    unit = part.unit
-    is_light = _is_light(unit)
-    chains = 1 if not is_light else 2 if unit.size(unit.reduced) <= _SMALL_WINDOW else 6
+    is_light, is_small = _is_light(part.unit), part.unit.size(part.unit.reduced) <= costs.SMALL_WINDOW_TERMS
     if has_reuse and is_light:
-        rows, vectors = 4, (part.machine.registers - 1) // 5
-    elif is_light and _has_small_windows(part):
-        rows, vectors = 2, even_size(-(-extent // lanes), 4)
+        rows, vectors = costs.SHARING_ROWS, (part.machine.vector_registers - 1) // (costs.SHARING_ROWS + 1)
+    elif is_light and is_small and _windows_overlap(part):
+        rows, vectors = costs.SMALL_WINDOW_ROWS, even_size(ceildiv(extent, lanes), costs.SMALL_WINDOW_VECTORS)
     else:
-        vectors = even_size(-(-extent // lanes), chains)
-        rows = -(-chains // (2 * vectors)) if extent < 4 * lanes else 1
+        chains = 1 if not is_light else 2 if is_small else costs.WINDOW_CHAINS
+        vectors = even_size(ceildiv(extent, lanes), chains)
+        rows = ceildiv(chains, 2 * vectors) if extent < costs.LONG_ROW_VECTORS * lanes else 1
     vectors = next((n for n in range(vectors, vectors // 2, -1) if extent % (n * lanes) == 0), vectors)
     return part.choose("rows", rows, [1, 2, 3, 4]), part.choose("vectors", vectors, [1, 2, 3, 4, 6, 8]) * lanes
 
 
-def _has_small_windows(part: Part) -> bool:
+def _windows_overlap(part: Part) -> bool:
     """Whether neighbouring results share terms, as in a 3 x 3 filter or pool, so that a larger tile saves loads."""
-    unit = part.unit
     is_fixed = all(loop.is_fixed for loop in part.loops.values())
-    return is_fixed and unit.size(unit.reduced) <= _SMALL_WINDOW and all(t.elements < unit.points for t in unit.terms)
+    return is_fixed and all(term.elements < part.unit.points for term in part.unit.terms)
 
 
 def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
@@ -248,6 +243,8 @@ def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
 def _unroll_window(part: Part, stage: Stage, loops: Sequence[Loop], vectors: int) -> None:
     assert part.unit.core_definition is not None
     size = vectors * (1 + operations_in(part.unit.core_definition.values))
-    for loop in itertools.takewhile(lambda loop: loop.is_fixed and loop.extent <= 16, reversed(loops)):
-        if (size := size * loop.extent) <= _MAX_UNROLLED:
+    for loop in reversed(loops):
+        if not loop.is_fixed or loop.extent > costs.MAX_UNROLLED_TERMS:
+            break
+        if (size := size * loop.extent) <= costs.MAX_UNROLLED_OPERATIONS:
             stage.unroll(loop.var)

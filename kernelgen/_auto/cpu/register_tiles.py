@@ -6,23 +6,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelgen._auto.analysis.sizes import operations_in
+from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.part import Part
+from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import int_value
 from kernelgen._language.tensor.axis import Axis
-
-# Two multiply-adds and two loads start in each cycle, and a result takes four.
-_PER_CYCLE, _LATENCY = 2, 4
-# Cycles for one vector that is copied, transposed in registers, or gathered lane by lane.
-_COPIED, _TRANSPOSED, _GATHERED = 2.0, 4.0, 24.0
-# And what it takes besides, to come in short runs from beyond the second cache.
-_FAR = 16.0
-# For one element of packed rows that do not lie side by side.
-_PICKED = 2.0
-_CYCLES_PER_TILE, _BYTES_PER_CYCLE = 30, 25
-_PAGE_BYTES = 4096
-_MAX_ROWS, _MAX_VECTORS = 12, 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +41,11 @@ class RegisterTile:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def waits_for_memory(self) -> bool:
+        """Whether the rows are so few that packing Y from memory is much of the work."""
+        return self.is_streamed and 2 * self.packing_cycles > self.panel_cycles
 
 
 def best_tiles(part: Part, lanes: int) -> list[RegisterTile]:
@@ -87,7 +82,7 @@ def _suffixes(part: Part, axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
 def _tiles(
     part: Part, outer_rows: tuple[Axis, ...], row_axes: tuple[Axis, ...], column_axes: tuple[Axis, ...], lanes: int
 ) -> Iterator[RegisterTile]:
-    unit = part.unit
+    unit, machine = part.unit, part.machine
     assert unit.core_definition is not None
     height, width, depth = part.size(row_axes), part.size(column_axes), unit.size(unit.reduced)
     repeats = part.size(outer_rows)
@@ -96,40 +91,41 @@ def _tiles(
     direct = [term for term in unit.terms if term not in packed]
     packs_rows = row_axes[-1] not in part.cut and any(_leaps(part, term) for term in direct)
     are_rows_even = packs_rows or len(unit.runs(row_axes, direct)) == 1
-    picking = _PICKED * any(abs(term.strides.get(row_axes[-1]) or 1) > 1 for term in direct)
+    picking = costs.PICK_CYCLES * any(abs(term.strides.get(row_axes[-1]) or 1) > 1 for term in direct)
     fetch = max(_fetch_cycles(part, term, column_axes) for term in packed)
-    is_far, are_rows_far = (any(term.bytes > part.machine.second_cache for term in terms) for terms in (packed, direct))
+    is_far, are_rows_far = (any(term.bytes > machine.second_cache for term in terms) for terms in (packed, direct))
     is_ahead = all(part.kernel._is_constant(term.buffer) for term in packed)
-    is_streamed = fetch == _COPIED and not is_ahead and width * depth * 4 > 4 * part.machine.second_cache
-    fetch = 0 if is_ahead else fetch + _FAR * is_far
+    is_huge = width * depth * FLOAT32.itemsize > costs.STREAMED_CACHES * machine.second_cache
+    is_streamed = fetch == costs.COPY_CYCLES and not is_ahead and is_huge
+    fetch = 0 if is_ahead else fetch + costs.FAR_CYCLES * is_far
     is_in_order = list(column_axes) == unit.axes[-len(column_axes) :]
-    store = (_COPIED if is_in_order else 1.5 * _TRANSPOSED) + operations_in(unit.values) / 2
+    store = (costs.COPY_CYCLES if is_in_order else costs.TRANSPOSED_STORE_CYCLES) + operations_in(unit.values) / 2
     # Without a fused multiply-add, a product needs a register.
-    registers = part.machine.registers - (not unit.core_definition.values[0].dtype.is_float)
+    registers = machine.vector_registers - (not unit.core_definition.values[0].dtype.is_float)
     # Uneven rows each need a pointer. Rows that are whole pages apart all fall in one set of the first cache.
     steps = [(term.strides.get(row_axes[-1]) or 1) * term.buffer.dtype.itemsize for term in direct]
-    do_rows_collide = not packs_rows and any(step % _PAGE_BYTES == 0 for step in steps)
-    most_rows = _MAX_ROWS if are_rows_even and not do_rows_collide else _MAX_ROWS // 2
-    for vectors in range(1, _MAX_VECTORS + 1):
+    do_rows_collide = not packs_rows and any(step % costs.PAGE_BYTES == 0 for step in steps)
+    most_rows = costs.MAX_TILE_ROWS if are_rows_even and not do_rows_collide else costs.MAX_TILE_ROWS // 2
+    for vectors in range(1, costs.MAX_TILE_VECTORS + 1):
         # Packed weights come from the second cache in each step, which few rows cannot hide.
-        row_bytes = vectors * part.machine.vector_bytes
-        streaming = row_bytes / _BYTES_PER_CYCLE if is_ahead and depth * row_bytes > part.machine.first_cache else 0
+        row_bytes = vectors * machine.vector_bytes
+        is_refetched = is_ahead and depth * row_bytes > machine.first_cache
+        streaming = row_bytes / costs.SECOND_CACHE_BYTES_PER_CYCLE if is_refetched else 0
         most = min((registers - 1 - vectors) // vectors, most_rows, height)
         for rows in range(max(most // 2, 1), most + 1):
             # A tile of the kernel may start anywhere that its size allows.
             if row_axes[-1] in part.cut and height % rows:
                 continue
-            heights = [rows] * (height // rows > 0) + [height % rows] * (height % rows > 0)
-            counts = [height // rows, 1]
-            panel = repeats * sum(
-                count
-                * (depth * max(_step_cycles(each, vectors), streaming) + each * vectors * store + _CYCLES_PER_TILE)
-                for each, count in zip(heights, counts, strict=False)
+            whole, last = (
+                depth * max(_step_cycles(each, vectors), streaming) + each * vectors * store + costs.TILE_CYCLES
+                for each in (rows, height % rows)
             )
-            panel *= 1 if are_rows_even else 1.03
+            panel = repeats * (height // rows * whole + (last if height % rows else 0))
+            panel *= 1 if are_rows_even else costs.UNEVEN_ROWS_SLOWDOWN
             packing = depth * vectors * fetch
-            rows_packing = packs_rows * repeats * height * depth * (3 / rows + picking + _FAR * are_rows_far / lanes)
-            cycles = batches * (-(-width // (vectors * lanes)) * (panel + packing) + rows_packing)
+            element = costs.ROW_PACKING_CYCLES / rows + picking + costs.FAR_CYCLES * are_rows_far / lanes
+            rows_packing = packs_rows * repeats * height * depth * element
+            cycles = batches * (ceildiv(width, vectors * lanes) * (panel + packing) + rows_packing)
             yield RegisterTile(
                 row_axes, column_axes, rows, vectors, lanes, outer_rows, packs_rows, is_streamed, packing, panel, cycles
             )
@@ -137,8 +133,9 @@ def _tiles(
 
 def _step_cycles(rows: int, vectors: int) -> float:
     products, loads = rows * vectors, rows + vectors
+    issue = max(products / costs.PRODUCTS_PER_CYCLE, loads / costs.LOADS_PER_CYCLE)
     # With no slack in either, every late load shows.
-    return max(products / _PER_CYCLE, loads / _PER_CYCLE, _LATENCY + 0.4) + 0.06 * loads
+    return max(issue, costs.PRODUCT_LATENCY_CYCLES + costs.SLACK_CYCLES) + costs.LATE_LOAD_CYCLES * loads
 
 
 def _leaps(part: Part, term: Read) -> bool:
@@ -148,7 +145,7 @@ def _leaps(part: Part, term: Read) -> bool:
     is_fixed = all(int_value(axis.extent) is not None for axis in term.strides)
     batches = part.size([axis for axis in part.axes if _is_batch(part, axis)])
     is_small = is_fixed and term.bytes <= part.machine.first_cache * batches
-    return bool(strides) and min(strides) * term.buffer.dtype.itemsize >= 256 and not is_small
+    return bool(strides) and min(strides) * term.buffer.dtype.itemsize >= costs.LEAP_BYTES and not is_small
 
 
 def _is_batch(part: Part, axis: Axis) -> bool:
@@ -159,9 +156,9 @@ def _fetch_cycles(part: Part, term: Read, column_axes: Sequence[Axis]) -> float:
     unit = part.unit
     is_even = len(unit.runs(column_axes, [term])) == 1
     if is_even and term.strides[column_axes[-1]] == 1:
-        return _COPIED
+        return costs.COPY_CYCLES
     runs = unit.runs(unit.reduced, [term])
-    if is_even and any(term.strides.get(run[-1]) == 1 and unit.size(run) >= 4 for run in runs):
-        return _TRANSPOSED
+    if is_even and any(term.strides.get(run[-1]) == 1 and unit.size(run) >= costs.LEAST_VECTOR_RUN for run in runs):
+        return costs.TRANSPOSE_CYCLES
     # Every other element is picked from whole vectors.
-    return _GATHERED / 2 if is_even or term.strides[column_axes[-1]] == 2 else _GATHERED
+    return costs.STRIDED_CYCLES if is_even or term.strides[column_axes[-1]] == 2 else costs.GATHER_CYCLES

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
+from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.contractions import schedule_contraction
 from kernelgen._auto.cpu.elements import schedule_elements
 from kernelgen._auto.cpu.part import Loop, Part, Place, dividing_size, even_size, loop_over, split
@@ -10,13 +12,11 @@ from kernelgen._auto.cpu.reductions import schedule_reduction
 from kernelgen._auto.fusion.groups import Group, Tile
 from kernelgen._auto.kernel import Kernel
 from kernelgen._core.ir.expr import int_value
+from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import Axis
 
-# Every usual height of a register tile divides this.
-ROW_MULTIPLE = 12
-# Stencils over long rows get narrow, tall tiles: the smallest whose overlap costs no more than this.
-_NARROW_COLUMNS, _CHEAP_REDUNDANCY = 128, 1.2
+# The sizes that a tile with a halo may have.
 _TILE_KIB = (24, 48, 96, 192, 384)
 
 
@@ -34,7 +34,7 @@ def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
                 whole.stage, loops[axis], tile[axis], f"{root.names[axis]}_band", root.names[axis]
             )
             outer.append(tiles)
-    whole.spread(outer, list(loops.values()), 4 * group.points)
+    whole.spread(outer, list(loops.values()), costs.FUSED_POINT_WEIGHT * group.points)
     place = whole.place()
     for unit in group.members:
         s[unit.tensor].compute_at(*place)
@@ -67,40 +67,41 @@ def _schedule(part: Part) -> None:
 
 
 def _tile(whole: Part, group: Group) -> Tile:
-    root, machine = group.root, whole.machine
-    tile = dict.fromkeys(group.tile_axes, 1)
+    root, tile = group.root, dict.fromkeys(group.tile_axes, 1)
     if not tile:
         return tile
-    last, least_count = group.tile_axes[-1], min(machine.tasks(4 * group.points), 4 * machine.cores)
+    last, tasks = group.tile_axes[-1], whole.tasks(costs.FUSED_POINT_WEIGHT * group.points)
+    least_count = min(tasks, costs.LEAST_TASKS_PER_CORE * whole.machine.cores)
     if any(unit.is_contraction for unit in group.units):
         tile[last] = _rows_of_contractions(whole, group, least_count)
         return tile
     is_narrow = _wants_narrow_tiles(group)
     if last is root.axes[-1]:
-        columns = whole.choose("columns", _NARROW_COLUMNS if is_narrow else 1024, [128, 256, 512, 1024, 2048, 4096])
-        tile[last] = min(root.extents[last], columns)
-        most = machine.second_cache // (16 if group.has_halo else 2)
-        while tile[last] > 32 and (group.bytes(tile) > most or group.count(tile) < least_count):
+        columns = costs.NARROW_COLUMNS if is_narrow else costs.TILE_COLUMNS
+        tile[last] = min(root.extents[last], whole.choose("columns", columns, [128, 256, 512, 1024, 2048, 4096]))
+        most = whole.machine.second_cache * (costs.HALO_ROW_CACHE_SHARE if group.has_halo else 1 / 2)
+        while tile[last] > costs.LEAST_TILE_COLUMNS and (group.bytes(tile) > most or group.count(tile) < least_count):
             tile[last] //= 2
-        tile[last] = min(even_size(root.extents[last], tile[last], 16), root.extents[last])
+        tile[last] = min(even_size(root.extents[last], tile[last], costs.COLUMN_MULTIPLE), root.extents[last])
     if group.has_halo:
-        grown = {kib: group.grown(tile, kib * 1024, least_count) for kib in _TILE_KIB}
-        cheap = [kib for kib, each in grown.items() if is_narrow and group.redundancy(each) <= _CHEAP_REDUNDANCY]
-        tile = grown[whole.choose("tile_kib", min([*cheap, 192]), _TILE_KIB)]
+        grown = {kib: group.grown(tile, kib * KIB, least_count) for kib in _TILE_KIB}
+        cheap = [kib for kib in grown if is_narrow and group.redundancy(grown[kib]) <= costs.CHEAP_REDUNDANCY]
+        tile = grown[whole.choose("tile_kib", min([*cheap, costs.HALO_TILE_KIB]), _TILE_KIB)]
     # Short rows go several at a time, so that their chains of dependent operations overlap.
-    least_size = whole.choose("tile_elements", 1 if is_narrow else 2048, [1, 512, 2048, 8192])
-    are_rows_fixed = all(int_value(axis.extent) is not None for axis in root.axes if axis not in tile)
+    least_size = whole.choose("tile_elements", 1 if is_narrow else costs.LEAST_TILE_POINTS, [1, 512, 2048, 8192])
+    are_rows_fixed = not root.is_symbolic(axis for axis in root.axes if axis not in tile)
     for axis in reversed(group.tile_axes) if are_rows_fixed else ():
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
             tile[axis] = min(2 * tile[axis], root.extents[axis])
-    return {
-        a: n if a is root.axes[-1] else dividing_size(root.extents[a], n, 16 if n > 32 else 1) for a, n in tile.items()
-    }
+    for axis in tile.keys() - root.axes[-1:]:
+        multiple = costs.COLUMN_MULTIPLE if tile[axis] > costs.LEAST_TILE_COLUMNS else 1
+        tile[axis] = dividing_size(root.extents[axis], tile[axis], multiple)
+    return tile
 
 
 def _wants_narrow_tiles(group: Group) -> bool:
     *others, last = group.tile_axes
-    is_long = last is group.root.axes[-1] and group.root.extents[last] > 2 * _NARROW_COLUMNS
+    is_long = last is group.root.axes[-1] and group.root.extents[last] > 2 * costs.NARROW_COLUMNS
     # A member that reduces is several times slower in a tile that the edge cuts short.
     return group.has_halo and bool(others) and is_long and all(unit.core is None for unit in group.members)
 
@@ -111,19 +112,16 @@ def _size(group: Group, tile: Tile) -> int:
 
 def _rows_of_contractions(whole: Part, group: Group, least_count: int) -> int:
     """Many rows, so that the other operands are read few times, but with the intermediates still in cache."""
-    machine = whole.machine
     last, ones = group.tile_axes[-1], dict.fromkeys(group.tile_axes, 1)
     extent = group.root.extents[last]
-    sizes = range(ROW_MULTIPLE, 9 * ROW_MULTIPLE, ROW_MULTIPLE)
-    if int_value(last.extent) is not None and extent <= 2 * sizes[-1]:
-        is_small = group.bytes(ones | {last: extent}) <= machine.second_cache // 2
-        if is_small and group.count(ones | {last: extent}) >= least_count:
-            return extent
-    fitting = [
-        size
-        for size in sizes
-        if group.bytes(ones | {last: size}) <= machine.second_cache // 2
-        and group.count(ones | {last: size}) >= least_count
-    ]
-    best = min(fitting or sizes[:2], key=lambda size: -(-extent // size) * (size + 2))
+
+    def suits(rows: int) -> bool:
+        tile = ones | {last: rows}
+        return group.bytes(tile) <= whole.machine.second_cache // 2 and group.count(tile) >= least_count
+
+    if int_value(last.extent) is not None and extent <= 2 * costs.MAX_BAND_ROWS and suits(extent):
+        return extent
+    sizes = range(costs.MAX_TILE_ROWS, costs.MAX_BAND_ROWS + 1, costs.MAX_TILE_ROWS)
+    fitting = list(filter(suits, sizes)) or sizes[:2]
+    best = min(fitting, key=lambda rows: ceildiv(extent, rows) * (rows + costs.BAND_START_ROWS))
     return min(whole.choose("tile_rows", best, sizes), extent)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from kernelgen._auto import costs
 from kernelgen._auto.analysis.describe import Analysis, unclamped
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Follower, Group
@@ -20,7 +21,6 @@ from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 _MAX_UNITS = 12
-_MAX_REDUNDANCY = 1.3
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
     if has_contraction:
         return _contractions_gain(joined, limits)
     tile = joined.grown(tile, limits.tile_bytes, 1 if is_serial else limits.tiles)
-    return joined.redundancy(tile) <= _MAX_REDUNDANCY
+    return joined.redundancy(tile) <= costs.MAX_REDUNDANCY
 
 
 def _contractions_gain(group: Group, limits: Limits) -> bool:
@@ -182,6 +182,6 @@ def _contractions_gain(group: Group, limits: Limits) -> bool:
         total = sum(term.bytes for term in others)
         one_batch = sum(term.bytes // each.size(a for a in followed if a in term.strides) for term in others)
         is_resident = has_rows and one_batch <= limits.resident_bytes
-        if not others or not (is_resident or saved >= max(2 * total, 2 * limits.tile_bytes)):
+        if not others or not (is_resident or saved >= costs.FUSION_MARGIN * max(total, limits.tile_bytes)):
             return False
     return True

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelgen._auto.analysis.sizes import LEAST_SYMBOLIC_SIZE
+from kernelgen._auto import costs
+from kernelgen._auto.analysis.sizes import LEAST_SYMBOLIC_SIZE, ceildiv
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._core.ir.expr import int_value
 from kernelgen._language.tensor.axis import Axis
@@ -64,7 +65,7 @@ class Group:
         return extents
 
     def count(self, tile: Tile) -> int:
-        return math.prod(-(-self.root.extents[axis] // tile[axis]) for axis in self.tile_axes)
+        return math.prod(ceildiv(self.root.extents[axis], tile[axis]) for axis in self.tile_axes)
 
     def sure_count(self, tile: Tile) -> int:
         """Without the symbolic axes that are expected to have a single iteration, as a model's batch is."""
@@ -88,6 +89,6 @@ class Group:
             larger = [best | {axis: min(2 * best[axis], self.root.extents[axis])} for axis in reversed(self.tile_axes)]
             fitting = [each for each in larger if self.bytes(each) <= most_bytes and self.count(each) >= least_count]
             choice = min(fitting, key=self.redundancy, default=best)
-            if self.redundancy(choice) > self.redundancy(best) - 0.01:
+            if self.redundancy(choice) > self.redundancy(best) - costs.LEAST_REDUNDANCY_SAVED:
                 return best
             best = choice

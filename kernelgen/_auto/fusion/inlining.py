@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from kernelgen._auto.analysis.describe import body_of
 from kernelgen._auto.analysis.sizes import Sizes, operations_in
+from kernelgen._auto.costs import CLAMP_OPERATIONS, STORING_OPERATIONS
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
@@ -20,8 +21,7 @@ from kernelgen._core.ir.walk import always_evaluated, loads, postorder, substitu
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.tensor.definition import Definition
 
-# Storing an element and loading it again costs about this many operations.
-_COST_OF_STORING = 6
+# These keep compiling quick, and are no model of the device. Costs are in operations.
 _MAX_PLACES, _MAX_COST, _MAX_INDEX_COST = 32, 1000, 12
 # Limits on one stored stage's expression, and on the indices and conditions that pile up in it.
 _MAX_NODES, _MAX_INDEX_NODES, _MAX_CONDITIONS = 1500, 60, 3
@@ -84,7 +84,9 @@ def _costs(plans: Sequence[Plan], whole: Collection[Plan]) -> dict[Buffer, int]:
         if plan.definition and not plan.definition.reduction:
             values = plan.definition.values
             cost = operations_in(values) + sum(passed_on.get(load.buffer, 0) for load in loads(*values))
-            cost += 2 * sum(is_op(node, "min", "max") and node.dtype.is_index for node in postorder(values))
+            cost += CLAMP_OPERATIONS * sum(
+                is_op(node, "min", "max") and node.dtype.is_index for node in postorder(values)
+            )
             cost += max(len(loads(*values)) - 1, 0)
             costs.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
             if plan not in whole:
@@ -100,7 +102,7 @@ def _pays(definition: Definition, places: Sequence[_Evaluation], cost: int, size
     elements = max(sizes.elements(definition.outputs[0]), 1)
     distinct = {(place.reader, place.indices): place for place in places}.values()
     repeats = sum(_evaluations(place, elements, sizes) for place in distinct) / elements
-    return cost * (repeats - 1) <= _COST_OF_STORING or (len(places) == 1 and _is_packed_anyway(places[0], sizes))
+    return cost * (repeats - 1) <= STORING_OPERATIONS or (len(places) == 1 and _is_packed_anyway(places[0], sizes))
 
 
 def _extents(definition: Definition, sizes: Sizes) -> dict[Var, int]:

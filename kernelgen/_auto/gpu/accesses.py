@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 
 from kernelgen._auto.analysis.units import Read, Unit
+from kernelgen._auto.costs import MAIN_READ_SHARE
+from kernelgen._auto.gpu import costs
 from kernelgen._auto.gpu.device import Gpu
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.ir.expr import int_value
@@ -17,19 +19,15 @@ def stride(read: Read, axis: Axis) -> float:
     return abs(read.strides.get(axis) or math.inf)
 
 
-def is_symbolic(unit: Unit, axes: Sequence[Axis]) -> bool:
-    return any(int_value(unit.exact_extent(axis)) is None for axis in axes)
-
-
 def main_reads(reads: Sequence[Read]) -> list[Read]:
     """Those that move most of the bytes, the largest first."""
     ordered = sorted(reads, key=lambda read: -read.bytes)
-    return [read for read in ordered if 4 * read.bytes >= ordered[0].bytes]
+    return [read for read in ordered if read.bytes >= MAIN_READ_SHARE * ordered[0].bytes]
 
 
 def divisibility(unit: Unit, run: Sequence[Axis]) -> int:
     """A number that the length of a run is a multiple of. A symbolic one is hoped to be round."""
-    return math.prod(int_value(unit.exact_extent(axis)) or 16 for axis in run)
+    return math.prod(int_value(unit.exact_extent(axis)) or costs.SYMBOLIC_MULTIPLE for axis in run)
 
 
 def aligned_lanes(unit: Unit, run: Sequence[Axis], reads: Sequence[Read], most: int, is_whole: bool = False) -> int:
@@ -64,7 +62,8 @@ def slides_down(unit: Unit) -> bool:
         step = read.strides.get(row)
         others = [other for other in reads if other.buffer is read.buffer]
         gaps = [(other.address - read.address).constant for other in others]
-        windows = [stride(read, axis) * n for axis in unit.reduced for n in range(1, min(unit.extents[axis], 8))]
+        taps = [(axis, n) for axis in unit.reduced for n in range(1, min(unit.extents[axis], costs.MAX_SLIDING_ROWS))]
+        windows = [stride(read, axis) * n for axis, n in taps]
         if step and (step in windows or any(gap is None or gap >= step for gap in gaps)):
             return True
     return False

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Follower, Group, Tile
-from kernelgen._auto.gpu import tiles
-from kernelgen._auto.gpu.device import BANK_ROW_BYTES, WARP, Block, Gpu, own_loops, round_up
+from kernelgen._auto.gpu import costs, tiles
+from kernelgen._auto.gpu.costs import BANK_ROW_BYTES, WARP
+from kernelgen._auto.gpu.device import Block, Gpu, own_loops, round_up
 from kernelgen._auto.gpu.products import Product
 from kernelgen._auto.gpu.spreading import TILE_NAMES
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
@@ -16,10 +17,7 @@ from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import IterVar
 
-_HEIGHTS = (64, 32, 16)
-_BLOCK = Block(WARP, 4)
-# A block that does more than this should not leave most of the cores idle.
-_MOST_POINTS_ALONE = 2**22
+_BLOCK = Block(WARP, costs.BAND_WARPS)
 
 
 def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
@@ -29,12 +27,12 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     products = {product.unit: product for product in found if product}
     if len(products) < len(found) or gpu.block(*_BLOCK) != _BLOCK:
         return False
-    recomputed = tiles.recomputable(group, _tile(group, 1), 8)
+    recomputed = tiles.recomputable(group, _tile(group, 1), costs.RECOMPUTED_ROW_BYTES)
     kept = [unit for unit in group.members if unit not in recomputed]
-    most = gpu.capabilities.max_dynamic_shared_bytes - 1024
-    tallest = max(round_up(group.root.extents[group.tile_axes[-1]]), _HEIGHTS[-1])
+    most = gpu.capabilities.max_dynamic_shared_bytes - costs.REDUCTION_BYTES
+    tallest = max(round_up(group.root.extents[group.tile_axes[-1]]), costs.BAND_ROWS[-1])
     plans: dict[int, tuple[float, dict[Unit, Tiling]]] = {}
-    for height in (height for height in _HEIGHTS if height <= tallest):
+    for height in (height for height in costs.BAND_ROWS if height <= tallest):
         # Rows are padded, so that they start in different banks.
         size = sum(tiles.stored_bytes(group, unit, _tile(group, height)) + height * BANK_ROW_BYTES for unit in kept)
         # Two blocks on a core hide each other's barriers.
@@ -43,14 +41,13 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
         if len(chosen) == len(products):
             plans[height] = size + sum(products[unit].shared_bytes(chosen[unit]) for unit in chosen), chosen
     counts = {height: group.count(_tile(group, height)) for height in plans}
-    if not plans or (2 * counts[min(plans)] < gpu.cores and group.points > _MOST_POINTS_ALONE * counts[min(plans)]):
+    if not plans or gpu.would_idle(counts[min(plans)], group.points, costs.MAX_POINTS_ALONE):
         return False
-    busy = [
-        height for height in plans if counts[height] >= gpu.cores and (height <= 32 or 2 * plans[height][0] <= most)
-    ]
+    small = [height for height in plans if height <= costs.SHORT_BAND_ROWS or 2 * plans[height][0] <= most]
+    busy = [height for height in small if counts[height] >= gpu.cores]
     height = kernel.choose("rows", max(busy, default=min(plans)), plans)
     (size, chosen), tile = plans[height], _tile(group, height)
-    scope = gpu.shared_scope(size + 1024)
+    scope = gpu.shared_scope(size + costs.REDUCTION_BYTES)
 
     at, root_loops = tiles.cut_output(s, gpu, group, tile)
     for unit in recomputed:
@@ -61,7 +58,8 @@ def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
             stage.set_scope(scope)
             stage.compute_at(s[group.root.tensor], at)
             if len(stage.op.axis) > 1:
-                stage.storage_align(stage.op.axis[-2], max(BANK_ROW_BYTES // unit.itemsize, 16), 8)
+                multiple = max(BANK_ROW_BYTES // unit.itemsize, costs.MATRIX_ALIGNMENT)
+                stage.storage_align(stage.op.axis[-2], multiple, costs.MATRIX_PADDING)
             _multiply(s, products[unit], own_loops(stage, unit), chosen[unit], scope, is_output=False)
         else:
             tiles.keep(s, gpu, group, unit, at, scope, tile, _BLOCK)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import Block, Gpu, ceildiv, own_loops
+from kernelgen._auto.analysis.sizes import ceildiv
+from kernelgen._auto.gpu import costs
+from kernelgen._auto.gpu.device import Block, Gpu, own_loops
 from kernelgen._auto.gpu.maps import elementwise
 from kernelgen._auto.gpu.products import Product, Side, lay_out_sums
 from kernelgen._auto.gpu.reductions import reduction
@@ -15,19 +16,11 @@ from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.tensor import Tensor
 
-# A smaller product would leave most of the smallest tile empty.
-_LEAST_RESULTS = 48
-# A copy of an operand pays if each of its elements is used this often.
-_LEAST_REUSE_OF_A_COPY = 512
-_PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
-# No sum in registers has more terms, as long as there is room for the partial results.
-_SHORTEST_PIECE, _LONGEST_PIECE, _MAX_PARTIAL_BYTES = 256, 2**15, 2**26
-
 
 def contraction(s: Schedule, kernel: Kernel) -> None:
     gpu, unit = Gpu(), kernel._group.root
     product = Product.of(s, gpu, unit)
-    if product is None or product.problem.rows * product.problem.columns < _LEAST_RESULTS:
+    if product is None or product.problem.rows * product.problem.columns < costs.LEAST_RESULTS:
         reduction(s, kernel)
         return
     is_packed = [_is_worth_packing(product, side) for side in (product.left, product.right)]
@@ -64,24 +57,25 @@ def _is_worth_packing(product: Product, side: Side) -> bool:
     unit, problem = product.unit, product.problem
     reuse = problem.columns if side is product.left else problem.rows
     is_plain = side.reads[0].elements >= unit.size(side.axes) * problem.depth and not unit.is_stepped
-    return problem.has_tensor_cores and side.lanes < 4 and is_plain and reuse >= _LEAST_REUSE_OF_A_COPY
+    is_narrow = side.lanes < costs.LEAST_MATRIX_LANES
+    return problem.has_tensor_cores and is_narrow and is_plain and reuse >= costs.LEAST_REUSE_OF_A_COPY
 
 
 def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | None:
     problem, unit = product.problem, product.unit
-    room = gpu.capabilities.max_dynamic_shared_bytes - 256
+    room = gpu.capabilities.max_dynamic_shared_bytes - costs.ALIGNMENT_BYTES
     fitting = [each for each in tilings(gpu, problem, room) if product.shared_bytes(each) <= room]
     options = {str(tiling): tiling for tiling in fitting}
     if not options:
         return None
-    most = min(problem.depth // _SHORTEST_PIECE, _MAX_PARTIAL_BYTES // (unit.elements * problem.accumulator))
-    is_fixed = not (unit.is_stepped or accesses.is_symbolic(unit, unit.axes))
-    counts = [count for count in _PIECES if count == 1 or (is_fixed and count <= most)]
-    counts = [count for count in counts if problem.depth <= count * _LONGEST_PIECE] or counts[-1:]
-    costs = {name: {count: cycles(gpu, problem, tiling, count) for count in counts} for name, tiling in options.items()}
-    ranked = sorted(costs, key=lambda name: min(costs[name].values()))
+    most = min(problem.depth // costs.SHORTEST_PIECE, costs.MAX_PARTIAL_BYTES // (unit.elements * problem.accumulator))
+    is_fixed = not (unit.is_stepped or unit.is_symbolic(unit.axes))
+    counts = [count for count in costs.PIECES if count == 1 or (is_fixed and count <= most)]
+    counts = [count for count in counts if problem.depth <= count * costs.LONGEST_PIECE] or counts[-1:]
+    times = {name: {count: cycles(gpu, problem, tiling, count) for count in counts} for name, tiling in options.items()}
+    ranked = sorted(times, key=lambda name: min(times[name].values()))
     name = kernel.choose("tile", ranked[0], ranked[:8])
-    return options[name], kernel.choose("pieces", min(counts, key=costs[name].__getitem__), counts[:8])
+    return options[name], kernel.choose("pieces", min(counts, key=times[name].__getitem__), counts[:8])
 
 
 def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[list[Tensor]], tiling: Tiling) -> None:
@@ -118,12 +112,12 @@ def _in_pieces(
     stage = s[product.unit.tensor]
     batch, rows, columns = product.output_loops(stage)
     lanes = min(product.stored_lanes, gpu.lanes(product.problem.accumulator))
-    rest, thread = spread(stage, [*batch, rows, columns], Block(min(gpu.threads, 128)), lanes)
+    rest, thread = spread(stage, [*batch, rows, columns], Block(min(gpu.threads, costs.SMALL_THREADS)), lanes)
     gpu.bind_blocks(stage, [rest])
     total = s[sums]
     total.set_scope("local")
     total.compute_at(stage, thread)
     total.reorder(*total.op.reduce_axis, total.op.axis[-1])
     total.vectorize(total.op.axis[-1])
-    group = ceildiv(pieces, ceildiv(pieces, 8))
+    group = ceildiv(pieces, ceildiv(pieces, costs.MAX_UNROLLED_LOADS))
     total.unroll(total.split(total.op.reduce_axis[0], factor=group, names=("piece_group", "piece"))[1])

@@ -1,4 +1,4 @@
-"""What the rules know of a GPU, and the launches that it allows."""
+"""The launches that a GPU allows."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
+from kernelgen._auto.gpu import costs
+from kernelgen._auto.machine import Machine
+from kernelgen._core.dtype import INT32
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import int_value
-from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import IterVar, thread_axis
 from kernelgen._language.tensor.expression import PrimExpr
-
-VECTOR_BYTES, SECTOR_BYTES, WARP = 16, 32, 32
-# One word in each bank of shared memory.
-BANK_ROW_BYTES = 128
 
 
 def round_up(count: float) -> int:
@@ -27,10 +26,6 @@ def round_up(count: float) -> int:
 def round_down(count: float) -> int:
     """To a power of two, which is at least 1."""
     return 1 << max(int(count).bit_length() - 1, 0)
-
-
-def ceildiv(count: int, divisor: int) -> int:
-    return -(-count // divisor)
 
 
 class Block(NamedTuple):
@@ -44,20 +39,14 @@ class Block(NamedTuple):
         return self.x * self.y
 
 
-class Gpu:
+class Gpu(Machine):
     def __init__(self) -> None:
-        target = Target.current(allow_none=False)
-        self.capabilities = capabilities = target._capabilities
-        self.most_threads = round_down(min(capabilities.max_threads_per_block, capabilities.max_block[0], 1024))
-        self.threads = min(self.most_threads, 256)
-        # Without a device to ask, one that allows large blocks is taken for a desktop's, and any other for a phone's.
-        is_large = capabilities.max_threads_per_block >= 1024
-        self.cores = int(target.attrs.get("num-cores", 128 if is_large else 16))
-        self.registers = int(target.attrs.get("registers_per_block", 2**16 if is_large else 2**14))
-        # Enough threads to hide the latency of memory.
-        self.busy_threads = 1024 * self.cores
-        # Some is kept back for alignment, and for reductions across threads.
-        self.shared_bytes = capabilities.max_shared_bytes * 7 // 8
+        super().__init__()
+        allowed = self.capabilities
+        self.most_threads = round_down(min(allowed.max_threads_per_block, allowed.max_block[0], costs.MAX_THREADS))
+        self.threads = min(self.most_threads, costs.THREADS)
+        self.busy_threads = costs.BUSY_THREADS_PER_CORE * self.cores
+        self.shared_bytes = int(allowed.max_shared_bytes * costs.SHARED_MEMORY_SHARE)
 
     def block(self, x: int, y: int) -> Block:
         """The largest that is allowed, up to these powers of two."""
@@ -66,12 +55,16 @@ class Gpu:
 
     def lanes(self, itemsize: int) -> int:
         """How many elements one access moves."""
-        capabilities = self.capabilities
-        return round_down(min(min(VECTOR_BYTES, capabilities.vector_bytes) // itemsize, capabilities.max_vector_lanes))
+        lanes = min(costs.VECTOR_BYTES, self.vector_bytes) // itemsize
+        return round_down(min(lanes, self.capabilities.max_vector_lanes))
+
+    def would_idle(self, blocks: int, points: int, most_points: int) -> bool:
+        """Whether most cores would have nothing to do, while each block does more than `most_points`."""
+        return 2 * blocks < self.cores and points > most_points * blocks
 
     def shared_scope(self, nbytes: float) -> str:
         """For a kernel that needs so much shared memory in all."""
-        return "shared" if nbytes + 256 <= self.capabilities.max_shared_bytes else "shared.dyn"
+        return "shared" if nbytes + costs.ALIGNMENT_BYTES <= self.capabilities.max_shared_bytes else "shared.dyn"
 
     def bind_blocks(self, stage: Stage, loops: Sequence[IterVar]) -> IterVar:
         """Runs some adjacent loops on the grid, and gives the loop at which a block's own stages are attached."""
@@ -85,7 +78,7 @@ class Gpu:
         for letter, limit in zip("xyz", self.capabilities.max_grid, strict=True):
             extent, room = rest._axis.extent, room * limit
             count = int_value(extent)
-            is_enough = letter == "z" or (room >= 2**31 - 1 if count is None else count <= limit)
+            is_enough = letter == "z" or (room >= INT32.limits[1] if count is None else count <= limit)
             # In equal parts, so that a small symbolic size does not launch a whole row of idle blocks.
             parts = PrimExpr(make.ceildiv(extent, limit)) if count is None else ceildiv(count, limit)
             rest, block = (rest, rest) if is_enough else stage.split(rest, nparts=parts, names=("grid_row", "block"))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
 from kernelgen._auto import dispatch
 from kernelgen._auto.fusion.grouping import Limits, find_groups
 from kernelgen._auto.fusion.groups import Group
-from kernelgen._auto.gpu import tiles
+from kernelgen._auto.gpu import costs, tiles
 from kernelgen._auto.gpu.attention import fuse_products
-from kernelgen._auto.gpu.device import WARP, Block, Gpu, round_up
+from kernelgen._auto.gpu.costs import WARP
+from kernelgen._auto.gpu.device import Block, Gpu, round_up
 from kernelgen._auto.gpu.maps import stored_lanes
 from kernelgen._auto.gpu.reductions import column_block, row_block
 from kernelgen._auto.gpu.spreading import sharing
@@ -17,22 +19,15 @@ from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import Axis
 
-# What one block gets through in about the time of a few launches.
-_SERIAL_POINTS = 2**18
-_MAX_REDUNDANCY = 1.6
-# Widths and heights, from the best down.
-_HALO_TILES = ((128, 32), (64, 32), (64, 16), (32, 16), (32, 8), (32, 1))
-_FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
-
 
 def fusion_limits() -> Limits:
     """Generous, because a row that is too long to keep can be computed again. `fused` may still decline."""
     return Limits(
-        tile_bytes=2**40,
+        tile_bytes=sys.maxsize,
         tiles=1,
-        serial_points=_SERIAL_POINTS,
+        serial_points=costs.SERIAL_POINTS,
         row=WARP,
-        resident_bytes=2**20,
+        resident_bytes=costs.RESIDENT_BYTES,
         gathers_windows=True,
         arrays=Gpu().capabilities.max_buffers or Limits.arrays,
     )
@@ -50,11 +45,12 @@ def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     group = kernel._group
     block, tile = _shape(gpu, group)
     sizes = {unit: tiles.stored_bytes(group, unit, tile) for unit in group.members}
-    recomputed = tiles.recomputable(group, tile, gpu.shared_bytes / 8) if sum(sizes.values()) > gpu.shared_bytes else []
+    is_full = sum(sizes.values()) > gpu.shared_bytes
+    recomputed = tiles.recomputable(group, tile, costs.RECOMPUTED_SHARE * gpu.shared_bytes) if is_full else []
     kept = [unit for unit in group.members if unit not in recomputed]
     room = gpu.shared_bytes - sum(sizes[unit] for unit in kept)
-    is_idle = 2 * group.count(tile) < gpu.cores and group.points > _SERIAL_POINTS * group.count(tile)
-    if room < 0 or is_idle or group.redundancy(tile) > _MAX_REDUNDANCY:
+    is_idle = gpu.would_idle(group.count(tile), group.points, costs.SERIAL_POINTS)
+    if room < 0 or is_idle or group.redundancy(tile) > costs.MAX_REDUNDANCY:
         return False
     at, loops = tiles.cut_output(s, gpu, group, tile)
     if not group.has_halo:
@@ -85,22 +81,25 @@ def _shape(gpu: Gpu, group: Group) -> tuple[Block, dict[Axis, int]]:
     shared = [unit for unit in group.units if sharing(unit)]
     if not shared or group.has_halo:
         room = gpu.shared_bytes if group.has_halo else gpu.shared_bytes // 2
-        for width, rows in _HALO_TILES if group.has_halo else _FLAT_TILES:
+        for width, rows in costs.HALO_TILES if group.has_halo else costs.FLAT_TILES:
             tile = _tile(group, width * rows, width)
             fits = sum(tiles.stored_bytes(group, unit, tile) for unit in group.members) <= room
-            if fits and (group.count(tile) >= 2 * gpu.cores or width * rows <= (1024 if group.has_halo else 128)):
+            is_small = width * rows <= (costs.SMALL_HALO_TILE if group.has_halo else costs.SMALL_FLAT_TILE)
+            if fits and (group.count(tile) >= 2 * gpu.cores or is_small):
                 break
         return gpu.block(WARP, gpu.threads // WARP), tile
     unit = max(shared, key=lambda unit: unit.points)
+    terms = unit.size(unit.reduced)
     if sharing(unit) == "x":
-        block = row_block(gpu, unit, loads=4)
-        if unit.size(unit.reduced) >= 16 * gpu.most_threads or (block.y == 1 and unit.elements < gpu.cores):
-            block = gpu.block(round_up(unit.size(unit.reduced) / 8), 1)
+        block = row_block(gpu, unit, costs.FUSED_LOADS)
+        if terms >= costs.LONG_ROW_LOADS * gpu.most_threads or (block.y == 1 and unit.elements < gpu.cores):
+            block = gpu.block(round_up(terms / costs.LOADS), 1)
         return block, _tile(group, block.y, block.y)
     lanes = stored_lanes(gpu, unit)[1] if unit.axes else 1
     # Narrow tiles give more blocks, down to a sector of each row.
-    x = min(column_block(gpu, unit, lanes).x, max(round_up(unit.elements / lanes / gpu.cores), 8 // lanes, 2))
-    block = gpu.block(x, min(round_up(unit.size(unit.reduced) / 4), 512 // x))
+    x = max(round_up(unit.elements / lanes / gpu.cores), costs.LEAST_RUN // lanes, 2)
+    x = min(column_block(gpu, unit, lanes).x, x)
+    block = gpu.block(x, min(round_up(terms / costs.FUSED_LOADS), costs.COLUMN_THREADS // x))
     return block, _tile(group, x * lanes, x * lanes)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.units import Read, Unit
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import BANK_ROW_BYTES, VECTOR_BYTES, WARP, Block, Gpu, own_loops, round_down
+from kernelgen._auto.gpu import accesses, costs
+from kernelgen._auto.gpu.costs import BANK_ROW_BYTES, VECTOR_BYTES, WARP
+from kernelgen._auto.gpu.device import Block, Gpu, own_loops, round_down
 from kernelgen._auto.gpu.spreading import TILE_NAMES, attach_reduction, spread
 from kernelgen._auto.kernel import Kernel
 from kernelgen._core.ir.expr import Extern, Fault
@@ -17,11 +18,6 @@ from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, IterVar
 from kernelgen._language.tensor.tensor import tensor_of
-
-# A thread that walks down a column keeps in registers what neighbouring rows have in common.
-STRIP = 4
-# Along a shorter run, most of a transposing tile would be empty.
-_LEAST_TRANSPOSED = 8
 
 
 def elementwise(s: Schedule, kernel: Kernel) -> None:
@@ -43,7 +39,7 @@ def stored_lanes(gpu: Gpu, unit: Unit, is_whole: bool = True) -> tuple[list[Axis
     main = [read for read in accesses.main_reads([*unit.reads, *unit.terms]) if read in reads]
     main = [read for read in main if accesses.stride(read, unit.axes[-1]) < WARP]
     lanes = accesses.aligned_lanes(unit, runs[-1], main, most, is_whole and len(runs) == 1)
-    is_enough = not accesses.is_symbolic(unit, unit.axes[-1:]) and unit.extents[unit.axes[-1]] % lanes == 0
+    is_enough = not unit.is_symbolic(unit.axes[-1:]) and unit.extents[unit.axes[-1]] % lanes == 0
     return unit.axes[-1:] if is_enough and unit.core is not None else runs[-1], lanes
 
 
@@ -51,11 +47,10 @@ def _stream(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit, loops: list[IterV
     stage, (run, lanes) = s[unit.tensor], stored_lanes(gpu, unit)
     threads = kernel.choose("threads", gpu.threads, [n for n in (64, 128, 256, 512) if n <= gpu.most_threads])
     spare = round_down(unit.elements / lanes / gpu.busy_threads)
-    rows, repeats = 1, min(spare, 4, round_down(2 * VECTOR_BYTES / lanes / unit.itemsize))
+    rows, repeats = 1, min(spare, costs.LOADS_IN_FLIGHT, round_down(2 * VECTOR_BYTES / lanes / unit.itemsize))
     if accesses.slides_down(unit) and len(run) == 1:
-        rows = kernel.choose(
-            "rows", min(2 * spare, 2 * STRIP // min(lanes, 2), unit.extents[unit.axes[-2]]), (1, 2, 4, 8)
-        )
+        rows = min(2 * spare, 2 * costs.STRIP_ROWS // min(lanes, 2), unit.extents[unit.axes[-2]])
+        rows = kernel.choose("rows", rows, (1, 2, 4, 8))
     repeats = kernel.choose("repeats", repeats, (1, 2, 4)) if rows == 1 and unit.core is None else 1
     if len(run) > 1:
         loops[-len(run) :] = [stage.fuse(*loops[-len(run) :], name="element")]
@@ -74,7 +69,7 @@ def _transposed_reads(unit: Unit) -> list[Read]:
     found: dict[Axis, list[Read]] = {}
     for read in accesses.main_reads(unit.reads):
         axis = min(unit.axes, key=lambda axis: accesses.stride(read, axis))
-        is_plain = all(index.is_pure for index in read.load.args) and 4 * read.elements >= unit.elements
+        is_plain = all(index.is_pure for index in read.load.args) and unit.is_main(read)
         if is_plain and accesses.stride(read, axis) == 1 and 1 < accesses.stride(read, unit.axes[-1]) < math.inf:
             found.setdefault(axis, []).append(read)
     return max(found.values(), key=len, default=[])
@@ -90,8 +85,8 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
     itemsize = max(buffer.dtype.itemsize for buffer in (*sources, *unit.tensor.op._outputs))
     each = sum(read.buffer.dtype.itemsize for read in unit.reads if read.buffer in sources)
     line = max(BANK_ROW_BYTES // itemsize, 1)
-    side = min(max(2 * WARP, line), round_down(math.sqrt(gpu.shared_bytes / 1.1 / each)))
-    if min(unit.size(down), unit.size(across)) < _LEAST_TRANSPOSED or side < WARP:
+    side = min(max(2 * WARP, line), round_down(math.sqrt(gpu.shared_bytes / costs.PADDING_GROWTH / each)))
+    if min(unit.size(down), unit.size(across)) < costs.LEAST_RUN or side < WARP:
         return False
     stage = s[unit.tensor]
     height, width = (side if unit.size(run) > side // 2 else max(side // 2, WARP) for run in (down, across))
@@ -102,13 +97,14 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
     *tiles, row, column = stage.tile(rows, columns, height, width, names=TILE_NAMES)
     block = gpu.bind_blocks(stage, [*others, *tiles])
     outer = stage.leaf_iter_vars[:-2]
-    threads, most = kernel.choose("threads", gpu.threads, [min(128, gpu.threads)]), gpu.lanes(itemsize)
+    threads = kernel.choose("threads", gpu.threads, [min(costs.SMALL_THREADS, gpu.threads)])
+    most = gpu.lanes(itemsize)
     for source in sources:
         packed = s.pack(tensor_of(source), "shared", unit.tensor, [*outer, column, row], alone=True, role="tile")
         tile = s[first_tensor(packed)]
         tile.compute_at(stage, block)
         # Rows are an odd number of words apart, so that a column lies in different banks.
-        word = max(4 // source.dtype.itemsize, 1)
+        word = max(costs.WORD_BYTES // source.dtype.itemsize, 1)
         tile.storage_align(tile.op.axis[-2], 2 * word, word)
         lanes = accesses.aligned_lanes(unit, down, reads, most)
         _in_strips(tile, tile.op.axis[-2:], min(line, WARP * lanes, height), lanes, threads)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen._auto.analysis.units import Read, Unit
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import SECTOR_BYTES, WARP, Block, Gpu, bind
+from kernelgen._auto.gpu import accesses, costs
+from kernelgen._auto.gpu.costs import MATRIX_ALIGNMENT, MATRIX_PADDING, SECTOR_BYTES, WARP
+from kernelgen._auto.gpu.device import Block, Gpu, bind
 from kernelgen._auto.gpu.spreading import spread
 from kernelgen._auto.gpu.tilings import Problem, Tiling
+from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import Expr, Load, int_value
 from kernelgen._core.ir.walk import loads
 from kernelgen._language.schedule.matmul import Operands, find_operands
@@ -45,7 +47,7 @@ class Product:
             operands.is_sum_of_products and len(dtypes) == 1 and dtypes <= {*gpu.capabilities.matrix_types}
         )
         accumulator = unit.core_definition.values[0].dtype
-        has_tensor_cores &= accumulator.is_float and accumulator.bits == 32
+        has_tensor_cores &= accumulator.is_float and accumulator.bits == FLOAT32.bits
         is_copied = gpu.capabilities.has_async_copy and all(
             side.lanes > 1 and (has_tensor_cores or not side.is_along_depth) and len(loads(*parts)) == 1
             for side, parts in ((self.left, operands.left), (self.right, operands.right))
@@ -76,7 +78,8 @@ class Product:
         reads = accesses.main_reads([read for read in unit.terms if any(axis in read.strides for axis in axes)])
         step = accesses.stride(reads[0], axes[-1])
         # The few taps of a strided window make a shorter run than its positions do.
-        is_short = unit.size(unit.runs(self.depth, reads)[-1]) < 8 and step < unit.extents[self.depth[-1]]
+        is_short = unit.size(unit.runs(self.depth, reads)[-1]) < costs.LEAST_RUN
+        is_short &= step < unit.extents[self.depth[-1]]
         is_along_depth = accesses.stride(reads[0], self.depth[-1]) < step and not is_short
         # The padding of an image does not interrupt the runs of its filters.
         is_plain = all(isinstance(part, Load) and not any(index.args for index in part.args) for part in parts)
@@ -127,7 +130,7 @@ class Product:
         if self.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
             return 0
         size = self.problem.accumulator if definition.reduction.init else core._buffer.dtype.itemsize
-        return tiling.block[0] * (tiling.block[1] + 8) * size
+        return tiling.block[0] * (tiling.block[1] + MATRIX_PADDING) * size
 
     def shared_bytes(self, tiling: Tiling) -> int:
         return tiling.shared_bytes(self.problem) + self.staging_bytes(tiling)
@@ -142,11 +145,11 @@ class Product:
             s[sums].compute_at(stage, lay_out_sums(stage, loops[0], loops[1], tiling))
             return
         s[sums].compute_at(stage, at)
-        s[sums].storage_align(rows, 16, 8)
+        s[sums].storage_align(rows, MATRIX_ALIGNMENT, MATRIX_PADDING)
         lay_out_sums(s[sums], rows, columns, tiling)
         loops = _rows_apart(stage, loops, tiling.block[1]) if sums._buffer.dtype.itemsize == 2 else loops
         rounds, _ = spread(stage, loops, block, self.stored_lanes)
-        stage.unroll(stage.split(rounds, factor=4, names=("round_group", "round"))[1])
+        stage.unroll(stage.split(rounds, factor=costs.LOADS_IN_FLIGHT, names=("round_group", "round"))[1])
 
     def multiply(
         self, s: Schedule, sums: Tensor, tiles: Sequence[Sequence[Tensor]], tiling: Tiling, scope: str, block: Block
@@ -182,11 +185,11 @@ class Product:
         lanes = min(side.lanes, width, max(length * depth // block.threads, 1))
         loops = [outer, inner]
         if self.problem.has_tensor_cores:
-            stage.storage_align(outer, 16, 8)
+            stage.storage_align(outer, MATRIX_ALIGNMENT, MATRIX_PADDING)
             loops = _rows_apart(stage, loops, width)
         elif side.is_along_depth:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
-            stage.storage_align(outer, WARP, 4)
+            stage.storage_align(outer, WARP, costs.PLAIN_PADDING)
             sector = max(SECTOR_BYTES // stage.op.output(0)._buffer.dtype.itemsize, lanes)
             sectors, element = stage.split(outer, factor=min(sector, width), names=("sector", "element"))
             loops = [sectors, inner, element]
@@ -199,10 +202,10 @@ def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[Iter
 
     A quarter of a warp moves 64 values at once. Where those are several rows, it takes rows that share no bank.
     """
-    if width >= 64:
+    if width >= costs.QUARTER_WARP_VALUES:
         return list(loops)
-    eights, row = stage.split(loops[0], factor=8, names=("row_group", "row"))
-    far, near = stage.split(row, factor=width // 8, names=("far_row", "near_row"))
+    eights, row = stage.split(loops[0], factor=MATRIX_PADDING, names=("row_group", "row"))
+    far, near = stage.split(row, factor=width // MATRIX_PADDING, names=("far_row", "near_row"))
     stage.reorder(near, far)
     return [eights, near, far, loops[1]]
 

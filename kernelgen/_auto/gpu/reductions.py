@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import WARP, Block, Gpu, bind, ceildiv, own_loops, round_up
+from kernelgen._auto.gpu import accesses, costs
+from kernelgen._auto.gpu.costs import WARP
+from kernelgen._auto.gpu.device import Block, Gpu, bind, own_loops, round_up
 from kernelgen._auto.gpu.maps import elementwise, stored_lanes
 from kernelgen._auto.gpu.spreading import (
     Sharing,
@@ -20,9 +22,6 @@ from kernelgen._auto.gpu.spreading import (
 from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import IterVar
-
-# The loads that a thread makes before its sum is worth combining with others', and after which a launch is.
-_LOADS, _MANY_LOADS = 8, 32
 
 
 def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
@@ -43,14 +42,15 @@ def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
 def _terms(unit: Unit) -> int:
     """A symbolic count may be much larger than its estimate."""
     terms = unit.size(unit.reduced)
-    return max(terms, 256) if accesses.is_symbolic(unit, unit.reduced) else terms
+    return max(terms, costs.LEAST_SYMBOLIC_TERMS) if unit.is_symbolic(unit.reduced) else terms
 
 
-def row_block(gpu: Gpu, unit: Unit, loads: int = _LOADS) -> Block:
+def row_block(gpu: Gpu, unit: Unit, loads: int = costs.LOADS) -> Block:
     """For a reduction that the threads along x share."""
     vectors = round_up(_terms(unit) / summed_lanes(gpu, unit))
     # A few threads make a whole sector. Where results are few, more keep the cores busy.
-    x = max(vectors // loads, min(vectors, max(8, round_up(gpu.busy_threads / 4 / unit.elements))))
+    wanted = max(costs.LEAST_SHARERS, round_up(costs.BUSY_SHARE * gpu.busy_threads / unit.elements))
+    x = max(vectors // loads, min(vectors, wanted))
     x = min(WARP if unit.ragged else x, gpu.threads)
     return gpu.block(x, min(gpu.threads // x, round_up(unit.elements / gpu.cores) * max(WARP // x, 1)))
 
@@ -88,10 +88,10 @@ def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) ->
     order = summing_order(unit)
     outermost = unit.runs(order, accesses.main_reads(unit.terms))[0]
     terms = unit.size(order)
-    piece = max(sharers * _LOADS, round_up(terms * threads / (2 * gpu.busy_threads)))
-    if accesses.is_symbolic(unit, outermost) and (sharing(unit) == "y" or unit.elements < gpu.cores):
-        piece = max(piece, gpu.threads * _MANY_LOADS if sharing(unit) == "x" else sharers * _MANY_LOADS)
-    elif terms <= sharers * _MANY_LOADS:
+    piece = max(sharers * costs.LOADS, round_up(terms * threads / (2 * gpu.busy_threads)))
+    if unit.is_symbolic(outermost) and (sharing(unit) == "y" or unit.elements < gpu.cores):
+        piece = max(piece, (gpu.threads if sharing(unit) == "x" else sharers) * costs.MANY_LOADS)
+    elif terms <= sharers * costs.MANY_LOADS:
         return False
     piece = kernel.choose("piece", piece, (piece // 2, 2 * piece, 4 * piece))
     stage = s[unit.core]

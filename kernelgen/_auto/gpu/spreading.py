@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from kernelgen._auto.analysis.describe import first_tensor
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import SECTOR_BYTES, Block, Gpu, bind, ceildiv, round_up
+from kernelgen._auto.gpu import accesses, costs
+from kernelgen._auto.gpu.costs import SECTOR_BYTES
+from kernelgen._auto.gpu.device import Block, Gpu, bind, round_up
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import is_op
 from kernelgen._language.schedule.schedule import Schedule
@@ -20,17 +23,14 @@ from kernelgen._language.tensor.tensor import Tensor
 Sharing = Literal["x", "y", ""]
 TILE_NAMES = ("row_block", "column_block", "row", "column")
 
-# Iterations whose loads are in flight together.
-_BATCH, _MOST_UNROLLED = 4, 8
-_LARGEST_WINDOW, _MOST_UNROLLED_TERMS = 64, 256
 # A thread adds no more terms than this in a row, so that rounding errors do not pile up.
-_LONGEST_SUM = 128
+_LONGEST_SUM, _SHORTEST_BLOCK = 128, 32
 
 
 def unroll_some(stage: Stage, loop: IterVar, count: int | None) -> None:
     """`count` is the loop's extent, or None where that is symbolic."""
-    if count is None or count > _MOST_UNROLLED:
-        _, loop = stage.split(loop, factor=_BATCH, names=(f"{loop.name}_group", loop.name))
+    if count is None or count > costs.MAX_UNROLLED_LOADS:
+        _, loop = stage.split(loop, factor=costs.LOADS_IN_FLIGHT, names=(f"{loop.name}_group", loop.name))
     stage.unroll(loop)
 
 
@@ -81,7 +81,7 @@ def sharing(unit: Unit) -> Sharing:
     order, reads = summing_order(unit), accesses.main_reads(unit.terms)
     if not order or (unit.ragged and len(unit.core_definition.reduction_axes if unit.core_definition else ()) > 1):
         return ""
-    is_window = unit.size(order) <= _LARGEST_WINDOW and not accesses.is_symbolic(unit, order)
+    is_window = unit.size(order) <= costs.LARGEST_WINDOW and not unit.is_symbolic(order)
     if not reads:
         return "" if is_window else "x"
     along = accesses.stride(reads[0], order[-1])
@@ -94,7 +94,7 @@ def sharing(unit: Unit) -> Sharing:
     is_row = (is_long and across >= run * along) if is_window else (along < across or not unit.axes)
     if along <= across and is_row:
         return "x"
-    return "" if is_window and (unit.size(order) <= 16 or unit.points > 2 * reads[0].elements) else "y"
+    return "" if is_window and (unit.size(order) <= costs.SMALL_WINDOW or unit.points > 2 * reads[0].elements) else "y"
 
 
 def summed_lanes(gpu: Gpu, unit: Unit) -> int:
@@ -120,7 +120,7 @@ def attach_reduction(
     stage, order = s[core], [axis.public for axis in summing_order(unit)]
     stage.set_scope("local")
     stage.compute_at(s[unit.tensor], at)
-    terms, is_symbolic = unit.size(unit.reduced), accesses.is_symbolic(unit, unit.reduced)
+    terms, is_symbolic = unit.size(unit.reduced), unit.is_symbolic(unit.reduced)
     if unit.ragged:
         if threads > 1:
             bind(stage, stage.split(order[0], factor=threads, names=("step", "thread"))[1], letter)
@@ -128,7 +128,7 @@ def attach_reduction(
     columns = unit.loops.index(unit.axes[-1]) if unit.axes else None
     single = [axis for axis in stage.op.reduce_axis if axis._axis not in unit.reduced]
     if threads * lanes == 1 and not is_symbolic and terms <= _LONGEST_SUM:
-        budget = _MOST_UNROLLED_TERMS // tile
+        budget = costs.MAX_UNROLLED_TERMS // tile
         for axis in reversed(summing_order(unit)):
             if (budget := budget // unit.extents[axis]) > 0:
                 stage.unroll(axis.public)
@@ -155,7 +155,7 @@ def _add_up(s: Schedule, tensor: Tensor, step: IterVar, count: int | None, colum
         r.dtype.is_float and not is_op(r, "min", "max", "select") for r in definition.reduction.combiner.results
     )
     if is_rounded and (count is None or count > _LONGEST_SUM):
-        count = _LONGEST_SUM if count is None else max(_LONGEST_SUM // 4, round_up(count**0.5))
+        count = _LONGEST_SUM if count is None else max(_SHORTEST_BLOCK, round_up(math.sqrt(count)))
         blocks, step = stage.split(step, factor=count, names=("term_block", step.name))
         inner = _local(s, s.rfactor(tensor, blocks, factor_axis=len(definition.axes), role="per_block"))
         _tile_inside(stage, stage.op.reduce_axis, None)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Group, Tile
-from kernelgen._auto.gpu import accesses
-from kernelgen._auto.gpu.device import WARP, Block, Gpu, ceildiv, own_loops
-from kernelgen._auto.gpu.maps import STRIP, stored_lanes
+from kernelgen._auto.gpu import accesses, costs
+from kernelgen._auto.gpu.costs import WARP
+from kernelgen._auto.gpu.device import Block, Gpu, own_loops
+from kernelgen._auto.gpu.maps import stored_lanes
 from kernelgen._auto.gpu.reductions import share
 from kernelgen._auto.gpu.spreading import attach_reduction, sharing, spread, unroll_some
 from kernelgen._core.ir import make
@@ -22,15 +24,12 @@ from kernelgen._language.tensor.tensor import Tensor, tensor_of
 # For each dimension of a read: the axis of the tile that it follows, if any, and its extent.
 _Region = tuple[tuple[Axis | None, int], ...]
 
-# How often inlining may repeat a stage's arithmetic.
-_MAX_RECOMPUTED = 16
-
 
 def stored_bytes(group: Group, unit: Unit, tile: Tile) -> float:
     """Infinite where it depends on the call."""
     followers = [(group.followers[unit][axis], tile[axis]) for axis in group.tile_axes]
     spans = {each.axis: each.scale * (size - 1) + each.last - each.first + 1 for each, size in followers}
-    if accesses.is_symbolic(unit, [axis for axis in unit.axes if axis not in spans]):
+    if unit.is_symbolic([axis for axis in unit.axes if axis not in spans]):
         return math.inf
     core = _kept_reduction(unit)
     itemsize = sum(output.dtype.itemsize for output in core.op._outputs) if core is not None else 0
@@ -44,7 +43,7 @@ def recomputable(group: Group, tile: Tile, least_bytes: float) -> list[Unit]:
     reads = [read for unit in group.units for read in (*unit.reads, *unit.terms)]
     large = [unit for unit in group.members if unit.core is None and stored_bytes(group, unit, tile) > least_bytes]
     places = [sum(read.buffer in unit.tensor.op._outputs for read in reads) for unit in large]
-    return large if math.prod(places) <= _MAX_RECOMPUTED and not group.has_halo else []
+    return large if math.prod(places) <= costs.MAX_RECOMPUTED and not group.has_halo else []
 
 
 def cut_output(s: Schedule, gpu: Gpu, group: Group, tile: Tile) -> tuple[IterVar, list[IterVar]]:
@@ -116,11 +115,11 @@ def _spread(
 ) -> tuple[int, IterVar]:
     """Gives the elements that a thread takes at a time, and its axis."""
     region, followed = group.region(unit, tile), [group.followers[unit][axis].axis for axis in tile]
-    is_symbolic = accesses.is_symbolic(unit, [axis for axis in unit.axes if axis not in followed])
+    is_symbolic = unit.is_symbolic([axis for axis in unit.axes if axis not in followed])
     width = region[unit.axes[-1]] if unit.axes else 1
     lanes = stored_lanes(gpu, unit, is_whole=False)[1] if unit.axes and not group.has_halo else 1
     lanes = lanes if is_symbolic else math.gcd(lanes, width)
-    rows = min(STRIP, region[unit.axes[-2]]) if group.has_halo and accesses.slides_down(unit) else 1
+    rows = min(costs.STRIP_ROWS, region[unit.axes[-2]]) if group.has_halo and accesses.slides_down(unit) else 1
     slots = ceildiv(math.prod(region.values()), lanes * rows)
     if not is_symbolic:
         block = Block(min(block.x, slots), min(block.y, ceildiv(slots, block.x)))
@@ -149,7 +148,7 @@ def _reread(group: Group, tile: Tile) -> Iterator[tuple[Buffer, _Region]]:
     for unit in group.units:
         extents = unit.extents | group.region(unit, tile)
         followed = {group.followers[unit][axis].axis: axis for axis in group.tile_axes}
-        fixed = [axis for axis in extents if axis in followed or not accesses.is_symbolic(unit, [axis])]
+        fixed = [axis for axis in extents if axis in followed or not unit.is_symbolic([axis])]
         axes: dict[Expr, Axis] = {axis.var: axis for axis in fixed}
         for read in (*unit.reads, *unit.terms):
             indices = [i for i, size in zip(read.load.args, read.buffer.shape, strict=True) if size is not make.ONE]

@@ -6,19 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelgen._auto.gpu.device import SECTOR_BYTES, WARP, Block, Gpu, ceildiv, round_up
+from kernelgen._auto.analysis.sizes import ceildiv
+from kernelgen._auto.gpu import costs
+from kernelgen._auto.gpu.costs import SECTOR_BYTES, WARP
+from kernelgen._auto.gpu.device import Block, Gpu, round_up
 
 Pair = tuple[int, int]
-
-_SIDES = (16, 32, 64, 128, 256)
-# What one core does in a cycle: multiply-adds without and with tensor cores, and bytes from the second-level cache.
-_PLAIN_RATE, _TENSOR_RATE, _CACHE_BYTES = 128, 1600, 24
-# Each runs one warp at a time.
-_SCHEDULERS = 4
-# In cycles.
-_MEMORY_LATENCY, _LAUNCH = 700, 4000
-# Loads that wait in registers, for each thread.
-_MAX_STAGED = 32
 
 
 @dataclass(frozen=True)
@@ -65,8 +58,9 @@ class Tiling:
         """Both operands, padded and double-buffered."""
         sides = zip(self.block, (problem.left, problem.right), strict=True)
         if problem.has_tensor_cores:
-            return 2 * sum(max(side * (self.depth + 8), self.depth * (side + 8)) * size for side, size in sides)
-        return 2 * sum((max(side, WARP) + 4) * self.depth * size for side, size in sides)
+            padded = ((side * self.depth + costs.MATRIX_PADDING * max(side, self.depth)) * size for side, size in sides)
+            return 2 * sum(padded)
+        return 2 * sum((max(side, WARP) + costs.PLAIN_PADDING) * self.depth * size for side, size in sides)
 
 
 def tilings(gpu: Gpu, problem: Problem, room: float) -> list[Tiling]:
@@ -77,8 +71,9 @@ def tilings(gpu: Gpu, problem: Problem, room: float) -> list[Tiling]:
 
 
 def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
-    most_sums = min(gpu.registers // 512, 128) * 4 // max(problem.accumulator, 4)
-    most_sums = min(most_sums, gpu.capabilities.max_local_bytes_per_thread // 4 // problem.accumulator)
+    registers = min(gpu.block_registers // costs.REGISTERS_PER_SUM, costs.MAX_SUMS)
+    local_bytes = int(costs.SUMS_LOCAL_SHARE * gpu.capabilities.max_local_bytes_per_thread)
+    most_sums = min(registers // ceildiv(problem.accumulator, costs.WORD_BYTES), local_bytes // problem.accumulator)
     for block in itertools.product(_sides_for(problem.rows), _sides_for(problem.columns)):
         shape = _warp_shape(block, problem, most_sums)
         for depth in _depths(block, problem):
@@ -88,35 +83,38 @@ def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
                 tiling.threads <= gpu.threads
                 and gpu.block(*tiling.warps) == tiling.warps
                 and tiling.sums <= most_sums
-                and staged <= _MAX_STAGED
+                and staged <= costs.MAX_STAGED
             )
-            if fits and tiling.sums + 2 * staged <= 160 and tiling.shared_bytes(problem) <= room:
+            if fits and tiling.sums + 2 * staged <= costs.MAX_TILE_REGISTERS and tiling.shared_bytes(problem) <= room:
                 yield tiling
                 break
 
 
 def _sides_for(size: int) -> list[int]:
-    return [side for side in _SIDES if side <= max(round_up(size), _SIDES[0])]
+    return [side for side in costs.TILE_SIDES if side <= max(round_up(size), costs.TILE_SIDES[0])]
 
 
 def _warp_shape(block: Pair, problem: Problem, most_sums: int) -> tuple[Pair, Pair, Pair]:
     """The tile of a warp, its lanes and their runs."""
     rows, columns = block
-    while rows * columns > max(_SIDES[0] ** 2, min(block[0] * block[1] // _SCHEDULERS, WARP * most_sums)):
+    while rows * columns > max(
+        costs.TILE_SIDES[0] ** 2, min(block[0] * block[1] // costs.SCHEDULERS, WARP * most_sums)
+    ):
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     if problem.has_tensor_cores:
-        return (rows, columns), (8, 4), (1, 2)
-    lanes = (4, 8) if columns >= 32 else (8, 4)
-    return (rows, columns), lanes, (min(4, rows // lanes[0]), 4)
+        return (rows, columns), costs.MATRIX_LANES, costs.MATRIX_RUN
+    lanes = costs.LANE_GRID if columns >= costs.LANE_GRID[1] * costs.RUN else costs.LANE_GRID[::-1]
+    return (rows, columns), lanes, (min(costs.RUN, rows // lanes[0]), costs.RUN)
 
 
 def _depths(block: Pair, problem: Problem) -> Iterator[int]:
     """From the best down. A step should outlast the latency of the next one's loads, and use whole sectors."""
     if problem.has_tensor_cores:
-        best, least = 64, 16
+        best, least = costs.MATRIX_STEP_DEPTH, costs.MATRIX_DEPTH
     else:
         sector = SECTOR_BYTES // min(problem.left, problem.right)
-        best, least = max(min(2**17 // (block[0] * block[1]), 32), 8, sector), 4
+        (short, long), least = costs.STEP_DEPTHS, costs.LEAST_STEP_DEPTH
+        best = max(min(costs.STEP_PRODUCTS // (block[0] * block[1]), long), short, sector)
     depth = max(min(best, round_up(problem.depth)), least)
     while depth >= least:
         yield depth
@@ -130,16 +128,17 @@ def cycles(gpu: Gpu, problem: Problem, tiling: Tiling, pieces: int) -> float:
         problem.batch * ceildiv(problem.rows, rows) * ceildiv(problem.columns, columns) * pieces, gpu.cores
     )
     room = max(gpu.capabilities.max_dynamic_shared_bytes, 2 * gpu.capabilities.max_shared_bytes)
-    resident = min(blocks, room // tiling.shared_bytes(problem), gpu.registers // (tiling.threads * (tiling.sums + 80)))
-    resident = max(resident, 1)
-    arithmetic = rows * columns / (_TENSOR_RATE if problem.has_tensor_cores else _PLAIN_RATE)
-    from_shared = warps * sum(tiling.warp) * (1 / 128 if problem.has_tensor_cores else 6 / 128)
-    from_global = (rows * problem.left + columns * problem.right) / _CACHE_BYTES
-    step = tiling.depth * max(arithmetic + from_shared + 0.4 * from_global, from_global) + 40
+    registers = tiling.threads * (tiling.sums + costs.OTHER_REGISTERS)
+    resident = max(min(blocks, room // tiling.shared_bytes(problem), gpu.block_registers // registers), 1)
+    is_matrix = problem.has_tensor_cores
+    arithmetic = rows * columns / (costs.MATRIX_PRODUCTS_PER_CYCLE if is_matrix else costs.PRODUCTS_PER_CYCLE)
+    from_shared = warps * sum(tiling.warp) * (costs.MATRIX_LOAD_CYCLES if is_matrix else costs.SHARED_LOAD_CYCLES)
+    from_global = (rows * problem.left + columns * problem.right) / costs.CACHE_BYTES_PER_CYCLE
+    term = max(arithmetic + from_shared + costs.EXPOSED_LOAD_SHARE * from_global, from_global)
+    step = tiling.depth * term + costs.BARRIER_CYCLES
     # A scheduler needs a second warp to hide what the first waits for.
-    step *= max(_SCHEDULERS / (warps * resident), 1) * (1 + 1 / (warps * resident))
+    step *= max(costs.SCHEDULERS / (warps * resident), 1) * (1 + 1 / (warps * resident))
     steps = ceildiv(problem.depth, pieces * tiling.depth) + 1
-    stores = blocks * rows * columns * problem.accumulator / _CACHE_BYTES
-    total = steps * max(blocks * step, ceildiv(blocks, resident) * _MEMORY_LATENCY) + stores
-    # A second kernel and a workspace must clearly pay.
-    return total if pieces == 1 else 1.2 * (total + _LAUNCH + stores)
+    stores = blocks * rows * columns * problem.accumulator / costs.CACHE_BYTES_PER_CYCLE
+    total = steps * max(blocks * step, ceildiv(blocks, resident) * costs.MEMORY_LATENCY_CYCLES) + stores
+    return total if pieces == 1 else costs.PIECES_SLOWDOWN * (total + costs.LAUNCH_CYCLES + stores)

@@ -159,6 +159,7 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
     if kind.device_kind == "cpu":
         width = stated.get("vector_bytes") or processors.vector_bytes(stated)
         implied |= {"vector_bytes": width, "max_vector_lanes": max(width // 4, 1)}
+        implied |= processors.host_caches() if processors.is_native(stated) and "device" not in stated else {}
     if kind.name == "cuda":
         capability = int("".join(filter(str.isdigit, stated.get("arch", kind.defaults["arch"]))))
         implied["max_dynamic_shared_memory_per_block"] = _CUDA_SHARED_KIB.get(capability, 48) * KIB

@@ -74,6 +74,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("max_shared_memory_per_block", "max_dynamic_shared_memory_per_block"), _count),
     **dict.fromkeys(
         (
+            *(f"l{level}_cache_size_bytes" for level in (1, 2, 3)),
             "matrix_depth",
             "max_buffers",
             "max_num_threads",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import platform
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 _MACHINE_SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64", "i386": "i686", "i586": "i686", "x86": "i686"}
@@ -72,6 +74,27 @@ def has_half_conversions(options: Mapping[str, Any]) -> bool:
 def host_features() -> frozenset[str]:
     """This processor's extensions, as Linux names them. Other systems are asked about fewer: see `can_detect`."""
     return _listed_features() or frozenset(name for name, key in _NUMPY_FEATURES.items() if _numpy_finds(key))
+
+
+@functools.cache
+def host_caches(processor: Path = Path("/sys/devices/system/cpu/cpu0")) -> Mapping[str, int]:
+    """The sizes of this processor's data caches, as a target's options. Only Linux is asked, and it may not know.
+
+    Where several cores share a first or second cache, each has its part.
+    """
+
+    def count(mask: Path) -> int:
+        return int(mask.read_text().replace(",", ""), 16).bit_count()
+
+    sizes = {}
+    for cache in processor.glob("cache/index*"):
+        with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            cores = count(cache / "shared_cpu_map") // count(processor / "topology/thread_siblings")
+            nbytes = int(size.removesuffix("K")) * 1024 // (1 if level == "3" else max(cores, 1))
+            if level in ("1", "2", "3") and kind != "Instruction" and nbytes:
+                sizes[f"l{level}_cache_size_bytes"] = nbytes
+    return dict(sorted(sizes.items()))
 
 
 def can_detect(feature: str) -> bool:

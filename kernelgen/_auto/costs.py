@@ -1,0 +1,19 @@
+"""What the rules for all devices assume of costs. Every number here is a guess, and none was measured."""
+
+# In simple operations, such as an addition. Affine addresses and loads are free.
+DIVISION_OPERATIONS = 6  # or a square root
+MATH_FUNCTION_OPERATIONS = 14
+EXTERN_CALL_OPERATIONS = 20
+GATHER_OPERATIONS = 4  # for each index that comes from data
+CLAMP_OPERATIONS = 2  # of an index
+STORING_OPERATIONS = 6  # to store an element, and load it again
+
+TYPICAL_SIZE = 512  # elements, for a symbolic size that nothing is known of
+TYPICAL_DATA_SIZE = 64  # elements, for an extent that depends on data
+LEAST_REUSE = 2  # uses of each element of both operands, for a reduction to be a contraction
+MAIN_READ_SHARE = 1 / 4  # a smaller read, beside the output or the largest read, does not decide the order of loops
+
+# Redundancy is the points that overlapping tiles compute, over those of the unfused stages.
+MAX_REDUNDANCY = 1.3
+LEAST_REDUNDANCY_SAVED = 0.01  # by doubling a tile
+FUSION_MARGIN = 2  # bytes that fusing a contraction must save, for each that it reads again
