@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kernelgen._core.printable import table
+
 SECTOR_BYTES = 32
 
 
@@ -71,16 +73,14 @@ class Profile:
         return sum(access.bank_conflicts for access in self.accesses)
 
     def __repr__(self) -> str:
-        rows = [_HEADINGS, *map(_cells, self.accesses)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        heading, *lines = ("  ".join(map("{:{}{}}".format, row, _ALIGNMENTS, widths)).rstrip() for row in rows)
-        table, kernel = [f"  {heading}"], None
-        for access, line in zip(self.accesses, lines, strict=True):
+        heading, *rows = table([_HEADINGS, *map(_cells, self.accesses)], _ALIGNMENTS).split("\n", len(self.accesses))
+        lines, kernel = [f"  {heading}"], None
+        for access, row in zip(self.accesses, rows, strict=True):
             if access.kernel != kernel:
-                table.append(f"{(kernel := access.kernel)}:")
-            table.append(f"  {line}")
+                lines.append(f"{(kernel := access.kernel)}:")
+            lines.append(f"  {row}")
         totals = f"{self.excess_sectors:,} excess sectors, {self.bank_conflicts:,} bank conflicts"
-        return "\n".join([*table, f"{self.global_bytes:,} bytes of global memory moved, {totals}"])
+        return "\n".join([*lines, f"{self.global_bytes:,} bytes of global memory moved, {totals}"])
 
 
 _HEADINGS = ("line", "scope", "kind", "width", "bytes", "requests", "transactions", "ideal", "trouble", "access")

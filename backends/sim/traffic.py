@@ -20,6 +20,7 @@ from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.stmt import VECTOR_KINDS, For, Stmt
 from kernelgen._core.ir.walk import statements, used_buffers
+from kernelgen._core.origin import setting
 from kernelgen.backends.sim.launch import WARP_SIZE
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points
 from kernelgen.backends.sim.races import Kind
@@ -104,14 +105,8 @@ class Traffic:
         return AccessProfile(kernel.name, line, kind, element.buffer.scope, element.buffer.name, text)
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Traffic]]:
-    launches: list[Traffic] = []
-    token = recorded.set(launches)
-    try:
-        yield launches
-    finally:
-        recorded.reset(token)
+def recording() -> contextlib.AbstractContextManager[list[Traffic]]:
+    return setting(recorded, [])
 
 
 def summarize(launches: Sequence[Traffic]) -> Profile:

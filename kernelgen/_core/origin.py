@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,23 +51,23 @@ class _AutomaticOrigin(Origin):
 
 
 @contextlib.contextmanager
-def automatic_calls() -> Iterator[None]:
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
+    """Gives a context variable a value for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def automatic_calls() -> contextlib.AbstractContextManager[object]:
     """Marks the calls inside it as kernelgen's own choices."""
-    token = _is_automatic.set(True)
-    try:
-        yield
-    finally:
-        _is_automatic.reset(token)
+    return setting(_is_automatic, True)
 
 
-@contextlib.contextmanager
-def attributed_to(origin: Origin) -> Iterator[None]:
+def attributed_to(origin: Origin) -> contextlib.AbstractContextManager[object]:
     """The calls inside it carry out what the user asked for earlier, at `origin`."""
-    token = _attribution.set(origin)
-    try:
-        yield
-    finally:
-        _attribution.reset(token)
+    return setting(_attribution, origin)
 
 
 def is_called_by_user(depth: int = 1) -> bool:

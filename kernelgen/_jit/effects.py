@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from kernelgen import errors
-from kernelgen._core.origin import Origin, origin_of, user_origin
+from kernelgen._core.origin import Origin, origin_of, setting, user_origin
 from kernelgen._jit import state
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, StateNode
@@ -28,11 +28,8 @@ _RANDOM = re.compile(r"rand|rng|seed|pcg|philox|sfc64|mt19937|secrets|uuid|shuff
 @contextlib.contextmanager
 def refusing_caught_errors() -> Iterator[None]:
     """A function that goes on after a refusal takes a course that it may not take with arrays."""
-    token = errors._made.set(made := list[Exception]())
-    try:
+    with setting(errors._made, []) as made:
         yield
-    finally:
-        errors._made.reset(token)
     for error in made:
         if isinstance(error, DefinitionError | SizeError) and _has_left_kernelgen(error):
             message = str(error) if re.match(r"[^\n]+:\d+: ", str(error)) else origin_of(error).explain(str(error))

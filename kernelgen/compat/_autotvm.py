@@ -17,6 +17,7 @@ from kernelgen._auto.logs import task as tuning
 from kernelgen._auto.logs.log import Log, Record
 from kernelgen._auto.logs.lookup import log_in_force
 from kernelgen._core.files import PathLike
+from kernelgen._core.origin import setting
 from kernelgen._runtime.devices.device import device
 from kernelgen.backends import resolve_target
 from kernelgen.compat import _autotvm_space as space
@@ -38,15 +39,6 @@ _applied = contextvars.ContextVar[ConfigEntity | None]("kernelgen_autotvm_applie
 _templates: dict[str, OldTemplate] = {}
 _ERROR_NUMBERS = {"ok": 0, "refused": 1, "compile error": 2, "crash": 4, "error": 4, "wrong": 5, "timeout": 7}
 _UNKNOWN_ERROR = 8
-
-
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
 
 
 def get_config() -> ConfigEntity:
@@ -77,7 +69,7 @@ class OldTemplate:
 
     def _run(self, config: ConfigEntity, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.config = config
-        with _setting(_config, config):
+        with setting(_config, config):
             return self._function(*args, **kwargs)
 
 
@@ -261,14 +253,14 @@ class _BestOfLog(contextlib.ExitStack):
         self._log = log
 
     def __enter__(self) -> _BestOfLog:
-        self.enter_context(_setting(log_in_force, self._log))
+        self.enter_context(setting(log_in_force, self._log))
         return self
 
     def query(self, target: Any, workload: Sequence[Any]) -> ConfigEntity:
         name, *args = workload
         if name not in _templates:
             raise ArgumentError(f"No template is named {name!r}. A model's kernels are looked up by its build.")
-        with OldTarget(target), _setting(log_in_force, self._log):
+        with OldTarget(target), setting(log_in_force, self._log):
             _templates[name](*args)
         return _templates[name].config
 
@@ -289,7 +281,7 @@ def namespaces() -> dict[str, dict[str, Any]]:
     classes = ("AnnotateEntity", "InstantiationError", "OtherOptionEntity", "ReorderEntity", "SplitEntity")
     knobs = {name: getattr(space, name) for name in (*classes, "ConfigEntity", "ConfigSpace")}
     knobs["FallbackConfigEntity"] = ConfigEntity
-    history = {"ApplyHistoryBest": apply_history_best, "ApplyConfig": functools.partial(_setting, _applied)}
+    history = {"ApplyHistoryBest": apply_history_best, "ApplyConfig": functools.partial(setting, _applied)}
     tasks = {"Task": Task, "create": Task, "get_config": get_config, "template": template, **knobs, **history}
     measure: dict[str, Any] = {"LocalBuilder": _MeasureStep, "LocalRunner": _local_runner, "RPCRunner": _rpc_runner}
     measure |= {"MeasureInput": MeasureInput, "MeasureResult": MeasureResult, "measure_option": measure_option}

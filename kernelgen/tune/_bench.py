@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from kernelgen import nd
+from kernelgen._auto.logs.recipe import Json, Unpacked
 from kernelgen._auto.logs.task import describe_device, short_digest
 from kernelgen._compiler.cached_build import CachedBuild
 from kernelgen._compiler.preparation import Prepared, prepared
@@ -22,7 +23,6 @@ from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.timing import seconds_per_call
 from kernelgen.errors import CompileError, DefinitionError, ScheduleError, SimulationError
 from kernelgen.tune._oracle import Case, Oracle, WrongError
-from kernelgen.tune._recipe import Json, Unpacked
 
 # A call that takes longer than the first of these is a sample by itself. Shorter ones are repeated for the second.
 _LONG_CALL_SECONDS, _SAMPLE_SECONDS = 0.03, 0.004

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, Executor, wait
 from typing import Any
 
+from kernelgen._auto.logs.recipe import Json
 from kernelgen._auto.logs.task import describe_device, stated_target
 from kernelgen._core.target.target import Target
-from kernelgen._runtime.devices.device import Device
+from kernelgen._runtime.devices.device import Device, device
 from kernelgen.errors import ArgumentError, DeviceError
 from kernelgen.tune._machine import Workshop, perform
-from kernelgen.tune._recipe import Json
 from kernelgen.tune._statistics import Rounds
 
 # Each worker holds several copies of the arrays, and only one measures at a time.
@@ -109,5 +109,4 @@ def _workers_of(executor: Any) -> int:
         return int(executor._max_workers)
     with contextlib.suppress(AttributeError):
         return max(int(sum(executor._client.nthreads().values())), 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_LOCAL_WORKERS)
+    return min(device("cpu").multi_processor_count, _MOST_LOCAL_WORKERS)

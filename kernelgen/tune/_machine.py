@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from kernelgen._auto.logs.recipe import Json
 from kernelgen._core.cache import cache_folder
 from kernelgen._core.workers import Failure, Pool, Worker
 from kernelgen.errors import DeviceError
 from kernelgen.tune._bench import Bench
-from kernelgen.tune._recipe import Json
 from kernelgen.tune._statistics import Rounds
 
 # For steps that run no candidate: starting a driver, and evaluating a definition with NumPy.

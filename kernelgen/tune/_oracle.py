@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kernelgen._auto.logs.recipe import Unpacked, is_computed
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer
@@ -25,7 +26,6 @@ from kernelgen.testing._expressions import UnmetDefinitionError
 from kernelgen.testing._inputs import Data, with_lanes
 from kernelgen.testing._reference import Definitions, Reference, SizedDefinitions
 from kernelgen.testing._verify import _poison, _sample
-from kernelgen.tune._recipe import Unpacked, is_computed
 
 # Operations of the reference for each set of inputs: once, and then at most for each candidate.
 _WORK, _WORK_PER_CANDIDATE = 2**22, 2**20

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen._auto.logs.log import Log, Record, standing_choices
+from kernelgen._auto.logs.recipe import Json
 from kernelgen._auto.logs.task import Key, short_digest
 from kernelgen._core import locks
 from kernelgen.errors import DeviceError, KernelgenError, ScheduleError
 from kernelgen.tune import _statistics
 from kernelgen.tune._lab import Lab
-from kernelgen.tune._recipe import Json
 from kernelgen.tune._result import DROPPED, KernelResult, Trial
 from kernelgen.tune._samplers import Sampler
 from kernelgen.tune._spaces import Candidate, Space

@@ -14,6 +14,7 @@ from typing import Any
 from kernelgen._auto.driver import schedule_automatically
 from kernelgen._auto.logs.log import Record
 from kernelgen._auto.logs.lookup import chosen_schedule
+from kernelgen._auto.logs.recipe import Json, is_computed, pack
 from kernelgen._auto.logs.task import Task, describe_shapes, outputs_of, schedule_digest
 from kernelgen._core.dtype import Number
 from kernelgen._core.ir.expr import Var
@@ -23,7 +24,6 @@ from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.producers import host_variables
 from kernelgen._language.tensor.tensor import producers_behind
 from kernelgen.errors import ArgumentError, KernelgenError
-from kernelgen.tune._recipe import Json, is_computed, pack
 from kernelgen.tune._template import Template
 from kernelgen.tune._tree import Descent, Fork, Knobs, following
 

@@ -5,8 +5,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te, tir
+from kernelgen._auto.logs.recipe import Unpacked, pack
 from kernelgen.tune._oracle import Oracle, WrongError
-from kernelgen.tune._recipe import Unpacked, pack
 
 
 def oracle_of(args, *examples):

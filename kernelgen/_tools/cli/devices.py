@@ -6,9 +6,10 @@ from argparse import Namespace
 from typing import Any
 
 from kernelgen._auto.logs.task import processor_name
+from kernelgen._core.printable import table
 from kernelgen._core.target.target import capabilities_of
 from kernelgen._runtime.devices.device import Device, devices
-from kernelgen._tools.cli.outcome import Report, in_bytes, table
+from kernelgen._tools.cli.outcome import Report, in_bytes
 
 
 def execute(options: Namespace) -> Report:

@@ -6,7 +6,6 @@ import enum
 import os
 import sysconfig
 import traceback
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelgen._core.origin import PACKAGE_FOLDER
@@ -59,12 +58,6 @@ def failure(error: BaseException) -> tuple[str, Exit]:
 def _is_the_users(file: str) -> bool:
     others = [PACKAGE_FOLDER, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     return os.path.isfile(file) and not file.startswith(tuple(folder + os.sep for folder in others))
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(map(str, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def in_bytes(count: float) -> str:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from kernelgen import graph, nd
+from kernelgen._core.printable import table
 from kernelgen._jit.function import Jitted
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import device
 from kernelgen._runtime.devices.ndarray import HostArray, NDArray
 from kernelgen._runtime.devices.timing import evaluator
 from kernelgen._tools.cli.files import output_path, suffix_of, write_arrays
-from kernelgen._tools.cli.outcome import Report, table
+from kernelgen._tools.cli.outcome import Report
 from kernelgen._tools.cli.subjects import CommandLine, Invocation, Network
 from kernelgen._tools.cli.targets import require_device
 from kernelgen._tools.cli.values import Shape, assign

@@ -13,6 +13,7 @@ from typing import Any
 from kernelgen._auto import dispatch
 from kernelgen._auto.logs.log import Log
 from kernelgen._auto.logs.lookup import tuned_schedule
+from kernelgen._auto.logs.recipe import Json, Unpacked, pack
 from kernelgen._auto.logs.task import Task
 from kernelgen._compiler.cached_build import CachedBuild
 from kernelgen._compiler.export.contents import target_fields
@@ -23,10 +24,8 @@ from kernelgen._core.progress import Progress
 from kernelgen._core.target.dispatch import GenericFunction
 from kernelgen._core.target.target import Target
 from kernelgen._core.workers import Failure, Pool, Service
-from kernelgen._language.schedule.replay import replay, trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.expression import PrimExpr, held_node
-from kernelgen._language.tensor.stored import definition_from_json, definition_to_json
 from kernelgen._runtime.devices.device import device
 from kernelgen.errors import KernelgenError
 from kernelgen.graph._passes.folding import host_target
@@ -39,7 +38,7 @@ _MOST_HELPERS = 16
 class _Job:
     def __init__(self, task: Task, identity: str, schedule: Schedule | None) -> None:
         self.task, self._identity, self._schedule = task, identity, schedule
-        key = f"{identity} {_typical(task)}"
+        key = f"{identity} {list(_typical(task).values())}"
         self.build = CachedBuild(schedule or task.schedule, task.args, task.target, task.name, key)
 
     def generate(self, host: Target) -> Prepared:
@@ -54,30 +53,15 @@ class _Job:
         target = self.task.target
         return within_driver_limits(first, again, lambda built: built.each_call._artifacts[0], target, device(target))
 
-    def to_json(self, host: Target) -> list[Any]:
+    def to_json(self, host: Target) -> Json:
         task = self.task
-        targets = [target_fields(task.target), target_fields(host)]
-        trace = self._schedule and trace_to_json(self._schedule, task.args)
-        stored = [definition_to_json(task.outputs, task.args), trace]
-        return [task.name, self._identity, task.constant_positions, _typical(task), *targets, *stored]
-
-    @classmethod
-    def from_json(cls, stored: list[Any]) -> tuple[_Job, Target]:
-        name, identity, constants, sizes, target, host, definition, trace = stored
-        outputs, args = definition_from_json(definition)
-        weights: list[Any] = [args[position] for position in constants]
-        typical = dict(zip(_scalars(args), sizes, strict=True))
-        task = Task(name, outputs, args, Target(target), weights, typical=typical)
-        with task.target, automatic_calls():
-            return cls(task, identity, trace and replay(trace, outputs, args)), Target(host)
+        recipe = pack(task.name, self._schedule or task.outputs, task.args, _typical(task), task.constant_positions)
+        return {"recipe": recipe, "identity": self._identity, "targets": list(map(target_fields, (task.target, host)))}
 
 
-def _scalars(args: Sequence[Any]) -> list[Any]:
-    return [held_node(arg) for arg in args if isinstance(arg, PrimExpr)]
-
-
-def _typical(task: Task) -> list[int]:
-    return [task.typical[size] for size in _scalars(task.args)]
+def _typical(task: Task) -> dict[Any, int]:
+    sizes: list[Any] = [held_node(arg) for arg in task.args if isinstance(arg, PrimExpr)]
+    return {size: task.typical[size] for size in sizes}
 
 
 def _chosen_schedule(task: Task, log: Log | None) -> Schedule | None:
@@ -122,16 +106,18 @@ def _load(compiled: Prepared) -> None:
 
 
 class _Helper(Service):
-    def fill_cache(self, stored: list[Any]) -> None:
+    def fill_cache(self, recipe: Json, identity: str, targets: list[Json]) -> None:
         with suppress(Exception):
-            job, host = _Job.from_json(stored)
-            _load(job.generate(host))
+            given, (target, host) = Unpacked(recipe), map(Target, targets)
+            weights, typical = [given.args[k] for k in given.constants], {k: int(n) for k, n in given.values.items()}
+            task = Task(given.name, given.outputs, given.args, target, weights, typical=typical)
+            _load(_Job(task, identity, recipe["trace"] and given.schedule(target)).generate(host))
 
 
-def _with_helpers(jobs: Sequence[list[Any]], count: int, progress: Progress) -> None:
-    def hand_over(stored: list[Any]) -> None:
+def _with_helpers(jobs: Sequence[Json], count: int, progress: Progress) -> None:
+    def hand_over(job: Json) -> None:
         with helpers.worker() as helper:
-            helper.ask(math.inf, "fill_cache", stored=stored)
+            helper.ask(math.inf, "fill_cache", **job)
 
     # Once a helper has crashed, or cannot start, the build does the rest itself.
     with ThreadPoolExecutor(count) as threads, closing(Pool(_Helper)) as helpers, suppress(Failure, OSError):

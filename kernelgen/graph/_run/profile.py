@@ -11,6 +11,7 @@ from kernelgen._core.dtype import Number
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.ir.model import Invoke, Offloaded
+from kernelgen._core.printable import table
 from kernelgen._runtime.calls.in_python import PythonProgram
 from kernelgen.errors import ArgumentError
 from kernelgen.graph._run.instance import Instance
@@ -44,9 +45,7 @@ class ModelProfile:
         for key, times in sorted([*groups.items()], key=lambda group: -sum(group[1])):
             rows.append((*key, str(len(times)), f"{sum(times) * 1e3:.3f}", f"{sum(times) / (self.seconds or 1):.1%}"))
         rows.append(("Total", "", str(len(self.calls)), f"{self.seconds * 1e3:.3f}", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        cells = ([f"{text:{side}{n}}" for text, side, n in zip(row, "<<>>>", widths, strict=True)] for row in rows)
-        return "\n".join("  ".join(row).rstrip() for row in cells)
+        return table(rows, "<<>>>")
 
 
 def profile(model: Instance, repeat: int) -> ModelProfile:

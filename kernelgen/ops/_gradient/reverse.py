@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kernelgen import ops, te
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load
+from kernelgen._core.ir.walk import sources_first
 from kernelgen._language.tensor.gradients import Rule, rule_of
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import Computed, Producer, made_by
@@ -38,7 +40,8 @@ Heads = Sequence[Tensor | None]
 Parts = Iterable[tuple[Buffer, Tensor | Term]]
 
 
-class _Pullback(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Pullback:
     """How the gradients of some tensors reach their sources, of which only some may be wanted."""
 
     outputs: Sequence[Buffer]
@@ -152,16 +155,10 @@ class _Reverse:
         return stage(call.name, targets, make.cast(value, buffer.dtype))
 
     def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Pullback]:
-        ordered: dict[int, _Pullback] = {}
-        stack = [(self._step(output), False) for output in outputs]
-        while stack:
-            step, is_expanded = stack.pop()
-            if is_expanded:
-                ordered.setdefault(id(step), step)
-            elif id(step) not in ordered:
-                stack.append((step, True))
-                stack += [(self._step(source), False) for source in step.sources if source.dtype.is_float]
-        return list(ordered.values())
+        def sources(step: _Pullback) -> list[_Pullback]:
+            return [self._step(source) for source in step.sources if source.dtype.is_float][::-1]
+
+        return sources_first([self._step(output) for output in outputs][::-1], sources)
 
     def _step(self, buffer: Buffer) -> _Pullback:
         make_rule = rule_of(buffer)

@@ -1,4 +1,4 @@
-"""A candidate as JSON, which is all that a worker is told of it."""
+"""A definition and its schedule as JSON, which is all that a worker is told of them."""
 
 from __future__ import annotations
 
@@ -20,13 +20,18 @@ Json = dict[str, Any]
 
 
 def pack(
-    name: str, schedule: Schedule, args: Sequence[Any], values: Mapping[Var, Number], constants: Sequence[int] = ()
+    name: str,
+    schedule: Schedule | Sequence[Tensor],
+    args: Sequence[Any],
+    values: Mapping[Var, Number],
+    constants: Sequence[int] = (),
 ) -> Json:
-    """`values` are those of the sizes and scalars, and `constants` are positions in `args`."""
+    """The outputs may stand for a schedule. `values` are of the sizes and scalars, and `constants` index `args`."""
+    outputs = outputs_of(schedule) if isinstance(schedule, Schedule) else schedule
     return {
         "name": name,
-        "definition": definition_to_json(outputs_of(schedule), [*args, *map(PrimExpr, values)]),
-        "trace": trace_to_json(schedule, args),
+        "definition": definition_to_json(outputs, [*args, *map(PrimExpr, values)]),
+        "trace": trace_to_json(schedule, args) if isinstance(schedule, Schedule) else None,
         "values": list(values.values()),
         "constants": list(constants),
     }
@@ -35,7 +40,7 @@ def pack(
 class Unpacked:
     def __init__(self, packed: Json) -> None:
         self._packed, self.name = packed, str(packed["name"])
-        self._outputs, listed = definition_from_json(packed["definition"])
+        self.outputs, listed = definition_from_json(packed["definition"])
         count = len(listed) - len(packed["values"])
         self.args: list[Any] = listed[:count]
         variables: list[Any] = [held_node(each) for each in listed[count:] if isinstance(each, PrimExpr)]
@@ -44,7 +49,7 @@ class Unpacked:
 
     def schedule(self, target: Target) -> Schedule:
         with target, automatic_calls():
-            return replay(self._packed["trace"], self._outputs, self.args, allow_code=True)
+            return replay(self._packed["trace"], self.outputs, self.args, allow_code=True)
 
 
 def is_computed(arg: object) -> bool:
