@@ -10,6 +10,7 @@ from kernelgen._core.dtype import FLOAT32, INDEX, INT32
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.ir.make import ONE, ZERO, cast, op
 from kernelgen._core.ir.program import HostCall, Launch, Repeat, ScalarPack
+from kernelgen._core.target.target import capabilities_of
 from kernelgen._runtime.calls import registry
 from tests.runtime.handmade import ORIGIN, A, B, kernel, module, size
 from tests.runtime.test_launch_contract import run
@@ -105,7 +106,7 @@ def test_dynamic_shared_memory_is_held_to_the_devices_limit(kind):
         text = text.replace("SHARED", "extern __shared__ char s[];")
     sized = replace(described, dynamic_shared_bytes=cast(k, INDEX))
     built = module(kind, (sized, text), scalars=(k,))
-    limit = kg.target.Target.from_device(kind)._capabilities.max_dynamic_shared_bytes
+    limit = capabilities_of(kg.target.Target.from_device(kind)).max_dynamic_shared_bytes
     assert run(built, kind, 1, 1) == run(built, kind, 1, limit) == [7]
     with pytest.raises(kg.DeviceError, match=f"needs {limit + 1:,} bytes of shared memory"):
         run(built, kind, 1, limit + 1)

@@ -16,14 +16,14 @@ from kernelgen._core.ir.expr import Scope, int_value
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Allocate, Barrier, Evaluate
 from kernelgen._core.ir.walk import allocations, expressions, postorder, statements
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._runtime.devices.backend import BackendKernel, KernelLimits
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import DeviceError
 
 
 def check_device_limits(kernel: Kernel, threads: int, dynamic_bytes: int, target: Target, device: Device) -> None:
-    assumed, real = target._capabilities, device._target()._capabilities
+    assumed, real = capabilities_of(target), capabilities_of(device._target())
     if not real.has_blocks or (assumed == real and not dynamic_bytes):
         return
     shared_bytes, local_bytes = static_bytes(kernel, "shared"), static_bytes(kernel, "local")

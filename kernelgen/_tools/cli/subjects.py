@@ -17,7 +17,7 @@ from kernelgen import graph, runtime
 from kernelgen._auto.driver import auto_schedule
 from kernelgen._compiler.build import Lowered, _generate, build, lower
 from kernelgen._compiler.export.container import is_sealed
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, stated_options
 from kernelgen._jit.function import Jitted, jit
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.producers import Input
@@ -219,11 +219,11 @@ class CommandLine:
         if not self.runs:
             self._refuse_values_and_log("is built already")
         stated, own = self.stated_target, module._target
-        if stated is None or (stated.kind.device_kind == own.kind.device_kind and not stated._options):
+        if stated is None or (stated.kind.device_kind == own.kind.device_kind and not stated_options(stated)):
             self.stated_target = own
             return module
         if module._model is not None or not all(artifact.recipe for artifact in module._artifacts):
-            if stated.kind.device_kind == own.kind.device_kind and stated._options.keys() == {"from_device"}:
+            if stated.kind.device_kind == own.kind.device_kind and stated_options(stated).keys() == {"from_device"}:
                 return module
             raise ArgumentError(f"{self.name or self.path} is built already, for {own.kind}. Leave out --target.")
         target, recipes = resolve_target(stated), [artifact.recipe for artifact in module._artifacts]

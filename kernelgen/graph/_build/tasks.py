@@ -23,11 +23,11 @@ from kernelgen._core.ir.expr import Var as Scalar
 from kernelgen._core.ir.program import Check, Program
 from kernelgen._core.ir.walk import loads, variables
 from kernelgen._core.origin import attributed_to, user_origin
-from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._core.target.target import Target, TargetLike, capabilities_of
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import planning_of
 from kernelgen._language.tensor.constants import held_values
-from kernelgen._language.tensor.expression import PrimExpr
+from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.producers import Computed, Input, Producer, host_variables, made_by, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.stored import CODEC, definition_to_json, digest, fingerprint
@@ -108,10 +108,10 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     if not outputs:
         raise DefinitionError(function._origin.explain("The function gives no tensor."))
     typical = _typical(inputs, sizes or {})
-    if context.enables("AlterOpLayout") and not target._capabilities.is_gpu:
+    if context.enables("AlterOpLayout") and not capabilities_of(target).is_gpu:
         move_channels_last(outputs, Sizes(typical))
     stages = producers_behind(outputs)
-    has_winograd = context.enables("Winograd") and not target._capabilities.is_gpu
+    has_winograd = context.enables("Winograd") and not capabilities_of(target).is_gpu
     tiles, stored = winograd.choose_tiles(stages if has_winograd else ())
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]
     live = {op for op in stages if isinstance(op, Computed)}
@@ -165,7 +165,9 @@ def usual_sizes(shapes: Sequence[Sequence[Extent]]) -> dict[Scalar, int]:
 def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
     typical = usual_sizes([buffer_of(tensor).shape for tensor in inputs])
     for key, value in given.items():
-        meant = [size for size in typical if (key._node is size if isinstance(key, PrimExpr) else key == size.name)]
+        meant = [
+            size for size in typical if (held_node(key) is size if isinstance(key, PrimExpr) else key == size.name)
+        ]
         if not meant or not hasattr(value, "__index__") or value < 1:
             rule = f"sizes= maps symbolic sizes to whole numbers from 1, and not {key!r} to {value!r}."
             raise ArgumentError(user_origin("build").explain(rule, f"The model has {[n.name for n in typical]}."))

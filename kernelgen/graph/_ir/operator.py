@@ -14,7 +14,7 @@ from kernelgen import ops, te
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.origin import Origin, attributed_to
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, held_node
 from kernelgen.errors import DefinitionError
 from kernelgen.graph._ir.types import TensorType, TupleType, Type
 
@@ -131,5 +131,5 @@ def frozen(value: Any) -> object:
     if isinstance(value, float):
         return float, struct.pack("d", value)
     if isinstance(value, PrimExpr):
-        return value._node
+        return held_node(value)
     return (type(value), value) if isinstance(value, int | str | np.dtype | range) else _Identity(value)
