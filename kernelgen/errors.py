@@ -27,6 +27,16 @@ class KernelgenError(Exception):
         if (made := _made.get()) is not None:
             made.append(self)
 
+    def __init_subclass__(cls) -> None:
+        # A traceback calls an error of one of our private classes by its public base, which is what users can catch.
+        if cls.__module__.startswith("kernelgen.") and "._" in cls.__module__:
+            public = next(base for base in cls.__mro__ if base.__module__ == __name__)
+            cls.__module__, cls.__qualname__ = __name__, public.__qualname__
+
+    def __reduce__(self) -> tuple[object, ...]:
+        kind = type(self)
+        return globals()[kind.__qualname__] if kind.__module__ == __name__ else kind, self.args, vars(self)
+
 
 class DefinitionError(KernelgenError):
     """A tensor expression has no meaning."""

@@ -21,6 +21,7 @@ from kernelgen._core.target.target import Target, TargetLike, capabilities_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.pointers import Buffer
 from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.wording import shown
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import backend_for, resolve_target
@@ -146,7 +147,7 @@ def _lowered(schedule: Any, args: Any, name: object, binds: Any, origin: Origin)
 
 def _lower(schedule: object, args: object, name: object, binds: object, origin: Origin) -> Program:
     if not isinstance(schedule, Schedule):
-        raise DefinitionError(origin.explain(f"Expected a schedule from te.create_schedule, not {schedule!r}."))
+        raise DefinitionError(origin.explain(f"Expected a schedule from te.create_schedule, not {shown(schedule)}."))
     return lower_schedule(schedule, args, str(name), binds, origin)
 
 

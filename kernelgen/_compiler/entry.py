@@ -16,6 +16,7 @@ from kernelgen._language.tensor.expression import PrimExpr, node_of
 from kernelgen._language.tensor.producers import Input
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of, tensor_of
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 
@@ -48,7 +49,9 @@ def _parameters(
 ) -> tuple[Buffer | Var, ...]:
     if not isinstance(args, Iterable) or isinstance(args, Tensor | str):
         raise DefinitionError(
-            origin.explain("The arguments must be a list of tensors and variables, such as [A, B, C].")
+            origin.explain(
+                f"The arguments must be a list of tensors and variables, such as [A, B, C], not {shown(args)}."
+            )
         )
     scheduled = {output for plan in plans for output in plan.outputs}
     params: dict[Buffer | Var, None] = {}
@@ -56,7 +59,7 @@ def _parameters(
         arg = next((tensor_of(tensor) for tensor, view in declared.items() if view is given), given)
         param = buffer_of(arg) if isinstance(arg, Tensor) else node_of(arg) if isinstance(arg, PrimExpr) else None
         if not isinstance(param, Buffer | Var):
-            rule = f"The argument {arg!r} is neither a tensor nor a te.var."
+            rule = f"Each argument must be a tensor or a te.var, not {shown(arg)}."
         elif param in params:
             rule = f"{param.name} is listed twice among the arguments."
         elif isinstance(arg, Tensor) and not isinstance(producer_of(arg), Input) and param not in scheduled:

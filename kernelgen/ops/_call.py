@@ -22,6 +22,7 @@ from kernelgen._language.tensor.constants import MOST_LITERALS, constant, requir
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, whole_operation
 from kernelgen._language.tensor.tensor import Tensor, aliases_of, producer_of, share_aliases
 from kernelgen._language.tensor.whole import Whole, as_tensor
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, tidy
@@ -83,10 +84,11 @@ class OpCall:
         return stacked
 
     def refuse(self, rule: str, *remedy: str) -> NoReturn:
-        raise DefinitionError(self.origin.explain(rule, *self._shapes(), *remedy))
+        raise DefinitionError(self.origin.explain(rule, *self._shapes(), *remedy)) from None
 
     def _shapes(self) -> list[str]:
-        return [", ".join(f"{t.name} has the shape {t.shape}" for t in self._operands) + "."] if self._operands else []
+        shapes = dict.fromkeys(f"{tensor.name} has the shape {tensor.shape}" for tensor in self._operands)
+        return [", ".join(shapes) + "."] if shapes else []
 
     def require(self, a: Size, comparison: str, b: Size, rule: str) -> None:
         """Demands that two sizes compare so. `rule` may hold `{0}` and `{1}`, for their values."""
@@ -137,7 +139,7 @@ class OpCall:
         try:
             number = operator.index(value)
         except TypeError:
-            self.refuse(f"{what} must be an integer that is known before the call, not {value!r}.")
+            self.refuse(f"{what} must be an integer that is known before the call, not {shown(value)}.")
         if minimum is not None and number < minimum:
             self.refuse(f"{what} must be at least {minimum}, not {number}.")
         return number
@@ -146,7 +148,7 @@ class OpCall:
         """An integer of any sign, which may be symbolic."""
         is_integer = isinstance(value, int | np.integer) or (isinstance(value, PrimExpr) and "int" in value.dtype)
         if not is_integer or not is_invariant(index(value)):
-            self.refuse(f"{what} must be an integer or an expression of sizes, not {value!r}.")
+            self.refuse(f"{what} must be an integer or an expression of sizes, not {shown(value)}.")
         return tidy(value)
 
     def sizes(self, values: Any, what: str) -> Shape:
@@ -155,7 +157,7 @@ class OpCall:
     def axis(self, axis: Any, rank: int) -> int:
         number = self.integer(axis, "An axis")
         if not -rank <= number < rank:
-            self.refuse(f"There is no axis {number} among {rank} dimensions.")
+            self.refuse(f"There is no axis {number} among {counted(rank, 'dimension')}.")
         return number % rank
 
     def axes(self, axes: Axes, rank: int) -> tuple[int, ...]:
@@ -168,7 +170,7 @@ class OpCall:
     def choice(self, value: object, choices: Collection[str], what: str) -> str:
         spelling = str(value).strip().lower()
         if spelling not in choices:
-            self.refuse(f"{what} must be one of {', '.join(choices)}; not {value!r}.")
+            self.refuse(f"{what} must be one of {', '.join(choices)}; not {shown(value)}.")
         return spelling
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Any], name: str = "") -> Tensor:

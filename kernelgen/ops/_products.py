@@ -13,6 +13,7 @@ from kernelgen import te
 from kernelgen._core.dtype import DType
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import UsuallyTensor
+from kernelgen._language.tensor.wording import counted
 from kernelgen.ops import _math, _reductions
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
@@ -118,7 +119,7 @@ def tensordot(a: object, b: object, axes: Any = 2, *, out_dtype: object = None) 
         axes = range(-count, 0), range(count)
     first, second = call.axes(axes[0], left.ndim), call.axes(axes[1], right.ndim)
     if len(first) != len(second):
-        call.refuse(f"{len(first)} axes cannot be paired with {len(second)}.")
+        call.refuse(f"{counted(len(first), 'axis')} cannot be paired with {len(second)}.")
     labels = [first[second.index(d)] if d in second else left.ndim + d for d in range(right.ndim)]
     kept = [label for label in [*range(left.ndim), *labels] if label not in first]
     return multiply_out(call, [Labelled(left, range(left.ndim)), Labelled(right, labels)], kept, out_dtype)
@@ -148,7 +149,9 @@ def _labels(call: OpCall, text: str, rank: int | None, batch: int = 0) -> list[H
     if rank is not None:
         batch = rank - len(before) - len(after)
     if batch < 0 or (batch and not ellipsis):
-        call.refuse(f"{text!r} does not name {rank} axes." if rank is not None else "The result needs an ellipsis.")
+        call.refuse(
+            f"{text!r} does not name {counted(rank, 'axis')}." if rank is not None else "The result needs an ellipsis."
+        )
     return [*before, *batch_labels(batch), *after]
 
 
@@ -156,7 +159,7 @@ def _parse(call: OpCall, subscripts: str, tensors: Sequence[Tensor]) -> tuple[li
     inputs, arrow, output = "".join(subscripts.split()).partition("->")
     texts = inputs.split(",")
     if len(texts) != len(tensors):
-        call.refuse(f"{subscripts!r} describes {len(texts)} operands, but there are {len(tensors)}.")
+        call.refuse(f"{subscripts!r} describes {counted(len(texts), 'operand')}, but there are {len(tensors)}.")
     terms = [Labelled(x, _labels(call, text, x.ndim)) for x, text in zip(tensors, texts, strict=True)]
     uses = collections.Counter(label for term in terms for label in term.labels)
     if not arrow:

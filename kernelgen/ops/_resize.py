@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kernelgen import te
 from kernelgen._core.dtype import DType
 from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.wording import counted
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._sizes import Size, ceildiv, greatest, is_known, least, replaced, same, shape_of, tidy
@@ -141,7 +142,7 @@ def _axes(call: OpCall, x: Tensor, size: Any, scales: Any, axes: Axes) -> list[_
 def _one_of(call: OpCall, given: Any, position: int, count: int) -> Any:
     values = listed(given)
     if len(values) not in (1, count):
-        call.refuse(f"{given!r} must be one number, or one for each of {count} axes.")
+        call.refuse(f"{given!r} must be one number, or one for each of {counted(count, 'axis')}.")
     return values[position % len(values)]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from kernelgen._core.ir import make
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.wording import counted
 from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._sizes import (
     Shape,
@@ -127,7 +128,7 @@ def moveaxis(x: object, source: Axes, destination: Axes) -> Tensor:
     tensor = call.tensor(x)
     moved, places = call.axes(source, tensor.ndim), call.axes(destination, tensor.ndim)
     if len(moved) != len(places):
-        call.refuse(f"{len(moved)} axes cannot move to {len(places)} places.")
+        call.refuse(f"{counted(len(moved), 'axis')} cannot move to {counted(len(places), 'place')}.")
     order = tuple(d for d in range(tensor.ndim) if d not in moved)
     for place, axis in sorted(zip(places, moved, strict=True)):
         order = inserted(order, place, axis)

@@ -13,10 +13,11 @@ from kernelgen._core.arith.region import Window
 from kernelgen._core.ir.expr import Buffer, Scope
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.inline import Inliner
-from kernelgen._language.schedule.plan import Attachment, Mark, Plan, listing, refuse
+from kernelgen._language.schedule.plan import Attachment, Mark, Plan, refuse
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.wording import listing
 
 
 @dataclass(eq=False)

@@ -17,8 +17,9 @@ from kernelgen._core.ir.evaluate import evaluate_arrays
 from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.walk import substitute, variables
-from kernelgen._language.schedule.plan import listing, refuse
+from kernelgen._language.schedule.plan import refuse
 from kernelgen._language.tensor.axis import TAG_VARIABLES
+from kernelgen._language.tensor.wording import listing
 
 _MAX_ENUMERATED_THREADS = 2**20
 

@@ -17,9 +17,10 @@ from kernelgen._core.ir.walk import always_evaluated, convert, loads, mentions, 
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.dataflow import loop_extents, new_outputs
-from kernelgen._language.schedule.plan import Plan, listing, refuse
+from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, data_axis
 from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.wording import listing
 
 
 def largest_parts(roots: Sequence[Expr], is_allowed: Callable[[Expr], bool]) -> list[Expr]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -17,7 +18,8 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Input, Producer
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.views import Intrinsic
-from kernelgen.errors import ScheduleError
+from kernelgen._language.tensor.wording import listing, shown
+from kernelgen.errors import DefinitionError, ScheduleError
 
 T = TypeVar("T")
 
@@ -26,9 +28,13 @@ def refuse(origin: Origin, rule: str, *remedies: str) -> ScheduleError:
     return ScheduleError(origin.explain(rule, *remedies))
 
 
-def listing(names: list[str], conjunction: str = "or") -> str:
-    """As in a sentence: "i, j or k"."""
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+@contextlib.contextmanager
+def refusing(origin: Origin) -> Iterator[None]:
+    """An expression with no meaning, among a primitive's arguments, is that primitive's error."""
+    try:
+        yield
+    except DefinitionError as error:
+        raise refuse(origin, str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -173,7 +179,7 @@ class Plan:
             rule = f"{axis.name} holds both data axes and the reduction axis {reduced}, so it can only run in order."
             raise refuse(origin, rule, "Fuse data axes only with data axes, and reduction axes with reduction axes.")
         if axis is None or axis.kind == "thread":
-            rule = f"{value!r} is not an axis of a stage."
+            rule = f"{shown(value, opens=True)} is not an axis of a stage."
         elif axis in self.retired:
             rule = f"{axis.name} is no longer a loop of {self.name}: it was replaced by {self.retired[axis]}."
         else:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen._core.arith.facts import Facts
-from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.schedule import dataflow, matmul
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.packing import Packing
-from kernelgen._language.schedule.plan import Plan, listing, refuse
+from kernelgen._language.schedule.plan import Plan, refuse, refusing
 from kernelgen._language.schedule.planning import Planning
 from kernelgen._language.schedule.script import Script
 from kernelgen._language.schedule.stage import Stage, checked_name, describe_call, parse_scope, plan_of, whole_number
@@ -28,7 +28,7 @@ from kernelgen._language.tensor.tensor import (
     producer_of,
     tensor_of,
 )
-from kernelgen.errors import DefinitionError
+from kernelgen._language.tensor.wording import counted, listing, shown
 
 
 class Schedule:
@@ -60,7 +60,7 @@ class Schedule:
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         plan = self._planning.by_buffer.get(_buffer_of(key))  # type: ignore[arg-type]
-        return self._stages[plan or self._plan(key, user_origin(f"s[{getattr(key, 'name', key)}]"))]
+        return self._stages[plan or self._plan(key, user_origin(f"s[{getattr(key, 'name', None) or shown(key)}]"))]
 
     def __contains__(self, key: object) -> bool:
         return _buffer_of(key) in self._planning.by_buffer
@@ -142,7 +142,8 @@ class Schedule:
             raise refuse(origin, f"{factored.name} is not a reduction axis of {plan.name}.", remedy)
         if factor_axis not in range(-rank - 1, rank + 1):
             raise refuse(
-                origin, f"The new stage has {rank + 1} dimensions, so factor_axis is from {-rank - 1} to {rank}."
+                origin,
+                f"The new stage has {counted(rank + 1, 'dimension')}, so factor_axis is from {-rank - 1} to {rank}.",
             )
         name = self._added_name(plan.name, "rf", role, origin)
         partials = dataflow.rfactor(plan, name, factored, int(factor_axis) % (rank + 1), origin)
@@ -207,7 +208,9 @@ class Schedule:
         )
         packing = Packing(plan, expand(plan.computed(origin)), origin)
         for loop in as_list(loops):
-            packing.add_dimension(plan.leaf(loop, origin).var if axis_of(loop) else _sum_of_loops(loop, origin))
+            with refusing(origin):
+                dimension = plan.leaf(loop, origin).var if axis_of(loop) else index_of(loop, "A dimension")
+            packing.add_dimension(dimension)
         name = self._added_name(producer.name.removesuffix(".global"), "tile" if recompute else "packed", role, origin)
         made = packing.recompute(producer.computed(origin), name) if recompute else packing.copy(source, name, alone)
         packed = Plan.derived(name, made)
@@ -236,7 +239,8 @@ class Schedule:
     def _plan(self, key: object, origin: Origin) -> Plan:
         buffer = _buffer_of(key)
         if buffer is None:
-            raise refuse(origin, f"{key!r} is not a tensor or an operation.")
+            remedies = [f"To go by name, use s.find({key!r})."] if isinstance(key, str) else []
+            raise refuse(origin, f"{shown(key, opens=True)} is not a tensor or an operation.", *remedies)
         if buffer not in self._planning.by_buffer:
             outputs = listing([op.name for op in self._planning.outputs], "and")
             raise refuse(
@@ -254,11 +258,9 @@ def planning_of(schedule: Schedule) -> Planning:
 def create_schedule(ops: Any) -> Schedule:
     """The default schedule of one or more operations: a loop nest and a kernel for each stage."""
     given = [op.op if isinstance(op, Tensor) else op for op in as_list(ops)]
-    if not given or not all(isinstance(op, Operation) for op in given):
-        raise refuse(
-            describe_call("te", "create_schedule", ops),
-            "A schedule is made for operations, such as C.op or [B.op, C.op].",
-        )
+    if wrong := [op for op in given or [ops] if not isinstance(op, Operation)]:
+        rule = f"A schedule is made for tensors or operations, such as C or [B.op, C.op], not for {shown(wrong[0])}."
+        raise refuse(user_origin("schedule"), rule)
     return Schedule(list(dict.fromkeys(op.output(0).op for op in given)))
 
 
@@ -268,13 +270,6 @@ def inline_injective(schedule: Schedule) -> None:
         plan = plan_of(stage)
         if plan.definition and not (plan.definition.reduction or plan.is_output or plan.attachment or plan.scope):
             stage.compute_inline()
-
-
-def _sum_of_loops(value: object, origin: Origin) -> Expr:
-    try:
-        return index_of(value, "A dimension")
-    except DefinitionError as error:
-        raise refuse(origin, str(error)) from None
 
 
 def _buffer_of(key: object) -> Buffer | None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import INDEX
@@ -13,7 +15,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.printer import format_access
 from kernelgen._core.origin import Origin, user_origin
-from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, listing, refuse
+from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, refuse, refusing
 from kernelgen._language.schedule.relations import Fuse, Relation, Split, split_extents
 from kernelgen._language.schedule.trace import recorded
 from kernelgen._language.tensor import arithmetic
@@ -21,6 +23,7 @@ from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.expression import index_of, operand
 from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
 from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, operation_of
+from kernelgen._language.tensor.wording import listing, shown
 from kernelgen.errors import DefinitionError
 
 MAX_LOOPS = 64
@@ -48,7 +51,9 @@ def describe_call(receiver: str, primitive: str, *args: object, **options: objec
     def spell(value: object) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(spell, value))}]"
-        return value.name if isinstance(value, Tensor | Operation) else repr(value)
+        if isinstance(value, Tensor | Operation):
+            return value.name
+        return "<array>" if isinstance(value, np.ndarray) and value.ndim else repr(value)
 
     words = [*map(spell, args), *(f"{name}={spell(value)}" for name, value in options.items() if value is not None)]
     return user_origin(f"{receiver}.{primitive}({', '.join(words)})")
@@ -173,7 +178,9 @@ class Stage:
         axis, thread = plan.leaf(ivar, origin), axis_of(thread_ivar)
         if thread is None or thread.kind != "thread":
             raise refuse(
-                origin, f"{thread_ivar!r} is not a thread axis.", 'Make one with te.thread_axis("threadIdx.x").'
+                origin,
+                f"{shown(thread_ivar, opens=True)} is not a thread axis.",
+                'Make one with te.thread_axis("threadIdx.x").',
             )
         mark = Mark("bound", origin, thread.tag)
         self._keep_steps_in_order(axis, origin)
@@ -218,7 +225,7 @@ class Stage:
         if not isinstance(parent, Stage) or parent._schedule is not self._schedule:
             raise refuse(
                 origin,
-                f"{parent!r} is not a stage of this schedule.",
+                f"{shown(parent, opens=True)} is not a stage of this schedule.",
                 "Pass s[tensor], for a tensor that reads this one.",
             )
         if parent is self:
@@ -273,7 +280,8 @@ class Stage:
         """Chooses which thread stores a value that several hold. None is needed: one is chosen anyway."""
         origin = self._call("set_store_predicate", predicate)
         self._plan.computed(origin)
-        self._plan.store_predicate = arithmetic.condition(operand(predicate)), origin
+        with refusing(origin):
+            self._plan.store_predicate = arithmetic.condition(operand(predicate)), origin
 
     @recorded
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: object = None) -> None:
@@ -301,7 +309,7 @@ class Stage:
                 1 if pragma_value is None and name == "unroll_explicit" else pragma_value, 0, origin
             )
         elif _PRAGMAS[name] is str and not isinstance(pragma_value, str):
-            raise refuse(origin, f"This pragma takes C source as a string, not {pragma_value!r}.")
+            raise refuse(origin, f"This pragma takes C source as a string, not {shown(pragma_value)}.")
         self._plan.pragmas.append(Request(axis, (name, pragma_value), origin))
 
     @recorded
@@ -312,7 +320,9 @@ class Stage:
         if found is None or found not in axes:
             dimensions = listing([each.name for each in axes])
             raise refuse(
-                origin, f"{axis!r} is not a dimension of {self._plan.name}.", f"Use {dimensions}, from its op.axis."
+                origin,
+                f"{shown(axis, opens=True)} is not a dimension of {self._plan.name}.",
+                f"Use {dimensions}, from its op.axis.",
             )
         alignment = whole_number(factor, 1, origin), whole_number(offset, 0, origin)
         self._plan.alignments[axes.index(found)] = Request(found, alignment, origin)
@@ -330,7 +340,7 @@ class Stage:
         origin = self._call("prefetch", tensor, var, offset)
         self._plan.computed(origin)
         if not isinstance(tensor, Tensor):
-            raise refuse(origin, f"{tensor!r} is not a tensor.")
+            raise refuse(origin, f"{shown(tensor, opens=True)} is not a tensor.")
         request = buffer_of(tensor), whole_number(offset, 0, origin)
         self._plan.prefetches.append(Request(self._plan.leaf(var, origin), request, origin))
 
@@ -341,7 +351,9 @@ class Stage:
         self._plan.computed(origin)
         if not isinstance(tensor_intrin, TensorIntrin):
             raise refuse(
-                origin, f"{tensor_intrin!r} is not a tensor intrinsic.", "Make one with te.decl_tensor_intrin."
+                origin,
+                f"{shown(tensor_intrin, opens=True)} is not a tensor intrinsic.",
+                "Make one with te.decl_tensor_intrin.",
             )
         self._plan.intrinsic = Request(self._plan.leaf(var, origin), intrinsic_of(tensor_intrin), origin)
 
@@ -468,16 +480,14 @@ def whole_number(value: object, least: int, origin: Origin) -> int:
     except DefinitionError:
         number = None
     if number is None or not least <= number < 2**31:
-        raise refuse(origin, f"Expected a whole number of at least {least}, not {value!r}.")
+        raise refuse(origin, f"Expected a whole number of at least {least}, not {shown(value)}.")
     return number
 
 
 def _positive_size(value: object, origin: Origin) -> Expr:
-    try:
+    with refusing(origin):
         size = simplify(index_of(value, "The size of a split"))
-    except DefinitionError as error:
-        raise refuse(origin, str(error)) from None
     constant = int_value(size)
     if not is_invariant(size) or (constant is not None and not 1 <= constant < 2**62):
-        raise refuse(origin, f"The size of a split must be a positive number or a symbolic size, not {value!r}.")
+        raise refuse(origin, f"The size of a split must be a positive number or a symbolic size, not {shown(value)}.")
     return make.op("max", size, 1)

@@ -8,7 +8,7 @@ from kernelgen._core.dtype import BOOL, INT32, UINT8, UINT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Op
 from kernelgen._core.ir.operations import COMPARISONS
-from kernelgen._core.ir.printer import SYMBOLS
+from kernelgen._core.ir.printer import SYMBOLS, format_expr
 from kernelgen._language.tensor.promote import Operand, convert, typed, unify
 from kernelgen.errors import DefinitionError
 
@@ -28,17 +28,19 @@ spelling = _Spelling()
 def binary(name: str, a: Operand, b: Operand) -> Expr:
     if name in COMPARISONS and isinstance(a, Expr) and isinstance(b, Expr) and _have_no_common_integer(a, b):
         return _compare_across_signs(name, a, b)
+    _require_integers(name, a, b)
     a, b = unify(a, b)
     if a.dtype.is_bool:
         if name in _ON_BOOLS or name in ("eq", "ne"):
             return make.op(_ON_BOOLS.get(name, name), a, b)
         wider = UINT8 if name in COMPARISONS else INT32
         a, b = make.cast(a, wider), make.cast(b, wider)
-    _require_integer(name, a)
+    if name in _BITWISE and a.dtype.is_float:
+        raise DefinitionError(f"`{SYMBOLS[name]}` needs one integer type, and none holds both uint64 and a signed one.")
     if name == "div" and not a.dtype.is_float:
         if not spelling.slash_truncates:
             raise DefinitionError(
-                f"`/` is ambiguous on two integers ({a.dtype}). "
+                f"`{format_expr(Op(name, a.dtype, a, b))}` is ambiguous, as it divides two integers ({a.dtype}). "
                 'Use // to round down, or .astype("float32") on an operand for the true quotient.'
             )
         name = "truncdiv"
@@ -56,11 +58,12 @@ def binary(name: str, a: Operand, b: Operand) -> Expr:
 
 def unary(name: str, operand: Operand) -> Expr:
     value = typed(operand)
-    _require_integer(name, value)
+    _require_integers(name, value)
     if not value.dtype.is_bool:
         return make.op(name, value)
     if name == "neg":
-        raise DefinitionError("A bool cannot be negated with `-`. Use `~` for its opposite, or .astype first.")
+        rule = f"`{format_expr(value)}` is a bool, which cannot be negated with `-`."
+        raise DefinitionError(f"{rule} Use `~` for its opposite, or .astype first.")
     return make.op("not", value) if name == "bit_not" else value
 
 
@@ -76,9 +79,11 @@ def choose(test: Operand, then: Operand, otherwise: Operand) -> Expr:
     return make.select(mask, then, otherwise)
 
 
-def _require_integer(name: str, value: Expr) -> None:
-    if name in _BITWISE and value.dtype.is_float:
-        raise DefinitionError(f"`{SYMBOLS[name]}` needs integers, not {value.dtype}.")
+def _require_integers(name: str, *operands: Operand) -> None:
+    for value in operands if name in _BITWISE else ():
+        if isinstance(value, float) or (isinstance(value, Expr) and value.dtype.is_float):
+            rule = f"{value} is a float" if isinstance(value, float) else f"{format_expr(value)} is {value.dtype}"
+            raise DefinitionError(f"`{SYMBOLS[name]}` needs integers, but {rule}.")
 
 
 def _have_no_common_integer(a: Expr, b: Expr) -> bool:

@@ -14,6 +14,7 @@ from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor.expression import PrimExpr, index_of, value_of, value_type
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError, ScheduleError
 
 VIRTUAL_TAG = "vthread"
@@ -107,7 +108,7 @@ def axis_of(value: object) -> Axis | None:
 def _domain(dom: object) -> tuple[Expr, Expr]:
     """The start and extent of `(start, stop)`."""
     if not isinstance(dom, Sequence) or len(dom) != 2:
-        raise DefinitionError(f"The range of an axis is a pair (start, stop), not {dom!r}.")
+        raise DefinitionError(f"The range of an axis is a pair (start, stop), not {shown(dom)}.")
     start, end = (index_of(bound, "The bound of an axis") for bound in dom)
     return simplify(start), simplify(end if isinstance(dom, Range) else make.op("sub", end, start))
 

@@ -33,6 +33,7 @@ from kernelgen._language.tensor.expression import (
 )
 from kernelgen._language.tensor.pointers import Buffer, Stmt, position_in, view_of
 from kernelgen._language.tensor.producers import Code
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 
 _LOOP_KINDS: dict[str, LoopKind] = {
@@ -151,7 +152,7 @@ class IRBuilder:
         origin, axis = self._origin(f"scope_attr({node!r}, {attr_key!r})"), axis_of(node)
         if attr_key in ("thread_extent", "virtual_thread"):
             if axis is None or axis.kind != "thread":
-                raise DefinitionError(origin.explain(f"{node!r} is not a te.thread_axis."))
+                raise DefinitionError(origin.explain(f"{shown(node, opens=True)} is not a te.thread_axis."))
             kind: LoopKind = "serial" if axis.tag == VIRTUAL_TAG else "bound"
             self._scopes[-1].append(_Opening(axis.var, make.ZERO, self._bound(value, "threads"), (), kind, origin))
         elif attr_key == "pragma_import_c":
@@ -185,7 +186,9 @@ class IRBuilder:
         def position(indices: Sequence[object]) -> Expr:
             given = [index_of(index, f"An index of {name}") for index in indices]
             if len(given) not in (1, len(extents)):
-                raise DefinitionError(f"{name} has {len(extents)} dimensions, but is given {len(given)} indices.")
+                raise DefinitionError(
+                    f"{name} has {counted(len(extents), 'dimension')}, but is given {counted(len(given), 'index')}."
+                )
             return given[0] if len(given) == 1 else make.flatten(given, extents)
 
         return Pointer(self._add, memory, position)
@@ -193,7 +196,7 @@ class IRBuilder:
     def buffer_ptr(self, buf: Buffer) -> Pointer:
         """The memory of a buffer, to read and write by index."""
         if not isinstance(buf, Buffer):
-            raise DefinitionError(f"buffer_ptr takes a buffer that te.extern or decl_buffer gives, not {buf!r}.")
+            raise DefinitionError(f"buffer_ptr takes a buffer that te.extern or decl_buffer gives, not {shown(buf)}.")
         return Pointer(self._add, view_of(buf).memory, functools.partial(position_in, view_of(buf)))
 
     def likely(self, expr: object) -> PrimExpr:

@@ -16,6 +16,7 @@ from kernelgen._language.tensor import functions, promote
 from kernelgen._language.tensor.expression import PrimExpr, node_of, operand
 from kernelgen._language.tensor.pointers import Buffer, Stmt, view_of
 from kernelgen._language.tensor.producers import Code
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 
@@ -43,7 +44,7 @@ def code_of(code: object) -> Code:
     if isinstance(code, Stmt):
         return code._code  # noqa: SLF001
     if not isinstance(code, PrimExpr | int):
-        raise DefinitionError(f"Expected the result of an ir_builder's get(), or a call, not {code!r}.")
+        raise DefinitionError(f"Expected the result of an ir_builder's get(), or a call, not {shown(code)}.")
     call = node_of(code)
     return Code((Evaluate(call, user_origin(format_expr(call))),) if isinstance(call, Extern | PackedCall) else ())
 

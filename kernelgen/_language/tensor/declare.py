@@ -24,6 +24,7 @@ from kernelgen._language.tensor.producers import Computed, Input, new_buffer, ou
 from kernelgen._language.tensor.reducers import reduced_of
 from kernelgen._language.tensor.tensor import Tensor, outputs_of
 from kernelgen._language.tensor.whole import UsuallyTensor
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 
 MAX_RANK = 32
@@ -60,8 +61,13 @@ def compute(
     """The tensor whose element at `indices` is `fcompute(*indices)`; several, if that is a tuple."""
     name, extents = str(name), parse_shape(shape, name)
     axes = tuple(map(data_axis, _axis_names(fcompute, len(extents), name), extents))
-    with context.changed(is_in_element=True):
-        body = fcompute(*(axis.public.var for axis in axes))
+    try:
+        with context.changed(is_in_element=True):
+            body = fcompute(*(axis.public.var for axis in axes))
+    except IndexError as error:
+        if str(error).startswith("only integers, slices"):  # NumPy hides the error that the axis raised
+            error.add_note("An axis cannot index a NumPy array. Use a te.placeholder, or kg.ops.asarray(array).")
+        raise
     values, reduction, dtypes = _unpack(as_list(body), name)
     outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]
     definition = Definition(tuple(outputs), axes, values, reduction, user_origin(name))
@@ -90,24 +96,28 @@ def current_tag() -> str:
 def parse_shape(shape: Any, name: str) -> tuple[Expr, ...]:
     sizes = list(shape) if isinstance(shape, Iterable) and not isinstance(shape, ExprLike | str) else [shape]
     if len(sizes) > MAX_RANK:
-        raise DefinitionError(f"{name} has {len(sizes)} dimensions; the limit is {MAX_RANK}.")
+        raise DefinitionError(f"{name} has {counted(len(sizes), 'dimension')}; the limit is {MAX_RANK}.")
     extents = tuple(simplify(index_of(size, f"A size of {name}")) for size in sizes)
     for size, extent in zip(sizes, extents, strict=True):
         if not is_invariant(extent):
             raise DefinitionError(
                 f"A size of {name} may use numbers and te.var only, but {size!r} uses an axis or a tensor."
             )
-        if not 0 <= (int_value(extent) or 0) < 2**63:
-            raise DefinitionError(f"{size!r} cannot be a size of {name}: it is negative, or needs more than 63 bits.")
+        if not 0 <= (known := int_value(extent) or 0) < 2**63:
+            reason = "is negative" if known < 0 else "needs more than 63 bits"
+            raise DefinitionError(f"{size!r} cannot be a size of {name}: it {reason}.")
     return extents
 
 
 def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+    signature = None
     try:
         signature = inspect.signature(fcompute)
         bound = signature.bind(*range(rank))
     except (TypeError, ValueError):
-        raise DefinitionError(f"{name} has {rank} dimensions, so it needs a function of {rank} indices.") from None
+        given = shown(fcompute) if signature is None else f"a function of {signature}"
+        rule = f"{name} has {counted(rank, 'dimension')}, so it needs a function of {counted(rank, 'index')}"
+        raise DefinitionError(f"{rule}, not {given}.") from None
     names: list[str] = []
     for parameter, positions in bound.arguments.items():
         names.extend([f"i{position}" for position in positions] if isinstance(positions, tuple) else [parameter])

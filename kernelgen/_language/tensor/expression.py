@@ -19,6 +19,7 @@ from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._language.tensor import arithmetic, context, promote
 from kernelgen._language.tensor.promote import Operand
 from kernelgen._language.tensor.type_names import TypeName, type_name
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -222,7 +223,7 @@ def operand(value: object) -> Operand:
         return expr_of(value)
     found = promote.number(value)
     if found is None:
-        raise DefinitionError(f"Expected a number or an expression, not {_describe(value)}.")
+        raise DefinitionError(f"Expected a number or an expression, not {shown(value)}.")
     return found
 
 
@@ -232,6 +233,8 @@ def node_of(value: object) -> Expr:
 
 def index_of(value: object, role: str) -> Expr:
     """A subscript, size or bound as an index. A whole float, such as `1024 / 32`, will do."""
+    if not isinstance(value, ExprLike) and promote.number(value) is None:
+        raise DefinitionError(f"{role} must be an integer, not {shown(value)}.")
     found = operand(value)
     if isinstance(found, Const):
         found = found.value
@@ -262,8 +265,3 @@ def value_of(index: Expr) -> PrimExpr:
     """An index as users see it."""
     is_size = isinstance(index, Op) and index.name == "cast"
     return PrimExpr(index.args[0] if is_size else make.cast(index, value_type(index)))
-
-
-def _describe(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 40 else f"a {type(value).__name__}"

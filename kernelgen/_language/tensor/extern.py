@@ -29,6 +29,7 @@ from kernelgen._language.tensor.tensor import (
 )
 from kernelgen._language.tensor.views import BufferView, Intrinsic, compact_strides
 from kernelgen._language.tensor.whole import as_tensor
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 
@@ -50,9 +51,8 @@ def _declared(tensor: ir.Buffer, declared: Buffer | None) -> Buffer:
         str(tensor.dtype),
         len(tensor.shape),
     ):
-        raise DefinitionError(
-            f"{declared!r} cannot stand for {tensor.name}: it must be a decl_buffer of the same dtype and rank."
-        )
+        rule = f"{shown(declared, opens=True)} cannot stand for {tensor.name}"
+        raise DefinitionError(f"{rule}: it must be a decl_buffer of the same dtype and rank.")
     return declared
 
 
@@ -140,7 +140,7 @@ def decl_tensor_intrin(
     addition of one more part. Only then can it be used with reduction loops outside it.
     """
     if not isinstance(op, ComputeOp) or not isinstance(producer := producer_of(op), Computed):
-        raise DefinitionError(f"A tensor intrinsic is declared for the op of a te.compute, not for {op!r}.")
+        raise DefinitionError(f"A tensor intrinsic is declared for the op of a te.compute, not for {shown(op)}.")
     options = dict(default_buffer_params or {})
 
     def declared(buffer: ir.Buffer) -> Buffer:

@@ -14,6 +14,7 @@ from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import TensorBuffer
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen._language.tensor.whole import Whole, as_tensor
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 Value = TypeVar("Value")
@@ -84,7 +85,7 @@ def custom_gradient(output: Any, inputs: Any, backward: Callable[[Tensor], Any])
 def stop_gradient(x: Any) -> Tensor:
     """A copy of `x` that counts as a constant."""
     if not isinstance(x, Whole):
-        raise DefinitionError(user_origin("stop_gradient").explain(f"te.stop_gradient takes a tensor, not {x!r}."))
+        raise DefinitionError(user_origin("stop_gradient").explain(f"te.stop_gradient takes a tensor, not {shown(x)}."))
     return held_constant(_copy(as_tensor(x)))
 
 

@@ -22,6 +22,7 @@ from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, o
 from kernelgen._language.tensor.producers import Code
 from kernelgen._language.tensor.tensor import Field
 from kernelgen._language.tensor.views import BufferView, compact_strides
+from kernelgen._language.tensor.wording import counted
 from kernelgen.errors import DefinitionError
 
 
@@ -139,7 +140,9 @@ def position_in(view: BufferView, indices: Any) -> Expr:
         view.is_used_flat = True
         return given[0]
     if len(given) != len(view.shape):
-        raise DefinitionError(f"{view.name} has {len(view.shape)} dimensions, but is given {len(given)} indices.")
+        raise DefinitionError(
+            f"{view.name} has {counted(len(view.shape), 'dimension')}, but is given {counted(len(given), 'index')}."
+        )
     return Poly.sum(Poly.of(i) * stride for i, stride in zip(given, view.strides, strict=True)).expr()
 
 
@@ -162,7 +165,9 @@ def decl_buffer(
     """
     name, extents = str(name), parse_shape(shape, name)
     if strides and len(strides) != len(extents):
-        raise DefinitionError(f"{name} has {len(extents)} dimensions, but is given {len(strides)} strides.")
+        raise DefinitionError(
+            f"{name} has {counted(len(extents), 'dimension')}, but is given {counted(len(strides), 'stride')}."
+        )
     if buffer_type not in ("", "default", "auto_broadcast"):
         raise DefinitionError(f'{buffer_type!r} is not a buffer type. Use "auto_broadcast", or none.')
     if elem_offset is None:

@@ -17,6 +17,7 @@ from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.definition import Reduction
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, node_of, operand, scalar_condition
 from kernelgen._language.tensor.one_or_many import as_list
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 
 
@@ -120,7 +121,9 @@ class Reducer:
     def _converted(self, values: Any, dtypes: list[DType], role: str) -> tuple[Expr, ...]:
         listed = as_list(values)
         if len(listed) != len(dtypes):
-            raise DefinitionError(f"{self.__name__} reduces {len(dtypes)} values, but {role} gives {len(listed)}.")
+            raise DefinitionError(
+                f"{self.__name__} reduces {counted(len(dtypes), 'value')}, but {role} gives {len(listed)}."
+            )
         return tuple(promote.convert(operand(value), dtype) for value, dtype in zip(listed, dtypes, strict=True))
 
 
@@ -153,7 +156,7 @@ def _reduction_axes(values: list[Any]) -> tuple[Axis, ...]:
         axis = axis_of(value)
         if axis is None or not axis.is_reduction:
             raise DefinitionError(
-                f"{value!r} cannot be reduced over. Make the axis with te.reduce_axis((start, stop))."
+                f"{shown(value, opens=True)} cannot be reduced over. Make the axis with te.reduce_axis((start, stop))."
             )
         if axis in axes:
             raise DefinitionError(f"The axis {axis.name} is listed twice in one reduction.")

@@ -31,6 +31,7 @@ from kernelgen._language.tensor.producers import producers_first as _producers_f
 from kernelgen._language.tensor.reducers import Reduce, Reduced
 from kernelgen._language.tensor.scalars import Element, HostScalar, example_of
 from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_negative, selects_many
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 
 Value = TypeVar("Value")
@@ -41,6 +42,9 @@ class Tensor(Whole):
 
     As a whole it has the operators, methods and slices of a NumPy array, which define new tensors.
     """
+
+    # What messages call it.
+    _phrase = "the tensor {0.name}"
 
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
@@ -119,7 +123,10 @@ class Tensor(Whole):
     def __call__(self, *indices: object) -> PrimExpr:
         self._check_is_current()
         if len(indices) != self.ndim:
-            raise DefinitionError(f"{self.name} has {self.ndim} dimensions, but is read with {len(indices)} indices.")
+            rule = (
+                f"{self.name} has {counted(self.ndim, 'dimension')}, but is read with {counted(len(indices), 'index')}"
+            )
+            raise DefinitionError(f"{rule}, in {self.name}[{', '.join(map(shown, indices)) or '()'}].")
         if any(isinstance(index, slice) or index is None or index is Ellipsis for index in indices):
             raise DefinitionError(f"{self.name} is read one element at a time: give an index for each dimension.")
         nodes = [operand(index) for index in indices]
@@ -276,6 +283,9 @@ class TensorSlice(Whole):
     def _compared(self, name: str, other: object) -> Any:
         return _Equality(name, self, other)
 
+    def __repr__(self) -> str:
+        return f"{self.name}[{', '.join(map(repr, self._indices))}]"
+
 
 class Field(Generic[Value]):
     """An attribute of a face that lives in its record, under the same name."""
@@ -297,6 +307,7 @@ class Field(Generic[Value]):
 class Operation:
     """What produces one or more tensors."""
 
+    _phrase = "the operation {0.name}.op"
     name, tag, attrs = Field[str]("_producer"), Field[str]("_producer"), Field[dict[str, Any]]("_producer")
     _outputs, _origin, _values = (Field[Any]("_producer") for _ in range(3))  # OLD
 

@@ -48,7 +48,7 @@ class TensorType(Type):
     def __init__(self, shape: Anything, dtype: object = "float32") -> None:
         is_single = isinstance(shape, str | numbers.Number | PrimExpr) or not isinstance(shape, Iterable)
         sizes = [_named_size(n) if isinstance(n, str) else n for n in ([shape] if is_single else shape)]
-        self._set(parse_shape([Any() if n is None else n for n in sizes], "A tensor"), str(parse_dtype(dtype)))
+        self._set(parse_shape([Any() if n is None else n for n in sizes], "a tensor"), str(parse_dtype(dtype)))
 
     def _set(self, extents: Sequence[Node], dtype: str) -> None:
         self._extents, self.dtype = tuple(extents), dtype

@@ -24,6 +24,7 @@ from kernelgen._language.tensor.tensor import (
     tensor_of,
 )
 from kernelgen._language.tensor.whole import Whole, as_tensor
+from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.gathering import gathered
@@ -81,7 +82,7 @@ def _floats(call: OpCall, given: Any, role: str) -> list[Tensor]:
     for each in listed:
         if not isinstance(each, Whole):
             call.refuse(
-                f"An {role} must be a tensor, not {each!r}.", "A tensor of the shape () can stand for a scalar."
+                f"An {role} must be a tensor, not {shown(each)}.", "A tensor of the shape () can stand for a scalar."
             )
         dtype = buffer_of(as_tensor(each)).dtype
         if not dtype.is_float or dtype.lanes > 1:
@@ -180,7 +181,9 @@ class _Reverse:
             call, given = OpCall(f"the gradient of {tensor.name}"), rule.backward(heads[0])
             results = as_list(given)
             if len(results) != len(rule.inputs):
-                call.refuse(f"backward gives {len(results)} gradients for {len(rule.inputs)} inputs.")
+                call.refuse(
+                    f"backward gives {counted(len(results), 'gradient')} for {counted(len(rule.inputs), 'input')}."
+                )
             prefix = shape_of(heads[0])[: len(self._lead)]
             for source, result in zip(rule.inputs, results, strict=True):
                 if result is not None and buffer_of(source) in wanted:

@@ -1,7 +1,10 @@
 """Expressions that have no meaning are refused as they are written."""
 
+import pickle
 import re
+import traceback
 
+import numpy as np
 import pytest
 
 import kernelgen as kg
@@ -23,11 +26,19 @@ def reducer(combine, identity=lambda dtype: 0):
 
 MISTAKES = {
     "slash": (body(lambda i: Bytes[i] / 2), 'Use // to round down, or .astype("float32") on an operand'),
+    "slash's operands": (lambda: n / 2, "`n / 2` is ambiguous, as it divides two integers (int32)."),
+    "float literal's bits": (lambda: n & 1.5, "`&` needs integers, but 1.5 is a float."),
+    "bits of both signs": (lambda: n | te.var("u", "uint64"), "`|` needs one integer type, and none holds both"),
+    "no function": (body(None), "B has 1 dimension, so it needs a function of 1 index, not None."),
+    "text for a size": (lambda: te.placeholder("8", name="P"), "A size of P must be an integer, not '8'."),
+    "huge size": (lambda: te.placeholder(2**63, name="P"), "cannot be a size of P: it needs more than 63 bits."),
+    "array for a number": (lambda: te.exp(np.ones((9, 9))), "not a NumPy array of the shape (9, 9)."),
+    "schedule for a number": (lambda: te.exp(te.create_schedule(A)), "or an expression, not a Schedule."),
     "large literal": (lambda: Bytes[0] + 200, "200 does not fit int8, which holds the integers from -128 to 127. Use"),
     "negative literal": (lambda: te.const(-1, "uint32"), "-1 does not fit uint32"),
-    "negated bool": (lambda: -(x > 0), "A bool cannot be negated with `-`. Use `~`"),
-    "shifted float": (lambda: x << 1, "`<<` needs integers, not float32."),
-    "inverted float": (lambda: ~x, "`~` needs integers, not float32."),
+    "negated bool": (lambda: -(x > 0), "`x > 0.0` is a bool, which cannot be negated with `-`. Use `~`"),
+    "shifted float": (lambda: x << 1, "`<<` needs integers, but x is float32."),
+    "inverted float": (lambda: ~x, "`~` needs integers, but x is float32."),
     "bits of a float": (lambda: te.popcount(x), "popcount needs an integer, not float32."),
     "reinterpret": (lambda: te.reinterpret("int16", x), "float32 cannot be reinterpreted as int16: use numbers of"),
     "python if": (body(lambda i: 1 if A[i, 0] > 0 else 0), "which is known only when the kernel runs. Use te.if_then"),
@@ -44,10 +55,10 @@ MISTAKES = {
     "negative size": (lambda: te.placeholder((-1,), name="B"), "-1 cannot be a size of B: it is negative"),
     "fractional size": (lambda: te.placeholder((2.5,), name="B"), "A size of B must be an integer, but 2.5 is"),
     "size from data": (lambda: te.placeholder((Bytes[0],), name="B"), "A size of B may use numbers and te.var only"),
-    "wrong arity": (body(lambda i, j: 0), "B has 1 dimensions, so it needs a function of 1 indices."),
+    "wrong arity": (body(lambda i, j: 0), "so it needs a function of 1 index, not a function of (i, j)."),
     "no result": (body(lambda i: None), "The function that computes B returns nothing."),
-    "too few indices": (body(lambda i: A[i] + 1), "A has 2 dimensions, but is read with 1 indices."),
-    "too many indices": (lambda: A[0, 0, 0], "A has 2 dimensions, but is read with 3 indices."),
+    "too few indices": (body(lambda i: A[i] + 1), "A has 2 dimensions, but is read with 1 index, in A[i]."),
+    "too many indices": (lambda: A[0, 0, 0], "A has 2 dimensions, but is read with 3 indices, in A[0, 0, 0]."),
     "slice": (lambda: A(0, slice(None)), "A is read one element at a time: give an index for each dimension."),
     "float index": (lambda: A[0, x], "An index of A must be an integer, but x is float32."),
     "whole tensor": (body(lambda i: te.if_then_else(i > 0, A, 0)), "A is a whole tensor. Read one element of it"),
@@ -67,7 +78,7 @@ MISTAKES = {
     ),
     "reducer of one": (reducer(lambda a: a), "The combining function of a reducer takes two arguments."),
     "reducer that reads": (reducer(lambda a, b: a + b * A[0, 0]), "fold may use its operands and scalars, but no"),
-    "reducer's count": (reducer(lambda a, b: (a, b)), "fold reduces 1 values, but the combining function gives 2."),
+    "reducer's count": (reducer(lambda a, b: (a, b)), "fold reduces 1 value, but the combining function gives 2."),
 }
 
 
@@ -75,6 +86,20 @@ MISTAKES = {
 def test_a_mistake_is_explained(mistake, message):
     with pytest.raises(kg.DefinitionError, match=re.escape(message)):
         mistake()
+
+
+def test_an_axis_that_indexes_a_numpy_array():
+    with pytest.raises(IndexError, match="An axis cannot index a NumPy array"):
+        body(lambda i: np.ones(8)[i])()
+
+
+def test_an_error_goes_by_its_public_class():
+    with pytest.raises(TypeError) as caught:
+        int(n)
+    message = "n is known only when the kernel runs, so it is not a Python number."
+    assert traceback.format_exception_only(caught.value) == [f"kernelgen.errors.DefinitionError: {message}\n"]
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (kg.DefinitionError, message)
 
 
 def test_a_reduction_axis_that_nothing_reduces():

@@ -215,8 +215,8 @@ def test_a_read_that_is_out_of_range_at_every_size():
 @pytest.mark.parametrize(
     ("arguments", "rule"),
     [
-        (lambda A, C: C, "The arguments must be a list of tensors and variables, such as [A, B, C]."),
-        (lambda A, C: [A, C, 3], "The argument 3 is neither a tensor nor a te.var."),
+        (lambda A, C: C, "The arguments must be a list of tensors and variables, such as [A, B, C], not the tensor C."),
+        (lambda A, C: [A, C, 3], "Each argument must be a tensor or a te.var, not 3."),
         (lambda A, C: [A, A, C], "A is listed twice among the arguments."),
         (lambda A, C: [C], "The input A is read, but is not among the arguments."),
         (
@@ -245,5 +245,5 @@ def test_a_variable_that_no_call_could_give():
 
 def test_lowering_a_tensor():
     _, A, _, C = chain()
-    with refused("lower", "Expected a schedule from te.create_schedule, not Tensor('C', ...", error=kg.DefinitionError):
+    with refused("lower", "Expected a schedule from te.create_schedule, not the tensor C.", error=kg.DefinitionError):
         kg.lower(C, [A, C])  # blamed

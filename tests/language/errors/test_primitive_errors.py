@@ -1,7 +1,9 @@
 """What a primitive refuses as soon as it is called."""
 
+import numpy as np
 import pytest
 
+import kernelgen as kg
 from kernelgen import te
 from tests.language.errors.messages import refused
 from tests.language.errors.subjects import BLOCK_X, THREAD_X, THREAD_Y, chain, matmul, prefix_sum
@@ -269,10 +271,27 @@ def test_a_tensor_that_is_not_in_the_schedule():
 
 def test_a_stage_asked_for_by_name():
     s, *_ = chain()
-    with refused("s[C]", "'C' is not a tensor or an operation."):
+    with refused("s['C']", "'C' is not a tensor or an operation.", "To go by name, use s.find('C')."):
         s["C"]  # blamed
 
 
 def test_a_schedule_of_nothing():
-    with refused("te.create_schedule([])", "A schedule is made for operations, such as C.op or [B.op, C.op]."):
+    with refused("schedule", "A schedule is made for tensors or operations, such as C or [B.op, C.op], not for []."):
         te.create_schedule([])  # blamed
+
+
+def test_an_automatic_schedule_of_an_array():
+    with refused("schedule", "A schedule is made for tensors ..., not for a NumPy array of the shape (9, 9)."):
+        kg.auto_schedule(np.ones((9, 9)), "c")  # blamed
+
+
+def test_a_tensor_in_place_of_its_stage():
+    s, _, B, C = chain()
+    with refused("s[B].compute_at(C, ...)", "The tensor C is not a stage of this schedule.", "Pass s[tensor], ..."):
+        s[B].compute_at(C, C.op.axis[0])  # blamed
+
+
+def test_a_predicate_that_is_no_expression():
+    s, *_, C = chain()
+    with refused("s[C].set_store_predicate('x')", "Expected a number or an expression, not 'x'."):
+        s[C].set_store_predicate("x")  # blamed

@@ -25,7 +25,8 @@ from kernelgen._core.ir.walk import (
 )
 from kernelgen._core.origin import Origin
 from kernelgen._core.target.capabilities import Capabilities
-from kernelgen._language.schedule.plan import listing, refuse
+from kernelgen._language.schedule.plan import refuse
+from kernelgen._language.tensor.wording import listing
 from kernelgen.errors import CompileError
 
 
