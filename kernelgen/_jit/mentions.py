@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from kernelgen._core.origin import Origin
@@ -16,9 +16,10 @@ COMPARISONS = frozenset(["__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__
 
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CELLS = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
-_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
-_ATTRIBUTES = (*_DOTS, "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTES = (*DOTS, "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_OUTPUT = {"print", "pprint", "write", "warn", "log", "debug", "info", "warning", "error", "exception", "critical"}
 
 
 def joined(a: Uses, b: Uses) -> Uses:
@@ -100,6 +101,23 @@ def _mentions(code: CodeType, file: str) -> Mentions:
     return found
 
 
+def is_making_output(frame: FrameType) -> bool:
+    """Whether a frame is within a `raise`, or within a call such as `print(...)` or `log.info(...)`."""
+    steps = [(step, step.positions) for step in dis.get_instructions(frame.f_code)]
+    spans = [
+        (step, (at.lineno or 0, at.col_offset or 0), (at.end_lineno or 0, at.end_col_offset or 0))
+        for step, at in steps
+        if at
+    ]
+    start, end = [(start, end) for step, start, end in spans if step.offset <= frame.f_lasti][-1]
+    callees = {first for step, first, _ in spans if step.opname in (*_GLOBALS, *DOTS) and step.argval in _OUTPUT}
+    return any(
+        step.opname == "RAISE_VARARGS" or (step.opname.startswith("CALL") and first in callees)
+        for step, first, last in spans
+        if first <= start and end <= last
+    )
+
+
 def _is_raised(following: list[dis.Instruction]) -> bool:
     ends = (step.opname for step in following if step.opname.startswith(("RAISE", "STORE", "RETURN", "POP", "JUMP")))
     return next(ends, "") == "RAISE_VARARGS"
@@ -107,7 +125,7 @@ def _is_raised(following: list[dis.Instruction]) -> bool:
 
 def _uses(following: list[dis.Instruction]) -> Uses:
     first, last = following[0], following[-1]
-    if first.opname in _DOTS:
+    if first.opname in DOTS:
         return frozenset([DOT])
     is_subscript = last.opname == "BINARY_SUBSCR" or (last.opname == "BINARY_OP" and last.argrepr == "[]")
     is_constant = first.opname in _CONSTANTS and isinstance(first.argval, int | str)

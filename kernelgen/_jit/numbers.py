@@ -7,10 +7,13 @@ sizes also stays an expression, so that it can be a shape.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.origin import Origin, user_origin
+from kernelgen._jit.mentions import is_making_output
 from kernelgen._jit.tape import Tape
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import NotConstantError, PrimExpr, value_of, whole_operation
@@ -28,6 +32,7 @@ from kernelgen._language.tensor.type_names import parse_numpy_dtype
 from kernelgen.errors import ArgumentError
 
 _HIGHEST_SYMBOLIC_POWER = 8
+_OF_TEXT = "Format it inside print(...), a logger's call or a raise, or make the text after the call."
 
 
 class _OverflowError(ArgumentError, OverflowError):
@@ -61,6 +66,8 @@ def from_the_host(tape: Tape, position: int, example: Any, name: str) -> Runtime
         tape.variables[var := Var(name, dtype, is_from_host=True)] = position
         return var
 
+    if type(example) is int:
+        tape.integers.add(position)
     if not isinstance(example, float):
         return RuntimeNumber(tape, position, example, variable(parse_dtype(np.asarray(example).dtype)))
     node = promote.WeakFloat(name, FLOAT64, is_from_host=True)
@@ -213,10 +220,9 @@ class RuntimeNumber(HostScalar):
         return self._text(lambda value: format(value, spec), context.is_asked_by_traced_code())
 
     def _text(self, spell: Callable[[Any], str], is_for_the_user: bool) -> str:
-        """A float argument may be printed, by its name."""
-        if is_for_the_user and self._is_known:
-            return spell(self._required_constant())
-        self._tape.has_shown_a_name |= is_for_the_user
+        """A float argument may be printed, by its name. Other text could steer the function, so it needs the value."""
+        if is_for_the_user and (self._is_known or not _is_for_output()):
+            return spell(self._required_constant(_OF_TEXT))
         return super().__repr__()
 
     __str__ = __format__
@@ -238,11 +244,10 @@ class RuntimeNumber(HostScalar):
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_") or not hasattr(self._example, attribute):
             raise AttributeError(f"{type(self._example).__name__!r} object has no attribute {attribute!r}")
+        if attribute == "item":
+            return lambda: _derived(lambda value: value.item(), [self])
         is_of_type = attribute in ("shape", "ndim", "size", "itemsize")
         return getattr(self._example if is_of_type else self._required_constant(), attribute)
-
-    def item(self) -> Any:
-        return _derived(lambda value: np.asarray(value).item(), [self])
 
     def astype(self, dtype: object) -> Any:
         if isinstance(self._example, np.generic) and context.is_asked_by_traced_code() and not context.is_in_element():
@@ -258,21 +263,20 @@ class RuntimeNumber(HostScalar):
             return node if tape.pin(tape.add(operator.eq, [tape.evaluated(node), self._position])) else wide
         return node
 
-    def _required_constant(self) -> Any:
+    def _required_constant(self, *remedies: str) -> Any:
         if self._is_known:
             return self._tape.pin(self._position)
         if self._is_size:
             rule = f"The size {self} is symbolic here, so Python cannot use or test it."
             raise NotConstantError(user_origin(repr(self)).explain(rule, "Leave its axis out of dynamic=."))
         name = self.name
-        raise NotConstantError(
-            user_origin(name).explain(
-                f"{name} is a float argument, which has no value until the call, so Python cannot use or test it.",
-                f"Arithmetic and NumPy's functions work: {name} ** -0.5, or np.sqrt({name}) for math.sqrt({name}).",
-                "np.where and te.if_then_else choose between values.",
-                "To fix its value for a build, bind it with functools.partial before kg.jit.",
-            )
+        rule = f"{name} is a float argument, which has no value until the call, so Python cannot use or test it."
+        remedies = remedies or (
+            f"Arithmetic and NumPy's functions work: {name} ** -0.5, or np.sqrt({name}) for math.sqrt({name}).",
+            "np.where and te.if_then_else choose between values.",
         )
+        fixing = "To fix its value for a build, bind it with functools.partial before kg.jit."
+        raise NotConstantError(user_origin(name).explain(rule, *remedies, fixing))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """`np.sqrt(s)` is computed by the host too. NumPy also calls this for its own values on the left."""
@@ -294,6 +298,17 @@ class RuntimeNumber(HostScalar):
             if all(x._is_known for x in given if isinstance(x, RuntimeNumber)):
                 return call(*(x._required_constant() if isinstance(x, RuntimeNumber) else x for x in given))
         return whole_operation("_numpy_function")(function, args, options)
+
+
+def _is_for_output() -> bool:
+    """Whether some line of the traced function, or of those that it has called, is printing, logging or raising."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    theirs = itertools.takewhile(_is_theirs, itertools.dropwhile(lambda frame: not _is_theirs(frame), frames))
+    return any(map(is_making_output, theirs))
+
+
+def _is_theirs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] != "kernelgen"
 
 
 def _check_fit(dtype: DType, origin: Origin, value: int) -> None:

@@ -241,8 +241,7 @@ def _is_alike(first: Traced, second: Traced) -> bool:
         stages = producers_first([output.op for output in traced.outputs])
         return {op._origin[:2] for op in stages if op.input_tensors}
 
-    is_named = second._tape.has_shown_a_name and not first._tape.has_shown_a_name
-    return not is_named and results(first) == results(second) and lines(first) <= lines(second)
+    return results(first) == results(second) and lines(first) <= lines(second)
 
 
 def _agree(first: Traced, second: Traced) -> bool:

@@ -38,8 +38,8 @@ class Tape:
         self._of_sizes = {self._sizes_at}
         self.known: dict[int, Any] = {} if sizes is None else {self._sizes_at: sizes}
         self._pinned: set[int] = set()
-        # Whether a value's name has stood for it in some text.
-        self.has_shown_a_name = False
+        # The positions of the values that kernels take as Python's integers.
+        self.integers: set[int] = set()
         self._origins: dict[int, Origin] = {}
         # The position of each variable's value.
         self.variables: dict[Var, int] = {}
@@ -107,6 +107,9 @@ class Tape:
                 if isinstance(value, complex):
                     rule = f"With these floats the function computes {value}, which is not real."
                     raise ArgumentError(self._origins[position].explain(rule, "Use np.power, which gives NaN."))
+                if type(value) is float and position in self.integers:
+                    rule = f"With these floats the function computes {value}, where it was traced with an integer."
+                    raise ArgumentError(self._origins[position].explain(rule, "Make the base a float, as in 2.0 ** n."))
             return [
                 values[at] if abs(values[at]) <= limit else convert(float(values[at])) for at, limit, convert in picks
             ]

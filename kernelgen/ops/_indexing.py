@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
+from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, value_type
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import Whole, selects_many
@@ -41,6 +42,23 @@ def index_tensor(call: OpCall, indices: object) -> Tensor:
     if not types.type_of(tensor).is_integer:
         call.refuse(f"Indices must be integers, not {tensor.dtype}.")
     return tensor
+
+
+def _require_inside(call: OpCall, positions: Sequence[Size], axis: int, size: Size) -> None:
+    for given in positions:
+        rule = f"The index {given} is out of range for axis {axis}."
+        call.require(given, "lt", size, rule)
+        call.require(given, "ge", -size, rule)
+
+
+def _extremes(indices: object) -> list[int]:
+    """Of the indices that a jitted function has as numbers. NumPy checks those even if nothing reads the result."""
+    if isinstance(indices, list | tuple):
+        found = [each for item in indices for each in _extremes(item)]
+        return [min(found), max(found)] if found else []
+    if isinstance(indices, np.ndarray | np.integer | int | range) and context.stands_for_arrays():
+        return [int(pick(indices)) for pick in (np.min, np.max) if np.size(indices)]
+    return []
 
 
 def from_the_end(position: Any, size: Size) -> Any:
@@ -143,13 +161,13 @@ def _positions(call: OpCall, part: Any, axis: int, size: Size) -> Any:
         call.require(len(part), "eq", size, f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
         part = np.flatnonzero(part)
     if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not part._node.is_pure):
-        return index_tensor(call, part)
+        chosen = index_tensor(call, part)
+        _require_inside(call, _extremes(part), axis, size)
+        return chosen
     if isinstance(part, bool | np.bool_):
         call.refuse("An index cannot be a bool.")
     given = call.size(part[()] if isinstance(part, np.ndarray) else part, "An index")
-    rule = f"The index {given} is out of range for axis {axis}."
-    call.require(given, "lt", size, rule)
-    call.require(given, "ge", -size, rule)
+    _require_inside(call, [given], axis, size)
     return tidy(from_the_end(given, size))
 
 
@@ -169,6 +187,7 @@ def take(x: object, indices: object, axis: int | None = None, *, mode: str = "ra
     tensor = call.tensor(ravel(x) if axis is None else x)
     chosen, d = index_tensor(call, indices), call.axis(axis or 0, tensor.ndim)
     shape, place = shape_of(tensor), _MODES[call.choice(mode, _MODES, "The mode")]
+    _require_inside(call, _extremes(indices) if mode == "raise" else (), d, shape[d])
     end = d + chosen.ndim
     return call.compute(
         replaced(shape, d, *shape_of(chosen)), lambda *i: tensor(*i[:d], place(chosen(*i[d:end]), shape[d]), *i[end:])
@@ -183,6 +202,7 @@ def take_along_axis(x: object, indices: object, axis: int | None = -1) -> Tensor
     if chosen.ndim != tensor.ndim:
         call.refuse("The tensor and the indices must have the same number of dimensions.")
     old = shape_of(tensor)
+    _require_inside(call, _extremes(indices), d, old[d])
     shape = call.broadcast(replaced(old, d, 1), shape_of(chosen))
 
     def element(*i: Any) -> Any:

@@ -158,6 +158,11 @@ _SOURCES: dict[str, Callable[[Any, Size, Size], Any]] = {
 }
 
 
+def pad_widths(call: OpCall, given: Any, rank: int) -> list[tuple[Any, Any]]:
+    pairs = _pairs(call, given, rank, "The widths")
+    return [(call.size(before, "A width"), call.size(after, "A width")) for before, after in pairs]
+
+
 def _pairs(call: OpCall, given: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
     """A value for each end of each axis, broadcast as by `np.pad`."""
     rows = [listed(row) for row in given] if any(map(_is_row, listed(given))) else [listed(given)]
@@ -209,8 +214,7 @@ def pad(x: object, pad_width: Any, mode: str = "constant", *, constant_values: A
     """
     call = OpCall("pad")
     tensor, mode = call.tensor(x), call.choice(mode, _SOURCES, "The mode")
-    pairs = _pairs(call, pad_width, tensor.ndim, "The widths")
-    widths = [(call.size(before, "A width"), call.size(after, "A width")) for before, after in pairs]
+    widths = pad_widths(call, pad_width, tensor.ndim)
     for size, ends in zip(shape_of(tensor), widths, strict=True):
         if mode != "constant" and not all(same(end, 0) for end in ends):
             call.require(size, "gt", 0, "An empty axis can only be padded with a constant.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -155,6 +156,9 @@ def _logical(name: str, connect: Callable[[Any, Any], Any]) -> Binary:
 
 def round(x: object, decimals: int = 0) -> UsuallyTensor:
     """Rounded to some decimal places, and to even on a tie."""
+    if operator.abs(decimals) > sys.float_info.max_10_exp:
+        rule = f"No float holds 10 ** {operator.abs(decimals)}, so nothing can be rounded to {decimals} places."
+        raise DefinitionError(user_origin("round").explain(rule, "Give from -308 to 308 decimals."))
     scale = 10.0 ** operator.abs(decimals)
     if isinstance(x, Whole) and x.dtype == "bool" and not context.current().is_classic:
         return rint(x)

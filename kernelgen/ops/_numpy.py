@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelgen import te
 from kernelgen._core import hooks
+from kernelgen._core.dtype import FLOAT16
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr
 from kernelgen._language.tensor.scalars import HostScalar
@@ -208,4 +209,10 @@ def _with_numpys_type(name: str, args: Sequence[Any], options: Mapping[str, Any]
 def _vector_norm(call: OpCall, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord not in (None, "fro") and len(call.axes(axis, x.ndim)) != 1:
         call.refuse("Of the norms of a matrix, tensors have only Frobenius's.", "kg.ops.norm gives those of vectors.")
-    return _apply(call, "norm", (x, 2 if ord in (None, "fro") else ord, axis, keepdims), {})
+    ord = 2 if ord in (None, "fro") else ord
+    if x._type != FLOAT16 or ord in (0, 1, math.inf, -math.inf):
+        return _apply(call, "norm", (x, ord, axis, keepdims), {})
+    # NumPy keeps the powers and their sum in 16 bits, where they overflow and vanish early. A dot product's are wider.
+    is_a_dot_product = ord == 2 and axis is None
+    powers = abs(x.astype("float32") if is_a_dot_product else x) ** ord
+    return powers.sum(axis, keepdims=keepdims).astype("float16") ** (1 / ord)

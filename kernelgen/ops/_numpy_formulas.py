@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen._language.tensor.whole import Whole
-from kernelgen.ops import _creation, _joining, _reductions, _shapes
+from kernelgen.ops import _creation, _joining, _math, _reductions, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._elementwise import asarray
@@ -191,6 +191,27 @@ FUNCTIONS |= {
     ],
     "isin": lambda element, test_elements: np.equal(_array(element)[..., None], _array(test_elements).ravel()).any(-1),
 }
+
+
+@_numpys
+def _reciprocal(x: Any) -> Any:
+    """For the integer 0, NumPy gives whatever this processor makes of an infinity."""
+    found = _math.reciprocal(x)
+    if not (isinstance(found, Whole) and found._type.is_integer):
+        return found
+    with np.errstate(all="ignore"):
+        [of_zero] = np.reciprocal(np.zeros(1, found._type.numpy()))
+    return np.where(np.equal(x, 0), of_zero, found)[()] if of_zero else found
+
+
+@_numpys
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    """Ours crops where a width is negative."""
+    call = OpCall("np.pad")
+    for ends in _joining.pad_widths(call, pad_width, _array(array).ndim):
+        for width in ends:
+            call.require(width, "ge", 0, "A width is {0}, and NumPy takes none below 0. To crop, slice the array.")
+    return _joining.pad(array, pad_width, mode, constant_values=constant_values)
 
 
 @_numpys

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import logging
 import operator
 import os
 from collections.abc import Iterable
@@ -95,6 +97,92 @@ def test_text_cannot_hold_values():
     for function in (lambda x, s: (x, f"{x.sum():.2f}"), lambda x, s: (x, f"rate {s}")):
         with pytest.raises(kg.DefinitionError, match=AT_THIS_FILE + ".*after the call"):
             kg.jit(function, "sim")(X, 0.5)
+
+
+@pytest.mark.parametrize("text", ["str(s)", "f'{s:.3f}'", "'%s' % s", "repr([s])", "print(1) or 'a{}'.format(s * 2)"])
+def test_the_text_of_a_float_cannot_steer(text):
+    with pytest.raises(kg.DefinitionError, match=r"(?s)^<string>:1: .*inside print"):
+        kg.jit(eval(f"lambda x, s: x * len({text})"), "sim")(X, 0.5)
+
+
+def test_a_float_can_be_printed_logged_and_raised(capsys, caplog):
+    def function(x, s):
+        print("rate", s, f"{s:.1f}" if x.ndim else "", [s])
+        logging.getLogger().warning(
+            "logged %s " + f"{s}",
+            s,
+        )
+        if x.ndim > 1:
+            raise ValueError(f"no matrix with {s}")
+        return x * s
+
+    assert_array_equal(kg.jit(function, "sim")(X, 0.5), X / 2)
+    assert capsys.readouterr().out == "rate s s [s]\n" and caplog.messages == ["logged s s"]
+    with pytest.raises(ValueError, match="no matrix with s"):
+        kg.jit(function, "sim")(X[None], 0.5)
+
+
+def has_an_op(x, s):
+    try:
+        return x.op is not None
+    except AttributeError:
+        return False
+
+
+PROBES = "hasattr(x, 'name'); hasattr(x, word); getattr(x, 'op', 0) == 0; hasattr(x, '__array_interface__')"
+PROBES += "; hasattr(s, 'astype'); hasattr(s, 'name'); has_an_op(x, s)"
+
+
+@pytest.mark.parametrize("test", PROBES.split("; "))
+def test_a_probe_that_a_stand_in_would_answer_wrongly(test):
+    with pytest.raises(kg.DefinitionError, match=r"(?s)^(<string>|test_courses.py):\d+: .*isinstance"):
+        kg.jit(eval(f"lambda x, s, word='name': x + ({test})"), "sim")(X, 0.5)
+
+
+def test_other_probes_are_answered():
+    def function(x, s):
+        flags = [hasattr(x, "shape"), hasattr(x, "detach"), hasattr(x.dtype, "name"), hasattr(s, "dtype")]
+        return x * (s.item() if hasattr(s, "item") else -s) + sum(flag << k for k, flag in enumerate(flags))
+
+    same(function, [X, 0.5], [X, np.float32(0.5)])
+
+
+@pytest.mark.parametrize("test", ["x == None", "None != x", "x[0] == None", "(x == 'a') | (x > 3)"])
+def test_nothing_equals_none_or_text(test):
+    same(eval(f"lambda x: x * ({test}) + np.ndim({test})"), [X])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x == None else -x, "is not None"),  # noqa: E711
+        (lambda x: (x[[0, 5]], x)[1], "index 5 is out of range"),
+        (lambda x: (x[np.array([[-6]])], x)[1], "index -6 is out of range"),
+        (lambda x: (np.take(x, 7), x)[1], "index 7 is out of range"),
+        (lambda x: (np.take_along_axis(x, np.arange(6), 0), x)[1], "index 5 is out of range"),
+        (lambda x: np.pad(x, (1, -1)), "A width is -1"),
+        (lambda x: np.round(x, 400), "400 places"),
+        (lambda x: x / x.size(0), r"x.shape\[0\]"),
+    ],
+)
+def test_what_numpy_would_not_do_is_refused(function, message):
+    with pytest.raises(kg.DefinitionError, match=AT_THIS_FILE + ".*" + message):
+        kg.jit(function, "sim")(X)
+
+
+def test_a_power_that_stops_being_an_integer_names_its_line():
+    jitted = kg.jit(lambda x, s: x * 2 ** (-1 * (s > 0)), "sim")
+    assert_array_equal(jitted(X, -1.0), X)
+    with pytest.raises(kg.ArgumentError, match=AT_THIS_FILE + ".*computes 0.5"):
+        jitted(X, 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_numpys_answers_at_the_edges_of_a_type():
+    same(lambda x: np.reciprocal(x), *([np.array([0, 1, 2], dtype)] for dtype in ("i1", "i4", "u4", "i8")))
+    for options in ({}, {"axis": 0}, {"ord": 3, "keepdims": True}):
+        norm = functools.partial(lambda x, **options: np.linalg.norm(x, **options), **options)
+        same(norm, *([np.full(1 + 63 * (value > 1), value, np.float16)] for value in (100, 1e-5, 1)))
 
 
 def test_floating_point_errors_cannot_be_caught():

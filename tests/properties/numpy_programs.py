@@ -311,8 +311,6 @@ def _is_undefined(expression, values, operands):
         if re.search("full_like|pad", expression):
             return not re.search(r"[ =](s|[012]|True|0\.5|a\.size)\)$", expression) or (low == 0 and "s)" in expression)
         return not all(np.all((each >= low) & (each <= 120)) for each in floats)
-    if "reciprocal" in expression and values[0].dtype.kind != "f":
-        return not all(map(np.all, itertools.chain(*operands)))
     has_zeros = any(each.dtype.kind == "f" and not each.all() for each in itertools.chain(*operands))
     sees_the_sign = re.search(r"copysign|signbit|arctan2|reciprocal|power|/|\*\*", expression)
     return bool(has_zeros and sees_the_sign and re.search(r"\bv\d", expression))

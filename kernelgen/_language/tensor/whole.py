@@ -111,6 +111,9 @@ def _in_place(plain: Callable[..., Any], symbol: str) -> Callable[..., Any]:
 
 def _equality(special: str, name: str) -> Callable[..., Any]:
     def apply(self: Whole, other: object) -> Any:
+        if isinstance(other, str | None) and context.is_asked_by_traced_code() and self._is_array():
+            is_numpys = not (is_in_element() or context.current().is_classic)
+            return whole_operation("full")(self.shape, name != "equal", "bool") if is_numpys else NotImplemented
         if not _is_operand(other):
             return NotImplemented
         if context.is_asked_by_traced_code():
