@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
 
 
 def _hook(name: str) -> Callable[[], ModuleType]:
-    return functools.cache(lambda: importlib.import_module(f"kernelgen.{name}"))
+    # `torch.compile` warns of `functools.cache`, which it meets on its way into a module's call.
+    imported: list[ModuleType] = []
+
+    def module() -> ModuleType:
+        if not imported:
+            imported.append(importlib.import_module(f"kernelgen.{name}"))
+        return imported[0]
+
+    return module
 
 
 # `a + b` of whole tensors is an operator, and operators are written in the language.
