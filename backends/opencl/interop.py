@@ -11,7 +11,7 @@ import pyopencl.array
 from kernelgen._core.dtype import DType
 from kernelgen._runtime.devices.device import Device, opencl
 from kernelgen._runtime.devices.ndarray import Layout, NDArray
-from kernelgen._runtime.interop.views import View, element_type
+from kernelgen._runtime.interop.views import View, element_type, view_form
 from kernelgen.backends.opencl.device import OpenCLDevice, device_of, whole_buffer
 
 
@@ -21,11 +21,14 @@ def _driver(device: Device) -> OpenCLDevice:
     return driver
 
 
-def _view(device: Device, buffer: Any, offset: int, *rest: Any) -> View:
-    # A part of a part cannot be made.
+def _start(buffer: Any, offset: int) -> tuple[Any, int]:
+    """In the whole buffer, since a part of a part cannot be made."""
     whole, start = (None, 0) if buffer is None else whole_buffer(buffer)
-    view = View(device, whole, start + offset, *rest)
-    return view._replace(is_writable=False) if buffer is not None and buffer.flags & cl.mem_flags.READ_ONLY else view
+    return whole, start + offset
+
+
+def _is_writable(buffer: Any) -> bool:
+    return buffer is None or not buffer.flags & cl.mem_flags.READ_ONLY
 
 
 def view_of_array(array: Any) -> View:
@@ -37,26 +40,23 @@ def view_of_array(array: Any) -> View:
     elif data is not None and not isinstance(data, cl.Buffer):  # it is from a pool
         data = cl.Buffer.from_int_ptr(data.int_ptr)
     queues = () if queue is None else (None if _driver(device).is_own(queue) else queue,)
-    return _view(
-        device,
-        data,
-        array.offset,
-        element_type(array.dtype, "Array"),
-        array.shape,
-        array.strides,
-        True,
-        array,
-        queues,
-        array.events,
-    )
+    form = view_form(device, element_type(array.dtype, "Array"), array.shape, array.strides, _is_writable(data))
+    return View(form, *_start(data, array.offset), array, queues, array.events)
 
 
 def view_of_handle(
-    handle: int | None, offset: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], *rest: Any
+    handle: int | None,
+    offset: int,
+    dtype: DType,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    is_writable: bool,
+    owner: object,
 ) -> View:
     buffer: Any = cl.Buffer.from_int_ptr(handle) if handle else None
     device = opencl() if buffer is None else device_of(buffer.context, buffer.context.devices[0])
-    return _view(device, buffer, offset, dtype, tuple(shape), tuple(strides), *rest)
+    form = view_form(device, dtype, tuple(shape), tuple(strides), is_writable and _is_writable(buffer))
+    return View(form, *_start(buffer, offset), owner)
 
 
 def empty_like(array: Any, layout: Layout) -> Any:

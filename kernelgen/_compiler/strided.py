@@ -20,8 +20,8 @@ from kernelgen.ops._sizes import flatten
 
 def copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     """Touches none of the view's gaps."""
-    device, itemsize = view.device, view.dtype.itemsize
-    axes = [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if size != 1]
+    device, itemsize = view.form.device, view.form.dtype.itemsize
+    axes = [(size, stride) for size, stride in zip(view.form.shape, view.form.strides, strict=True) if size != 1]
     # Elements that are not even aligned to their own size go in pieces.
     unit = math.gcd(itemsize, view.offset, *(stride for _, stride in axes))
     axes += [(itemsize // unit, unit)] if unit < itemsize or not axes else []

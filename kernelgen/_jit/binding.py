@@ -21,6 +21,15 @@ class _Marker(NamedTuple):
     position: int
 
 
+class _Order(NamedTuple):
+    """For one spelling of a call."""
+
+    # From its arguments and then the defaults that it needs, to the same in the order of the parameters.
+    pick: Callable[[list[Any]], Sequence[Any]]
+    defaults: list[Any]
+    keywords: tuple[str, ...]
+
+
 class _CallError(ArgumentError, TypeError):
     """Also a TypeError, as from any other function."""
 
@@ -37,25 +46,25 @@ def _owner_of_defaults(function: Any) -> FunctionType | None:
 
 class Parameters:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._owner = _owner_of_defaults(function)
-        self._defaults = self._current_defaults()
+        # A method's object is not kept alive. Any other gives the same signature.
+        self._function = MethodType(function.__func__, object()) if isinstance(function, MethodType) else function
+        self._name, self._owner = name, _owner_of_defaults(function)
+        self._read()
+
+    def _read(self) -> None:
+        function, self._defaults = self._function, self._current_defaults()
         try:
             self.signature = inspect.signature(function)
         except ValueError:
             self.signature = inspect.signature(lambda *args, **kwargs: None)
-        self._name, parameters = name, self.signature.parameters.values()
+        parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         # A call with this many arguments and no keyword is in order already.
         self.count = len(self._positional) if len(self._positional) == len(parameters) else -1
         # A partial's keywords look like defaults, but it passes them itself, as they are.
         self._fixed = function.keywords if isinstance(function, functools.partial) else {}
-        self._orders: dict[tuple[Any, ...], tuple[list[int], list[Any], tuple[str, ...]]] = {}
-
-    def is_outdated(self) -> bool:
-        """Whether the function has been given other defaults."""
-        now = self._current_defaults()
-        return len(now) != len(self._defaults) or not all(map(operator.is_, now, self._defaults))
+        self._orders: dict[tuple[Any, ...], _Order] = {}
 
     def _current_defaults(self) -> tuple[Any, ...]:
         owner = self._owner
@@ -64,14 +73,16 @@ class Parameters:
     def __contains__(self, name: str) -> bool:
         return name in self.signature.parameters
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
         """Every argument, defaults included, and the keywords of the last ones, which cannot go by position."""
-        spelling = (len(args), *kwargs)
-        positions, defaults, keywords = self._orders.get(spelling) or self._orders.setdefault(
-            spelling, self._order(len(args), *kwargs)
-        )
-        given = [*args, *kwargs.values(), *defaults]
-        return [given[position] for position in positions], keywords
+        order = self._orders.get(spelling := (len(args), *kwargs))
+        if order is None or order.defaults:
+            now = self._current_defaults()
+            if len(now) != len(self._defaults) or not all(map(operator.is_, now, self._defaults)):
+                self._read()
+                order = None
+        pick, defaults, keywords = order or self._orders.setdefault(spelling, self._order(len(args), *kwargs))
+        return pick([*args, *kwargs.values(), *defaults]), keywords
 
     def names(self, count: int, keywords: Sequence[str]) -> list[tuple[str, str]]:
         """The parameter that takes each of some bound arguments, and a name for the argument."""
@@ -99,7 +110,7 @@ class Parameters:
             parsed[name] = {operator.index(axis): size for axis, size in named.items()}
         return parsed
 
-    def _order(self, count: int, *names: str) -> tuple[list[int], list[Any], tuple[str, ...]]:
+    def _order(self, count: int, *names: str) -> _Order:
         try:
             bound = self.signature.bind(
                 *map(_Marker, range(count)), **{n: _Marker(count + k) for k, n in enumerate(names)}
@@ -114,4 +125,5 @@ class Parameters:
             positions.append(value.position if isinstance(value, _Marker) else count + len(names) + len(defaults))
             if not isinstance(value, _Marker):
                 defaults.append(value)
-        return positions, defaults, tuple(bound.kwargs)
+        pick = tuple if positions == sorted(positions) else operator.itemgetter(*positions)
+        return _Order(pick, defaults, tuple(bound.kwargs))

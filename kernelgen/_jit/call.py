@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, repeat
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ import numpy as np
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.walk import variables
 from kernelgen._jit.arrays import coincide, copy_into, overlap
+from kernelgen._jit.launching import Launcher, NewArray, launcher, layout_of
 from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import Fixed, GroupSpec, Signature, is_group, leaves
 from kernelgen._jit.specialisation import Pair, Specialisation
-from kernelgen._jit.tracing import assemble
+from kernelgen._jit.tracing import assembler
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._runtime.calls.arguments import OverlapError, repeats_elements
 from kernelgen._runtime.devices import ndarray
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import aligned_empty
-from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
+from kernelgen._runtime.devices.ndarray import Layout, NDArray
 from kernelgen._runtime.devices.sharing import sharing_driver
 from kernelgen._runtime.interop.borrowing import refuse_first_call, run_borrowed
 from kernelgen._runtime.interop.libraries import NUMPY, ArrayLibrary, library_of
@@ -29,40 +31,38 @@ from kernelgen._runtime.interop.views import View
 from kernelgen.errors import ArgumentError, DefinitionError
 
 _PLAIN = (np.ndarray, NDArray)
-_numpy_type = functools.cache(lambda dtype: dtype.numpy())
 
 
-class Call:
+class JitCall:
+    """Every call that it runs is described alike, so the module is bound once, and not checked again."""
+
     def __init__(self, reading: Reading, specialisation: Specialisation, signature: Signature) -> None:
         traced, device, self.holds = reading.traced, specialisation.device, reading.holds
         self._specialisation, self._device, self._name = specialisation, device, traced.name
         self._read_scalars, self._result = traced.scalar_reader(signature.sizes), traced.result
         sizes = traced.values_of(signature.sizes)
         self._layouts = [_layout(output, sizes, device) for output in traced.outputs]
-        self._reading = reading
-        self._told_apart = traced.told_apart
+        self._reading, self._told_apart, self._assemble = reading, traced.told_apart, assembler(traced.result)
         self._is_on_host = device.kind == "cpu"
         self._copies_in = not self._is_on_host and any(kind is not device for kind in signature.kinds)
+        self._takes_more = bool(self._told_apart or self._copies_in or traced.constants or self._read_scalars)
         self._kind = _result_kind(signature.given_kinds, device)
         self._hands_over = self._kind is not device and not (self._kind is NUMPY and self._is_on_host)
-        self._makers = [self._maker(layout) for layout in self._layouts]
-
-    @functools.cached_property
-    def _constants(self) -> list[NDArray]:
-        return self._reading.constants(self._device)
+        self._new = [self._new_array(layout) for layout in self._layouts]
+        self._launch: Launcher | None = None
+        # By the layouts of `out=`, and the inputs that it repeats. None where it cannot be written directly.
+        self._writers: dict[tuple[Any, ...], Launcher | None] = {}
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
-        args = self.inputs(arrays, scalars)
+        args = self._inputs(arrays, scalars) if self._takes_more else arrays
         if out is not None:
-            outputs = self._run_into(args, out)
-        else:
-            outputs = [make() for make in self._makers]
-            self._specialisation.module()._run_entry(args + outputs)
-            if self._hands_over:
-                outputs = [self._hand_over(output) for output in outputs]
-        return outputs[0] if self._result == 0 else assemble(self._result, outputs)
+            return self._assemble(self._run_into(args, [out] if type(out) in _PLAIN else self._flat(out)))
+        if self._launch is None:
+            self._launch = launcher(self._specialisation.function(), args, self._new)
+        outputs = self._launch(*args)
+        return self._assemble(list(map(self._hand_over, outputs)) if self._hands_over else outputs)
 
-    def inputs(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
+    def _inputs(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
         """The module's arguments before the outputs."""
         for first, second, origin in self._told_apart:
             if overlap(arrays[first], arrays[second]) and coincide(arrays[first], arrays[second]):
@@ -70,15 +70,15 @@ class Call:
                 raise ArgumentError(origin.explain(rule, "Pass None for the second, or a flag, and test that."))
         if self._copies_in:
             arrays = [array if self._is_usable(array) else ndarray.array(array, self._device) for array in arrays]
-        if self._constants:
-            arrays = arrays + self._constants
+        arrays = arrays + self._reading.constants(self._device)
         return arrays + self._read_scalars(scalars) if self._read_scalars else arrays
 
-    def _maker(self, layout: Layout) -> Callable[[], Any]:
-        if self._is_on_host and self._kind is not self._device:
-            return functools.partial(aligned_empty, layout.host_shape, layout.dtype.numpy(), layout.nbytes)
+    def _new_array(self, layout: Layout) -> NewArray:
         nbytes = layout.nbytes
-        return lambda: NDArray(layout, ndarray.allocate(layout.device, nbytes))
+        if self._is_on_host and self._kind is not self._device:
+            make = functools.partial(aligned_empty, layout.host_shape, layout.dtype.numpy(), nbytes)
+            return NewArray(layout, np.ndarray, make)
+        return NewArray(layout, NDArray, lambda: NDArray(layout, ndarray.allocate(layout.device, nbytes)))
 
     def _hand_over(self, output: Any) -> Any:
         """An output that was made here, as the kind of array that the caller gave."""
@@ -89,25 +89,37 @@ class Call:
     def _is_usable(self, array: Any) -> bool:
         return array._layout.device is self._device if isinstance(array, NDArray) else self._is_on_host
 
-    def _run_into(self, args: list[Any], out: Any) -> list[Any]:
-        given = [out] if type(out) in _PLAIN else list(_flattened(out, self._result, self._name))
-        is_plain = list(map(_plain_layout, given)) == self._layouts
-        if not is_plain and any(map(_is_foreign, self._counted(given))):
-            return self._run_into_foreign(args, given)
-        targets = given if is_plain else [self._checked(array, k) for k, array in enumerate(given)]
-        if is_plain or all(target is not None and self._is_usable(target) for target in targets):
+    def _flat(self, out: Any) -> list[Any]:
+        is_flat = type(out) is tuple and self._assemble is tuple and not any(map(is_group, out))
+        return list(out if is_flat else _flattened(out, self._result, self._name))
+
+    def _run_into(self, args: list[Any], given: list[Any], varying: Sequence[Any] = ()) -> list[Any]:
+        """`varying` are the arguments whose layouts may differ from call to call."""
+        found: list[Any] = [*map(layout_of, varying)]
+        for target in given:
             # Identity finds the usual update in place, and the module's own check finds any other overlap.
-            pairs = [
-                (p, k) for k, target in enumerate(targets, len(args)) for p, arg in enumerate(args) if arg is target
-            ]
+            found += type(target), layout_of(target), *map(operator.is_, args, repeat(target))
+        if (key := tuple(found)) not in self._writers:
+            if any(map(_is_foreign, self._counted(given))):
+                return self._run_into_foreign(args, given)
+            self._writers[key] = self._writer(args, given)
+        if write := self._writers[key]:
             try:
-                if not pairs or self._specialisation.can_merge(pairs):
-                    self._launch(args, targets, pairs)
-                    return given
+                write(*args, *given)
+                return given
             except OverlapError:
                 pass
-        outputs = self._run_with_care(args, targets)
+        outputs = self._run_with_care(args, [self._checked(array, k) for k, array in enumerate(given)])
         return [self._hand_over(new) if array is None else array for array, new in zip(given, outputs, strict=True)]
+
+    def _writer(self, args: list[Any], given: list[Any]) -> Launcher | None:
+        targets = [self._checked(array, k) for k, array in enumerate(given)]
+        pairs = [(p, k) for k, target in enumerate(given, len(args)) for p, arg in enumerate(args) if arg is target]
+        if not all(layout_of(each) and self._is_usable(each) for each in targets):
+            return None
+        if not self._specialisation.can_merge(pairs):
+            return None
+        return launcher(self._specialisation.function(pairs), args + given, may_overlap=True, unused=dict(pairs))
 
     def _counted(self, given: list[Any]) -> list[Any]:
         if len(given) != len(self._layouts):
@@ -115,7 +127,7 @@ class Call:
         return given
 
     def _run_into_foreign(self, args: list[Any], given: list[Any]) -> list[Any]:
-        made = [make() if array is None else array for array, make in zip(given, self._makers, strict=True)]
+        made = [new.make() if array is None else array for array, new in zip(given, self._new, strict=True)]
         self._lend(args, made, self._run_into)
         return [self._hand_over(new) if array is None else array for array, new in zip(given, made, strict=True)]
 
@@ -124,25 +136,16 @@ class Call:
         seen, count, foreign = arrays + outputs, len(arrays), []
         for position, each in enumerate(outputs, count):
             if _is_foreign(each):
-                foreign.append((library := self._library(each), each))
+                if (library := library_of(each)) is None:
+                    raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(each).__name__}.")
+                foreign.append((library, each))
                 seen[position] = library.view(each)
-        if home := next((each.device for each in seen if type(each) is View), None):
+        if home := next((each.form.device for each in seen if type(each) is View), None):
             run_borrowed(home, seen, range(count, len(seen)), self._name, lambda lent: run(lent[:count], lent[count:]))
         else:
             run(arrays, seen[count:])
         for library, each in foreign:
             library.written(each)
-
-    def _library(self, output: Any) -> ArrayLibrary:
-        if (library := library_of(output)) is None:
-            raise ArgumentError(f"{self._name}: out= takes arrays, not a {type(output).__name__}.")
-        return library
-
-    def _launch(self, args: list[Any], outputs: list[Any], merged: Sequence[Pair]) -> None:
-        if merged:
-            dropped = dict(merged)
-            args = [arg for position, arg in enumerate(args) if position not in dropped]
-        self._specialisation.module(tuple(merged))._run_entry(args + outputs)
 
     def _checked(self, array: Any, position: int) -> Any:
         """One of `out=`, which is NumPy's or ours."""
@@ -154,7 +157,7 @@ class Call:
             fits, is_writable = (found.shape, found.dtype) == (wanted.shape, wanted.dtype), found.is_writable
         else:
             dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-            fits = (array.shape, dtype) == (wanted.host_shape, _numpy_type(wanted.dtype))
+            fits = (array.shape, dtype) == (wanted.host_shape, wanted.dtype.numpy())
             is_writable = array.flags.writeable
             if is_writable and repeats_elements(array.shape, array.strides, array.itemsize):
                 raise ArgumentError(f"{self._name}: elements of an output may share memory, as in a broadcast array.")
@@ -180,36 +183,44 @@ class Call:
                 merged += pairs
                 outputs.append(target)
             else:
-                outputs.append(self._makers[k]())
-        self._launch(args, outputs, merged)
+                outputs.append(self._new[k].make())
+        unused = dict(merged)
+        self._specialisation.function(merged).run([arg for p, arg in enumerate(args) if p not in unused] + outputs)
         for target, output in zip(targets, outputs, strict=True):
             if target is not None and target is not output:
                 copy_into(target, output)
         return outputs
 
 
-class BorrowingCall(Call):
+class BorrowingCall(JitCall):
     """One that is given other libraries' arrays on a device, and gives such arrays back."""
 
+    # Where the array is that new ones are to be like, and its library. None if they are to be ours.
+    _model: tuple[int, ArrayLibrary] | None = None
     _is_ready = False
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
         if not self._is_ready:
             self._prepare(arrays)
+        if out is not None:
+            given = zip(self._counted([out] if not is_group(out) else self._flat(out)), self._new, strict=True)
+            outputs = [self._make(arrays, new)[0] if each is None else each for each, new in given]
+            self._lend(arrays, outputs, lambda lent, into: self._run_into(self._inputs(lent, scalars), into, lent))
+            return self._assemble(outputs)
 
-        def into_new(inputs: list[Any], targets: list[Any]) -> None:
-            self._specialisation.module()._run_entry(self.inputs(inputs, scalars) + targets)
+        def launch(lent: list[Any]) -> None:
+            args = self._inputs(lent[:count], scalars) + lent[count:] if self._takes_more else lent
+            if self._launch is None:
+                self._launch = launcher(self._specialisation.function(), args)
+            self._launch(*args)
 
-        def into_given(inputs: list[Any], targets: list[Any]) -> None:
-            self._run_into(self.inputs(inputs, scalars), targets)
-
-        if out is None:
-            outputs = [self._new(arrays, layout) for layout in self._layouts]
-        else:
-            given = zip(self._counted(list(_flattened(out, self._result, self._name))), self._layouts, strict=True)
-            outputs = [self._new(arrays, layout) if each is None else each for each, layout in given]
-        self._lend(arrays, outputs, into_new if out is None else into_given)
-        return outputs[0] if self._result == 0 else assemble(self._result, outputs)
+        count, outputs, seen = len(arrays), [], arrays.copy()
+        for new in self._new:
+            output, view = self._make(arrays, new)
+            outputs.append(output)
+            seen.append(view)
+        run_borrowed(self._device, seen, range(count, len(seen)), self._name, launch)
+        return self._assemble(outputs)
 
     def _prepare(self, arrays: list[Any]) -> None:
         if self._reading.traced.constants:
@@ -217,25 +228,24 @@ class BorrowingCall(Call):
             # They are copied on the device's own queue.
             self._reading.constants(self._device)
             sharing_driver(self._device).finish(None)
+        # Results are of the kind of the first array on the device, unless one is ours or its library cannot be asked.
+        classes = list(map(type, arrays))
+        library = library_of(arrays[position := classes.index(View)].owner)
+        if library and library.empty_like and NDArray not in classes:
+            self._model = position, library
         self._is_ready = True
 
-    def _new(self, arrays: list[Any], layout: Layout) -> Any:
-        """Of the kind of the first array on the device, unless one is ours or its library cannot be asked."""
-        model = next(each.owner for each in arrays if type(each) is View)
-        library = library_of(model)
-        if library and library.empty_like and NDArray not in map(type, arrays):
-            return library.empty_like(model, layout)
-        return NDArray(layout, ndarray.allocate(self._device, layout.nbytes))
+    def _make(self, arrays: list[Any], new: NewArray) -> tuple[Any, Any]:
+        """An output, and the same as a view or an array of ours."""
+        if self._model is None:
+            return (output := new.make()), output
+        position, library = self._model
+        assert library.empty_like
+        return (output := library.empty_like(arrays[position].owner, new.layout)), library.view(output)
 
 
 def _is_foreign(array: Any) -> bool:
     return not (array is None or type(array) is np.ndarray or isinstance(array, NDArray))
-
-
-def _plain_layout(array: Any) -> Layout | None:
-    if type(array) is np.ndarray:
-        return numpy_layout(array.dtype, array.shape, array.flags.num)
-    return array._layout if type(array) is NDArray else None
 
 
 def _layout(output: Tensor, sizes: Any, device: Device) -> Layout:

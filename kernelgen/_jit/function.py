@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from kernelgen._auto.logs.log import Log, PathLike, Record
+from kernelgen._auto.logs.log import Log, Record
 from kernelgen._auto.logs.lookup import chosen_schedule, tuned_schedule
 from kernelgen._auto.logs.task import Task
 from kernelgen._core.cache import MemoryCache
+from kernelgen._core.files import PathLike
 from kernelgen._core.locks import reentrant_lock
 from kernelgen._core.target.target import Target, TargetLike
 from kernelgen._jit.binding import Parameters
-from kernelgen._jit.call import BorrowingCall, Call
+from kernelgen._jit.call import BorrowingCall, JitCall
 from kernelgen._jit.reach import Wrapper
 from kernelgen._jit.reading import Reader, Reading
 from kernelgen._jit.signature import IsTracedError, Signature, describe, is_group, leaves, map_group
@@ -46,7 +47,7 @@ class _Learned:
 
     def __init__(self, parameters: Parameters, name: str) -> None:
         self.parameters = parameters
-        self.calls: dict[tuple[Any, ...], Call] = {}
+        self.calls: dict[tuple[Any, ...], JitCall] = {}
         self.reader = Reader(name)
         # By signature, the latest first.
         self.readings: MemoryCache[list[Reading]] = MemoryCache(MAX_SIGNATURES)
@@ -110,9 +111,8 @@ class Jitted(Wrapper):
         arrays: list[Any] = []
         scalars: list[Any] = []
         roots = [self._function]
-        values, keywords = (
-            (args, ()) if len(args) == memory.parameters.count and not kwargs else self._bind(args, kwargs)
-        )
+        parameters = memory.parameters
+        values, keywords = (args, ()) if len(args) == parameters.count and not kwargs else parameters.bind(args, kwargs)
         try:
             key = (describe(values, arrays, scalars, roots), keywords, None if arrays else _device_of(out))
         except IsTracedError:
@@ -143,7 +143,7 @@ class Jitted(Wrapper):
             return self
         bound, method = object.__new__(type(self)), MethodType(self._function, instance)
         memory, _ = self._of_objects.get(id(instance)) or self._remember(instance, method)
-        vars(bound).update(vars(self), _function=method, _memory=memory, __wrapped__=method)
+        bound.__dict__ = dict(vars(self), _function=method, _memory=memory, __wrapped__=method)
         return bound
 
     def __reduce__(self) -> Any:
@@ -163,12 +163,6 @@ class Jitted(Wrapper):
             id(instance), (_Learned(Parameters(method, self.__name__), self.__name__), held)
         )
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
-        memory = self._memory
-        if memory.parameters.is_outdated():
-            memory.parameters = Parameters(self._function, self.__name__)
-        return memory.parameters.bind(args, kwargs)
-
     def _inline(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
         def traced(value: Any) -> Any:
             return constant(value) if isinstance(value, np.ndarray) else value
@@ -181,7 +175,7 @@ class Jitted(Wrapper):
         return self._for_call(args, kwargs).specialisation
 
     def _for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_tuning: bool = False) -> _DryRun:
-        values, keywords = self._bind(args, kwargs)
+        values, keywords = self._memory.parameters.bind(args, kwargs)
         roots, arrays, scalars = [self._function], list[Any](), list[Any]()
         try:
             key = describe(values, arrays, scalars, roots), keywords, None
@@ -189,12 +183,12 @@ class Jitted(Wrapper):
             raise ArgumentError(f"Give {self.__name__} arrays as a call would, and not tensors.") from None
         return _DryRun(*self._specialise(key, roots, arrays, scalars, is_tuning), arrays, scalars)
 
-    def _prepare(self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any]) -> Call:
+    def _prepare(self, key: tuple[Any, ...], roots: list[Any], arrays: list[Any], scalars: list[Any]) -> JitCall:
         reading, specialisation, signature = self._specialise(key, roots, arrays, scalars)
         calls = self._memory.calls
         if len(calls) >= _MAX_CALLS:
             calls.clear()
-        call = calls[key] = (BorrowingCall if signature.borrows else Call)(reading, specialisation, signature)
+        call = calls[key] = (BorrowingCall if signature.borrows else JitCall)(reading, specialisation, signature)
         return call
 
     def _specialise(
@@ -332,7 +326,7 @@ def _device_of(out: Any) -> Device | None:
     if first is None or isinstance(first, NDArray):
         return None if first is None else first.device
     seen = (library := library_of(first)) and library.view(first)
-    return seen.device if isinstance(seen, View) else None
+    return seen.form.device if isinstance(seen, View) else None
 
 
 @overload

@@ -1,13 +1,15 @@
 """What a build depends on in a call's arguments.
 
-`describe` runs at every call, so it gives plain tuples. `Signature` runs once for each of those, and leaves
+`describe` runs at every call, so it gives what is quick to compare. `Signature` runs once for each of those, and leaves
 out what makes no difference to the build: the kind of an array, and the sizes that stay symbolic.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +17,15 @@ import numpy as np
 from kernelgen._core.dtype import INT32, INT64, DType, parse_dtype
 from kernelgen._language.tensor.expression import ExprLike
 from kernelgen._runtime.devices.device import Device
-from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray
+from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray, numpy_layout
 from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, ArrayLibrary, library_of
-from kernelgen._runtime.interop.views import View
+from kernelgen._runtime.interop.views import View, ViewForm
 from kernelgen.errors import ArgumentError, DefinitionError
 
 # By parameter and axis, the name of a size. Sizes without a name are not tied to any other.
 Dynamic = Mapping[str, Mapping[int, str | None]]
+
+_C_CONTIGUOUS = 1
 
 
 class Size(NamedTuple):
@@ -73,6 +77,23 @@ class Held(NamedTuple):
     key: Hashable = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Foreign:
+    """An array of NumPy or another library. Those that are alike share one of these, which is compared by identity."""
+
+    library: ArrayLibrary
+    # None on the host.
+    device: Device | None
+    dtype: Any
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+    # Whether kernels can read it where it lies. On a device, each call finds that out.
+    is_usable: bool
+
+
+_foreign = functools.lru_cache(maxsize=4096)(Foreign)
+
+
 class IsTracedError(Exception):
     """An argument is a tensor or an expression, so the call is part of a definition."""
 
@@ -80,15 +101,16 @@ class IsTracedError(Exception):
 def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots: list[Any]) -> tuple[Any, ...]:
     """Also appends the arrays, as NumPy's, ours or views, the values that are passed at run time, and other objects.
 
-    Our array is described by its `Layout`, and any other by `(kind, dtype, shape, order)`. A Python float is `float`,
-    a NumPy float `(dtype,)`, a container a `GroupSpec`, a value that is fixed for the build `(cls, value)`, and any
-    other object is `Held`.
+    Our array is described by its `Layout`, and any other is `Foreign`. A Python float is `float`, a NumPy float
+    `(dtype,)`, a container a `GroupSpec`, a value that is fixed for the build `(cls, value)`, and any other object is
+    `Held`.
     """
     described: list[Any] = []
     for value in values:
         cls = type(value)
-        if cls is np.ndarray:
-            described.append(_describe_host(NUMPY, value, arrays))
+        if cls is np.ndarray and (found := _row_major(NUMPY, value.dtype, value.shape, value.flags.num)):
+            arrays.append(value)
+            described.append(found)
         elif cls is NDArray:
             arrays.append(value)
             described.append(value._layout)
@@ -102,24 +124,40 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots
     return tuple(described)
 
 
-def _describe_host(kind: ArrayLibrary, array: HostArray, arrays: list[Any]) -> tuple[Any, ...]:
-    if not array.flags.c_contiguous:
-        order = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
-        if (in_memory := array.transpose(order)).flags.c_contiguous:
-            arrays.append(in_memory)
-            return kind, array.dtype, array.shape, order
-    arrays.append(array)
-    return kind, array.dtype, array.shape, None
+@functools.lru_cache(maxsize=4096)
+def _row_major(library: ArrayLibrary, dtype: np.dtype[Any], shape: tuple[int, ...], flags: int) -> Foreign | None:
+    is_usable = numpy_layout(dtype, shape, flags) is not None
+    return _foreign(library, None, dtype, shape, None, is_usable) if flags & _C_CONTIGUOUS else None
 
 
-def _describe_view(kind: ArrayLibrary, view: View, arrays: list[Any]) -> tuple[Any, ...]:
-    if not view.is_dense:
-        order = tuple(sorted(range(len(view.shape)), key=view.strides.__getitem__, reverse=True))
-        if (in_memory := view.transposed(order)).is_dense:
-            arrays.append(in_memory)
-            return view.device, view.dtype, view.shape, order, kind is PYTORCH
+@functools.lru_cache(maxsize=4096)
+def _untransposed(library: ArrayLibrary, form: ViewForm) -> Foreign:
+    return _foreign(library, form.device, form.dtype, form.shape, None, True)
+
+
+def _describe_host(library: ArrayLibrary, array: HostArray, arrays: list[Any]) -> Foreign:
+    if found := _row_major(library, array.dtype, array.shape, array.flags.num):
+        arrays.append(array)
+        return found
+    order = _by_stride(array.strides)
+    in_memory = array.transpose(order)
+    found = _row_major(library, array.dtype, in_memory.shape, in_memory.flags.num)
+    arrays.append(in_memory if found else array)
+    return _foreign(library, None, array.dtype, array.shape, found and order, bool(found and found.is_usable))
+
+
+def _describe_view(library: ArrayLibrary, view: View, arrays: list[Any]) -> Foreign:
+    form = view.form
+    if not form.dense and (in_memory := view.transposed(order := _by_stride(form.strides))).form.dense:
+        arrays.append(in_memory)
+        return _foreign(library, form.device, form.dtype, form.shape, order, True)
     arrays.append(view)
-    return view.device, view.dtype, view.shape, None, kind is PYTORCH
+    return _untransposed(library, form)
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_stride(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
 def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: list[Any]) -> Any:
@@ -243,18 +281,16 @@ class Signature:
             if described.device.kind != "cpu":
                 self.devices.setdefault(described.device, name)
             return ArraySpec(name, described.dtype, self._shape(described.shape, name, axes), None)
+        if isinstance(described, Foreign):
+            self.kinds.append(described.device or described.library)
+            if described.device:
+                self.devices.setdefault(described.device, name)
+                self.borrows = True
+            dtype, shape = _dtype(described.dtype, name), self._shape(described.shape, name, axes)
+            return ArraySpec(name, dtype, shape, described.order, described.library is PYTORCH)
         if described is float or len(described) == 1:
             return Scalar(name, None if described is float else _dtype(described[0], name))
-        if len(described) == 2:
-            return Fixed(*described)
-        kind, dtype, shape, order, *is_from_pytorch = described
-        self.kinds.append(kind)
-        if isinstance(kind, Device):
-            self.devices.setdefault(kind, name)
-            self.borrows = True
-        return ArraySpec(
-            name, _dtype(dtype, name), self._shape(shape, name, axes), order, kind is PYTORCH or any(is_from_pytorch)
-        )
+        return Fixed(*described)
 
     def _shape(self, shape: tuple[int, ...], name: str, axes: Mapping[int, str | None]) -> tuple[int | Size, ...]:
         general: list[int | Size] = list(shape)

@@ -20,6 +20,7 @@ from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._runtime.calls.function import Function
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import CompileError, ScheduleError
@@ -51,6 +52,10 @@ class Specialisation:
                 if merged not in self._modules:
                     self._modules[merged] = self._built(merged)
         return self._modules[merged]
+
+    def function(self, merged: Sequence[Pair] = ()) -> Function:
+        module = self.module(tuple(merged))
+        return module[module.entry_name]
 
     def _built(self, merged: tuple[Pair, ...]) -> Module:
         try:

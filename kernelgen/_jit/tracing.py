@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,6 +47,7 @@ Roots = Callable[[Sequence[Any]], Sequence[Any]]
 _BLAMES_A_STAND_IN = re.compile(
     r"'(Tensor|TensorSlice|Element|RuntimeNumber)'|type (Tensor|Element) |^Whole\.|with a sequence"
 )
+_CALLS_A_SIZE = re.compile(r"'(int|RuntimeNumber)' object is not callable")
 
 
 class Traced:
@@ -168,9 +171,6 @@ class Traced:
                 raise DefinitionError(
                     user_origin(self.name).explain(rule, "Return tensors, in tuples, lists or dicts.")
                 )
-            if isinstance(value, str) and self._tape.has_shown_a_name:
-                rule = f"{self.name} returns text, and formats a float that has no value until the call."
-                raise DefinitionError(user_origin(self.name).explain(rule, "Make the text after the call."))
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
         is_new = not isinstance(tensor.op, PlaceholderOp) and all(tensor._buffer is not t._buffer for t in self.outputs)
@@ -193,6 +193,13 @@ def assemble(result: Any, outputs: Sequence[Any]) -> Any:
     return (
         regroup(result, [assemble(x, outputs) for x in result.items]) if isinstance(result, GroupSpec) else result.value
     )
+
+
+def assembler(result: Any) -> Callable[[Sequence[Any]], Any]:
+    """`assemble` for one result, which is quicker if that is one tensor or a plain sequence of them."""
+    if isinstance(result, GroupSpec) and result.cls in (tuple, list) and all(type(x) is int for x in result.items):
+        return result.cls
+    return operator.itemgetter(result) if isinstance(result, int) else functools.partial(assemble, result)
 
 
 def wants_a_tensor(error: Exception) -> bool:
@@ -220,7 +227,11 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
             error.args = (origin_of(error).explain(str(error)),)
         raise
     except (TypeError, ValueError, AttributeError) as error:
-        if not _BLAMES_A_STAND_IN.search(str(error)) and not _is_from_a_method(error):
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if _CALLS_A_SIZE.match(str(error)) and "size" in frame.f_code.co_names:
+            rule = "As in NumPy, a tensor's .size is the number of its elements, and not a method."
+            raise DefinitionError(origin_of(error).explain(rule, "Write x.shape[0] for x.size(0).")) from error
+        if not _BLAMES_A_STAND_IN.search(str(error)) and frame.f_globals.get("__name__") != Whole.__module__:
             raise
         remedy = (
             "A tensor has no values yet, and only part of NumPy's interface. Write this with the functions of kg.ops."
@@ -234,11 +245,6 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
             )
         )
     return result
-
-
-def _is_from_a_method(error: Exception) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals.get("__name__") == Whole.__module__
 
 
 def _contents(group: Any) -> list[Any]:

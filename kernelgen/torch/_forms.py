@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,34 +27,56 @@ from kernelgen._runtime.interop.libraries import PYTORCH, library_of, refuse_tan
 from kernelgen._runtime.interop.views import element_type
 from kernelgen.errors import ArgumentError
 
+_FLOATS, _FIXED = (float, torch.SymFloat), (int, bool, str, type(None))
 
-def flatten_argument(value: Any, name: str, axes: Any, tensors: list[Any], floats: list[Any], roots: list[Any]) -> Any:
-    """What a build depends on in an argument. Its tensors, floats and other objects go to the lists."""
-    if isinstance(value, torch.Tensor):
-        refuse_tangent(value)
-        tensors.append(value)
-        symbolic = {axis % value.ndim: size for axis, size in axes.items() if -value.ndim <= axis < value.ndim}
+
+def flatten(values: Iterable[Any], tensors: list[Any], floats: list[Any], roots: list[Any]) -> tuple[Any, ...]:
+    """Describes some arguments, at every call. Their tensors, floats and other objects go to the lists.
+
+    A tensor is `(dtype, shape, device, requires_grad)`, and an array of another library is its class.
+    """
+    described: list[Any] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            refuse_tangent(value)
+            tensors.append(value)
+            described.append((value.dtype, value.shape, value.device, value.requires_grad))
+        elif isinstance(value, _FLOATS):
+            floats.append(float(value))
+            described.append(float)
+        elif type(value) in _FIXED:
+            described.append(Fixed(type(value), value))
+        elif isinstance(value, torch.SymInt):
+            described.append(Fixed(int, int(value)))
+        elif is_group(value):
+            keys = tuple(value) if isinstance(value, dict) else None
+            watch_group(type(value), keys, roots)
+            items = flatten(value if keys is None else value.values(), tensors, floats, roots)
+            described.append(GroupSpec(type(value), keys, items))
+        else:
+            described.append(type(value) if library_of(value) else hold(value, roots)._replace(key=None))
+    return tuple(described)
+
+
+def form_of(described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
+    """What a build depends on in an argument, as a trace takes it."""
+    if type(described) is tuple:
+        dtype, sizes, *_ = described
+        symbolic = {axis % len(sizes): size for axis, size in axes.items() if -len(sizes) <= axis < len(sizes)}
         shape = tuple(
             Size(symbolic[d] or f"{name}.shape[{d}]", INT64 if isinstance(n, int) and n >= 2**31 else INT32)
             if d in symbolic and not (isinstance(n, int) and n == 1)  # which may be broadcast
             else int(n)
-            for d, n in enumerate(value.shape)
+            for d, n in enumerate(sizes)
         )
-        return ArraySpec(name, element_type(value.dtype, value), shape, None, True)
-    if isinstance(value, float | torch.SymFloat):
-        floats.append(float(value))
-        return float
-    if is_group(value):
-        group = map_group(value, lambda item: item)
-        watch_group(group.cls, group.keys, roots)
-        items = (flatten_argument(*each, axes, tensors, floats, roots) for each in group.named(name))
-        return group._replace(items=tuple(items))
-    value = int(value) if isinstance(value, torch.SymInt) else value
-    if type(value) in (int, bool, str, type(None)):
-        return Fixed(type(value), value)
-    if library_of(value):
-        raise ArgumentError(f"An operator takes PyTorch's tensors, but {name} is a {type(value).__name__}.")
-    return hold(value, roots)._replace(key=None)
+        return ArraySpec(name, element_type(dtype, "Tensor"), shape, None, True)
+    if isinstance(described, GroupSpec):
+        return described._replace(items=tuple(form_of(*each, axes) for each in described.named(name)))
+    if described is float:
+        return Scalar(name, None)
+    if isinstance(described, type):
+        raise ArgumentError(f"An operator takes PyTorch's tensors, but {name} is a {described.__name__}.")
+    return described
 
 
 def passed_as(value: Any, like: Any, must_last: bool) -> Any:
@@ -67,26 +89,20 @@ def passed_as(value: Any, like: Any, must_last: bool) -> Any:
     return PYTORCH.wrap(values).to(like.device)
 
 
-def with_scalars(form: Any, names: Iterator[str]) -> Any:
-    """As a trace takes it."""
-    if isinstance(form, GroupSpec):
-        return form._replace(items=tuple(with_scalars(item, names) for item in form.items))
-    return Scalar(next(names), None) if form is float else form
-
-
 def restore_argument(form: Any, tensors: Iterator[Any], floats: Iterator[Any], roots: Sequence[Any]) -> Any:
-    if isinstance(form, GroupSpec):
+    if (cls := type(form)) is ArraySpec or cls is Scalar:
+        return next(tensors if cls is ArraySpec else floats)
+    if cls is GroupSpec:
         return regroup(form, [restore_argument(item, tensors, floats, roots) for item in form.items])
-    if isinstance(form, Held):
-        return roots[form.position]
-    return form.value if isinstance(form, Fixed) else next(floats if form is float else tensors)
+    return roots[form.position] if cls is Held else form.value
 
 
 def flatten_result(result: Any, tensors: list[Any]) -> Any:
     """What `assemble` takes. The tensors go to the list."""
-    if is_group(result):
-        return map_group(result, lambda item: flatten_result(item, tensors))
-    if isinstance(result, int | float | str | None):
-        return Fixed(type(result), result)
+    if type(result) is not torch.Tensor:
+        if is_group(result):
+            return map_group(result, lambda item: flatten_result(item, tensors))
+        if isinstance(result, int | float | str | None):
+            return Fixed(type(result), result)
     tensors.append(result)
     return len(tensors) - 1

@@ -1,4 +1,7 @@
-"""A registered operator takes flat lists of tensors and floats, and the name of the pass that it is to run."""
+"""A registered operator takes flat lists of tensors and floats, and the name of the pass that it is to run.
+
+PyTorch's dispatcher takes longer than a small kernel, so a call that nothing in PyTorch is watching goes round it.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,18 @@ import torch
 from kernelgen._core.locks import reentrant_lock
 from kernelgen._jit.function import Jitted
 from kernelgen._jit.reading import Reading
-from kernelgen._jit.signature import ArraySpec, leaves
+from kernelgen._jit.signature import ArraySpec, Scalar, leaves
 from kernelgen._jit.tracing import assemble
 from kernelgen._language.tensor.stored import fingerprint
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError
-from kernelgen.torch._forms import flatten_argument, flatten_result, passed_as, restore_argument, with_scalars
+from kernelgen.torch._forms import flatten, flatten_result, form_of, passed_as, restore_argument
 from kernelgen.torch._passes import Backward, Mask, Saving, TracedPass, distinct
 from kernelgen.torch._sizes import output_shapes
 
 _SCHEMA = "(Tensor[] tensors, float[] floats, str variant) -> Tensor[]"
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MAX_CALLS = 1024
 
 _names: set[str] = set()
 _lock = reentrant_lock()
@@ -86,6 +91,20 @@ class _Groupings:
     """How each kind of call groups its results. Dynamo would not see a list or a dict grow while it traces."""
 
 
+class KernelgenOperator(torch.autograd.Function):  # type: ignore[misc]
+    """What PyTorch makes of a registered backward pass, for a call that goes round the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: _TorchOperator, floats: Sequence[float], variant: str, *tensors: Any) -> Any:
+        ctx.operator, outputs = operator, operator.variant(variant).running.run([*tensors, *floats])
+        operator.remember(ctx, (tensors, floats, variant), outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        return None, None, None, *ctx.operator.backward(ctx, given)[0]
+
+
 class _TorchOperator:
     def __init__(self, jitted: Jitted, name: str) -> None:
         self._jitted = jitted
@@ -93,43 +112,66 @@ class _TorchOperator:
         # The variant and the number of each kind of call.
         self._calls: dict[Any, tuple[str, int]] = {}
         self._readings: dict[Any, Reading] = {}
+        # What those two gave, by the exact sizes of a call that went round the dispatcher.
+        self._latest: dict[Any, tuple[Reading, str, int]] = {}
         self._variants: dict[str, _PassChoice] = {}
         self._op = torch.library.custom_op(name, self._run, mutates_args=(), schema=_SCHEMA)
         self._op.register_fake(self._fake)
-        self._op.register_autograd(self._backward, setup_context=self._remember)
+        self._op.register_autograd(self.backward, setup_context=self.remember)
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
-        jitted = self._jitted
-        parameters, dynamic = jitted._memory.parameters, jitted._dynamic
-        values, keywords = jitted._bind(args, kwargs)
-        tensors, floats, roots = list[Any](), list[Any](), [jitted._function]
+        parameters = self._jitted._memory.parameters
+        values, keywords = (args, ()) if len(args) == parameters.count and not kwargs else parameters.bind(args, kwargs)
+        tensors: list[Any] = []
+        floats: list[Any] = []
+        roots = [self._jitted._function]
+        described, is_direct = flatten(values, tensors, floats, roots), _is_unwatched(tensors)
+        key = described, keywords, torch.is_grad_enabled()
+        known = self._latest.get(key) if is_direct else None
+        if known is None or not known[0].holds(roots, [], []):
+            known = self._find(described, keywords, tensors, floats, roots)
+            if len(self._latest) >= _MAX_CALLS:
+                self._latest.clear()
+            if is_direct:
+                self._latest[key] = known
+        elif known[0].names:
+            _capture(known[0], tensors, floats, roots)
+        return known[2], self._apply(tensors, floats, known[1], is_direct)
+
+    def _apply(self, tensors: list[Any], floats: Sequence[float], variant: str, is_direct: bool) -> list[Any]:
+        if not is_direct:
+            return list(self._op(tensors, floats, variant))
+        if any((found := self.variant(variant)).wanted):
+            return list(KernelgenOperator.apply(self, floats, variant, *tensors))
+        return found.running.run([*tensors, *floats])
+
+    def _find(
+        self, described: Sequence[Any], keywords: Sequence[str], tensors: list[Any], floats: list[Any], roots: list[Any]
+    ) -> tuple[Reading, str, int]:
+        """Also appends the captured values to the call's own."""
+        jitted, dynamic = self._jitted, self._jitted._dynamic
+        names = jitted._memory.parameters.names(len(described), keywords)
         form = tuple(
-            flatten_argument(value, name, dynamic.get(name) or dynamic.get(parameter, {}), tensors, floats, roots)
-            for value, (parameter, name) in zip(values, parameters.names(len(values), keywords), strict=True)
+            form_of(each, name, dynamic.get(name) or dynamic.get(parameter, {}))
+            for each, (parameter, name) in zip(described, names, strict=True)
         )
         if not tensors:
             raise ArgumentError(f"{jitted.__name__} is an operator of PyTorch, so it needs a tensor.")
         first = tensors[0]
         where = jitted._device({Device("cuda", first.device.index): "a tensor"} if first.device.type == "cuda" else {})
         # A compiled graph would keep the captured values that it was passed.
-        is_eager = type(first) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
-        reading, must_last = self._reading(form, keywords, where, roots, is_eager), any(_mask(tensors))
-        captured = tuple(
-            flatten_argument(passed_as(value, first, must_last), name, {}, tensors, floats, [])
-            for value, name in zip(reading.check(roots) or (), reading.names, strict=True)
-        )
-        key = reading, form, captured, keywords, where, _mask(tensors)
-        variant, number = self._calls.get(key) or self._calls.setdefault(key, self._prepare(roots, *key))
-        return number, self._op(tensors, floats, variant)
+        is_eager = type(first) in _PLAIN and not torch.compiler.is_compiling()
+        reading = self._reading(form, keywords, where, roots, is_eager)
+        passed = zip(_capture(reading, tensors, floats, roots), reading.names, strict=True)
+        key = reading, form, tuple(form_of(*each, {}) for each in passed), keywords, where, _mask(tensors)
+        return reading, *(self._calls.get(key) or self._calls.setdefault(key, self._prepare(roots, *key)))
 
     def _reading(self, form: Any, keywords: Any, where: Device, roots: list[Any], may_pass: bool) -> Reading:
         key = form, keywords, where, may_pass
         if (known := self._readings.get(key)) and known.holds(roots, [], []):
             return known
-        names = (f"x{position}" for position in itertools.count())
-        arguments = tuple(with_scalars(each, names) for each in form)
         for _ in range(2):  # the first trace may fill a cache
-            if (reading := self._jitted._read(arguments, keywords, where, roots, [], [], may_pass)).is_lasting:
+            if (reading := self._jitted._read(form, keywords, where, roots, [], [], may_pass)).is_lasting:
                 self._readings[key] = reading
                 return reading
         raise ArgumentError(
@@ -175,7 +217,7 @@ class _TorchOperator:
             return outputs
 
         inputs = [each for each in leaves((*form, *captured)) if isinstance(each, ArraySpec)]
-        floats = sum(each is float for each in leaves((*form, *captured)))
+        floats = sum(isinstance(each, Scalar) for each in leaves((*form, *captured)))
         forward = TracedPass(
             lambda t, f: distinct(t, called(t, f, True)), inputs, floats, jitted, where, jitted.__name__
         )
@@ -193,14 +235,16 @@ class _TorchOperator:
             self._variants[name] = variant
             return name, number
 
-    def _variant(self, name: str) -> _PassChoice:
+    def variant(self, name: str) -> _PassChoice:
         """A name is that of a call, then for each order of derivative, a slash and the inputs that need a gradient."""
+        if found := self._variants.get(name):
+            return found
         with _lock:
             if name not in self._variants:
                 first, _, bits = name.rpartition("/")
                 if not first:
                     raise ArgumentError(f"This process has not called {self._jitted.__name__} as the variant {name}.")
-                earlier, wanted = self._variant(first), tuple(bit == "1" for bit in bits)
+                earlier, wanted = self.variant(first), tuple(bit == "1" for bit in bits)
                 # What has been saved has no history, so a pass that is to be differentiated again does without.
                 backward = Backward(earlier.forward, earlier.wanted, "nothing") if any(wanted) else earlier.backward
                 assert backward is not None
@@ -209,28 +253,28 @@ class _TorchOperator:
 
     def _run(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
         arrays = [tensor.detach().resolve_neg() for tensor in tensors]
-        (found := self._variant(variant)).check()
+        (found := self.variant(variant)).check()
         return found.running.run([*arrays, *floats])
 
     def _fake(self, tensors: Sequence[Any], floats: Sequence[float], variant: str) -> list[Any]:
-        running = self._variant(variant).running
+        running = self.variant(variant).running
         shapes = output_shapes(running.traced, running.inputs, tensors)
         return [
             tensors[0].new_empty(shape, dtype=getattr(torch, output.dtype))
             for output, shape in zip(running.traced.outputs, shapes, strict=True)
         ]
 
-    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Any]) -> None:
+    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Any]) -> None:
         tensors, ctx.floats, ctx.variant = inputs
-        if (backward := self._variant(ctx.variant).backward) is not None:
+        if (backward := self.variant(ctx.variant).backward) is not None:
             more = output[backward.outputs :]
             ctx.save_for_backward(*tensors, *(output[k] for k in backward.saved if k < backward.outputs), *more)
             ctx.mark_non_differentiable(*more)
             ctx.set_materialize_grads(False)
             ctx.outputs = [(each.shape, each.dtype) for each in output[: backward.outputs]]
 
-    def _backward(self, ctx: Any, given: Sequence[Any]) -> tuple[Any, ...]:
-        wanted, kept = self._variant(ctx.variant).wanted, ctx.saved_tensors
+    def backward(self, ctx: Any, given: Sequence[Any]) -> tuple[Any, ...]:
+        wanted, kept = self.variant(ctx.variant).wanted, ctx.saved_tensors
         inputs, saved = kept[: len(wanted)], kept[len(wanted) :]
         heads = [
             inputs[0].new_zeros(shape, dtype=dtype) if head is None else head
@@ -239,9 +283,31 @@ class _TorchOperator:
         ]
         again = _mask([*inputs, *heads])
         tensors = [*inputs, *heads, *([] if any(again) else [each.detach() for each in saved])]
-        found = iter(self._op(tensors, ctx.floats, f"{ctx.variant}/{''.join(str(int(bit)) for bit in again)}"))
+        variant = f"{ctx.variant}/{''.join(['01'[bit] for bit in again])}"
+        found = iter(self._apply(tensors, ctx.floats, variant, _is_unwatched(tensors)))
         return [next(found) if is_wanted else None for is_wanted in wanted], None if ctx.floats else [], None
 
 
+def _capture(reading: Reading, tensors: list[Any], floats: list[Any], roots: list[Any]) -> tuple[Any, ...]:
+    """Appends the values that the function reads by itself, and describes them."""
+    must_last = any(_mask(tensors))
+    return flatten([passed_as(each, tensors[0], must_last) for each in reading.check(roots) or ()], tensors, floats, [])
+
+
+def _is_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether these are ordinary tensors with memory, and no compiler, tracer, transform, mode or profiler is on."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+            return False
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
+
+
 def _mask(tensors: Sequence[Any]) -> Mask:
-    return tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
+    return tuple([each.requires_grad for each in tensors]) if torch.is_grad_enabled() else (False,) * len(tensors)

@@ -136,14 +136,20 @@ class Strided:
 
 class Tensor(Strided):
     requires_grad, is_cuda, device = False, True, SimpleNamespace(type="cuda", index=0)
-    dtype = property(lambda self: f"torch.{self.twin.dtype}")
     numpy = Strided.get
+
+    def __init__(self, twin):
+        super().__init__(twin)
+        self.dtype, self.steps = f"torch.{twin.dtype}", tuple(stride // twin.itemsize for stride in twin.strides)
+
+    def get_device(self):
+        return 0
 
     def data_ptr(self):
         return self.address
 
     def stride(self):
-        return tuple(stride // self.twin.itemsize for stride in self.twin.strides)
+        return self.steps
 
     def new_empty(self, shape, dtype):
         return self.empty(shape, dtype)
@@ -172,7 +178,8 @@ MODULES = {
         tensor=Tensor.of,
         from_dlpack=Tensor.from_dlpack,
         version=SimpleNamespace(hip=None),
-        autograd=SimpleNamespace(forward_ad=SimpleNamespace(unpack_dual=lambda tensor: SimpleNamespace(tangent=None))),
+        autograd=SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1)),
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: entered[-1].cuda_stream),
         cuda=SimpleNamespace(
             Stream=Stream,
             stream=lambda stream: stream,

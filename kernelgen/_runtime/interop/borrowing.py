@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from kernelgen._core import hooks
@@ -16,123 +16,106 @@ from kernelgen.errors import ArgumentError, DeviceError
 
 
 def run_borrowed(
-    device: Device, arrays: Sequence[Any], written: Sequence[int], name: str, run: Callable[[list[Any]], object]
+    device: Device, arrays: Sequence[Any], written: Collection[int], name: str, run: Callable[[list[Any]], object]
 ) -> None:
-    """Calls `run` with an array of ours in place of each view. `written` are the positions of the outputs."""
+    """Calls `run` with an array of ours in place of each view. `written` are the positions of the outputs.
+
+    The work goes to the first view's queue, after all that the arrays' queues have had and before what they get.
+    """
     driver = sharing_driver(device)
-    lent, views, outputs, to_copy, has_own = list(arrays), [], [], [], False
+    current, lent, to_copy, events = driver.current, list(arrays), [], []
+    named: list[Queue] = []
+    has_own = is_unknown = False
     for position, each in enumerate(arrays):
         if type(each) is not View:
             has_own = has_own or (type(each) is NDArray and each.device is device)
             continue
-        if each.device is not device:
-            raise ArgumentError(f"{name} runs on {device}, but a {type(each.owner).__name__} is on {each.device}.")
-        views.append(each)
-        if position in written:
-            if not each.is_writable:
-                raise ArgumentError(f"{name}: an output is written, but the array is read-only.")
-            outputs.append(each)
-        if (array := each.as_array(driver)) is None:
+        if each.form.device is not device:
+            raise ArgumentError(f"{name} runs on {device}, but a {type(each.owner).__name__} is on {each.form.device}.")
+        if not each.form.is_writable and position in written:
+            raise ArgumentError(f"{name}: an output is written, but the array is read-only.")
+        lent[position] = each.as_array(driver)
+        if lent[position] is None:
             to_copy.append(position)
-        lent[position] = array
-    written_back = [position for position in to_copy if position in written] if to_copy else ()
-    for position in written_back:
-        _check_output(arrays[position], [arrays[other] for other in written if other != position], name)
-    with _Queued(device, driver, views, has_own, outputs, name):
-        for position in to_copy:
-            lent[position] = dense_copy(arrays[position])
+        if not each.queues:
+            is_unknown = True
+        elif each.queues[0] not in named:
+            named += each.queues
+        if each.events:
+            events += each.events
+    if to_copy:
+        run = _through_copies(arrays, to_copy, written, name, run)
+    if None not in named and (has_own or is_unknown or current.is_timed):
+        named.append(None)
+    queue, others = (None, []) if named == [None] else _leading(driver, named)
+    for home in others:
+        order_unless_captured(driver, home, queue)
+    before, current.queue, has_failed = current.queue, queue, True
+    try:
+        if events:
+            driver.wait_for(events)
+        try:
+            run(lent)
+        finally:
+            done = None
+            for position in written:
+                if type(each := arrays[position]) is View and each.events is not None:
+                    each.owner.add_event(done := done or driver.mark())
+        has_failed = False
+    except CaptureError as error:
+        raise DeviceError(f"{name} {error}") from None
+    finally:
+        current.queue = before
+        for home in others:
+            order_unless_captured(driver, queue, home)
+        # A library whose queue is not known could otherwise read too early, or free too early.
+        if (is_unknown or device._faults.of_this_thread()) and not isinstance(queue, CapturedQueue):
+            driver.finish(queue)
+            # Its own synchronisation would not report an index that was out of range.
+            if not has_failed:
+                device._faults.check()
+
+
+def _leading(driver: SharingDevice, named: Sequence[Queue]) -> tuple[Queue, list[Queue]]:
+    """The queue for the work, and the others. Work that went beside a capture would be missing from its graph."""
+    homes = [queue and driver.identify(queue) for queue in named]
+    captured = [home for home in homes if isinstance(home, CapturedQueue)]
+    first = next(filter(driver.is_in_order, captured or homes), None)
+    return first, [home for home in homes if home != first]
+
+
+def _through_copies(
+    views: Sequence[Any], copied: Sequence[int], written: Collection[int], name: str, run: Callable[[list[Any]], object]
+) -> Callable[[list[Any]], None]:
+    """`run`, with dense copies of some views. It cannot see the overlaps of those, so they are checked here."""
+    outputs = [position for position in copied if position in written]
+    for position in outputs:
+        form, others = views[position].form, (views[other] for other in written if other != position)
+        if repeats_elements(form.shape, form.strides, form.dtype.itemsize):
+            raise ArgumentError(f"{name}: elements of an output may share memory, as in a broadcast array.")
+        if any(type(other) is View and views[position].shares_memory(other) for other in others):
+            raise ArgumentError(f"{name}: two outputs share memory.")
+
+    def run_on_copies(lent: list[Any]) -> None:
+        for position in copied:
+            lent[position] = dense_copy(views[position])
         run(lent)
-        for position in written_back:
-            _copy(arrays[position], lent[position], is_into_view=True)
+        for position in outputs:
+            hooks.strided_copies().copy(views[position], lent[position], is_into_view=True)
 
-
-def _check_output(view: View, others: Sequence[Any], name: str) -> None:
-    """For one that goes through a copy, whose overlaps the call cannot see."""
-    if repeats_elements(view.shape, view.strides, view.dtype.itemsize):
-        raise ArgumentError(f"{name}: elements of an output may share memory, as in a broadcast array.")
-    if any(type(other) is View and view.shares_memory(other) for other in others):
-        raise ArgumentError(f"{name}: two outputs share memory.")
+    return run_on_copies
 
 
 def host_copy(view: View) -> HostArray:
-    driver = sharing_driver(view.device)
-    with _Queued(view.device, driver, [view], False, (), "A copy"):
-        return (view.as_array(driver) or dense_copy(view)).numpy()
+    copies: list[HostArray] = []
+    run_borrowed(view.form.device, [view], (), "A copy", lambda lent: copies.append(lent[0].numpy()))
+    return copies[0]
 
 
 def dense_copy(view: View) -> NDArray:
-    dense = empty(view.shape, str(view.dtype), view.device)
-    _copy(view, dense, is_into_view=False)
+    dense = empty(view.form.shape, str(view.form.dtype), view.form.device)
+    hooks.strided_copies().copy(view, dense, is_into_view=False)
     return dense
-
-
-def _copy(view: View, dense: NDArray, is_into_view: bool) -> None:
-    hooks.strided_copies().copy(view, dense, is_into_view)
-
-
-class _Queued:
-    """Work inside goes to the first view's queue, after all that the arrays' queues have had and before what they get.
-
-    `has_own` says that an array of ours takes part, so that the device's own queue is among them.
-    """
-
-    def __init__(
-        self,
-        device: Device,
-        driver: SharingDevice,
-        views: Sequence[View],
-        has_own: bool,
-        outputs: Sequence[View],
-        name: str,
-    ) -> None:
-        self._faults, self._driver, self._outputs, self._name = device._faults, driver, outputs, name
-        self._events: list[Any] = []
-        self._is_unknown = False
-        named: list[Queue] = []
-        for view in views:
-            self._is_unknown = self._is_unknown or not view.queues
-            self._events += view.events or ()
-            for queue in view.queues:
-                if queue not in named:
-                    named.append(queue)
-        homes = [queue and driver.identify(queue) for queue in named]
-        # Work that went beside a capture would be missing from its graph.
-        self._captured = [home for home in homes if isinstance(home, CapturedQueue)]
-        self._queue = next(filter(driver.is_in_order, self._captured or homes), None)
-        if None not in named and (has_own or self._is_unknown or driver.current.is_timed):
-            homes.append(None)
-        self._others = [home for home in homes if home != self._queue]
-
-    def __enter__(self) -> None:
-        driver = self._driver
-        for home in self._others:
-            order_unless_captured(driver, home, self._queue)
-        self._before, driver.current.queue = driver.current.queue, self._queue
-        if self._events:
-            try:
-                driver.wait_for(self._events)
-            except BaseException:
-                driver.current.queue = self._before
-                raise
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        driver, done = self._driver, None
-        try:
-            for view in self._outputs:
-                if view.events is not None:
-                    view.owner.add_event(done := done or driver.mark())
-        finally:
-            driver.current.queue = self._before
-        for home in self._others:
-            order_unless_captured(driver, self._queue, home)
-        if isinstance(error, CaptureError):
-            raise DeviceError(f"{self._name} {error}") from None
-        # A library whose queue is not known could otherwise read too early, or free too early.
-        if (self._is_unknown or self._faults.of_this_thread()) and not self._captured:
-            driver.finish(self._queue)
-            # Its own synchronisation would not report an index that was out of range.
-            if error is None:
-                self._faults.check()
 
 
 def refuse_first_call(device: Device, arrays: Sequence[Any], name: str) -> None:

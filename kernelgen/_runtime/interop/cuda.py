@@ -14,7 +14,7 @@ from kernelgen._core.dtype import DType
 from kernelgen._runtime.devices.device import cuda
 from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen._runtime.devices.sharing import Queue, sharing_driver
-from kernelgen._runtime.interop.views import View, element_type, row_major_strides
+from kernelgen._runtime.interop.views import View, element_type, view_form
 from kernelgen.errors import ArgumentError, DeviceError
 
 # In this interface and in DLPack.
@@ -48,8 +48,8 @@ def view_at(
         device = backend.device_of(0 if 0 in shape else address)
     except DeviceError as error:
         raise ArgumentError(f"The memory of this {type(owner).__name__} cannot be used. {error}") from None
-    steps = row_major_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
-    return View(device, ADDRESS_SPACE, address, dtype, shape, steps, is_writable, owner, queues)
+    form = view_form(device, dtype, shape, None if strides is None else tuple(strides), is_writable)
+    return View(form, ADDRESS_SPACE, address, owner, queues)
 
 
 def view_through_interface(array: Any, interface: Any) -> View:

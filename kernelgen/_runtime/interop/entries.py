@@ -38,21 +38,24 @@ def run(function: Function, args: Sequence[Any]) -> None:
     program, kind = function._program, function._target.kind.device_kind
     passed = list(args)
     written: dict[int, ArrayLibrary] = {}
+    device = None
     for position in function._arrays:
         if isinstance(given := args[position], NDArray):
             continue
         if (library := library_of(given)) is None:
             raise arguments.type_error(program, position, given, kind)
         seen = passed[position] = library.view(given)
-        if not isinstance(seen, View) and kind != "cpu":
+        if isinstance(seen, View):
+            device = device or seen.form.device
+            if seen.form.device.kind != kind:
+                label = arguments.label(program, position)
+                raise ArgumentError(f"{label} is on {seen.form.device}, but the module runs on {kind}.")
+        elif kind != "cpu":
             raise arguments.type_error(program, position, given, kind)
-        if isinstance(seen, View) and seen.device.kind != kind:
-            label = arguments.label(program, position)
-            raise ArgumentError(f"{label} is on {seen.device}, but the module runs on {kind}.")
         if program.params[position] in program.outputs:
             written[position] = library
-    if device := next((each.device for each in passed if isinstance(each, View)), None):
-        run_borrowed(device, passed, list(written), program.name, function.run)
+    if device:
+        run_borrowed(device, passed, written, program.name, function.run)
     else:
         function.run(passed)
     for position, library in written.items():
@@ -72,7 +75,8 @@ def view(source: Any) -> NDArray:
         if (layout := numpy_layout(seen.dtype, seen.shape, seen.flags.num)) is None:
             raise refusal
         return NDArray(layout, memory_of(seen))
-    driver = sharing_driver(seen.device)
+    form = seen.form
+    driver = sharing_driver(form.device)
     if (array := seen.as_array(driver)) is None:
         raise refusal
     homes = tuple(driver.identify(queue) for queue in seen.queues if queue is not None)
@@ -81,10 +85,10 @@ def view(source: Any) -> NDArray:
             reason = "a view's work goes to the device's own stream"
             raise DeviceError(f"kg.nd.view {home.refusal(reason, 'Pass the array itself.')}")
         driver.order(home, None)
-    array._layout = _shared_layout(seen.device, seen.dtype, seen.shape, seen.is_writable, True, homes)
+    array._layout = _shared_layout(form.device, form.dtype, form.shape, form.is_writable, True, homes)
     if seen.events:
         driver.wait_for(seen.events)
-    weakref.finalize(array, _give_back, seen.device, seen.owner).atexit = False
+    weakref.finalize(array, _give_back, form.device, seen.owner).atexit = False
     return array
 
 

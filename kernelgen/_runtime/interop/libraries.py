@@ -5,22 +5,24 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kernelgen._core import hooks
-from kernelgen._core.dtype import BFLOAT16, DType
+from kernelgen._core.dtype import BFLOAT16
 from kernelgen._core.subclasses import refuse_subclass
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import HostArray, Layout
 from kernelgen._runtime.interop import cuda
 from kernelgen._runtime.interop.dlpack import view_through_dlpack
-from kernelgen._runtime.interop.views import View, element_type
+from kernelgen._runtime.interop.views import View, ViewForm, element_type, view_form
 from kernelgen.errors import ArgumentError
 
 
-class ArrayLibrary(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class ArrayLibrary:
     view: Callable[[Any], HostArray | View]
     # Gives a result on the host as its own kind of array.
     wrap: Callable[[HostArray], Any] = np.asarray
@@ -41,7 +43,8 @@ def outside_torch_compile(function: Callable[..., Any]) -> Any:
 
 def refuse_tangent(tensor: Any) -> None:
     """PyTorch would take the derivative of a kernel's result to be zero."""
-    if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise ArgumentError(
             "This tensor carries a forward-mode gradient, as under torch.func.jvp, which would be lost. "
             "kg.torch.custom_op differentiates in reverse mode only, which torch.autograd.functional.jvp uses."
@@ -68,18 +71,17 @@ def _view_of_tensor(tensor: Any) -> HostArray | View:
 def _view_of_cuda_tensor(torch: Any, tensor: Any) -> View:
     if tensor.is_neg():
         raise TypeError("It is negated lazily. Pass tensor.resolve_neg().")
-    index = tensor.device.index
-    device, dtype, shape, strides = _form_of_tensor(index, tensor.dtype, tensor.shape, tensor.stride())
-    queues = (cuda.queue_of(torch.cuda.current_stream(index).cuda_stream),)
-    return View(device, cuda.ADDRESS_SPACE, tensor.data_ptr(), dtype, shape, strides, True, tensor, queues)
+    index = tensor.get_device()
+    # `torch.cuda.current_stream` gives the same handle, inside an object that takes microseconds to make.
+    queue = cuda.queue_of(torch._C._cuda_getCurrentRawStream(index))
+    form = _form_of_tensor(index, tensor.dtype, tensor.shape, tensor.stride())
+    return View(form, cuda.ADDRESS_SPACE, tensor.data_ptr(), tensor, (queue,))
 
 
 @functools.lru_cache(maxsize=4096)
-def _form_of_tensor(
-    index: int, dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[Device, DType, tuple[int, ...], tuple[int, ...]]:
+def _form_of_tensor(index: int, dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]) -> ViewForm:
     own = element_type(str(dtype).removeprefix("torch."), "Tensor")
-    return Device("cuda", index), own, tuple(shape), tuple(stride * own.itemsize for stride in strides)
+    return view_form(Device("cuda", index), own, tuple(shape), tuple(step * own.itemsize for step in strides), True)
 
 
 def _as_tensor(array: HostArray) -> Any:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +19,41 @@ from kernelgen._runtime.devices.sharing import Queue, SharingDevice
 from kernelgen.errors import ArgumentError, DefinitionError
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class ViewForm:
+    """What views that are alike share, so that it is worked out once. Made by `view_form`, and compared by identity."""
+
     device: Device
-    # The first element is `offset` bytes into `memory`. Strides are in bytes too.
-    memory: Memory
-    offset: int
     dtype: DType
     shape: tuple[int, ...]
+    # In bytes.
     strides: tuple[int, ...]
     is_writable: bool
+    # None if the strides are not row-major.
+    dense: Layout | None
+    nbytes: int
+
+
+@functools.lru_cache(maxsize=4096)
+def view_form(
+    device: Device, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool
+) -> ViewForm:
+    """Without strides it is row-major."""
+    row_major = row_major_strides(shape, dtype.itemsize)
+    steps = zip(shape, strides or row_major, row_major, strict=True)
+    is_dense = 0 in shape or all(size == 1 or stride == dense for size, stride, dense in steps)
+    layout = _shared_layout(device, dtype, shape, is_writable, True)
+    return ViewForm(
+        device, dtype, shape, strides or row_major, is_writable, layout if is_dense else None, layout.nbytes
+    )
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    form: ViewForm
+    # The first element is `offset` bytes into `memory`.
+    memory: Memory
+    offset: int
     # Keeps the memory alive.
     owner: Any
     # Where its library queues its work, or nothing if that is not known.
@@ -34,50 +61,35 @@ class View(NamedTuple):
     # pyopencl's list of the writes that may not have finished.
     events: list[Any] | None = None
 
-    @property
-    def is_dense(self) -> bool:
-        return _dense_layout(self.device, self.dtype, self.shape, self.strides, self.is_writable) is not None
-
     def transposed(self, order: Sequence[int]) -> View:
-        return self._replace(shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
+        form = self.form
+        shape, strides = (tuple(each[d] for d in order) for each in (form.shape, form.strides))
+        return replace(self, form=view_form(form.device, form.dtype, shape, strides, form.is_writable))
 
     def as_array(self, driver: SharingDevice) -> NDArray | None:
         """None if kernels cannot use it as it lies. The array does not keep the owner alive."""
-        device, memory, offset, dtype, shape, strides, is_writable, *_ = self
-        if (dense := _dense_layout(device, dtype, shape, strides, is_writable)) is None:
+        form, offset = self.form, self.offset
+        if form.dense is None:
             return None
-        layout, nbytes = dense
-        if not nbytes:
-            return NDArray(layout, allocate(device, 0))
-        return None if offset % driver.alignment else NDArray(layout, driver.part(memory, offset, nbytes))
+        if not form.nbytes:
+            return NDArray(form.dense, allocate(form.device, 0))
+        return None if offset % driver.alignment else NDArray(form.dense, driver.part(self.memory, offset, form.nbytes))
 
     def shares_memory(self, other: View) -> bool:
-        places = [view.device._driver().locate(view.memory) for view in (self, other)]
-        if places[0][0] != places[1][0] or 0 in (*self.shape, *other.shape):
+        driver = self.form.device._driver()
+        places = [driver.locate(view.memory) for view in (self, other)]
+        if places[0][0] != places[1][0] or not (self.form.nbytes and other.form.nbytes):
             return False
         # NumPy looks only at addresses here, and wants them not to be zero.
         a, b = (
-            array_at(start + view.offset + 1, np.dtype(f"V{view.dtype.itemsize}"), view.shape, view.strides)
-            for view, (_, start) in zip((self, other), places, strict=True)
+            array_at(start + view.offset + 1, np.dtype(f"V{form.dtype.itemsize}"), form.shape, form.strides)
+            for view, form, (_, start) in zip((self, other), (self.form, other.form), places, strict=True)
         )
         return np.shares_memory(a, b)
 
 
-@functools.lru_cache(maxsize=4096)
 def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[d + 1 :]) for d in range(len(shape)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _dense_layout(
-    device: Device, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool
-) -> tuple[Layout, int] | None:
-    """With its size in bytes, or None if these strides are not row-major."""
-    steps = zip(shape, strides, row_major_strides(shape, dtype.itemsize), strict=True)
-    if 0 not in shape and any(size != 1 and stride != dense for size, stride, dense in steps):
-        return None
-    layout = _shared_layout(device, dtype, shape, is_writable, True)
-    return layout, layout.nbytes
 
 
 def array_at(

@@ -118,17 +118,16 @@ def test_results_come_from_the_callers_library_on_its_current_stream(cuda, gpuar
             self.__cuda_array_interface__ = self.memory.__cuda_array_interface__ | {"stream": stream.handle}
 
     class Tensor:
-        requires_grad, is_cuda, dtype, device = False, True, "torch.float32", types.SimpleNamespace(index=0)
+        requires_grad, is_cuda, dtype = False, True, "torch.float32"
 
         def __init__(self, shape, dtype):
             self.memory, self.shape = gpuarray.to_gpu(GRID.astype(dtype).reshape(shape)), shape
             self.data_ptr, self.stride, self.new_empty = lambda: self.memory.ptr, lambda: (32, 1), Tensor
-            self.is_neg, self.is_inference = lambda: False, lambda: True
+            self.is_neg, self.is_inference, self.get_device = lambda: False, lambda: True, lambda: 0
 
-    current = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace(cuda_stream=stream.handle))
-    torch = types.SimpleNamespace(Tensor=Tensor, cuda=current, version=types.SimpleNamespace(hip=None), float32="f4")
-    forward_ad = types.SimpleNamespace(unpack_dual=lambda tensor: types.SimpleNamespace(tangent=None))
-    torch.autograd = types.SimpleNamespace(forward_ad=forward_ad)
+    current = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda device: stream.handle)
+    torch = types.SimpleNamespace(Tensor=Tensor, _C=current, version=types.SimpleNamespace(hip=None), float32="f4")
+    torch.autograd = types.SimpleNamespace(forward_ad=types.SimpleNamespace(_current_level=-1))
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=Array, empty=Array))
     for kind in (Array, Tensor):

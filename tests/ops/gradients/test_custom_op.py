@@ -98,6 +98,59 @@ def test_a_functions_own_schedule_is_kept(torch):
     assert scheduled == [1]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_whatever_watches_pytorch_sees_the_operator(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    seen = []
+
+    class Dispatched(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    class Called(torch.overrides.TorchFunctionMode):
+        __torch_function__ = Dispatched.__torch_dispatch__
+
+    cube, x = kg.torch.custom_op(kg.jit(lambda x: x**3), name="tests::cube"), torch.tensor([1.0, 2], requires_grad=True)
+    y = cube(x)
+    for mode in (Dispatched, Called):
+        seen.clear()
+        with mode():
+            cube(x)
+        assert any("tests.cube" in name for name in seen)
+    seen.clear()
+    with Dispatched():
+        assert torch.autograd.grad(y, x, torch.ones(2))[0].tolist() == [3, 12]
+    assert any("tests.cube" in name for name in seen)
+    with torch.autograd.profiler.profile() as profile:
+        cube(x)
+    assert "tests::cube" in [event.name for event in profile.function_events]
+    assert make_fx(lambda x: cube(x))(x)(x * 2).tolist() == [8, 64]
+    assert cube(x.to("meta")).is_meta
+
+
+def test_tensors_that_pytorch_has_left_unfinished(torch):
+    cube, x = kg.torch.custom_op(kg.jit(lambda x: x**3)), torch.tensor([1.0, -2], requires_grad=True)
+    assert cube(x).tolist() == [1, -8] and cube(x._neg_view()).tolist() == [-1, 8]
+    # The gradient of sgn is a tensor of zeros that has no memory.
+    assert torch.autograd.grad(cube(x).sgn().sum(), x)[0].tolist() == [0, 0]
+
+
+def test_a_repeated_call_sees_what_has_changed(torch):
+    state = {"weights": torch.ones(20), "power": 1}
+    weigh = kg.torch.custom_op(kg.jit(lambda x: (x * state["weights"]) ** state["power"]))
+    x = torch.full((20,), 2.0, requires_grad=True)
+    for weight, power in ((1, 1), (1, 1), (3, 1), (3, 2)):
+        state.update(weights=torch.full((20,), float(weight)), power=power)
+        y = weigh(x)
+        assert y[0] == (2 * weight) ** power and not weigh(x.detach()).requires_grad
+        assert torch.autograd.grad(y.sum(), x)[0][0] == power * weight * (2 * weight) ** (power - 1)
+        with torch.no_grad():
+            assert not weigh(x).requires_grad
+
+
 def test_misuse_names_its_cause(torch):
     double = kg.jit(lambda x: x * 2)
     attempts = {
