@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,10 @@ ROOT = Path(__file__).parent.parent
 LAUNCH = "overhead-launch"
 QUEUED_CALLS = 1000
 SHORT_CHAIN, LONG_CHAIN = 20, 200
+DOUBLE = "CUDA test double"
+
+# By name, a call and what it must give.
+Ways = Mapping[str, tuple[Callable[[], Any], Array]]
 
 
 def in_fresh_process(name: str, meaning: str, setup: str, statement: str, rounds: int) -> Overhead:
@@ -141,6 +148,118 @@ def calling_on_host(target: str, wrap: Callable[[np.ndarray], object], name: str
     return Overhead(name, timings[name].median * 1e6, "us", "a whole checked call of a small kernel", timings)
 
 
+def checked(ways: Ways, read: Callable[[Any], Array], wait: Callable[[], object]) -> dict[str, Sampler]:
+    for way, (call, expected) in ways.items():
+        check(way, read(call()), expected)
+    return {way: queueing(call, wait) for way, (call, _) in ways.items()}
+
+
+def first_of(samplers: Mapping[str, Sampler], meaning: str, name: str, rounds: int) -> Overhead:
+    """For calls that wake no threads, and so need no pauses."""
+    timings = interleave(samplers, rounds, pauses=False)
+    return Overhead(name, next(iter(timings.values())).median * 1e6, "us", meaning, timings)
+
+
+def calling_jitted(target: str, name: str, rounds: int) -> Overhead:
+    jit = partial(kg.jit, target=target)
+    a, b, out, weights = np.random.default_rng(0).random((4, 16), np.float32).copy()
+    table, matrix = np.stack([weights, weights]), a.reshape(4, 4)
+
+    class Layer:
+        def __init__(self) -> None:
+            self.table = table
+
+        @jit
+        def forward(self, x: Any) -> Any:
+            return x + self.table
+
+    add, scale, layer = jit(lambda a, b: a + b), jit(lambda a, b, rate=0.5: a + rate * b), Layer()
+    any_size = jit(lambda a, b: a + b, dynamic={"a": {0: "n"}, "b": {0: "n"}})
+    in_turn, zeros = itertools.cycle([(a, b), (matrix, b.reshape(4, 4))]), np.zeros_like(a)
+    ways: Ways = {
+        "two arrays": (partial(add, a, b), a + b),
+        "four": (partial(jit(lambda a, b, c, d: a + b + c + d), a, b, a, b), 2 * (a + b)),
+        "keywords": (partial(add, b=b, a=a), a + b),
+        "a float": (partial(scale, a, b, 0.25), a + b / 4),
+        "a default": (partial(scale, a, b), a + b / 2),
+        "out=": (partial(add, a, b, out=out), a + b),
+        "in place": (partial(add, weights, zeros, out=weights), weights.copy()),
+        "two results": (partial(jit(lambda a, b: (a + b, a - b)), a, b), np.r_[a + b, a - b]),
+        "a dynamic size": (partial(any_size, a, b), a + b),
+        "two shapes in turn": (lambda: add(*next(in_turn)), a + b),
+        "transposed": (partial(add, matrix.T, matrix), (matrix.T + matrix).ravel()),
+        "a captured array": (partial(jit(lambda x: x + table), a), (a + table).ravel()),
+        "a method": (lambda: layer.forward(a), (a + table).ravel()),
+        "kg.nd": (partial(add, kg.nd.array(a), kg.nd.array(b)), a + b),
+        "NumPy": (partial(np.add, a, b), a + b),
+    }
+    return first_of(checked(ways, np.ravel, kg.cpu().sync), "a whole jitted call on 16 elements", name, rounds)
+
+
+def calling_operator(target: str, name: str, rounds: int) -> Overhead:
+    import torch
+
+    def gelu(xp: Any, x: Any, bias: Any) -> Any:
+        y = x + bias
+        return 0.5 * y * (1 + xp.tanh(0.7978846 * (y + 0.044715 * y * y * y)))
+
+    def gradient(function: Callable[..., Any]) -> Any:
+        return torch.autograd.grad(function(learned, bias), learned, bias)[0]
+
+    x, bias = torch.tensor(np.random.default_rng(0).random((2, 1024), np.float32))
+    learned, eager = x.clone().requires_grad_(), partial(gelu, torch)
+    jitted = kg.jit(lambda x, bias: gelu(kg.ops, x, bias), target)
+    values, slopes = eager(x, bias).numpy(), gradient(eager).numpy()
+    ways = {}
+    for who, function in (("the operator", kg.torch.custom_op(jitted)), ("PyTorch", eager)):
+        ways[who] = partial(function, x, bias), values
+        ways[f"{who}, requires_grad"] = partial(function, learned, bias), values
+        ways[f"{who}, with backward"] = partial(gradient, function), slopes
+    ways["kg.jit"] = partial(jitted, x, bias), values
+    samplers = checked(ways, lambda tensor: tensor.numpy(force=True), kg.cpu().sync)
+    return first_of(samplers, "a PyTorch operator that adds a bias to 1,024 elements and takes GELU", name, rounds)
+
+
+def calling_with_foreign_arrays(target: str, name: str, rounds: int) -> Overhead:
+    """On the driver's double, a stand-in plays PyTorch, allocates nothing, and kernels are not run while timed."""
+    device, values = kg.device(target), [np.full(64, value, np.float32) for value in (1, 2, 0)]
+    module, jitted = kg.build(*schedules.vector_add(64, target), target), kg.jit(lambda a, b: a + b, target=target)
+
+    def into_last(*arrays: Any) -> Any:
+        module(*arrays)
+        return arrays[-1]
+
+    with contextlib.ExitStack() as stack:
+        if is_double := device.device_name == DOUBLE:
+            stand_ins = importlib.import_module("tests.gpu.stand_ins")
+            torch = stack.enter_context(stand_ins.installed("torch"))
+        else:
+            torch = importlib.import_module("torch")
+        a, b, c = (torch.tensor(each, device=f"cuda:{device.device_id}") for each in values)
+        if is_double:
+            a.new_empty = lambda shape, dtype: c
+        ours = [kg.nd.array(each, device) for each in values]
+        ways: Ways = {
+            "kg.jit": (partial(jitted, a, b), values[0] + values[1]),
+            "kg.jit with out=": (partial(jitted, a, a, out=c), 2 * values[0]),
+            "a module": (partial(into_last, a, b, c), values[0] + values[1]),
+            "a module, with kg.nd arrays": (partial(into_last, *ours), values[0] + values[1]),
+        }
+        samplers = checked(ways, lambda out: out.numpy() if out is ours[2] else out.numpy(force=True), device.sync)
+        meaning = "the host's time to queue a call with PyTorch's CUDA tensors"
+        if is_double:
+            meaning = "host time on the driver's double, with stand-ins for CUDA tensors: not a GPU's figure"
+            stand_ins.attach().cuda_double_skip_kernels(True)
+            stack.callback(stand_ins.attach().cuda_double_skip_kernels, False)
+        return first_of(samplers, meaning, name, rounds)
+
+
+def has_cuda_tensors(target: str) -> bool:
+    if kg.device(target).device_name == DOUBLE:
+        return True
+    return bool(importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available())
+
+
 def lowering(placement: str, name: str, rounds: int) -> Overhead:
     def sample(stages: int) -> float:
         return seconds_for(partial(kg.lower, *schedules.chain(stages, placement)))
@@ -180,6 +299,11 @@ def overheads_for(target: str, peers: Sequence[Contestant] = ()) -> dict[str, Ca
     if kg.device(target) == kg.cpu():
         overheads["overhead-call"] = partial(calling_on_host, target, kg.nd.array)
         overheads["overhead-call-numpy"] = partial(calling_on_host, target, np.asarray)
+        overheads["overhead-jit"] = partial(calling_jitted, target)
+        if importlib.util.find_spec("torch"):
+            overheads["overhead-operator"] = partial(calling_operator, target)
+    if kg.device(target).kind == "cuda" and has_cuda_tensors(target):
+        overheads["overhead-foreign"] = partial(calling_with_foreign_arrays, target)
     if kg.runtime.enabled("sim"):
         overheads["overhead-sim"] = simulating
     return overheads

@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import kernelgen as kg
 from benchmarks import device_clock, halide_peer, overheads, report, results, roofline, sweep, timing
 from benchmarks.compare import check, compare
 from benchmarks.contestants import Kernelgen, NumPy, PyTorch, TorchCompile
@@ -262,7 +263,22 @@ def test_every_overhead_is_measured():
 
 def test_calls_on_the_host_are_measured():
     measures = overheads.overheads_for("c")
-    assert all(measures[name](name, 1).figure > 0 for name in ("overhead-call", "overhead-call-numpy"))
+    assert all(measures[name](name, 1).figure > 0 for name in ("overhead-call", "overhead-call-numpy", "overhead-jit"))
+
+
+@pytest.mark.needs("torch")
+def test_an_operator_is_timed_beside_pytorch(monkeypatch):
+    monkeypatch.setattr(overheads, "QUEUED_CALLS", 2)
+    timings = overheads.overheads_for("c")["overhead-operator"]("operator", 1).timings
+    assert {"the operator, with backward", "PyTorch, with backward"} < timings.keys()
+
+
+@pytest.mark.needs("cuda", "cuda-double")
+def test_a_time_on_the_double_is_not_given_as_a_gpus(monkeypatch):
+    monkeypatch.setattr(overheads, "QUEUED_CALLS", 2)
+    assert "not a GPU's figure" in overheads.overheads_for("cuda")["overhead-foreign"]("foreign", 1).meaning
+    ones = kg.nd.array(np.ones(2, np.float32), "cuda")
+    assert kg.jit(lambda x: x + 1)(ones).numpy().tolist() == [2, 2]
 
 
 def test_table_has_the_columns_of_every_row():

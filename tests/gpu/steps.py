@@ -29,7 +29,8 @@ def speed(step):
         step.record("PyTorch, cuBLAS and torch.compile", SKIPPED, lack)
     peers = ["numpy"] if lack else ["torch", "torch.compile"]
     rows = [*SMALL_ROWS, "small-attention"] if step.options.double else [*ROWS, "roofline"]
-    results = step.harness("The harness", "cuda", [*rows, "overhead-launch"], peers)
+    overheads = ["overhead-launch", *([] if lack else ["overhead-foreign"])]
+    results = step.harness("The harness", "cuda", [*rows, *overheads], peers)
     if not lack and "cuBLAS" not in (description := results.get("contestants", {}).get("PyTorch", "cuBLAS")):
         step.record("PyTorch, cuBLAS and torch.compile", FAILED, f"PyTorch did not find the GPU: {description}")
 

@@ -177,6 +177,10 @@ extern "C" const char* cuda_double_take_history(bool keeps_more) {
   return taken.c_str();
 }
 
+// Not part of CUDA: from now on launches are checked but not run, or are run again. It is for timing the host alone.
+static bool skips_kernels = false;
+extern "C" void cuda_double_skip_kernels(bool skips) { skips_kernels = skips; }
+
 // Not part of CUDA: how many times memory has been allocated or freed, and how many kernels are loaded.
 extern "C" size_t cuda_double_allocator_calls() { return allocator_calls; }
 extern "C" size_t cuda_double_loaded_kernels() { return loaded_functions.size(); }
@@ -467,6 +471,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
       return CUDA_ERROR_INVALID_VALUE;
     // Local memory is reserved for all the threads that the GPU can hold, however few are launched.
     if (function->local_bytes * kResidentThreads > kMemoryBytes - allocated_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (skips_kernels) return CUDA_SUCCESS;
     return enqueue(stream, [=, arguments = std::string(static_cast<const char*>(extra[1]), kernel.argument_bytes)] {
       if (!loaded_functions.contains(function)) return CUDA_ERROR_INVALID_HANDLE;
       Launch launch = {grid, block, shared_bytes, arguments.data(), kWarpSize, forget_copies};
