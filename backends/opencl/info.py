@@ -8,7 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from kernelgen._core.target.processors import host_caches
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._runtime.devices.backend import DeviceInfo
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES
 
@@ -90,7 +90,7 @@ def _of_family(name: str, reported: dict[str, Any]) -> dict[str, Any]:
     """Such GPUs report the groups of a kernel that needs few registers."""
     if not (family := next((key for key, pattern in _FAMILIES.items() if re.search(pattern, name)), None)):
         return {}
-    known = Target({"kind": "opencl", "device": family})._capabilities
+    known = capabilities_of(Target({"kind": "opencl", "device": family}))
     return {
         "device": family,
         "max_num_threads": min(reported["max_num_threads"], known.max_threads_per_block),

@@ -6,7 +6,7 @@ import sys
 
 from kernelgen._core.target import processors
 from kernelgen._core.target.kinds import KIB
-from kernelgen._core.target.target import Target
+from kernelgen._core.target.target import Target, capabilities_of
 
 # The Xeons on which the rules were timed were given tiles for this much, and two must fit a thread's local memory.
 _MOST_SECOND_CACHE_BYTES = KIB * KIB
@@ -19,7 +19,7 @@ class Machine:
 
     def __init__(self) -> None:
         target = Target.current(allow_none=False)
-        self.capabilities = capabilities = target._capabilities
+        self.capabilities = capabilities = capabilities_of(target)
         # A GPU that allows large blocks is taken for a desktop's, and any other for a phone's.
         is_desktop = capabilities.max_threads_per_block >= 1024
         self.cores: int = target.attrs.get("num-cores", (128 if is_desktop else 16) if capabilities.is_gpu else 8)

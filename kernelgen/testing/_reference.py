@@ -120,7 +120,7 @@ class SizedDefinitions:
         return math.prod(max(self._value(e), 1) if is_fixed(e) else _TYPICAL_RAGGED_EXTENT for e in extents)
 
 
-class _Computed:
+class _Elements:
     """The elements of a stage's outputs that have been computed."""
 
     def __init__(self, positions: Array, values: list[Bounds], size: int) -> None:
@@ -155,7 +155,7 @@ class Reference:
     def __init__(self, sized: SizedDefinitions, inputs: Mapping[Buffer, Array]) -> None:
         self._sized, self._graph = sized, sized.graph
         self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.lanes)) for b, array in inputs.items()}
-        self._known: dict[Definition, _Computed] = {}
+        self._known: dict[Definition, _Elements] = {}
 
     def elements(self, buffer: Buffer, positions: Array) -> Bounds:
         """The elements at some row-major positions, with a last axis of lanes."""
@@ -183,7 +183,7 @@ class Reference:
         if known is None:
             is_small = self._sized.work[definition] <= _SMALL_STAGE and buffer not in self._graph.stepwise
             wanted = np.arange(size) if is_small else _distinct(positions)
-            known = self._known[definition] = _Computed(wanted, (yield from self._compute(definition, wanted)), size)
+            known = self._known[definition] = _Elements(wanted, (yield from self._compute(definition, wanted)), size)
         elif not known.is_whole and len(missing := known.lacking(positions)):
             known.add(missing, (yield from self._compute(definition, missing)))
         return known.take(definition.outputs.index(buffer), positions)

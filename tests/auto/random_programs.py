@@ -16,6 +16,7 @@ from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.driver import schedule_automatically
 from kernelgen._auto.machine import Machine
 from kernelgen._core.ir.walk import variables
+from kernelgen._language.tensor.tensor import buffer_of
 from kernelgen.ops import nn
 from tests.auto.programs import blur, clamped_blur
 from tests.properties.choices import Choices
@@ -206,7 +207,7 @@ def check(seed, rules, target):
     rng = random.Random(seed)
     outputs, args, options, description = program(rng)
     constants = [arg for arg in args if isinstance(getattr(arg, "op", None), te.PlaceholderOp) and rng.random() < 0.2]
-    shapes = [arg._buffer.shape for arg in args if isinstance(arg, te.Tensor)]
+    shapes = [buffer_of(arg).shape for arg in args if isinstance(arg, te.Tensor)]
     typical = {size: random.Random(seed).choice([1, 5, 512]) for shape in shapes for size in variables(*shape)}
     choices = {"typical": typical, "decisions": RandomDecisions(rng), "constants": constants}
     try:

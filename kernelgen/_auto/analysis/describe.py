@@ -17,10 +17,11 @@ from kernelgen._core.ir.walk import always_evaluated, loads, mentions, postorder
 from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.dataflow import loop_extents
 from kernelgen._language.schedule.inline import Inliner
-from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.schedule import Schedule, planning_of
+from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
 
 _MAX_LOOPS = 12
 
@@ -45,11 +46,11 @@ class Analysis:
     def __init__(self, schedule: Schedule, sizes: Sizes, time_dimensions: Mapping[Buffer, int]) -> None:
         self.schedule, self.sizes, self._time_dimensions = schedule, sizes, time_dimensions
         self._simplify = Simplifier()
-        self._expand = Inliner([plan for plan in schedule._plans() if plan.inlined_by], (), Facts())
+        self._expand = Inliner([plan for plan in planning_of(schedule).plans if plan.inlined_by], (), Facts())
 
     def expanded(self, tensor: Tensor) -> Definition:
         """The stage's definition as the schedule has left it, with inlined stages expanded."""
-        definition = self.schedule[tensor]._plan.definition
+        definition = plan_of(self.schedule[tensor]).definition
         assert definition is not None
         return self._expand(definition)
 
@@ -82,7 +83,7 @@ class Analysis:
         s = self.schedule
         if self.expanded(tensor).reduction:
             core = s.cache_write(tensor, "global", role="total")
-        is_stepped = tensor._buffer in self._time_dimensions
+        is_stepped = buffer_of(tensor) in self._time_dimensions
         if not is_stepped:
             self.split_at_divisions(tensor, core)
         if core is not None and not is_stepped and not self._reads_in_place(tensor, core):
@@ -92,12 +93,12 @@ class Analysis:
     def describe(self, tensor: Tensor, core: Tensor | None = None) -> Unit:
         """For a stage that is already in form."""
         definition, facts = self._in_loops(tensor)
-        loops = list(self.schedule[tensor]._plan.leaves)
+        loops = list(plan_of(self.schedule[tensor]).leaves)
         inner = self._core_in_loops(core, [axis.var for axis in loops], facts) if core is not None else None
         exact = {axis: axis.extent for axis in loops}
         exact |= {axis: extent for axis, (_, extent) in inner.ranges.items() if axis.is_reduction} if inner else {}
         extents = {axis: max(self.sizes(extent), 1) for axis, extent in exact.items()}
-        if (time := self._time_dimensions.get(tensor._buffer)) is not None:
+        if (time := self._time_dimensions.get(buffer_of(tensor))) is not None:
             extents[loops[time]] = 1
         own = [load for load in loads(*definition.values) if inner is None or load.buffer not in inner.outputs]
         reads = [self._read(load, extents, facts) for load in own]
@@ -110,7 +111,7 @@ class Analysis:
         return Unit(tensor, loops, definition.values, reads, core, inner, terms, extents, irregular, time is not None)
 
     def _in_loops(self, tensor: Tensor) -> tuple[Definition, Facts]:
-        plan, definition = self.schedule[tensor]._plan, self.expanded(tensor)
+        plan, definition = plan_of(self.schedule[tensor]), self.expanded(tensor)
         extents, facts = loop_extents(plan, definition), definition.size_facts()
         positions = relations.positions_from_leaves(plan.relations, extents, {axis: axis.var for axis in plan.leaves})
         for axis in plan.leaves:
@@ -127,10 +128,10 @@ class Analysis:
         return moved.map(lambda expr: self._simplify(expr, facts))
 
     def _core_read(self, definition: Definition, core: Tensor) -> Load:
-        return next(load for load in loads(*definition.values) if load.buffer in core.op._outputs)
+        return next(load for load in loads(*definition.values) if load.buffer in producer_of(core).outputs)
 
     def _reads_in_place(self, tensor: Tensor, core: Tensor) -> bool:
-        loops, read = self.schedule[tensor]._plan.leaves, self._core_read(self._in_loops(tensor)[0], core)
+        loops, read = plan_of(self.schedule[tensor]).leaves, self._core_read(self._in_loops(tensor)[0], core)
         if read.buffer.shape != tuple(axis.extent for axis in loops):
             return False
         return all(i is axis.var or axis.extent is make.ONE for i, axis in zip(read.args, loops, strict=True))
@@ -138,12 +139,12 @@ class Analysis:
     def split_at_divisions(self, tensor: Tensor, core: Tensor | None) -> None:
         """After this, groups, heads and reshapes are plain axes."""
         stage = self.schedule[tensor]
-        while len(stage._plan.leaves) < _MAX_LOOPS:
+        while len(plan_of(stage).leaves) < _MAX_LOOPS:
             definition, facts = self._in_loops(tensor)
             roots = list(definition.values)
-            if core is not None and any(load.buffer in core.op._outputs for load in loads(*roots)):
+            if core is not None and any(load.buffer in producer_of(core).outputs for load in loads(*roots)):
                 roots += body_of(self._core_in_loops(core, self._core_read(definition, core).args, facts))
-            loops: dict[Expr, Axis] = {axis.var: axis for axis in stage._plan.leaves}
+            loops: dict[Expr, Axis] = {axis.var: axis for axis in plan_of(stage).leaves}
             divisions = (
                 (loops[node.args[0]], int_value(node.args[1]) or 1)
                 for node in postorder(roots)

@@ -13,7 +13,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, producer_of
 
 
 def dimension_names(count: int) -> list[str]:
@@ -109,7 +109,7 @@ class Unit:
     @property
     def itemsize(self) -> int:
         """Bytes stored for each element."""
-        return sum(output.dtype.itemsize for output in self.tensor.op._outputs)
+        return sum(output.dtype.itemsize for output in producer_of(self.tensor).outputs)
 
     def size(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.extents[axis] for axis in axes)

@@ -16,8 +16,8 @@ from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import Buffer, Expr
 from kernelgen._core.ir.walk import postorder
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis, IterVar
+from kernelgen._language.schedule.stage import Stage, plan_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.tensor import Tensor
 
 _MAX_SIZES_TRIED = 4096
@@ -64,9 +64,9 @@ def split_into(stage: Stage, loop: Loop, parts: int, *names: str) -> tuple[Loop,
 
 def order(stage: Stage, loops: Sequence[Loop]) -> None:
     """Makes these the innermost loops, in this order."""
-    wanted = [loop.var._axis for loop in loops]
-    wanted = [*(axis for axis in stage._plan.leaves if axis not in wanted), *wanted]
-    moved = [new for old, new in zip(stage._plan.leaves, wanted, strict=True) if old is not new]
+    wanted = [axis_of(loop.var) for loop in loops]
+    wanted = [*(axis for axis in plan_of(stage).leaves if axis not in wanted), *wanted]
+    moved = [new for old, new in zip(plan_of(stage).leaves, wanted, strict=True) if old is not new]
     if moved:
         stage.reorder(*(axis.public for axis in moved))
 
@@ -193,7 +193,7 @@ class Part:
             )
             first = fuse(stage, shared, "item" if are_too_many else "task")
             if are_too_many:
-                name = self.unit.names.get(first.var._axis, first.var.name)
+                name = self.unit.names.get(axis_of(first.var), first.var.name)
                 first = split_into(stage, first, tasks, "task", name)[0]
             stage.parallel(first.var)
 

@@ -13,7 +13,7 @@ from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_o
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.axis import Axis, axis_of
 from kernelgen._language.tensor.tensor import Tensor
 
 
@@ -145,8 +145,8 @@ def _is_light(unit: Unit) -> bool:
 
 def _reduce_outermost(stage: Stage) -> Place:
     loops = stage.leaf_iter_vars
-    reduced = [loop for loop in loops if loop._axis.is_reduction]
-    order(stage, [Loop(loop, 0, False) for loop in loops if not loop._axis.is_reduction])
+    reduced = [loop for loop in loops if axis_of(loop).is_reduction]
+    order(stage, [Loop(loop, 0, False) for loop in loops if not axis_of(loop).is_reduction])
     return Place(stage, reduced[-1] if reduced else loops[0])
 
 

@@ -15,6 +15,7 @@ from kernelgen._core.ir.expr import int_value
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.tensor import producer_of
 
 # The sizes that a tile with a halo may have.
 _TILE_KIB = (24, 48, 96, 192, 384)
@@ -53,7 +54,7 @@ def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops
     )
     if loops is None:
         loops = {a: Loop(a.public, region[a], True) if a in cut else loop_over(unit, a) for a in unit.axes}
-    in_tile = frozenset(output for each in group.members for output in each.tensor.op._outputs)
+    in_tile = frozenset(output for each in group.members for output in producer_of(each.tensor).outputs)
     return Part(whole.s, whole.kernel, unit, loops, place, cut, in_tile, f"stage{group.units.index(unit)}.")
 
 

@@ -17,8 +17,9 @@ from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, int_value
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.tensor.axis import Axis
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.schedule.schedule import planning_of
+from kernelgen._language.tensor.axis import Axis, axis_of
+from kernelgen._language.tensor.tensor import Tensor, producer_of, tensor_of
 
 _MAX_UNITS = 12
 
@@ -46,7 +47,7 @@ class Limits:
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
     """Producers first."""
-    stored = [plan for plan in analysis.schedule._plans() if plan.definition and not plan.inlined_by]
+    stored = [plan for plan in planning_of(analysis.schedule).plans if plan.definition and not plan.inlined_by]
     definitions = {plan: analysis.expanded(tensor_of(plan.outputs[0])) for plan in stored}
     readers: dict[Buffer, list[Plan]] = {}
     live, cores = [], dict[Plan, Plan]()
@@ -84,7 +85,7 @@ def find_groups(units: Sequence[Unit], whole: Collection[Buffer], limits: Limits
     homes: dict[Unit, Unit] = {}
     groups: dict[Unit, Group] = {}
     for unit in reversed(units):
-        outputs = unit.tensor.op._outputs
+        outputs = producer_of(unit.tensor).outputs
         own = list(dict.fromkeys(reader for output in outputs for reader in readers.get(output, ())))
         roots = list(dict.fromkeys(homes[reader] for reader in own))
         may_join = len(roots) == 1 and outputs[0] not in whole and not unit.is_stepped and not roots[0].is_stepped
@@ -108,9 +109,9 @@ def _joined(group: Group, unit: Unit, readers: Sequence[Unit]) -> Group:
 
 def _follower(unit: Unit, readers: dict[Unit, Follower]) -> Follower | None:
     """How a unit moves with one axis of the output, given how its readers do."""
-    outputs = unit.tensor.op._outputs
+    outputs = producer_of(unit.tensor).outputs
     reads = [(r, read.load) for r in readers for read in (*r.reads, *r.terms) if read.buffer in outputs]
-    for dimension, axis in enumerate(each._axis for each in unit.tensor.op.axis):
+    for dimension, axis in enumerate(axis_of(each) for each in unit.tensor.op.axis):
         found = [_moved(load.args[dimension], reader, readers[reader]) for reader, load in reads]
         spans = [span for span in found if span is not None]
         if axis in unit.axes and len(spans) == len(found) and len({span.scale for span in spans}) == 1:

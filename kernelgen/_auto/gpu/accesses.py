@@ -12,6 +12,7 @@ from kernelgen._auto.gpu.device import Gpu
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.ir.expr import int_value
 from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.tensor import producer_of
 
 
 def stride(read: Read, axis: Axis) -> float:
@@ -49,7 +50,7 @@ def aligned_lanes(unit: Unit, run: Sequence[Axis], reads: Sequence[Read], most: 
 
 def widest_lanes(gpu: Gpu, unit: Unit, reads: Sequence[Read]) -> int:
     """For a loop that makes some reads and stores the unit."""
-    buffers = [*unit.tensor.op._outputs, *(read.buffer for read in reads)]
+    buffers = [*producer_of(unit.tensor).outputs, *(read.buffer for read in reads)]
     return gpu.lanes(max(buffer.dtype.itemsize for buffer in buffers))
 
 

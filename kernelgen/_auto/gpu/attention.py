@@ -20,7 +20,7 @@ from kernelgen._language.tensor.axis import IterVar
 _BLOCK = Block(WARP, costs.BAND_WARPS)
 
 
-def fuse_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
+def chain_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     """Says whether the group's rows fit."""
     group = kernel._group
     found = [_product(s, gpu, group, unit) for unit in group.units if unit.is_contraction]

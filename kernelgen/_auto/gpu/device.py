@@ -14,7 +14,7 @@ from kernelgen._core.dtype import INT32
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import int_value
 from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import IterVar, thread_axis
+from kernelgen._language.tensor.axis import IterVar, axis_of, thread_axis
 from kernelgen._language.tensor.expression import PrimExpr
 
 
@@ -68,7 +68,7 @@ class Gpu(Machine):
 
     def bind_blocks(self, stage: Stage, loops: Sequence[IterVar]) -> IterVar:
         """Runs some adjacent loops on the grid, and gives the loop at which a block's own stages are attached."""
-        *others, last = [int_value(loop._axis.extent) or math.inf for loop in loops] or [1]
+        *others, last = [int_value(axis_of(loop).extent) or math.inf for loop in loops] or [1]
         if 1 < last <= self.capabilities.max_grid[0] and 1 < math.prod(others) <= self.capabilities.max_grid[1]:
             # An axis of its own needs no remainder, which could hide from the vectorizer that stores are contiguous.
             stage.bind(stage.fuse(*loops[:-1], name="block_row"), thread_axis("blockIdx.y"))
@@ -76,7 +76,7 @@ class Gpu(Machine):
             return loops[-1]
         rest, bound, room = stage.fuse(*loops, name="block"), [], 1
         for letter, limit in zip("xyz", self.capabilities.max_grid, strict=True):
-            extent, room = rest._axis.extent, room * limit
+            extent, room = axis_of(rest).extent, room * limit
             count = int_value(extent)
             is_enough = letter == "z" or (room >= INT32.limits[1] if count is None else count <= limit)
             # In equal parts, so that a small symbolic size does not launch a whole row of idle blocks.

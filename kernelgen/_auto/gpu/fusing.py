@@ -9,7 +9,7 @@ from kernelgen._auto import dispatch
 from kernelgen._auto.fusion.grouping import Limits, find_groups
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.gpu import costs, tiles
-from kernelgen._auto.gpu.attention import fuse_products
+from kernelgen._auto.gpu.attention import chain_products
 from kernelgen._auto.gpu.costs import WARP
 from kernelgen._auto.gpu.device import Block, Gpu, round_up
 from kernelgen._auto.gpu.maps import stored_lanes
@@ -18,6 +18,7 @@ from kernelgen._auto.gpu.spreading import sharing
 from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.tensor import producer_of
 
 
 def fusion_limits() -> Limits:
@@ -36,7 +37,7 @@ def fusion_limits() -> Limits:
 def fused(s: Schedule, kernel: Kernel) -> None:
     gpu = Gpu()
     has_products = any(unit.is_contraction for unit in kernel._group.units)
-    if not (fuse_products if has_products else _fuse)(s, kernel, gpu):
+    if not (chain_products if has_products else _fuse)(s, kernel, gpu):
         _regroup(s, kernel, gpu, has_products)
 
 
@@ -66,7 +67,7 @@ def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
 
 def _regroup(s: Schedule, kernel: Kernel, gpu: Gpu, has_products: bool) -> None:
     """Cuts a group that does not suit one kernel into smaller ones."""
-    units, whole = kernel._group.units[::-1], kernel._group.root.tensor.op._outputs
+    units, whole = kernel._group.units[::-1], producer_of(kernel._group.root.tensor).outputs
     limits = replace(fusion_limits(), resident_bytes=0)
     if not has_products:
         limits = replace(limits, tile_bytes=gpu.shared_bytes // 2, tiles=gpu.cores // 2, serial_points=0)

@@ -17,7 +17,7 @@ from kernelgen._core.ir.walk import postorder
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, IterVar
-from kernelgen._language.tensor.tensor import tensor_of
+from kernelgen._language.tensor.tensor import producer_of, tensor_of
 
 
 def elementwise(s: Schedule, kernel: Kernel) -> None:
@@ -82,7 +82,7 @@ def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
     runs = unit.runs(unit.axes, reads)
     down = next((run for run in runs[:-1] if accesses.stride(reads[0], run[-1]) == 1), [])
     across, sources = runs[-1], list(dict.fromkeys(read.buffer for read in reads))
-    itemsize = max(buffer.dtype.itemsize for buffer in (*sources, *unit.tensor.op._outputs))
+    itemsize = max(buffer.dtype.itemsize for buffer in (*sources, *producer_of(unit.tensor).outputs))
     each = sum(read.buffer.dtype.itemsize for read in unit.reads if read.buffer in sources)
     line = max(BANK_ROW_BYTES // itemsize, 1)
     side = min(max(2 * WARP, line), round_down(math.sqrt(gpu.shared_bytes / costs.PADDING_GROWTH / each)))

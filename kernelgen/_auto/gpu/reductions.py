@@ -21,6 +21,7 @@ from kernelgen._auto.gpu.spreading import (
 )
 from kernelgen._auto.kernel import Kernel
 from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import IterVar
 
 
@@ -95,7 +96,7 @@ def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) ->
         return False
     piece = kernel.choose("piece", piece, (piece // 2, 2 * piece, 4 * piece))
     stage = s[unit.core]
-    stage.reorder(*(axis.public for axis in (*(a for a in stage._plan.leaves if a not in order), *order)))
+    stage.reorder(*(axis.public for axis in (*(a for a in plan_of(stage).leaves if a not in order), *order)))
     pieces = stage.fuse(*(axis.public for axis in outermost), name="piece")
     if (length := round_up(piece * unit.size(outermost) / terms)) > 1:
         pieces = stage.split(pieces, factor=length, names=("piece", "term"))[0]

@@ -15,8 +15,8 @@ from kernelgen._auto.gpu.device import Block, Gpu, bind, round_up
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import is_op
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis, IterVar
+from kernelgen._language.schedule.stage import Stage, plan_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.tensor import Tensor
 
 # Which threads share a reduction: those along x where its terms are contiguous, those along y, or none.
@@ -126,7 +126,7 @@ def attach_reduction(
             bind(stage, stage.split(order[0], factor=threads, names=("step", "thread"))[1], letter)
         return
     columns = unit.loops.index(unit.axes[-1]) if unit.axes else None
-    single = [axis for axis in stage.op.reduce_axis if axis._axis not in unit.reduced]
+    single = [axis for axis in stage.op.reduce_axis if axis_of(axis) not in unit.reduced]
     if threads * lanes == 1 and not is_symbolic and terms <= _LONGEST_SUM:
         budget = costs.MAX_UNROLLED_TERMS // tile
         for axis in reversed(summing_order(unit)):
@@ -149,7 +149,7 @@ def attach_reduction(
 
 
 def _add_up(s: Schedule, tensor: Tensor, step: IterVar, count: int | None, columns: int | None) -> None:
-    stage, definition = s[tensor], s[tensor]._plan.definition
+    stage, definition = s[tensor], plan_of(s[tensor]).definition
     assert definition is not None and definition.reduction is not None
     is_rounded = any(
         r.dtype.is_float and not is_op(r, "min", "max", "select") for r in definition.reduction.combiner.results
@@ -162,7 +162,7 @@ def _add_up(s: Schedule, tensor: Tensor, step: IterVar, count: int | None, colum
         s[inner].compute_at(stage, stage.op.reduce_axis[0])
         stage = s[inner]
     unroll_some(stage, step, count)
-    _tile_inside(stage, [axis for axis in stage.leaf_iter_vars if axis._axis.is_reduction], columns)
+    _tile_inside(stage, [axis for axis in stage.leaf_iter_vars if axis_of(axis).is_reduction], columns)
 
 
 def _local(s: Schedule, made: Tensor | list[Tensor]) -> Tensor:
@@ -172,7 +172,7 @@ def _local(s: Schedule, made: Tensor | list[Tensor]) -> Tensor:
 
 def _tile_inside(stage: Stage, summing: Sequence[IterVar], columns: int | None) -> None:
     """Moves a thread's few elements inside the sum. `columns` is the dimension that is loaded as a vector."""
-    axes = [axis for axis in stage.op.axis if axis._axis.extent is not make.ONE]
+    axes = [axis for axis in stage.op.axis if axis_of(axis).extent is not make.ONE]
     vector = [axis for position, axis in enumerate(stage.op.axis) if position == columns]
     rest = [axis for axis in axes if not any(axis is each for each in vector)]
     stage.reorder(*summing, *rest, *vector)

@@ -16,10 +16,10 @@ from kernelgen._auto.gpu.reductions import share
 from kernelgen._auto.gpu.spreading import attach_reduction, sharing, spread, unroll_some
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
-from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis, IterVar
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.schedule.schedule import Schedule, planning_of
+from kernelgen._language.schedule.stage import Stage, plan_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
+from kernelgen._language.tensor.tensor import Tensor, producer_of, tensor_of
 
 # For each dimension of a read: the axis of the tile that it follows, if any, and its extent.
 _Region = tuple[tuple[Axis | None, int], ...]
@@ -32,7 +32,7 @@ def stored_bytes(group: Group, unit: Unit, tile: Tile) -> float:
     if unit.is_symbolic([axis for axis in unit.axes if axis not in spans]):
         return math.inf
     core = _kept_reduction(unit)
-    itemsize = sum(output.dtype.itemsize for output in core.op._outputs) if core is not None else 0
+    itemsize = sum(output.dtype.itemsize for output in producer_of(core).outputs) if core is not None else 0
     if core is None or not _is_copy(unit):
         itemsize += unit.itemsize
     return math.prod((unit.extents | spans)[axis] for axis in unit.axes) * itemsize
@@ -42,7 +42,7 @@ def recomputable(group: Group, tile: Tile, least_bytes: float) -> list[Unit]:
     """The stages of some size that their readers can compute again."""
     reads = [read for unit in group.units for read in (*unit.reads, *unit.terms)]
     large = [unit for unit in group.members if unit.core is None and stored_bytes(group, unit, tile) > least_bytes]
-    places = [sum(read.buffer in unit.tensor.op._outputs for read in reads) for unit in large]
+    places = [sum(read.buffer in producer_of(unit.tensor).outputs for read in reads) for unit in large]
     return large if math.prod(places) <= costs.MAX_RECOMPUTED and not group.has_halo else []
 
 
@@ -65,10 +65,10 @@ def keep(s: Schedule, gpu: Gpu, group: Group, unit: Unit, at: IterVar, scope: st
         s[core].set_scope(scope)
         s[core].compute_at(root, at)
         loops = [s[core].op.axis[unit.loops.index(axis)] for axis in unit.axes]
-        s[core].reorder(*(axis for axis in s[core].op.axis if axis._axis.extent is make.ONE), *loops)
+        s[core].reorder(*(axis for axis in s[core].op.axis if axis_of(axis).extent is make.ONE), *loops)
         _, thread = _spread(gpu, group, unit, s[core], loops, tile, block)
-        inner = s[core].leaf_iter_vars[s[core]._plan.leaves.index(thread._axis) + 1 :]
-        s[core].reorder(*sorted(inner, key=lambda loop: not loop._axis.is_reduction))
+        inner = s[core].leaf_iter_vars[plan_of(s[core]).leaves.index(axis_of(thread)) + 1 :]
+        s[core].reorder(*sorted(inner, key=lambda loop: not axis_of(loop).is_reduction))
         for axis in unit.reduced:
             s[core].unroll(axis.public)
         if _is_copy(unit):
@@ -156,7 +156,7 @@ def _reread(group: Group, tile: Tile) -> Iterator[tuple[Buffer, _Region]]:
             is_box = len(found) == len(indices) and set(followed) <= set(found)
             region = tuple((followed.get(axis), extents[axis]) for axis in found)
             regions.setdefault(read.buffer, []).append(region if is_box else ())
-    own = {output for unit in group.units for output in unit.tensor.op._outputs}
+    own = {output for unit in group.units for output in producer_of(unit.tensor).outputs}
     for buffer, (region, *others) in regions.items():
         if buffer not in own and region and set(others) == {region}:
             yield buffer, region
@@ -164,11 +164,11 @@ def _reread(group: Group, tile: Tile) -> Iterator[tuple[Buffer, _Region]]:
 
 def _readers(s: Schedule, group: Group, buffer: Buffer) -> list[Tensor]:
     """The stages through which the group reads a buffer, unless another kernel reads it through one of them too."""
-    stored = {s[tensor]._plan for unit in group.units for tensor in (unit.tensor, unit.core) if tensor is not None}
+    stored = {plan_of(s[tensor]) for unit in group.units for tensor in (unit.tensor, unit.core) if tensor is not None}
     ours: set[Buffer] = set()
     theirs: set[Buffer] = set()
     readers = []
-    for plan in reversed(s._plans()):
+    for plan in reversed(planning_of(s).plans):
         is_ours = plan in stored or (plan.inlined_by and not ours.isdisjoint(plan.outputs))
         is_theirs = not theirs.isdisjoint(plan.outputs) if plan.inlined_by else plan not in stored
         ours.update(plan.inputs if is_ours else ())
