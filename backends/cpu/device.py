@@ -16,10 +16,18 @@ from kernelgen._core.ir.program import Kernel
 from kernelgen._core.target.processors import host_machine
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.scalars import struct_format
-from kernelgen._runtime.devices.backend import BackendDevice, BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.devices.backend import (
+    BackendDevice,
+    BackendKernel,
+    DeviceInfo,
+    Extents,
+    HostBytes,
+    NativeLaunches,
+    NativeQueue,
+)
 from kernelgen._runtime.devices.host_memory import HostMemory, aligned_empty, memory_of
 from kernelgen.backends.cpu.compiler import compile_for_host, compile_support
-from kernelgen.backends.cpu.library import SharedLibrary
+from kernelgen.backends.cpu.library import SharedLibrary, address_of_function
 from kernelgen.errors import DeviceError
 from kernelgen.templates.loader import render
 
@@ -51,11 +59,25 @@ def _lender() -> SharedLibrary:
 class HostKernel(BackendKernel):
     def __init__(self, code: HostCode, kernel: Kernel) -> None:
         self._library = code.library
-        self._entry: Callable[[bytes], None] = code.library.function(code.prefix + kernel.name)
+        self._entry = code.library.function(code.prefix + kernel.name)
+        self.address = address_of_function(self._entry)
         self._pack = struct.Struct(struct_format(kernel)).pack
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         self._entry(self._pack(*args))
+
+
+class HostQueue(NativeQueue):
+    def handle(self, kernel: HostKernel) -> int:
+        return kernel.address
+
+    def bind(
+        self, launches: NativeLaunches, pack: Callable[..., bytes], fixed: bytes, kernels: Sequence[Any], count: int
+    ) -> Callable[..., object]:
+        return lambda *slots: launches(pack(*slots) + fixed, None, None)
+
+    def find(self, code: HostCode, symbol: str) -> NativeLaunches | None:
+        return code.library.status_function(symbol) if code.library.has(symbol) else None
 
 
 class HostDevice(BackendDevice):
@@ -96,3 +118,6 @@ class HostDevice(BackendDevice):
 
     def kernel(self, code: HostCode, kernel: Kernel) -> BackendKernel:
         return HostKernel(code, kernel)
+
+    def native_queue(self) -> NativeQueue:
+        return HostQueue()

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,25 @@ class SharedLibrary:
         address = ctypes.addressof(ctypes.c_char.in_dll(other._handle, name))
         ctypes.c_void_p.in_dll(self._handle, pointer).value = address
 
+    def fill(self, name: str, addresses: Sequence[int]) -> None:
+        """Sets the pointers with which one of its variables opens."""
+        (ctypes.c_void_p * len(addresses)).in_dll(self._handle, name)[:] = addresses
+
+    def status_function(self, name: str) -> Any:
+        """A function that returns an int, and keeps this library alive."""
+        function = self._handle[name]
+        function.library = self
+        return function
+
     def function(self, name: str) -> Any:
         """A function that returns nothing, and releases the GIL. It is valid while this library lives."""
         function = self._handle[name]
         function.restype = None
         return function
+
+
+def address_of_function(function: Any) -> int:
+    return ctypes.c_void_p.from_buffer(function).value or 0
 
 
 def _open(contents: bytes | memoryview) -> ctypes.CDLL:

@@ -7,6 +7,7 @@ of another stream or context.
 from __future__ import annotations
 
 import copy
+import ctypes
 import os
 import string
 import struct
@@ -19,10 +20,18 @@ from kernelgen._core.ir.make import ZERO
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._runtime.calls.scalars import struct_format
-from kernelgen._runtime.devices.backend import BackendKernel, DeviceInfo, Extents, HostBytes
+from kernelgen._runtime.devices.backend import (
+    BackendKernel,
+    DeviceInfo,
+    Extents,
+    HostBytes,
+    NativeLaunches,
+    NativeQueue,
+)
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import address_of
 from kernelgen._runtime.devices.sharing import FIRST_CALL, SharingDevice, in_context
+from kernelgen.backends.cpu.library import address_of_function
 from kernelgen.backends.cuda import compiler, raw
 from kernelgen.backends.cuda.context import CudaContext
 from kernelgen.backends.cuda.memory import CudaAllocation, CudaPool
@@ -205,6 +214,9 @@ class CudaDevice(SharingDevice):
     def kernel(self, code: _CudaCode, kernel: Kernel) -> BackendKernel:
         return CudaKernel(self, code, kernel)
 
+    def native_queue(self) -> NativeQueue:
+        return CudaQueue(self)
+
 
 class CudaKernel(BackendKernel):
     def __init__(self, device: CudaDevice, code: _CudaCode, kernel: Kernel) -> None:
@@ -225,3 +237,23 @@ class CudaKernel(BackendKernel):
         if (stream := self._current.queue) is not None:
             _note_use(stream, (self._code, *args))
         self._call(raw.launch, self._function, grid, block, self._shared_bytes, stream, self._pack(*args))
+
+
+class CudaQueue(NativeQueue):
+    def __init__(self, device: CudaDevice) -> None:
+        self._call, self._current = device._context.call, device.current
+        self.functions = [address_of_function(raw._library().cuLaunchKernel)]
+
+    def handle(self, kernel: CudaKernel) -> int:
+        return int(kernel._function.value)
+
+    def bind(
+        self, launches: NativeLaunches, pack: Callable[..., bytes], fixed: bytes, kernels: Sequence[Any], count: int
+    ) -> Callable[..., object]:
+        def run(*slots: Any) -> None:
+            if (stream := self._current.queue) is not None:
+                _note_use(stream, (*(kernel._code for kernel in kernels), *slots))
+            if status := self._call(launches, pack(*slots) + fixed, ctypes.c_void_p(stream), None):
+                raise raw._failure("cuLaunchKernel", status)
+
+        return run

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
@@ -19,10 +21,19 @@ from kernelgen._core.ir.make import ZERO
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.scalars import scalar_carrier
-from kernelgen._runtime.devices.backend import BackendKernel, CurrentQueue, Extents, HostBytes, KernelLimits
+from kernelgen._runtime.devices.backend import (
+    BackendKernel,
+    CurrentQueue,
+    Extents,
+    HostBytes,
+    KernelLimits,
+    NativeLaunches,
+    NativeQueue,
+)
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import address_of
 from kernelgen._runtime.devices.sharing import SharingDevice, in_context
+from kernelgen.backends.cpu.library import address_of_function
 from kernelgen.backends.opencl.info import describe, miscompiles_barriers, pocl_version, preference
 from kernelgen.backends.opencl.memory import OpenCLPool, keep_from_pool
 from kernelgen.backends.opencl.stacks import ROOMY_BYTES, on_roomy_stack, roomy_threads, worker_stack_bytes
@@ -227,6 +238,10 @@ class OpenCLDevice(SharingDevice):
         loaded.limits = KernelLimits(threads, self.handle.local_mem_size - shared_bytes)
         return loaded
 
+    def native_queue(self) -> NativeQueue | None:
+        # pyopencl is linked to the driver's functions, but Windows does not look for a name in what a library links to.
+        return None if sys.platform == "win32" else OpenCLQueue(self)
+
     def _build(self, program: _Program, options: str) -> _Program:
         try:
             program._build(options=options.encode())
@@ -246,13 +261,24 @@ class OpenCLDevice(SharingDevice):
         return DeviceError(f"The OpenCL driver of {self.info.name} failed: {error}")
 
 
+class _Backlog:
+    """Keeps a queue from growing without end. One thread may use it at a time."""
+
+    def __init__(self) -> None:
+        self.launches = 0
+        self._previous_batch: cl.Event | None = None
+
+    def end_batch(self, event: cl.Event) -> None:
+        if self._previous_batch is not None:
+            on_roomy_stack(self._previous_batch.wait)
+        self.launches, self._previous_batch = 0, event
+
+
 class OpenCLKernel(BackendKernel):
     def __init__(self, queue: cl.CommandQueue, current: CurrentQueue, handle: cl.Kernel) -> None:
-        self._queue, self._current, self._handle = queue, current, handle
+        self._queue, self._current, self.handle = queue, current, handle
         # A kernel object holds its arguments, so only one thread may use it at a time.
-        self._lock = locks.lock()
-        self._launches = 0
-        self._previous_batch: cl.Event | None = None
+        self._lock, self._backlog = locks.lock(), _Backlog()
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
         return _WithSharedMemory(self, cl.LocalMemory(max(nbytes, 1)))
@@ -261,22 +287,64 @@ class OpenCLKernel(BackendKernel):
         items = (grid[0] * block[0], grid[1] * block[1], grid[2] * block[2])
         try:
             with self._lock:
-                event = self._handle(self._current.queue or self._queue, items, block, *args)
-                self._launches += 1
-                if self._launches % _BATCH == 0:
-                    if self._previous_batch is not None:
-                        on_roomy_stack(self._previous_batch.wait)
-                    self._previous_batch = event
+                event = self.handle(self._current.queue or self._queue, items, block, *args)
+                self._backlog.launches += 1
+                if self._backlog.launches >= _BATCH:
+                    self._backlog.end_batch(event)
         except cl.Error as error:
-            raise DeviceError(
-                f"{self._queue.device.name} could not launch {self._handle.function_name} "
-                f"as {grid} blocks of {block} threads: {error}"
-            ) from None
+            raise _not_launched(self._queue, self.handle, grid, block, error) from None
 
 
 class _WithSharedMemory(BackendKernel):
     def __init__(self, kernel: OpenCLKernel, memory: cl.LocalMemory) -> None:
-        self._kernel, self._memory = kernel, memory
+        self._kernel, self._memory, self.handle = kernel, memory, kernel.handle
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
         self._kernel.launch(grid, block, [*args, self._memory])
+
+
+class OpenCLQueue(NativeQueue):
+    def __init__(self, device: OpenCLDevice) -> None:
+        linked, self._device = ctypes.CDLL(cl._cl.__file__), device
+        names = "clSetKernelArg", "clEnqueueNDRangeKernel", "clFinish"
+        self.functions = [address_of_function(linked[name]) for name in names]
+        # It has kernel objects of its own, under its own lock, since another thread may be launching from Python.
+        self._twins: dict[cl.Kernel, cl.Kernel] = {}
+        self._lock, self._backlog, self._failed = locks.lock(), _Backlog(), (ctypes.c_int64 * 9)()
+
+    def handle(self, kernel: OpenCLKernel | _WithSharedMemory) -> int:
+        if (original := kernel.handle) not in self._twins:
+            with self._device._reporting():
+                self._twins.setdefault(original, cl.Kernel(original.program, original.function_name))
+        return self._twins[original].int_ptr
+
+    def bind(
+        self, launches: NativeLaunches, pack: Callable[..., bytes], fixed: bytes, kernels: Sequence[Any], count: int
+    ) -> Callable[..., object]:
+        device, own_queue = self._device, self._device.queue
+
+        def run(*slots: Any) -> None:
+            frame = pack(*[0 if slot is None else getattr(slot, "int_ptr", slot) for slot in slots]) + fixed
+            queue = device.current.queue or own_queue
+            launch = functools.partial(launches, frame, ctypes.c_void_p(queue.int_ptr), self._failed)
+            with self._lock:
+                # A long loop waits for the queue now and then.
+                if status := on_roomy_stack(launch) if device._works_while_waiting else launch():
+                    raise self._failure(queue, status)
+                self._backlog.launches += count
+                if self._backlog.launches >= _BATCH:
+                    with device._reporting():
+                        self._backlog.end_batch(cl.enqueue_marker(queue))
+
+        return run
+
+    def _failure(self, queue: cl.CommandQueue, status: int) -> DeviceError:
+        [kernel] = (twin for twin in self._twins.values() if twin.int_ptr == self._failed[0])
+        grid, block = tuple(self._failed[2:5]), tuple(self._failed[5:8])
+        return _not_launched(queue, kernel, grid, block, cl.status_code.to_string(status, "status %d"))
+
+
+def _not_launched(queue: cl.CommandQueue, kernel: cl.Kernel, grid: Extents, block: Extents, why: object) -> DeviceError:
+    return DeviceError(
+        f"{queue.device.name} could not launch {kernel.function_name} as {grid} blocks of {block} threads: {why}"
+    )

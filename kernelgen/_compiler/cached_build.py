@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import json
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from kernelgen import backends, templates
+from kernelgen import backends
 from kernelgen._compiler.build import Recipe, Scheduled, _generate, _lower
+from kernelgen._compiler.digest import own_digest
 from kernelgen._compiler.emit.dialect import layered
 from kernelgen._compiler.export.contents import storable
 from kernelgen._core.cache import DiskEntry
 from kernelgen._core.ir.artifact import Artifact, Variant
 from kernelgen._core.ir.program import Program
 from kernelgen._core.ir.serialize import MALFORMED, from_json, to_json
-from kernelgen._core.origin import PACKAGE_FOLDER, user_origin
+from kernelgen._core.origin import user_origin
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.replay import trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
@@ -53,7 +51,7 @@ class CachedBuild:
         details = [str(target), repr(target.keys), repr(dict(target.attrs))]
         if ":" in (dialect := backends.backend_for(target).dialect or ""):
             details.append(layered(dialect))  # another package's template may change while kernelgen does not
-        self._key = [_own_digest(), identity, trace, name, *details]
+        self._key = [own_digest(), identity, trace, name, *details]
 
     @functools.cached_property
     def program(self) -> Program:
@@ -115,16 +113,3 @@ class CachedBuild:
 
 def _interface(program: Program) -> list[object]:
     return [*program.params, *(rule.var for rule in program.sizes)]
-
-
-@functools.cache
-def _own_digest() -> str:
-    """Changes with any of kernelgen's code and templates."""
-    roots = [Path(PACKAGE_FOLDER), Path(*backends.__path__), Path(*templates.__path__)]
-    total = hashlib.sha256()
-    for root in roots:
-        for folder, inner, names in os.walk(root):
-            inner[:] = sorted(name for name in inner if name != "__pycache__" and Path(folder, name) not in roots)
-            for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".j2"))):
-                total.update(name.encode() + Path(folder, name).read_bytes())
-    return total.hexdigest()

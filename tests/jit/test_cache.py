@@ -73,7 +73,7 @@ def test_the_key_holds_all_that_the_source_depends_on(builds, monkeypatch):
     first = sources()
     assert len(set(first)) == len(builds) == 5
     assert sources() == first and len(builds) == 5
-    monkeypatch.setattr(cached_build, "_own_digest", lambda: "another version")
+    monkeypatch.setattr(cached_build, "own_digest", lambda: "another version")
     assert sources() == first and len(builds) == 10
 
 

@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 from kernelgen._compiler.export import text
 from kernelgen._compiler.export.contents import Contents, ExportedFunction, ExportedVariant
-from kernelgen._compiler.export.launcher_body import Body
-from kernelgen._compiler.export.model_body import ModelBody, entry_of
 from kernelgen._compiler.export.weights import ALIGNMENT, weight_spans
+from kernelgen._compiler.host import LAUNCHERS, print_hosts
 from kernelgen._core.dtype import parse_dtype
-from kernelgen._core.ir.expr import Buffer, Var
-from kernelgen._core.ir.make import ZERO
+from kernelgen._core.ir.expr import Buffer, Expr
 from kernelgen._core.ir.model import Model, Offloaded
 from kernelgen._core.ir.printer import format_expr
-from kernelgen._core.ir.program import HostCall, Program, nested_steps
+from kernelgen._core.ir.program import Kernel, Program
 from kernelgen._core.ir.walk import synchronizes
 from kernelgen._runtime.calls import arguments
+from kernelgen._runtime.calls.host_program import HostProgram, Message, as_model, lower_host
+from kernelgen._runtime.calls.in_c import is_worth_compiling, symbol_of
+from kernelgen._runtime.calls.in_python import PythonProgram
 from kernelgen._runtime.devices.limits import static_bytes
 from kernelgen.templates.loader import render
 
-# The launcher's template for each kind of device that has one.
-LAUNCHERS = {"cpu": "c", "opencl": "opencl", "cuda": "cuda"}
 # C programs are compiled against this order, so it may only grow at its end.
 _DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 _OWN_FUNCTIONS = ("error", "open", "allocate", "free", "copy")
@@ -44,10 +43,10 @@ def symbol_prefix(path: Path) -> str:
 
 def make_launcher(contents: Contents, prefix: str, weights_file: Path) -> Launcher:
     assert contents.processor is not None
-    symbols = _symbols(prefix, [function.program.name for function in contents.functions])
-    weights = None
+    kind, tables, weights = LAUNCHERS[contents.target.kind.device_kind], _Tables(), None
     if model := contents.model:
-        functions = _model_functions(model, contents.functions, prefix)
+        # Its functions have no symbols, and only `run` launches their kernels.
+        functions = [tables.entry(model, contents.functions, f"{prefix}_run")]
         # The assembler reads a literal that is inside one of C's.
         weights = {
             "file": text.literal(text.literal(bytes(weights_file))),
@@ -55,14 +54,22 @@ def make_launcher(contents: Contents, prefix: str, weights_file: Path) -> Launch
             "spans": weight_spans(model),
         }
     else:
-        functions = list(map(_function, contents.functions, itertools.count(), symbols))
+        symbols = _symbols(prefix, [function.program.name for function in contents.functions])
+        pairs = zip(contents.functions, symbols, strict=True)
+        functions = [tables.entry(as_model(function.program), [function], symbol) for function, symbol in pairs]
+    # `load_module` uses the machine code of a library for the processor, so it needs no compiler for the launches.
+    compiled = [(n, host) for n, host in enumerate(tables.programs) if kind == "c" and is_worth_compiling(host)]
     values = {
         "prefix": prefix,
-        "kind": LAUNCHERS[contents.target.kind.device_kind],
+        "kind": kind,
         "arch": contents.target.arch,
         "dtypes": list(map(parse_dtype, _DTYPES.split())),
         "functions": functions,
+        "hosts": tables.rows,
+        "texts": dict(tables.texts.values()),
+        "for_python": {symbol_of(PythonProgram(host)): number for number, host in compiled},
         "weights": weights,
+        **print_hosts(tables.programs, binds=True),
         **contents.processor._asdict(),
     }
     return Launcher(render("launcher/header", **values), render("launcher/main", **values))
@@ -81,50 +88,76 @@ def _symbols(prefix: str, names: list[str]) -> Iterator[str]:
         yield f"{prefix}_{chosen}"
 
 
-def _function(function: ExportedFunction, number: int, symbol: str) -> dict[str, Any]:
-    program = function.program
-    parameters = [_parameter(program, position) for position in range(len(program.params))]
-    scalars = {
-        var: each["variable"] for var, each in zip(program.params, parameters, strict=True) if isinstance(var, Var)
-    }
-    return _entry(function, symbol, Body(function, number, scalars), _python_calls(program))
+class _Tables:
+    """The host's programs of one library, and what the launcher must know of each."""
+
+    def __init__(self) -> None:
+        self.programs: list[HostProgram] = []
+        self.rows: list[dict[str, Any]] = []
+        # The code that a driver loads: its name, and its literals.
+        self.texts: dict[ExportedVariant, tuple[str, list[str]]] = {}
+
+    def entry(self, model: Model, functions: Sequence[ExportedFunction], symbol: str) -> dict[str, Any]:
+        program, largest = model.interface, [function.largest_index for function in functions]
+        widths = [([function.variants[0] for function in functions], largest)]
+        if any(largest):
+            widths.append(([function.variants[-1] for function in functions], []))
+        hosts = [lower_host(model, [each.variant.program for each in chosen], bounds) for chosen, bounds in widths]
+        refusal = _why_not_from_c(program, hosts[0])
+        return {
+            "title": text.comment(program.name),
+            "symbol": symbol,
+            "parameters": [_parameter(program, position) for position in range(len(program.params))],
+            "refusal": refusal and text.literal(refusal),
+            "hosts": [self._add(host, chosen) for host, (chosen, _) in zip(hosts, widths, strict=True) if not refusal],
+            "words": max(len(host.slots) + len(host.fixed) for host in hosts),
+        }
+
+    def _add(self, host: HostProgram, variants: Sequence[ExportedVariant]) -> int:
+        row = {
+            "kernels": [self._kernel(kernel, variants[function]) for function, kernel in host.kernels],
+            "refusals": list(map(_refusal, host.refusals)),
+            "faults": [list(map(text.literal, faults.messages)) for faults in host.faults],
+        }
+        self.programs.append(host)
+        self.rows.append(row)
+        return len(self.rows) - 1
+
+    def _kernel(self, kernel: Kernel, exported: ExportedVariant) -> dict[str, Any]:
+        if not exported.entry_prefix and exported not in self.texts:
+            code = exported.binary or exported.variant.source.encode()
+            self.texts[exported] = f"kg_code_{len(self.texts)}", text.literal_lines(code)
+        return {
+            "name": kernel.name,
+            "entry": exported.entry_prefix and exported.entry_prefix + kernel.name,
+            "code": exported.entry_prefix or self.texts[exported][0],
+            "static_shared_bytes": static_bytes(kernel, "shared"),
+            "local_bytes": static_bytes(kernel, "local"),
+            "has_barriers": synchronizes(kernel.body),
+        }
 
 
-def _model_functions(model: Model, functions: Sequence[ExportedFunction], prefix: str) -> list[dict[str, Any]]:
-    """Its kernels have no symbols, and only `run` launches them."""
-    needs = [f"offloads to {call.library} through a plug-in" for call in model.calls if isinstance(call, Offloaded)]
-    needs += [need for function in functions for need in _python_calls(function.program)]
-    inner = [
-        {"title": text.comment(f.program.name), "symbol": None, "variants": [] if needs else map(_variant, f.variants)}
-        for f in functions
-    ]
-    return [*inner, _entry(entry_of(model), f"{prefix}_run", ModelBody(model, functions), needs) | {"variants": []}]
-
-
-def _python_calls(program: Program) -> list[str]:
-    steps = nested_steps(program.steps)
-    return [f"calls the Python function {step.name!r}" for step in steps if isinstance(step, HostCall)]
-
-
-def _entry(function: ExportedFunction, symbol: str, body: Body, needs: Sequence[str]) -> dict[str, Any]:
-    """`needs` are the things that it does through Python."""
-    program = function.program
-    if needs:
-        body.write_refusal(
-            f"{program.name} {needs[0]}, so it cannot run from C. "
-            "Load the library in Python, with kg.runtime.load_module."
+def _why_not_from_c(program: Program, host: HostProgram) -> str | None:
+    for step, _ in host.python_steps:
+        if isinstance(step, Offloaded):
+            need = f"offloads to {step.library} through a plug-in"
+        else:
+            need = f"calls the Python function {step.name!r}"
+        return (
+            f"{program.name} {need}, so it cannot run from C. Load the library in Python, with kg.runtime.load_module."
         )
-    else:
-        body.write_call()
-    return {
-        "title": text.comment(program.name),
-        "symbol": symbol,
-        "parameters": [_parameter(program, position) for position in range(len(program.params))],
-        "variants": [] if needs else list(map(_variant, function.variants)),
-        "calls_python": bool(needs),
-        "body": body.statements,
-        "slots": body.slot_count,
-    }
+    return None
+
+
+def _refusal(message: Message) -> str:
+    """As `kg_refuse` reads it."""
+
+    def spelled(piece: str | Expr) -> str:
+        if isinstance(piece, str):
+            return piece.replace("%", "%%")
+        return "%f" if piece.dtype.is_float else {"bool": "%b", "uint": "%u"}.get(piece.dtype.kind, "%i")
+
+    return text.literal("".join(map(spelled, message)))
 
 
 def _parameter(program: Program, position: int) -> dict[str, Any]:
@@ -133,6 +166,7 @@ def _parameter(program: Program, position: int) -> dict[str, Any]:
     shape = list(map(format_expr, param.shape)) if isinstance(param, Buffer) else []
     description = f"{param.name}: {param.dtype}" + f"[{', '.join(shape)}]" * is_array + ", written" * is_written
     return {
+        "position": position,
         "variable": f"argument{position + 1}",
         "description": text.comment(description),
         "label": text.literal(arguments.label(program, position)),
@@ -142,19 +176,3 @@ def _parameter(program: Program, position: int) -> dict[str, Any]:
         "is_array": is_array,
         "is_written": is_written,
     }
-
-
-def _variant(exported: ExportedVariant) -> dict[str, Any]:
-    kernels = [
-        {
-            "name": kernel.name,
-            "entry": exported.entry_prefix + kernel.name,
-            "static_shared_bytes": static_bytes(kernel, "shared"),
-            "local_bytes": static_bytes(kernel, "local"),
-            "has_barriers": synchronizes(kernel.body),
-            "has_dynamic_shared": kernel.dynamic_shared_bytes is not ZERO,
-        }
-        for kernel in exported.variant.program.kernels
-    ]
-    code = exported.binary or exported.variant.source.encode()
-    return {"kernels": kernels, "text": None if exported.entry_prefix else text.literal_lines(code)}

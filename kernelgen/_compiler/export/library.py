@@ -12,7 +12,8 @@ from pathlib import Path
 
 from kernelgen._compiler.export.container import is_sealed
 from kernelgen._compiler.export.contents import Contents, ExportedVariant, contents_of, seal, unseal
-from kernelgen._compiler.export.launcher import LAUNCHERS, make_launcher, symbol_prefix
+from kernelgen._compiler.export.launcher import make_launcher, symbol_prefix
+from kernelgen._compiler.host import LAUNCHERS
 from kernelgen._core.files import PathLike, path_of, read_file, write_file
 from kernelgen._core.target import processors
 from kernelgen._core.target.target import Target
@@ -179,7 +180,7 @@ def _header_path(path: Path) -> Path:
     if not path.name or path.suffix == ".h":
         raise ArgumentError(f'{path} cannot be a library\'s path. Use one such as "kernels.so".')
     header = path.with_suffix(".h")
-    if header.exists() and not read_file(header).startswith(macros("launcher/steps").banner.encode()):
+    if header.exists() and not read_file(header).startswith(macros("launcher/prototypes").banner.encode()):
         raise ArgumentError(f"The library's header would replace {header}, which kernelgen did not write.")
     return header
 

@@ -192,6 +192,11 @@ class Function:
         given = dict(zip(self._arrays, layouts, strict=False))
         return BoundCall(self._program, given, shapes, executor, *bound, scratch)
 
+    def expect_many_calls(self, device: Device) -> None:
+        """The next call on the device compiles the launches, so that no later one stops to."""
+        if device.kind == self._target.kind.device_kind and device.exist:
+            self._executor(device).compiled.patience = 0
+
     def pass_on_faults(self, device: Device, args: Sequence[Any], has_numpy: bool) -> None:
         program, ours = self._program, {p: args[p] for p in self._arrays if isinstance(args[p], NDArray)}
         outputs = [array for position, array in ours.items() if program.params[position] in program.outputs]

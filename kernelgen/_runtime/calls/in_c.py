@@ -16,9 +16,11 @@ from typing import Any
 from kernelgen._core import hooks
 from kernelgen._core.dtype import HANDLE
 from kernelgen._core.ir.expr import Expr, Extern, Op, is_op
+from kernelgen._core.ir.make import ZERO
 from kernelgen._core.ir.operations import EXACT_OPERATIONS
-from kernelgen._core.ir.stmt import For
+from kernelgen._core.ir.stmt import Evaluate, For
 from kernelgen._core.ir.walk import expressions, postorder, statements
+from kernelgen._runtime.calls.host_program import HostProgram
 from kernelgen._runtime.calls.in_python import Prepared, PythonProgram
 from kernelgen._runtime.calls.scalars import struct_format
 from kernelgen._runtime.devices.backend import Code, NativeLaunches, NativeQueue
@@ -32,23 +34,27 @@ _CONVENTION = 1
 
 def symbol_of(python: PythonProgram) -> str:
     """The name of the compiled launches. Programs that share one are the same."""
-    formats = [struct_format(kernel) for _, kernel in python.host.kernels]
+    formats = [(struct_format(kernel), kernel.dynamic_shared_bytes is ZERO) for _, kernel in python.host.kernels]
     text = repr((_CONVENTION, python.source, formats, [str(slot.dtype) for slot in python.host.slots]))
-    return f"launches_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    return f"kg__launches_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+def is_worth_compiling(host: HostProgram) -> bool:
+    """One launch costs no less from C."""
+    steps = list(statements(host.launches))
+    has_many = sum(isinstance(step, Evaluate) for step in steps) > 1 or any(isinstance(step, For) for step in steps)
+    return has_many and all(map(_is_the_same_in_c, postorder(expressions(host.launches))))
 
 
 class CompiledProgram:
     """It takes a frame: the program's `slots` and then its `fixed` values, in eight bytes each."""
 
     def __init__(self, python: PythonProgram, device: Device) -> None:
-        host, self._python, self._kind = python.host, python, device.kind
+        self._python, self._kind = python, device.kind
         self._entry: NativeLaunches | None = None
-        self._patience = LAUNCHES_BEFORE_COMPILING
-        nodes = list(postorder(expressions(host.launches)))
-        has_loop = any(isinstance(stmt, For) for stmt in statements(host.launches))
-        # One launch costs no less from C.
-        pays = has_loop or len(host.kernels) > 1 or len(host.parts) > 1
-        self._queue = device._driver().native_queue() if pays and all(map(_is_the_same_in_c, nodes)) else None
+        # How many more launches Python is to make.
+        self.patience = LAUNCHES_BEFORE_COMPILING
+        self._queue = device._driver().native_queue() if is_worth_compiling(python.host) else None
 
     def look_in(self, code: Code) -> None:
         """An exported library may hold the launches beside its kernels."""
@@ -57,8 +63,7 @@ class CompiledProgram:
 
     def compile(self) -> None:
         """Now, however few launches have been made."""
-        queue, self._patience = self._queue, 0
-        if queue and not self._entry:
+        if (queue := self._queue) and not self._entry:
             try:
                 self._entry = hooks.host_code().compile_launches(self._python.host, self._symbol, self._kind, queue)
             except CompileError:
@@ -73,8 +78,8 @@ class CompiledProgram:
         def run(*slots: Any) -> None:
             nonlocal chosen
             if chosen is None:
-                self._patience -= prepared.launch_count
-                if self._patience < 0:
+                self.patience -= prepared.launch_count
+                if self.patience < 0:
                     self.compile()
                 if self._entry or not self._queue:
                     chosen = self._bound(queue, prepared) or prepared.launches

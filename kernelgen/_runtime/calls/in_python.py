@@ -20,6 +20,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from kernelgen._core.dtype import Number
@@ -79,10 +80,15 @@ class PythonProgram:
 def bind_sizes(
     program: Program, shapes: Mapping[Buffer, tuple[int, ...]], scalars: Mapping[Var, Number]
 ) -> dict[Var, Number]:
-    """The values of the scalars and sizes, once every shape and condition is seen to agree with them."""
-    given: Shapes = [shapes[param] if isinstance(param, Buffer) else None for param in program.params]
-    slots = [scalar_carrier(p.dtype)(scalars[p]) if isinstance(p, Var) else None for p in program.params]
-    prepared = PythonProgram(lower_host(Model(program, (), ()), ())).bind(given, slots, [].append, None, None, None)
+    """The values of the scalars and sizes, once the shapes that are given and every condition agree with them."""
+    given: Shapes = [shapes.get(param) if isinstance(param, Buffer) else None for param in program.params]
+    slots = [
+        scalar_carrier(param.dtype)(param.dtype.convert(scalars.get(param, 0))) if isinstance(param, Var) else None
+        for param in program.params
+    ]
+    absent = tuple(param for param in program.params if isinstance(param, Buffer) and param not in shapes)
+    checks = lower_host(Model(replace(program, outputs=absent, workspaces=()), (), ()), ())
+    prepared = PythonProgram(checks).bind(given, slots, None, None, None, None)
     assert prepared is not None
     return {**scalars, **{rule.var: size for rule, size in zip(program.sizes, prepared.sizes, strict=True)}}
 

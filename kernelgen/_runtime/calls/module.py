@@ -89,7 +89,10 @@ class Module:
         After one call to warm up, each of `repeat` runs queues `number` calls and waits for them.
         `number` is raised until a run takes `min_repeat_ms`.
         """
-        return evaluator(self[name], device(dev), number, repeat, min_repeat_ms)
+        measure = evaluator(self[name], device(dev), number, repeat, min_repeat_ms)
+        if name in self._functions:
+            self._functions[name].expect_many_calls(device(dev))
+        return measure
 
     def __call__(self, *args: Any) -> None:
         self._run_entry(args)

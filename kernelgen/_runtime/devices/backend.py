@@ -70,14 +70,15 @@ class BackendKernel(ABC):
         return self
 
 
-# A host program's launches as machine code. It takes a frame and the driver's queue, and gives the driver's status.
-NativeLaunches: TypeAlias = Callable[[bytes, Any], int]
+# A host program's launches as machine code. It takes a frame, the driver's queue, and None or room for the first
+# nine words of a launch that fails. It gives the driver's status.
+NativeLaunches: TypeAlias = Callable[[bytes, Any, Any], int]
 
 
 class NativeQueue(ABC):
     """How a host program that is compiled as C reaches a device. One serves one function's kernels."""
 
-    # The addresses of the driver's functions that `launcher/enqueue.j2` lists.
+    # The addresses of the driver's functions that `launcher/driver.j2` lists as `launching`.
     functions: Sequence[int] = ()
 
     @abstractmethod

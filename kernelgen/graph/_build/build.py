@@ -39,6 +39,9 @@ from kernelgen.graph._offload.plugins import find_plugin
 from kernelgen.graph._run.library import Library
 from kernelgen.graph.transform import _optimized
 
+# A model with this many would otherwise stop to compile its launches within its first thousand runs.
+_LEAST_CALLS_TO_COMPILE = 20
+
 
 def build(
     mod: Any,
@@ -68,7 +71,12 @@ def build(
         linker = _Linker(parts, compile_tasks(dict(reversed(tasks.items())), tuned, shown))
         for piece in shown.over(parts.pieces, "preparing weights"):
             linker.add(piece)
-    return Library(linker.artifacts(), resolved, linker.model(bound), list(linker.weights.values()), name=mod_name)
+        weights = list(linker.weights.values())
+        library = Library(linker.artifacts(), resolved, linker.model(bound), weights, name=mod_name)
+        if len(parts.pieces) >= _LEAST_CALLS_TO_COMPILE and (where := device(resolved)).exist:
+            shown.say("compiling the launches")
+            library._whole._executor(where).compiled.compile()
+    return library
 
 
 def _checksums(arrays: Mapping[str, Any], params: Mapping[Any, Any]) -> tuple[tuple[str, str, int], ...]:

@@ -56,6 +56,7 @@ class Instance:
         if device(dev) is not self._device:
             raise ArgumentError(f"The evaluator times {device(dev)}, but the model is on {self._device}.")
         measure = evaluator(self[name], self._device, number, repeat, min_repeat_ms)
+        self._function.expect_many_calls(self._device)
 
         def measured(*args: Any) -> Timing:
             self._fill_inputs()

@@ -9,7 +9,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import te, tir
-from kernelgen._compiler.export import launcher_body
+from kernelgen._runtime.calls import host_program
 from tests.compiler.export.c_caller import Array, Library, Refused, describe
 from tests.runtime.programs import add_and_reverse, build
 
@@ -41,7 +41,7 @@ def refusals(module, library, kind, *args):
 
 @pytest.mark.parametrize("narrow_limit", [2**31 - 1, 0])
 def test_sizes_and_workspaces_with_either_index(kind, export, monkeypatch, narrow_limit):
-    monkeypatch.setattr(launcher_body, "MAX_NARROW_INDEX", narrow_limit)
+    monkeypatch.setattr(host_program, "MAX_NARROW_INDEX", narrow_limit)
     library = export(add_and_reverse(kind))
 
     def check(count):
