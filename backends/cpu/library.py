@@ -43,11 +43,11 @@ class SharedLibrary:
 
     def fill(self, name: str, addresses: Sequence[int]) -> None:
         """Sets the pointers with which one of its variables opens."""
-        (ctypes.c_void_p * len(addresses)).in_dll(self._handle, name)[:] = addresses
+        (ctypes.c_void_p * len(addresses)).in_dll(self._handle, name)[:] = list(addresses)
 
     def status_function(self, name: str) -> Any:
         """A function that returns an int, and keeps this library alive."""
-        function = self._handle[name]
+        function: Any = self._handle[name]
         function.library = self
         return function
 

@@ -341,7 +341,7 @@ class OpenCLQueue(NativeQueue):
     def _failure(self, queue: cl.CommandQueue, status: int) -> DeviceError:
         [kernel] = (twin for twin in self._twins.values() if twin.int_ptr == self._failed[0])
         grid, block = tuple(self._failed[2:5]), tuple(self._failed[5:8])
-        return _not_launched(queue, kernel, grid, block, cl.status_code.to_string(status, "status %d"))
+        return _not_launched(queue, kernel, grid, block, cast("Any", cl.status_code).to_string(status, "%d"))
 
 
 def _not_launched(queue: cl.CommandQueue, kernel: cl.Kernel, grid: Extents, block: Extents, why: object) -> DeviceError:

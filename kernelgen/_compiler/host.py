@@ -47,7 +47,8 @@ def compile_launches(host: HostProgram, symbol: str, kind: str, queue: NativeQue
     source = DiskEntry([own_digest(), kind, symbol]).read_or_make(generate).decode()
     library = SharedLibrary(compile_support(source))
     library.fill("kg_api", queue.functions)
-    return library.status_function(symbol)
+    launches: NativeLaunches = library.status_function(symbol)
+    return launches
 
 
 def print_hosts(hosts: Sequence[HostProgram], binds: bool) -> dict[str, Any]:

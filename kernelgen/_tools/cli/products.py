@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kernelgen._compiler.export.launcher import LAUNCHERS
+from kernelgen._compiler.host import LAUNCHERS
 from kernelgen._core.files import write_file
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.module import Module

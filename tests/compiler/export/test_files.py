@@ -14,7 +14,7 @@ from kernelgen._compiler.export import container, contents
 from kernelgen._core.dtype import FLOAT64, INT32
 from kernelgen._core.ir.expr import Const, Op, Var
 from kernelgen._core.ir.serialize import from_json, to_json
-from kernelgen._runtime.calls import function
+from kernelgen._runtime.calls import host_program
 from kernelgen.backends.cpu import features
 from tests.runtime.programs import add_and_reverse, build, check_add_and_reverse, run_python
 
@@ -76,7 +76,7 @@ def test_the_wide_variant_is_kept(target, device, tmp_path, monkeypatch):
     module.export_library(tmp_path / "f.so")
     loaded = kg.runtime.load_module(tmp_path / "f.so")
     assert loaded._artifacts[0].make_wide().source == module._artifacts[0].make_wide().source
-    monkeypatch.setattr(function, "MAX_NARROW_INDEX", 0)
+    monkeypatch.setattr(host_program, "MAX_NARROW_INDEX", 0)
     check_add_and_reverse(loaded, device)
 
 
