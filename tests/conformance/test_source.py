@@ -19,7 +19,8 @@ each_dialect = pytest.mark.parametrize("dialect", [OPENCL, CUDA], ids=["opencl",
 
 
 def source(program, dialect):
-    return build(*program, dialect, name="f").get_source()
+    """Without its comments."""
+    return re.sub(r"(?m)^// .*\n", "", build(*program, dialect, name="f").get_source())
 
 
 def barriers(text):
@@ -62,7 +63,7 @@ def test_the_names_are_the_users(dialect):
 def test_a_name_never_reaches_the_source_as_code(dialect):
     A = te.placeholder((8,), name="A[0] = 1; */ #define")
     B = te.compute((8,), lambda i: A[i], name="B\n#error")
-    assert not re.search(r"#define|#error|= 1;|\*/", source((spread(B), [A, B]), dialect))
+    assert not re.search(r"#define|#error|= 1;|\*/", build(spread(B), [A, B], dialect).get_source())
 
 
 @each_dialect
@@ -94,7 +95,7 @@ def test_indices_are_32_bits_where_they_fit(dialect):
 
 def test_opencl_computes_in_vectors():
     assert re.search(
-        r"float8\w* \*\)&doubled.* = .*float8\w* \*\)&prices\[.*\] \* 2.0f", source(doubling(1024, 8), OPENCL)
+        r"float8\w* \*\)&doubled.* =\s.*float8\w* \*\)&prices\[.*\] \* 2.0f", source(doubling(1024, 8), OPENCL)
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from kernelgen._compiler.emit.alignment import Alignment
 from kernelgen._compiler.emit.dialect import Dialect
 from kernelgen._compiler.emit.names import Names
-from kernelgen._core.dtype import DType
+from kernelgen._core.dtype import INT64, UINT8, UINT16, DType
 from kernelgen._core.ir.expr import Address, Const, Expr, Extern, HelperCall, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.walk import postorder
@@ -27,6 +27,8 @@ _PREFIX, _ATOM = len(_LEVELS), len(_LEVELS) + 1
 _OPERAND_LEVEL = dict.fromkeys(("bit_or", "bit_xor", "bit_and", "shl", "shr"), _PREFIX)
 _OPERAND_LEVEL |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), _PRECEDENCE["add"])
 _OPERAND_LEVEL |= dict.fromkeys(("and", "or"), _PRECEDENCE["eq"])
+_BITWISE = ("bit_or", "bit_xor", "bit_and")
+_NARROW = (UINT8, UINT16)
 
 Text = tuple[str, int]
 
@@ -40,7 +42,8 @@ class Uses:
     atomics: dict[DType, None] = field(default_factory=dict)
     streamed: dict[DType, None] = field(default_factory=dict)
     has_permutes: bool = False
-    has_parallel_loops: bool = False
+    # Whether each kind is strided, and whether it is in a team.
+    parallel_loops: dict[tuple[bool, bool], None] = field(default_factory=dict)
     has_borrowed_arrays: bool = False
     instructions: dict[str, None] = field(default_factory=dict)
     # Of vectors: the result's type, and the operand's.
@@ -49,17 +52,44 @@ class Uses:
     builtins: dict[tuple[str, DType], list[DType]] = field(default_factory=dict)
 
 
+def _is_small(node: Expr) -> bool:
+    return isinstance(node, Const) and (node.dtype.kind == "int" or node.dtype in _NARROW) and 0 <= node.value < 2**31
+
+
 class ExpressionPrinter:
     def __init__(self, dialect: Dialect, names: Names, imports: Sequence[str], alignment: Alignment | None) -> None:
         self._dialect, self._names, self._imports, self._alignment = dialect, names, imports, alignment
         self.uses = Uses()
+        # Of the statement that is being printed: the text of each node, and the nodes that have been given variables.
+        self._texts: dict[Expr, Text] = {}
+        self._named: set[Expr] = set()
 
     def __call__(self, expr: Expr) -> str:
         return self._print(expr)[0]
 
     def bound(self, expr: Expr) -> str:
-        """As the right side of a comparison."""
-        return self._operand(self._print(expr), _PRECEDENCE["add"])
+        """As an index, or an end of a loop."""
+        return str(int_value(expr)) if _is_small(expr) else self._operand(self._print(expr), _PRECEDENCE["add"])
+
+    def forget(self) -> None:
+        """What a statement has named may be out of date in the next."""
+        self._texts, self._named = {}, set()
+
+    def target(self, element: Load) -> str:
+        """Never the variable that holds its old value."""
+        for part in (element, *element.args):
+            self._print(part)
+        return self._node(element, self._texts)[0]
+
+    def rename(self, part: Expr, name: str) -> None:
+        """From here on, the statement has this variable in place of the part."""
+        stale = {part}
+        for node in list(self._texts):  # operands come first
+            if node not in self._named and not stale.isdisjoint(node.args):
+                stale.add(node)
+                del self._texts[node]
+        self._texts[part] = name, _ATOM
+        self._named.add(part)
 
     def is_aligned(self, access: Load) -> bool:
         """Whether a vector's access gains from being spelled as aligned, and is. Notes its use."""
@@ -67,20 +97,33 @@ class ExpressionPrinter:
         return self._alignment is not None and self._alignment.holds(access)
 
     def _print(self, expr: Expr) -> Text:
-        texts: dict[Expr, Text] = {}
-        for node in postorder([expr]):
+        texts = self._texts
+        for node in postorder([expr], texts.__contains__):
             if is_op(node, "ramp"):  # it only says that a vector is loaded from its base
-                texts[node] = texts[node.args[0]]
+                texts[node] = self._loose(node.args[0])
             else:
                 self.uses.types[node.dtype] = None
                 texts[node] = self._node(node, texts)
         return texts[expr]
 
+    def _loose(self, node: Expr) -> Text:
+        """Where C would widen it anyway, a small constant needs no suffix."""
+        return (str(int_value(node)), _ATOM) if _is_small(node) else self._texts[node]
+
+    def _beside(self, node: Expr, other: Expr, operation: str) -> Text:
+        """An operand, as it is written beside the other one."""
+        if operation in _BITWISE and (int_value(node) or 0) > 9:
+            return self._constant(node, is_mask=True)
+        # A builtin's or an extern's result may be narrower than its type says, and Mesa widens an int wrongly.
+        is_widened = other.is_pure and other.dtype == INT64 and not isinstance(other, Const)
+        return self._loose(node) if is_widened and not self._dialect.casts_are_calls else self._texts[node]
+
     def _operand(self, text: Text, least: int) -> str:
         return text[0] if text[1] >= least else str(self._dialect.brackets(text[0]))
 
     def _node(self, node: Expr, texts: dict[Expr, Text]) -> Text:
-        dialect, args = self._dialect, [texts[arg][0] for arg in node.args]
+        is_access = isinstance(node, Load | Address)
+        dialect, args = self._dialect, [(self._loose(arg) if is_access else texts[arg])[0] for arg in node.args]
         match node:
             case Const():
                 return self._constant(node)
@@ -116,11 +159,11 @@ class ExpressionPrinter:
             right = right.args[0]
         elif node.dtype.bits >= 32 and is_op(left, "broadcast") and node.name not in ("shl", "shr"):
             left = left.args[0]
-        is_chain = is_op(left, node.name) and node.name in ("and", "or", "bit_or", "bit_xor", "bit_and")
+        is_chain = is_op(left, node.name) and node.name in ("and", "or", *_BITWISE)
         least = level if is_chain else _OPERAND_LEVEL.get(node.name, level)
         operands = (
-            self._operand(texts[left], least),
-            self._operand(texts[right], _OPERAND_LEVEL.get(node.name, level + 1)),
+            self._operand(texts[left] if node.name in ("shl", "shr") else self._beside(left, right, node.name), least),
+            self._operand(self._beside(right, left, node.name), _OPERAND_LEVEL.get(node.name, level + 1)),
         )
         return self._dialect.infix(node.name, *operands), level
 
@@ -129,6 +172,8 @@ class ExpressionPrinter:
         match node.name:
             case "neg" | "not" | "bit_not":
                 return dialect.prefix(node.name, self._operand(texts[first], _ATOM)), _PREFIX
+            case "shuffle" | "shuffle_down" if isinstance(first, Const):
+                args[0] = self._constant(first, is_mask=True)[0]
             case "cast" if dtype.lanes == 1:
                 operand = self._operand(texts[first], 0 if dialect.casts_are_calls else _PREFIX)
                 return dialect.cast_from(dtype, first.dtype, operand), _PREFIX
@@ -139,12 +184,12 @@ class ExpressionPrinter:
                 return dialect.reinterpret(dtype, first.dtype, args[0]), _PREFIX
             case "broadcast":
                 self.uses.builtins["broadcast", dtype] = [first.dtype]
-                return dialect.broadcast(dtype, args[0]), _PREFIX
+                return dialect.broadcast(dtype, self._loose(first)[0]), _PREFIX
             case "pack":
                 return dialect.pack(dtype, args), _PREFIX
             case "permute":
                 self.uses.has_permutes = True
-                return dialect.permute(dtype, args[:2], args[2:]), _ATOM
+                return dialect.permute(dtype, args[:2], [self._loose(arg)[0] for arg in node.args[2:]]), _ATOM
             case "lane":
                 return dialect.lane(
                     self._operand(texts[first], _ATOM), int_value(node.args[1]), first.dtype.lanes
@@ -152,16 +197,19 @@ class ExpressionPrinter:
         self.uses.builtins[node.name, dtype] = [arg.dtype for arg in node.args]
         return dialect.builtin(node.name, dtype, args), _ATOM
 
-    def _constant(self, node: Const) -> Text:
+    def _constant(self, node: Expr, is_mask: bool = False) -> Text:
+        assert isinstance(node, Const)
         dialect, dtype, value = self._dialect, node.dtype, node.value
         if dtype.is_bool:
             return dialect.boolean(value), _ATOM
         if dtype.is_integer:
             if value == dtype.limits[0] < -(2**30):  # its magnitude does not fit, so it has no literal
-                return dialect.infix("sub", dialect.integer(value + 1, dtype), dialect.integer(1, dtype)), _PRECEDENCE[
-                    "sub"
-                ]
-            return dialect.integer(value, dtype), _PREFIX if value < 0 or dtype.bits < 32 else _ATOM
+                halves = dialect.integer(value + 1, dtype), dialect.integer(1, dtype)
+                return dialect.infix("sub", *halves), _PRECEDENCE["sub"]
+            # A large unsigned number that is not round is a pattern of bits.
+            is_pattern = is_mask or (dtype.kind == "uint" and value >= 2**16 and value % 1000 != 0)
+            text = dialect.integer(hex(int(value)) if is_pattern else value, dtype)
+            return text, _PREFIX if value < 0 or dtype.bits < 32 else _ATOM
         if math.isnan(value):  # by its bits, since the NAN of a header need not be NumPy's
             self.uses.types[bits := DType("uint", dtype.bits)] = None
             pattern = int.from_bytes(struct.pack("<f" if dtype.bits == 32 else "<d", value), "little")

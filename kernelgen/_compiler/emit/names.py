@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from kernelgen._compiler.emit.dialect import Dialect
 from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
-
-_MAX_LENGTH = 48
-_SPLITS = re.compile(r"(\.outer|\.inner){2,}")
+from kernelgen._core.ir.printer import identifier
 
 
 class Names:
@@ -29,9 +27,10 @@ class Names:
     def __contains__(self, item: object) -> bool:
         return item in self._given
 
-    def declare(self, item: object, wanted: str) -> str:
-        name = stem = _identifier(wanted)
-        while name in self._taken or self._reserved.fullmatch(name):
+    def declare(self, item: object, wanted: str, is_ours: bool = False) -> str:
+        """One of our own helpers may have a name of the kind that is kept from users."""
+        name = stem = identifier(wanted)
+        while name in self._taken or (not is_ours and self._reserved.fullmatch(name)):
             number = self._next_number[stem] = self._next_number.get(stem, 0) + 1
             # No pattern matches both a lower-case start and a numbered end.
             name = f"v_{stem}_{number}" if self._reserved.fullmatch(f"{stem}_{number}") else f"{stem}_{number}"
@@ -54,11 +53,3 @@ class Names:
         while len(self._given) > count:
             self._taken.remove(self._given.popitem()[1])
         self._next_number = numbers
-
-
-def _identifier(text: str) -> str:
-    # "i.outer.inner.inner" becomes "i_oii".
-    text = _SPLITS.sub(lambda match: "." + "".join(part[0] for part in match[0].split(".")[1:]), text)
-    words = re.findall(r"[A-Za-z0-9]+", text)
-    name = "_".join(words)[:_MAX_LENGTH].rstrip("_")
-    return name if name[:1].isalpha() else f"v{name}"

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgen._compiler.emit.alignment import Alignment
 from kernelgen._compiler.emit.dialect import Dialect, load_dialect
 from kernelgen._compiler.emit.expressions import ExpressionPrinter
+from kernelgen._compiler.emit.heading import heading
+from kernelgen._compiler.emit.layout import DEEPEST, INDENT, WIDTH, wrapped
 from kernelgen._compiler.emit.names import Names
 from kernelgen._compiler.emit.outlines import borrowed_arrays, free_in
+from kernelgen._compiler.emit.parts import operands, parts_to_name
 from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import Variant
 from kernelgen._core.ir.expr import (
@@ -28,6 +32,7 @@ from kernelgen._core.ir.expr import (
     is_op,
 )
 from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.naming import index_names, name_for
 from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS, Kernel, Program
 from kernelgen._core.ir.signature import parameter_bytes, shader_bindings
 from kernelgen._core.ir.stmt import (
@@ -85,17 +90,22 @@ class _Printer:
         is_asked = capabilities.is_gpu and capabilities.has_vector_arithmetic
         self._proofs = Alignment(capabilities.vector_bytes) if is_asked else None
         self._expr = ExpressionPrinter(dialect, self._names, imports, self._proofs)
-        self._definitions: list[str] = [dialect.imported(text) for text in imports]
+        self._imports = [dialect.imported(text) for text in imports]
+        self._definitions: list[str] = []
+        self._indent = INDENT
         # The widest vector, in bytes, through which each buffer of the current kernel is accessed.
         self._alignments: dict[Buffer, int] = {}
         self._streamed: set[Buffer] = set()
         self._is_in_team = False
+        self._labels: Mapping[Expr, str] = {}
         # On a host: names for the current kernel's functions, and the arrays that are their parameters.
         self._function_names: Iterator[str] = iter(())
         self._borrowed: Collection[Buffer] = ()
 
     def source(self) -> str:
-        return str(self._dialect.source(self._expr.uses, self._definitions))
+        """The user's own text is not ours to wrap."""
+        ours = self._dialect.source(self._expr.uses, ["\0"] * bool(self._imports) + self._definitions)
+        return wrapped(ours).replace("\0", "\n\n".join(self._imports))
 
     def helpers(self, callers: list[Expr]) -> None:
         """Defines the functions that the expressions call, each after those that it calls."""
@@ -105,19 +115,22 @@ class _Printer:
                 self._helper(node.function)
 
     def _helper(self, function: HelperFunction) -> None:
-        name = self._names.declare(function, function.name)
+        name = self._names.declare(function, function.name, is_ours=True)
         with self._names.scope():
             params = [self._scalar_parameter(param) for param in function.params]
-            body, result = self._statements(function.body), self._expr(function.result)
+            body = self._statements(function.body)
+            self._expr.forget()
+            *parts, _ = self._fitted(operands(function.result), lambda: f"return {self._expr(function.result)};")
+            body, result = body + parts, self._expr(function.result)
         self._definitions.append(self._dialect.function(function.result.dtype, name, params, body, result))
 
     def kernel(self, kernel: Kernel) -> Kernel:
         """Defines the kernel, and gives it the name that it has in source."""
         dialect, name = self._dialect, self._names.declare(kernel, kernel.name)
-        used = expressions(kernel.body)
+        used, first = expressions(kernel.body), len(self._definitions)
         stores = [Load(stmt.buffer, stmt.indices) for stmt in statements(kernel.body) if isinstance(stmt, Store)]
         vectors = sorted((a for a in (*loads(*used), *stores) if a.dtype.lanes > 1), key=lambda a: a.dtype.itemsize)
-        widest = self._capabilities.vector_bytes
+        widest, self._labels = self._capabilities.vector_bytes, kernel.labels
         self._alignments = {access.buffer: min(access.dtype.itemsize, widest) for access in vectors}
         addresses = [arg for call in used if isinstance(call, Instruction) for arg in call.args]
         self._alignments |= {a.buffer: 16 for a in addresses if isinstance(a, Address) and a.buffer.scope == "shared"}
@@ -155,6 +168,7 @@ class _Printer:
             buffers, scalars, _ = shader_bindings(kernel)
             declared = params[: len(buffers)], params[len(buffers) :][: len(scalars)], parameter_bytes(scalars)
             self._definitions.append(dialect.shader(name, *declared, known, arrays, resizable, body))
+        self._definitions[first] = f"{heading(kernel, self._capabilities)}\n{self._definitions[first]}"
         return replace(kernel, name=name)
 
     def _is_one_task(self, kernel: Kernel) -> bool:
@@ -181,7 +195,7 @@ class _Printer:
         written = cells.intersection(written_buffers(body))
         types = [item.dtype if isinstance(item, Var) or item in cells - written else None for item in given]
         addresses = [f"&{names[item]}" if isinstance(item, Var) or item in cells else names[item] for item in given]
-        outer, self._borrowed = self._borrowed, offsets
+        outer, self._borrowed, self._indent = (self._borrowed, self._indent), offsets, INDENT
         with names.scope():
             params = self._parameters([*given, *offsets], body, by_value=cells - written)
             with names.respelled({cell: f"(*{names[cell]})" for cell in written}):
@@ -190,7 +204,7 @@ class _Printer:
                     params += map(self._scalar_parameter, (first, last))
                     body = (replace(loop, start=first, stop=last, kind="serial"),)
                 lines = self._statements(body)
-        self._borrowed = outer
+        self._borrowed, self._indent = outer
         self._definitions.append(
             self._dialect.outline(name, params, lines, types, list(offsets.values()), nbytes, loop is not None)
         )
@@ -229,50 +243,85 @@ class _Printer:
         return str(self._dialect.array(buffer.dtype, name, size, buffer.scope, self._alignments.get(buffer)))
 
     def _block(self, body: Body) -> list[str]:
+        self._indent += INDENT
         with self._names.scope():
-            return self._statements(body)
+            lines = self._statements(body)
+        self._indent -= INDENT
+        self._expr.forget()
+        return lines
+
+    def _fitted(self, roots: Sequence[Expr], spell: Callable[[], str], *around: Expr) -> list[str]:
+        """A statement, after variables for the operands that make it too wide. Those `around` them name indices."""
+        line, room, lines = spell(), WIDTH - min(self._indent, DEEPEST), list[str]()
+        if len(line) <= room:
+            return [line]
+        indices = index_names([*around, *postorder(roots)])
+        for part in parts_to_name(line, room, roots, self._expr):
+            # A shader's variables hold narrow values in another type than its arrays do.
+            if self._capabilities.has_pointers or part.dtype.bits >= 32:
+                variable = Var(self._labels.get(part) or indices.get(part) or name_for(part), part.dtype)
+                lines += self._definition(variable, part, self._dialect.let)
+                self._expr.rename(part, self._names[variable])
+        return [*lines, spell() if lines else line]
 
     def _statements(self, body: Body) -> list[str]:
-        lines, pending = [], list(reversed(body))
+        lines, pending = list[str](), list(reversed(body))
         while pending:
-            stmt = pending.pop()
-            if not isinstance(stmt, Allocate):
-                lines.append(self._statement(stmt))
-            elif stmt.offset:
-                name = self._names.declare(stmt.buffer, stmt.buffer.name)
-                lines.append(self._dialect.dynamic_array(stmt.buffer.dtype, name, self._expr.bound(stmt.offset)))
-            elif not (buffer := stmt.buffer).shape:
-                first = pending[-1] if pending else None
-                is_set = (
-                    isinstance(first, Store)
-                    and first.buffer is buffer
-                    and not mentions(first.value, {Load(buffer, ())})
-                )
-                value = self._expr(first.value) if is_set and isinstance(first, Store) and pending.pop() else None
-                lines.append(self._dialect.variable(buffer.dtype, self._names.declare(buffer, buffer.name), value))
-            elif buffer.scope == "local" and buffer not in self._borrowed:
-                lines.append(self._array(buffer))
+            self._expr.forget()
+            match stmt := pending.pop():
+                case Allocate():
+                    lines += self._declaration(stmt, pending)
+                case Let():
+                    if self._proofs:
+                        self._proofs.define(stmt.var, stmt.value)
+                    lines += self._definition(stmt.var, stmt.value, self._dialect.let)
+                case Store():
+                    lines += self._store(stmt)
+                case Evaluate():
+                    lines += self._fitted([stmt.expr], functools.partial(self._evaluation, stmt.expr))
+                case If() if not stmt.condition.has_branch:
+                    spell = functools.partial(self._test, stmt.condition)
+                    lines += [*self._fitted(operands(stmt.condition), spell)[:-1], self._statement(stmt)]
+                case _:
+                    lines.append(self._statement(stmt))
         return lines
+
+    def _test(self, condition: Expr) -> str:
+        return f"if ({self._expr(condition)}) {{"
+
+    def _evaluation(self, call: Expr) -> str:
+        return str(self._dialect.statement(self._expr(call)))
+
+    def _declaration(self, stmt: Allocate, pending: list[Stmt]) -> list[str]:
+        """A variable takes its first value from the next statement, if that sets it."""
+        dialect, buffer, first = self._dialect, stmt.buffer, pending[-1] if pending else None
+        if stmt.offset:
+            name = self._names.declare(buffer, buffer.name)
+            return [dialect.dynamic_array(buffer.dtype, name, self._expr.bound(stmt.offset))]
+        if buffer.shape:
+            return [self._array(buffer)] if buffer.scope == "local" and buffer not in self._borrowed else []
+        if isinstance(first, Store) and first.buffer is buffer and not mentions(first.value, {Load(buffer, ())}):
+            pending.pop()
+            return self._definition(buffer, first.value, dialect.variable)
+        return [dialect.variable(buffer.dtype, self._names.declare(buffer, buffer.name), None)]
+
+    def _definition(self, item: Var | Buffer, value: Expr, spell: Callable[..., str]) -> list[str]:
+        *parts, _ = self._fitted(operands(value), lambda: spell(item.dtype, item.name, self._expr(value)), value)
+        return [*parts, spell(item.dtype, self._names.declare(item, item.name), self._expr(value))]
 
     def _statement(self, stmt: Stmt) -> str:
         match stmt:
-            case Let():
-                if self._proofs:
-                    self._proofs.define(stmt.var, stmt.value)
-                return self._let(stmt.var, self._expr(stmt.value))
-            case Store():
-                return self._store(stmt)
             case For() if is_parallel(stmt):
-                self._expr.uses.has_parallel_loops = True
-                ends = self._expr(stmt.start), self._expr(stmt.stop)
+                self._expr.uses.parallel_loops[kind := (stmt.kind == "strided", self._is_in_team)] = None
+                ends = self._expr.bound(stmt.start), self._expr.bound(stmt.stop)
                 function = self._host_function(stmt.body, stmt)
-                return str(self._dialect.parallel_loop(*function, *ends, stmt.kind == "strided", self._is_in_team))
+                return str(self._dialect.parallel_loop(*function, *ends, *kind))
             case For():
                 if self._proofs:
                     self._proofs.define(stmt.var, make.ONE)
-                start, stop = self._expr(stmt.start), self._expr.bound(stmt.stop)
+                start, stop = self._expr.bound(stmt.start), self._expr.bound(stmt.stop)
                 with self._names.scope():
-                    name, body = self._names.declare(stmt.var, stmt.var.name), self._statements(stmt.body)
+                    name, body = self._names.declare(stmt.var, stmt.var.name), self._block(stmt.body)
                 first, end = int_value(stmt.start), int_value(stmt.stop)
                 iterations = None if first is None or end is None else max(end - first, 1)
                 hint = self._dialect.loop_hint(stmt.kind, iterations, stop, self._is_in_team)
@@ -285,8 +334,6 @@ class _Printer:
                 return str(self._dialect.team(body))
             case Single():
                 return str(self._dialect.single(self._block(stmt.body)))
-            case Evaluate():
-                return str(self._dialect.statement(self._expr(stmt.expr)))
             case Prefetch():
                 return str(self._dialect.prefetch(self._expr(Address(stmt.buffer, stmt.indices, False))))
             case Atomic():
@@ -306,20 +353,25 @@ class _Printer:
         if dtype != stmt.buffer.dtype:
             address = dialect.pointer_cast(dtype, stmt.buffer.scope, address)
         self._expr.uses.atomics[dtype] = None
-        operands = [self._expr(operand) for operand in (stmt.expected, stmt.value) if operand]
-        call = dialect.atomic(stmt.operation, dtype, address, operands)
+        values = [self._expr(value) for value in (stmt.expected, stmt.value) if value]
+        call = dialect.atomic(stmt.operation, dtype, address, values)
         return self._let(stmt.result, call) if stmt.result else str(dialect.statement(call))
 
-    def _store(self, store: Store) -> str:
+    def _store(self, store: Store) -> list[str]:
         target, value, operation = Load(store.buffer, store.indices), store.value, None
         if isinstance(value, Op) and is_op(value, "add", "sub", "mul") and value.args[0] is target:
             operation, value = value.name, value.args[1]
-        if not store.indices or target.dtype.lanes == 1:
-            return str(self._dialect.assign(self._expr(target), self._expr(value), operation))
+        spell = functools.partial(self._assignment, target, value, operation)
+        return self._fitted([*store.indices, *operands(value)], spell, target, value)
+
+    def _assignment(self, target: Load, value: Expr, operation: str | None) -> str:
+        buffer = target.buffer
+        if not target.args or target.dtype.lanes == 1:
+            return str(self._dialect.assign(self._expr.target(target), self._expr(value), operation))
         write = self._dialect.aligned_store if self._expr.is_aligned(target) else self._dialect.vector_store
-        if store.buffer in self._streamed and target.dtype.itemsize in (16, 32, 64):
+        if buffer in self._streamed and target.dtype.itemsize in (16, 32, 64):
             self._expr.uses.streamed[target.dtype] = None
-            address = self._expr(Address(store.buffer, store.indices, True))
+            address = self._expr(Address(buffer, target.args, True))
             return str(self._dialect.streaming_store(target.dtype, address, self._expr(value)))
-        place = self._names[store.buffer], self._expr(store.indices[0]), store.buffer.scope
+        place = self._names[buffer], self._expr(target.args[0]), buffer.scope
         return str(write(target.dtype, *place, self._expr(value), operation))

@@ -23,7 +23,7 @@ from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value
-from kernelgen._core.ir.program import BLOCK_TAGS, GRID_TAGS, LaunchAxis
+from kernelgen._core.ir.program import BLOCK_TAGS, SHORT_TAGS, LaunchAxis
 from kernelgen._core.ir.stmt import LoopKind
 from kernelgen._core.ir.walk import loads, mentions, substitute, variables
 from kernelgen._core.origin import Origin
@@ -31,8 +31,6 @@ from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.plan import Mark, refuse
 from kernelgen._language.schedule.relations import ByAxis
 from kernelgen._language.tensor.axis import Axis
-
-_TAG_NAMES = dict(zip(GRID_TAGS + BLOCK_TAGS, ("bx", "by", "bz", "tx", "ty", "tz"), strict=True))
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class KernelBounds:
 
     def __init__(self, root: Site, facts: Facts) -> None:
         self.simplify = Simplifier()
-        self.tags = {tag: Var(name, INDEX) for tag, name in _TAG_NAMES.items()}
+        self.tags = {tag: Var(name, INDEX) for tag, name in SHORT_TAGS.items()}
         self.threads = [self.tags[tag] for tag in BLOCK_TAGS]
         shape = root.definition.outputs[0].shape
         self.condition = self.simplify(make.all_of(make.op("gt", extent, 0) for extent in shape), facts)

@@ -12,6 +12,7 @@ from kernelgen._compiler.lower.imperative import check_is_self_contained
 from kernelgen._compiler.lower.nest import Nest
 from kernelgen._compiler.lower.placement import Site
 from kernelgen._compiler.lower.prefetch import prefetch
+from kernelgen._compiler.lower.summary import summary
 from kernelgen._compiler.lower.tensorize import TensorizedNest
 from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling
 from kernelgen._core.arith.facts import Facts
@@ -19,10 +20,10 @@ from kernelgen._core.arith.poly import is_polynomial
 from kernelgen._core.arith.scoped import kernel_facts
 from kernelgen._core.arith.simplify import guarded
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.expr import Expr, is_op
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Allocate, Body, For, Stmt
-from kernelgen._core.ir.walk import map_statements, nesting, substitute_in, used_buffers
+from kernelgen._core.ir.walk import map_statements, nesting, substitute_in, used_buffers, variables
 from kernelgen._core.ir.watch import after
 from kernelgen._language.schedule.plan import refuse
 
@@ -49,7 +50,8 @@ def lower_kernel(root: Site, facts: Facts) -> Kernel:
     }
     kernel = after("place barriers", place_barriers(kernel, facts, filled_ahead))
     body = bounds.simplify.body(expand_loops(kernel.body), facts)
-    return after("unroll and simplify", replace(kernel, body=body, labels=_labels(bounds)))
+    stages = summary([site.definition for site in reversed(root.members)])
+    return after("unroll and simplify", replace(kernel, body=body, labels=_labels(bounds), summary=stages))
 
 
 def _nests(bounds: KernelBounds) -> Body:
@@ -117,6 +119,11 @@ def _labels(bounds: KernelBounds) -> dict[Expr, str]:
     for stage in bounds.stages.values():
         split = {axis.var: stage.positions[axis] for r in stage.site.plan.relations for axis in r.parents}
         for var, value in (split | stage.values).items():
-            if is_polynomial(simplified := bounds.simplify(value, stage.facts)):
+            simplified = bounds.simplify(value, stage.facts)
+            # Each stage takes a thread's index apart in its own way, so no one name fits such a part.
+            is_part = is_op(simplified, "floordiv", "floormod") and not set(variables(simplified)) <= set(
+                bounds.threads
+            )
+            if is_part or is_polynomial(simplified):
                 labels.setdefault(simplified, var.name)
     return labels

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelgen._compiler.passes.finish import arrays, parameters
+from kernelgen._compiler.passes.finish import arrays, parameters, variables
 from kernelgen._compiler.passes.finish.arithmetic import Arithmetic, mark_exact_operations
 from kernelgen._compiler.passes.finish.masks import Masks
 from kernelgen._compiler.passes.finish.sequence import Sequencer
@@ -99,6 +99,7 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
     masks, sequencer, kernels = Masks(), Sequencer(flags, faults.messages, capabilities.needs_precise), []
     for kernel in program.kernels:
         kernel = after("pass sizes", parameters.pass_sizes(kernel, {rule.var for rule in program.sizes}, index_type))
+        kernel = after("merge copies", variables.merge_copies(kernel))
         if not capabilities.has_c_library:
             kernel = after("supply math functions", library.answer_calls(kernel, program.imports))
         if not capabilities.has_pointers:
@@ -106,6 +107,7 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
         kernel = after("spell arithmetic", arithmetic.kernel(kernel))
         kernel = after("make masks", replace(kernel, body=map_expressions(kernel.body, masks)))
         kernel = after("sequence", sequencer.kernel(kernel))
+        kernel = after("declare late", variables.declare_late(kernel))
         kernels.append(replace(kernel, bindings=(*kernel.bindings, Binding(flags, faults))))
     program = bind_parameters(replace(program, kernels=tuple(kernels), faults=faults if faults.messages else None))
     kernels = [parameters.pack_scalars(kernel, capabilities) for kernel in program.kernels]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -51,12 +52,25 @@ _PRECEDENCE = {name: number for number, level in enumerate(_LEVELS, 1) for name 
 _SELECT, _ATOM = 0, len(_LEVELS) + 1
 # A longer text is cut in a message, and gets a line of its own in a program.
 _LONG = 200
+_LONGEST_IDENTIFIER = 48
 
 
 def format_expr(expr: Expr, names: Mapping[Expr, str] | None = None) -> str:
     """One line, with the middle of long parts left out."""
     given = names or {}
     return _ExprPrinter(lambda item: given.get(item, item.name) if isinstance(item, Var) else item.name, _cut)(expr)
+
+
+def format_as_code(expr: Expr, shorten: Callable[[Expr, str], str] | None = None) -> str:
+    """The same with an identifier for each name, so that it can stand in a comment in source."""
+    return _ExprPrinter(lambda item: identifier(item.name), shorten or _cut)(expr)
+
+
+def identifier(text: str) -> str:
+    """A name may be any text. What `cache_write` and `rfactor` add to a loop's name only tells two handles apart."""
+    text = re.sub(r"\.[cv]\b", "", text)
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", text))[:_LONGEST_IDENTIFIER].rstrip("_")
+    return name if name[:1].isalpha() else f"v{name}"
 
 
 def format_access(buffer: Buffer, indices: Sequence[Expr]) -> str:

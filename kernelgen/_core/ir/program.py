@@ -12,6 +12,7 @@ from kernelgen._core.origin import Origin
 
 GRID_TAGS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 BLOCK_TAGS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+SHORT_TAGS = dict(zip(GRID_TAGS + BLOCK_TAGS, ("bx", "by", "bz", "tx", "ty", "tz"), strict=True))
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Kernel:
     has_team: bool = False
     # On a CPU, whole vectors that it stores, and never reads, bypass the cache.
     streams_stores: bool = False
+    # A formula for each of its stages, in which the user's names are identifiers.
+    summary: tuple[str, ...] = ()
 
     @property
     def grid(self) -> tuple[Expr, ...]:

@@ -42,7 +42,7 @@ def sum_of_scalars(count):
 def test_arrays_keep_their_names_and_arithmetic_is_precise(dialect):
     text = source(doubling(1024), dialect)
     assert "restrict readonly buffer Array0 { float prices[]; };" in text
-    assert "precise float value = prices[item] * 2.0;\n    doubled[item] = value;" in text
+    assert "precise float prices_scaled = prices[item] * 2.0;\n    doubled[item] = prices_scaled;" in text
 
 
 @each_dialect

@@ -7,6 +7,7 @@ operator is used. After this pass, an operation means what C's operator means.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kernelgen._compiler.passes.functions import elementary, helpers, library
@@ -17,7 +18,7 @@ from kernelgen._core.arith.scoped import ScopedRewriter
 from kernelgen._core.dtype import BOOL, INT32, UINT16, UINT32, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Fault, HelperCall, HelperFunction, Op, Var, int_value, is_op
-from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.program import SHORT_TAGS, Kernel
 from kernelgen._core.ir.stmt import Body
 from kernelgen._core.ir.walk import convert, map_statements, rebuild, with_bound_variable, with_expressions
 from kernelgen._core.target.capabilities import Capabilities
@@ -30,10 +31,17 @@ _TRUNCATING = {"floordiv": "truncdiv", "floormod": "truncmod", "truncdiv": "trun
 class _ExactnessProver(ScopedRewriter):
     """Renames the integer operations for which C's operator is right."""
 
-    def __init__(self) -> None:
+    def __init__(self, labels: Mapping[Expr, str]) -> None:
         super().__init__(lambda node, _: node)
+        self.labels = dict(labels)
 
     def _apply(self, original: Expr, rebuilt: Expr, facts: Facts) -> Expr:
+        result = self._marked(original, rebuilt, facts)
+        if original in self.labels:
+            self.labels[result] = self.labels[original]
+        return result
+
+    def _marked(self, original: Expr, rebuilt: Expr, facts: Facts) -> Expr:
         if not isinstance(original, Op) or not is_op(rebuilt, original.name) or original.dtype.is_float:
             return rebuilt
         name, first, last = original.name, original.args[0], original.args[-1]
@@ -55,7 +63,8 @@ def _at_least(value: Expr, limit: int, facts: Facts) -> bool:
 
 
 def mark_exact_operations(kernel: Kernel, facts: Facts) -> Kernel:
-    return replace(kernel, body=_ExactnessProver().body(kernel.body, facts))
+    prover = _ExactnessProver(kernel.labels)
+    return replace(kernel, body=prover.body(kernel.body, facts), labels=prover.labels)
 
 
 class Arithmetic:
@@ -89,7 +98,7 @@ class Arithmetic:
     def _rule(self, node: Expr, args: list[Expr]) -> Expr:
         dtype = self._index_type.with_lanes(node.dtype.lanes) if node.dtype.is_index else node.dtype
         if isinstance(node, Var):
-            return Var(node.name, dtype) if node.dtype.is_index else node
+            return Var(SHORT_TAGS.get(node.name, node.name), dtype) if node.dtype.is_index else node
         if isinstance(node, Const):
             return Const(node.value, dtype)
         if isinstance(node, Fault):

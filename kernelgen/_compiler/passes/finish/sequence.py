@@ -11,6 +11,7 @@ import functools
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from kernelgen._compiler.passes.functions.formulas import NAMED
 from kernelgen._core.dtype import BOOL, HANDLE
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import (
@@ -22,16 +23,20 @@ from kernelgen._core.ir.expr import (
     HelperCall,
     HelperFunction,
     Load,
+    Op,
     Var,
     is_op,
     strict_operands,
 )
+from kernelgen._core.ir.naming import index_names, name_for
 from kernelgen._core.ir.operations import COMPARISONS
 from kernelgen._core.ir.program import Kernel
-from kernelgen._core.ir.stmt import Allocate, Body, If, Let, Stmt, Store, While
+from kernelgen._core.ir.stmt import Allocate, Body, For, If, Let, Stmt, Store, While
 from kernelgen._core.ir.walk import (
     always_evaluated,
+    bound_variable,
     expressions,
+    mentions,
     nesting,
     own_expressions,
     postorder,
@@ -42,10 +47,13 @@ from kernelgen._core.ir.walk import (
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import refuse
 
-# In nodes: a longer expression is cut into statements, and a shorter index is repeated and not named.
-_LONG, _SHORT_INDEX = 48, 7
+# In nodes: a longer expression is cut into statements, and a longer side of a choice makes it an `if`,
+# and a shorter index is repeated and not named.
+_LONG, _LONG_SIDE, _SHORT_INDEX = 48, 20, 7
 # C compilers stop at 256 brackets.
 _MAX_NESTING = 120
+# Later statements use the variables of earlier ones, up to so many. Each looks so many statements ahead.
+_MOST_REMEMBERED, _LOOK_AHEAD = 32, 3
 _ROUNDED = ("add", "sub", "mul", "div", "neg", "fma", "sqrt")
 
 
@@ -57,7 +65,7 @@ class Sequencer:
         self._functions: dict[HelperFunction, HelperFunction] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        body = self._body(kernel.body, {}, kernel)
+        body = self._opened(kernel.body, [axis.var for axis in kernel.axes], {}, kernel)
         if nesting(body) > _MAX_NESTING:
             rule = f"Loops and conditions are nested more than {_MAX_NESTING} deep."
             raise refuse(kernel.origin, rule, "Store some parts of the expression, with compute_root or compute_at.")
@@ -74,9 +82,17 @@ class Sequencer:
             self._functions[function] = replace(function, body=body, result=statement.values[function.result])
         return self._functions[function]
 
-    def _body(self, body: Body, named: dict[Expr, Expr], kernel: Kernel) -> Body:
+    def _opened(self, body: Body, counters: Sequence[Var], named: dict[Expr, Expr], kernel: Kernel) -> Body:
+        """The body of a fused loop or launch opens with the axes that it stands for."""
+        parts = [node for node in kernel.labels if _divided(node) in counters]
+        used = set(postorder(expressions(body))) if parts else set()
+        lets = [Let(Var(kernel.labels[part], part.dtype), part) for part in parts if part in used]
+        return (*lets, *self._body(body, named | {let.value: let.var for let in lets}, kernel))
+
+    def _body(self, body: Body, outer: dict[Expr, Expr], kernel: Kernel) -> Body:
         result: list[Stmt] = []
-        for stmt in body:
+        named = outer
+        for position, stmt in enumerate(body):
             statement = _Statement(own_expressions(stmt), named, self, kernel)
             if isinstance(stmt, While) and _Statement([stmt.condition], named, self, kernel).run():
                 result.extend(self._body(_with_flag(stmt), named, kernel))
@@ -85,12 +101,27 @@ class Sequencer:
                 statement.share_with(stmt.body)
             if isinstance(stmt, Store):
                 statement.update_in_place(stmt)
+            if isinstance(stmt, Store | Let):
+                statement.share_with_next(body[position + 1 : position + 1 + _LOOK_AHEAD])
             if isinstance(stmt, Let) or (isinstance(stmt, Store) and stmt.buffer.scope == "local"):
                 statement.assign_to_variable(stmt.value)
             result.extend(statement.run())
-            change = functools.partial(self._body, named=statement.lasting_names(), kernel=kernel)
+            named, counters = statement.lasting_names(), [stmt.var] if isinstance(stmt, For) else []
+            change = functools.partial(self._opened, counters=counters, named=named, kernel=kernel)
             result.append(with_bodies(with_expressions(stmt, statement.values.__getitem__), change))
+            # A copy of some code may define its variables again.
+            is_stale = (var := bound_variable(stmt)) and any(mentions(node, {var}) for node in named)
+            if is_stale or len(named) > len(outer) + _MOST_REMEMBERED:
+                named = outer
         return tuple(result)
+
+
+def _divided(node: Expr) -> Expr | None:
+    """What a chain of divisions and remainders by constants starts from."""
+    start = node
+    while is_op(start, "truncdiv", "truncmod") and isinstance(start.args[1], Const):
+        start = start.args[0]
+    return None if start is node else start
 
 
 def _with_flag(loop: While) -> Body:
@@ -98,10 +129,6 @@ def _with_flag(loop: While) -> Body:
     flag = Buffer("goes_on", BOOL, (), "local")
     test = Store(flag, (), loop.condition, loop.origin)
     return Allocate(flag, loop.origin), test, While(Load(flag, ()), (*loop.body, test), loop.origin)
-
-
-def _parts_of(indices: Sequence[Expr]) -> set[Expr]:
-    return set(postorder(indices, lambda node: isinstance(node, Load)))
 
 
 def _parts_to_name(roots: Sequence[Expr], nodes: Iterable[Expr]) -> set[Expr]:
@@ -144,7 +171,7 @@ class _Statement:
         self._order = {node: position for position, node in enumerate(postorder(roots, named.__contains__))}
         self._uses = collections.Counter([*roots, *(arg for node in self._order for arg in node.args)])
         self._shared = {node for node in self._order if self._uses[node] > 1}
-        self._indices = _parts_of([index for node in self._order if isinstance(node, Load) for index in node.args])
+        self._indices = index_names(self._order)
         self._sizes: dict[Expr, int] = {}
         self._precise = _parts_to_name(roots, self._order) if sequencer.needs_precise else set()
 
@@ -156,15 +183,22 @@ class _Statement:
         if labelled := [node for node in self._order if node in self._kernel.labels]:
             self._shared.update(set(postorder(expressions(guarded))).intersection(labelled))
 
+    def share_with_next(self, following: Body) -> None:
+        """Integer arithmetic that the next statements repeat is written once."""
+        if later := [expr for stmt in following if isinstance(stmt, Store | Let) for expr in own_expressions(stmt)]:
+            repeated = set(postorder(later)).intersection(self._reached(self._top.roots))
+            common = {n for n in repeated if n.is_pure and n.height > 1 and n.dtype.is_integer and n.dtype.lanes == 1}
+            self._shared |= common.difference(*(node.args for node in common))
+
     def update_in_place(self, store: Store) -> None:
         """The index of `x[i] = x[i] + y` is printed only once, as `x[i] += y`."""
-        self._indices |= _parts_of(store.indices)
         target = Load(store.buffer, store.indices)
+        self._indices |= index_names([target])
         if self._uses[target] == 1 and store.value.args[:1] == (target,):
             self._shared.difference_update(index for index in store.indices if self._uses[index] == 2)
 
     def lasting_names(self) -> dict[Expr, Expr]:
-        return {node: value for node, value in self.values.items() if node.is_pure and isinstance(value, Var)}
+        return {node: var for node, var in self.values.items() if isinstance(var, Var) and node.is_pure and node.args}
 
     def run(self) -> Body:
         # A shared part that is harmless to evaluate is named once, and not in each side that uses it.
@@ -191,7 +225,7 @@ class _Statement:
             if isinstance(node, Fault):
                 region.statements.append(self._sequencer.report(node, self._kernel.origin))
                 self.values[node] = make.constant(0, node.dtype)
-            elif any(side.statements for side in sides):
+            elif any(side.statements or self._is_long_side(node, side) for side in sides):
                 self.values[node] = self._branch(node, args[0], sides, region)
             else:
                 self.values[node] = self._inline_or_name(node, [*args, *(side.results[0] for side in sides)], region)
@@ -201,7 +235,13 @@ class _Statement:
                 del self.values[node]
         return region
 
+    def _is_long_side(self, node: Expr, side: _Evaluated) -> bool:
+        return is_op(node, "select") and self._sizes.get(side.results[0], 1) > _LONG_SIDE
+
     def _inline_or_name(self, node: Expr, args: list[Expr], region: _Evaluated) -> Expr:
+        if isinstance(node, Op) and node.name.startswith(NAMED):
+            region.statements.append(Let(variable := Var(node.name.removeprefix(NAMED), node.dtype), args[0]))
+            return variable
         value = (
             HelperCall(self._sequencer.function(node.function, self._kernel), args)
             if isinstance(node, HelperCall)
@@ -215,24 +255,19 @@ class _Statement:
         if _is_trivial(value) or not (is_long or is_shared or node in self._precise):
             self._sizes[value] = size
             return value
-        variable = Var(self._name(node), value.dtype)
+        variable = Var(self._name(node, value), value.dtype)
         region.statements.append(Let(variable, value))
         return variable
 
-    def _name(self, node: Expr) -> str:
-        if node in self._kernel.labels:
-            return self._kernel.labels[node]
-        if isinstance(node, Load):
-            return f"{node.buffer.name}.value"
-        return "index" if node in self._indices else "condition" if node.dtype.is_bool else "value"
+    def _name(self, node: Expr, value: Expr) -> str:
+        return self._kernel.labels.get(node) or self._indices.get(node) or name_for(value)
 
     def _branch(self, node: Expr, condition: Expr, sides: list[_Evaluated], region: _Evaluated) -> Expr:
         origin, last = self._kernel.origin, sides[-1]
         # A chain of alternatives shares one variable, and so stays a flat chain of `else if`.
         inherited = [s for s in last.statements if isinstance(s, Allocate) and Load(s.buffer, ()) is last.results[0]]
-        declaration = (
-            inherited[0] if inherited else Allocate(Buffer("chosen", last.results[0].dtype, (), "local"), origin)
-        )
+        variable = Buffer(self._name(node, node), last.results[0].dtype, (), "local")
+        declaration = inherited[0] if inherited else Allocate(variable, origin)
         result = Load(declaration.buffer, ())
 
         def assign(value: Expr) -> Body:

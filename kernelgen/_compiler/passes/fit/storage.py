@@ -94,7 +94,7 @@ def cut_into_pieces(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     return replace(kernel, body=map_statements(kernel.body, cut)) if spilled else kernel
 
 
-def _owners(buffer: Buffer, kernel: Kernel, capabilities: Capabilities) -> list[tuple[Expr, Expr]]:
+def _owners(buffer: Buffer, kernel: Kernel, capabilities: Capabilities) -> Sequence[tuple[Expr, Expr]]:
     """The indices that tell a spilled buffer's copies apart, with their extents: blocks and threads, or pieces."""
     if capabilities.has_blocks:
         block = linear_index([axis for axis in kernel.axes if axis.tag in GRID_TAGS])

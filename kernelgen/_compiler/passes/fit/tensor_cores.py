@@ -103,8 +103,9 @@ class _WarpProduct:
 
     def build(self) -> Stmt:
         rows, columns = _count(self._rows), _count(self._columns) // 2
-        a, b = (Buffer(name, UINT32, (make.index(2 * n),), "local") for name, n in (("a", rows), ("b", columns)))
-        i, j = Var("i", INDEX), Var("j", INDEX)
+        a = Buffer("left.fragments", UINT32, (make.index(2 * rows),), "local")
+        b = Buffer("right.fragments", UINT32, (make.index(2 * columns),), "local")
+        i, j = Var("row", INDEX), Var("column", INDEX)
         sums = [
             Address(self._store.buffer, [substitute(index, place) for index in self._store.indices], True)
             for row in range(2)

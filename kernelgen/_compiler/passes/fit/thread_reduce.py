@@ -29,6 +29,10 @@ def expand_thread_reductions(kernel: Kernel, capabilities: Capabilities) -> Kern
     return replace(kernel, body=map_statements(kernel.body, expand))
 
 
+def _name(accumulator: Buffer, role: str) -> str:
+    return f"{accumulator.name.removesuffix('.acc')}.{role}"
+
+
 def _powers_of_two_below(count: int) -> list[int]:
     return [1 << shift for shift in range((count - 1).bit_length())]
 
@@ -57,7 +61,7 @@ class _Expansion:
 
     def _scratch(self, size: Expr | int) -> tuple[list[Buffer], Body]:
         shape = (make.index(size),)
-        buffers = [Buffer(f"{b.name}.partial", b.dtype, shape, "shared", may_spill=True) for b in self._stmt.buffers]
+        buffers = [Buffer(_name(b, "partial"), b.dtype, shape, "shared", may_spill=True) for b in self._stmt.buffers]
         return buffers, tuple(Allocate(buffer, self._stmt.origin) for buffer in buffers)
 
     def _own(self) -> list[Expr]:
@@ -98,7 +102,7 @@ class _Expansion:
         lane = make.op("floormod", self._thread, warp)
         is_in_last_warp = make.op("ge", self._thread, threads - threads % warp)
         mask = make.select(is_in_last_warp, make.constant((1 << threads % warp) - 1, UINT32), make.constant(-1, UINT32))
-        others = [Buffer(f"{buffer.name}.other", buffer.dtype, (), "local") for buffer in self._stmt.buffers]
+        others = [Buffer(_name(buffer, "other"), buffer.dtype, (), "local") for buffer in self._stmt.buffers]
         body: list[Stmt] = [Allocate(buffer, origin) for buffer in others]
         # In a part that starts a warp and is a power of two long, stray lanes never reach the first.
         is_aligned = group_size % warp == 0 or warp % group_size == 0

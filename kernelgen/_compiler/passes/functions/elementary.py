@@ -25,17 +25,17 @@ LARGEST_ANGLE = 12000.0
 def nearest(x: Value, offset: int) -> tuple[Value, Value]:
     """The whole number nearest to a small `x`, and an integer whose low bits are that number plus the offset."""
     shift = 3 * 2 ** (x.fraction_bits - 1) + offset  # Beside this, a float's last bit is worth 1.
-    total = x + shift
-    return total - shift, total.bits()
+    total = (x + shift).named("rounded")
+    return (total - shift).named("whole"), total.bits().named("whole_bits")
 
 
 def power_of_two(biased: Value) -> Value:
-    return (biased << biased.fraction_bits).as_float()
+    return (biased << biased.fraction_bits).as_float().named("scale")
 
 
 def scaled(value: Value, twice_biased: Value) -> Value:
     """Two factors, each a normal number, let the product overflow or round to a subnormal as it should."""
-    half = twice_biased >> 1
+    half = (twice_biased >> 1).named("half_exponent")
     return value * power_of_two(half) * power_of_two(twice_biased - half)
 
 
@@ -51,24 +51,24 @@ def exp_less_one(x: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    x = x.at_least(-(x.bias + x.fraction_bits + 2) / LOG2_E).at_most((x.bias + 2) / LOG2_E)
+    x = x.at_least(-(x.bias + x.fraction_bits + 2) / LOG2_E).at_most((x.bias + 2) / LOG2_E).named("clamped")
     n, exponent = nearest(x * LOG2_E, 2 * x.bias)
     return scaled(small_exp_less_one(x.less_multiple(n, "ln2")) + 1, exponent)
 
 
 def _exp2(x: Value) -> Value:
-    x = x.at_least(-(x.bias + x.fraction_bits + 2)).at_most(x.bias + 2)
+    x = x.at_least(-(x.bias + x.fraction_bits + 2)).at_most(x.bias + 2).named("clamped")
     n, exponent = nearest(x, 2 * x.bias)
     return scaled((x - n).polynomial("exp2") * (x - n) + 1, exponent)
 
 
 def _tanh(x: Value) -> Value:
-    less_one = exp_less_one(x.magnitude().at_most(20) * 2)
+    less_one = exp_less_one(x.magnitude().at_most(20) * 2).named("exp_less_one")
     return (less_one / (less_one + 2)).times_sign_of(x)
 
 
 def _erf(x: Value) -> Value:
-    size = x.magnitude().at_most(4 if x.dtype.bits == 32 else 6)
+    size = x.magnitude().at_most(4 if x.dtype.bits == 32 else 6).named("size")
     near = size * (size * size).polynomial("erf_near") + size
     logarithm = (size - 1).polynomial("erf_far")
     n, exponent = nearest(logarithm, x.bias)
@@ -80,18 +80,18 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
     """For a positive, finite `x = 2^e m`, with `m` within a factor of sqrt(2) from 1: `e` and `m`."""
     unit, is_subnormal = 2**x.fraction_bits, x < 2.0 ** (1 - x.bias)
     root_half = np.array(math.sqrt(0.5), f"float{x.dtype.bits}").view(f"uint{x.dtype.bits}").item()
-    bits = x.where(is_subnormal, x * unit).bits() + (x.bias * unit - root_half)
+    bits = (x.where(is_subnormal, x * unit).bits() + (x.bias * unit - root_half)).named("bits")
     # The exponent's field becomes the last bits of the float `unit`.
     field = ((bits >> x.fraction_bits) | ((x.bias + x.fraction_bits) * unit)).as_float()
     exponent = field - x.like(unit + x.bias).where(is_subnormal, unit + x.bias + x.fraction_bits)
-    return exponent, ((bits & (unit - 1)) + root_half).as_float()
+    return exponent.named("exponent"), ((bits & (unit - 1)) + root_half).as_float()
 
 
 def split_logarithm(x: Value) -> tuple[Value, Value]:
     """Those `e` and `ln(m)`."""
     exponent, mantissa = split_exponent(x)
-    f = mantissa - 1
-    s = f / (f + 2)
+    f = (mantissa - 1).named("fraction")
+    s = (f / (f + 2)).named("ratio")
     # ln(1 + f) is 2 atanh(s), and 2s is f - sf: the largest term is exact.
     return exponent, f - s * (f - s * s * (s * s).polynomial("log"))
 

@@ -11,6 +11,9 @@ from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Op
 
+# An operation whose name starts with this is its operand, in a variable with the rest of that name.
+NAMED = "named "
+
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[[Value, Value | float], Value]:
     def apply(self: Value, other: Value | float) -> Value:
@@ -37,6 +40,10 @@ class Value:
 
     def apply(self, name: str, *others: Value | float) -> Value:
         return Value(Op(name, self.dtype, self.expr, *(self.like(other).expr for other in others)))
+
+    def named(self, name: str) -> Value:
+        """For the reader of the source. A product that has a name is rounded, so it cannot fuse with an addition."""
+        return self.apply(NAMED + name)
 
     def cast(self, dtype: DType) -> Value:
         return Value(make.cast(self.expr, dtype))
@@ -81,10 +88,11 @@ class Value:
         """The higher terms go in pairs, which halves the chain of steps that wait for each other."""
         first, *rest = self.constants(name)
         pairs = [self * rest[k + 1] + rest[k] if rest[k + 1 :] else self.like(rest[k]) for k in range(0, len(rest), 2)]
-        return functools.reduce(lambda total, pair: total * (self * self) + pair, reversed(pairs)) * self + first
+        higher = functools.reduce(lambda total, pair: total * (self * self) + pair, reversed(pairs))
+        return (higher.named("higher_terms") * self + first).named("series")
 
     def less_multiple(self, count: Value, constant: str) -> Value:
-        return functools.reduce(lambda rest, term: rest - count * term, self.constants(constant), self)
+        return functools.reduce(lambda rest, term: rest - count * term, self.constants(constant), self).named("reduced")
 
 
 def on_values(label: str, define: Callable[..., Value]) -> Helper:

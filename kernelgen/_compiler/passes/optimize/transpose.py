@@ -104,11 +104,11 @@ class Transposer:
 
         for load in self._loads if height == width else ():
             across = [vector_at(load.buffer, at(load.args[0], 0, k), width) for k in range(width)]
-            for down, vector in enumerate(transpose(across, f"{load.buffer.name}.v")):
+            for down, vector in enumerate(transpose(across, f"{load.buffer.name}.row")):
                 values.provide(at(load, down, lane), vector)
         results = [values.vector(at(self._store.value, down, lane)) for down in range(height)]
         if self._stores_across:
-            results = transpose(results, f"{self._store.buffer.name}.v")
+            results = transpose(results, f"{self._store.buffer.name}.row")
             indices = [at(self._store.indices[0], 0, k) for k in range(width)]
         else:
             indices = [at(self._store.indices[0], down, 0) for down in range(height)]

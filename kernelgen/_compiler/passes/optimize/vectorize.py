@@ -23,6 +23,7 @@ from kernelgen._core.arith.simplify import Simplifier, at_least_zero, guarded, i
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value, is_op
+from kernelgen._core.ir.naming import name_for
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.size import size_of
 from kernelgen._core.ir.stmt import VECTOR_KINDS, Body, For, If, Let, LoopKind, Stmt, Store
@@ -35,6 +36,7 @@ from kernelgen._core.ir.walk import (
     postorder,
     relocate,
     statements,
+    substitute,
     substitute_in,
     synchronizes,
     variables,
@@ -363,10 +365,12 @@ class _Lanes:
         return replace(store, value=make.select(stmt.condition, store.value, old))
 
     def _scatter(self, store: Store, value: Expr, values: VectorValues) -> Body:
-        lets: list[Stmt] = []
-        if not is_op(value, "broadcast"):
-            lets.append(Let(whole := Var(f"{store.buffer.name}.lanes", value.dtype), value))
-            value = whole
+        """Statements share nothing, so the vectors that the lanes come from get variables."""
+        vectors = [] if is_op(value, "broadcast") else [value]
+        if is_op(value, "pack") and store.buffer.scope == "local" and not value.has_branch:
+            vectors = [node for node in postorder(value.args) if isinstance(node, Load) and node.dtype.lanes > 1]
+        lets = [Let(Var(name_for(each), each.dtype), each) for each in vectors]
+        value = substitute(value, {let.value: let.var for let in lets})
         stores = [
             Store(store.buffer, (values.at(store.indices[0], k),), make.lane(value, k), store.origin)
             for k in range(self._width)
