@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.describe import first_tensor
-from kernelgen._auto.analysis.operands import Operand, as_stored, operands_of
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.elements import schedule_elements
@@ -25,10 +25,12 @@ from kernelgen._auto.cpu.part import (
 )
 from kernelgen._auto.cpu.reductions import schedule_reduction
 from kernelgen._auto.cpu.register_tiles import RegisterTile, best_tiles, chosen_tile
+from kernelgen._auto.cpu.stored import as_stored, storable
 from kernelgen._core.ir.walk import loads
+from kernelgen._language.schedule.operands import Operand, find_operands
 from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import IterVar
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.axis import Axis, IterVar
+from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 
 @dataclass(frozen=True)
@@ -187,37 +189,43 @@ class _Contraction:
         block, inside = split_into(stage, fuse(stage, loops[:count], name), blocks.row_blocks, "row_block", name)
         return [block], [inside, *loops[count:]]
 
+    def _operands(self, tensor: Tensor, rows: Sequence[Axis], column: Axis) -> tuple[list[Operand], list[Operand]]:
+        definition = self._part.kernel._analysis.simplified(tensor)
+        return storable(find_operands(definition, rows, [column]), definition)
+
+    def _copy(self, operand: Operand, reader: Tensor, loops: Sequence[object], role: str, **options: bool) -> Tensor:
+        source = tensor_of(operand.reads[0].buffer)
+        return first_tensor(self._s.pack(source, "global", reader, loops, **options, role=role))
+
     def _store_rows(self) -> None:
         """An operand that is computed, such as a cast or a padded image, is stored once in its own shape."""
-        part = self._part
-        axis = self._s[self._core].op.axis[part.unit.loops.index(self._tile.column_axes[-1])]
-        for operand in operands_of(part.kernel._analysis, self._core, without=axis):
-            if not operand.is_plain and (dimensions := as_stored(operand)):
-                stored = first_tensor(self._s.pack(operand.tensor, "global", self._core, dimensions, role="stored"))
+        part, tile, definition = self._part, self._tile, self._part.kernel._analysis.expanded(self._core)
+        own = dict(zip(part.unit.loops, definition.axes, strict=True))
+        rows = [own[axis] for axis in (*tile.outer_rows, *tile.row_axes)]
+        for operand in self._operands(self._core, rows, own[tile.column_axes[-1]])[0]:
+            if dimensions := as_stored(operand, definition):
+                stored = self._copy(operand, self._core, dimensions, "stored")
                 self._schedule_copy(stored, part.tile if self._is_in_tile(operand) else None, {})
 
     def _pack(self, product: Tensor, task: Place, leading: int, blocks: _Blocks) -> None:
         """`leading` dimensions of the product are fixed in a task."""
-        part, s = self._part, self._s
-        *axes, row, column = s[product].op.axis
-        reduced = list(s[product].op.reduce_axis)
+        part, definition = self._part, self._part.kernel._analysis.expanded(product)
+        (*axes, row, column), reduced = definition.axes, definition.reduction_axes
         is_repeated = blocks.row_blocks > costs.MAX_REPACKINGS
         is_repeated |= not part.cut.isdisjoint({*self._tile.outer_rows, *self._tile.row_axes})
-        for operand in operands_of(part.kernel._analysis, product, without=row):
-            if operand.uses(column):
-                loops = [axis for axis in (*axes, *reduced, column) if operand.uses(axis) or axis is axes[-1]]
-                is_constant = all(map(part.kernel._is_constant, operand.buffers))
-                is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
-                fixed = sum(any(axis is each for each in axes[:leading]) for axis in loops)
-                # Weights of 16 bits stay that small, and are widened as they are loaded.
-                is_narrow = is_constant and operand.load.dtype.is_small_float and len(loads(operand.value)) == 1
-                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, alone=is_narrow, role="panels"))
-                self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
-        for operand in operands_of(part.kernel._analysis, product, without=column) if self._tile.packs_rows else ():
+        for operand in self._operands(product, [row], column)[1]:
+            loops = [axis for axis in (*axes, *reduced, column) if operand.uses(axis) or axis is axes[-1]]
+            is_constant = all(map(part.kernel._is_constant, operand.buffers))
+            is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
+            fixed = sum(axis in axes[:leading] for axis in loops)
+            # Weights of 16 bits stay that small, and are widened as they are loaded.
+            is_narrow = is_constant and operand.reads[0].dtype.is_small_float and len(loads(operand.value)) == 1
+            packed = self._copy(operand, product, [axis.public for axis in loops], "panels", alone=is_narrow)
+            self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
+        for operand in self._operands(product, [row], column)[0] if self._tile.packs_rows else ():
             if operand.uses(row) and not self._is_in_tile(operand):
                 loops = [axis for axis in (*axes, *reduced, row) if operand.uses(axis)]
-                packed = first_tensor(s.pack(operand.tensor, "global", product, loops, role="rows"))
-                self._schedule_copy(packed, None, {})
+                self._schedule_copy(self._copy(operand, product, [axis.public for axis in loops], "rows"), None, {})
 
     def _is_in_tile(self, operand: Operand) -> bool:
         return not self._part.in_tile.isdisjoint(operand.buffers)

@@ -14,7 +14,7 @@ from kernelgen._auto.gpu.tilings import Problem, Tiling
 from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import Expr, Load, int_value
 from kernelgen._core.ir.walk import loads
-from kernelgen._language.schedule.matmul import Operands, find_operands
+from kernelgen._language.schedule.operands import Operands, find_operands
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, IterVar, thread_axis
@@ -36,23 +36,19 @@ class Product:
     """A unit whose reduction is a matrix product."""
 
     def __init__(self, gpu: Gpu, unit: Unit, rows: list[Axis], columns: list[Axis], operands: Operands) -> None:
-        assert unit.core_definition is not None
-        self.unit, self._gpu = unit, gpu
+        self.unit, self._gpu, parts = unit, gpu, operands.narrowest
         tightest = min(unit.terms, key=lambda read: min(accesses.stride(read, axis) for axis in unit.reduced))
         self.depth = sorted(unit.reduced, key=lambda axis: -accesses.stride(tightest, axis))
-        self.left, self.right = self._side(rows, operands.left), self._side(columns, operands.right)
+        self.left, self.right = self._side(rows, parts[0]), self._side(columns, parts[1])
         self.batch = [axis for axis in unit.axes if axis not in (*rows, *columns)]
-        dtypes = {str(part.dtype) for part in (*operands.left, *operands.right)}
-        has_tensor_cores = (
-            operands.is_sum_of_products and len(dtypes) == 1 and dtypes <= {*gpu.capabilities.matrix_types}
-        )
-        accumulator = unit.core_definition.values[0].dtype
-        has_tensor_cores &= accumulator.is_float and accumulator.bits == FLOAT32.bits
+        dtype, *others = {str(part.dtype) for side in parts for part in side}
+        has_tensor_cores = operands.is_sum_of_products and not others and dtype in gpu.capabilities.matrix_types
+        has_tensor_cores &= (accumulator := operands.accumulator) == FLOAT32
         is_copied = gpu.capabilities.has_async_copy and all(
-            side.lanes > 1 and (has_tensor_cores or not side.is_along_depth) and len(loads(*parts)) == 1
-            for side, parts in ((self.left, operands.left), (self.right, operands.right))
+            side.lanes > 1 and (has_tensor_cores or not side.is_along_depth) and len(loads(*values)) == 1
+            for side, values in zip((self.left, self.right), parts, strict=True)
         )
-        left, right = (sum(part.dtype.itemsize for part in parts) for parts in (operands.left, operands.right))
+        left, right = (sum(part.dtype.itemsize for part in side) for side in parts)
         count, m, n, k = map(unit.size, (self.batch, rows, columns, self.depth))
         self.problem = Problem(count, m, n, k, left, right, accumulator.itemsize, has_tensor_cores, is_copied)
 
@@ -69,7 +65,7 @@ class Product:
         rows = rows if row is None else [row]
         own = ([definition.axes[unit.loops.index(axis)] for axis in axes] for axes in (rows, columns))
         operands = find_operands(definition, *own)
-        if isinstance(operands, str) or not (operands.left and operands.right) or definition.values[0].dtype.lanes > 1:
+        if operands.obstacle or not (operands.left and operands.right) or operands.accumulator.lanes > 1:
             return None
         return Product(gpu, unit, rows, columns, operands)
 

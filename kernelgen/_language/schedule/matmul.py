@@ -2,70 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.arith.simplify import simplify
-from kernelgen._core.dtype import INDEX, DType
+from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Load, Op, Var, is_op
-from kernelgen._core.ir.printer import format_expr
-from kernelgen._core.ir.walk import always_evaluated, mentions, postorder, substitute
+from kernelgen._core.ir.expr import Expr, Load, Var
+from kernelgen._core.ir.walk import mentions, substitute
 from kernelgen._core.origin import Origin
+from kernelgen._language.schedule.operands import find_operands
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, axis_of, data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.producers import new_buffer
-
-
-@dataclass(frozen=True)
-class Operands:
-    """The largest parts of a reduction's value that read memory and use no column, and those that use no row."""
-
-    left: tuple[Expr, ...]
-    right: tuple[Expr, ...]
-    # Whether it is a sum of one times the other, to which zeros add nothing.
-    is_sum_of_products: bool
-
-
-def find_operands(definition: Definition, rows: Iterable[Axis], columns: Iterable[Axis]) -> Operands | str:
-    """The operands, or why there are none."""
-    reduction, value = definition.reduction, definition.values[0]
-    if reduction is None or len(definition.values) > 1:
-        return "it is not a reduction of one value"
-    row_vars, column_vars = {axis.var for axis in rows}, {axis.var for axis in columns}
-    is_boxed = all(map(is_invariant, (*reduction.starts, *reduction.extents)))
-    is_boxed &= definition.domain is make.TRUE
-    if not is_boxed or not reduction.where.is_pure or mentions(reduction.where, row_vars | column_vars):
-        return "the range that it reduces differs from one element to the next"
-    on_rows: set[Expr] = set(row_vars)
-    on_columns: set[Expr] = set(column_vars)
-    for node in postorder([value]):
-        for users in (on_rows, on_columns):
-            users.update([] if users.isdisjoint(node.args) else [node])
-    mixed = on_rows & on_columns
-    above = list(postorder([value], lambda node: node not in mixed))
-    below = (arg for node in above for arg in node.args if arg not in mixed)
-    parts = [part for part in dict.fromkeys(below if above else [value]) if not part.is_pure]
-    if stray := next((node for node in above if not node.is_pure and not isinstance(node, Op)), None):
-        return f"{format_expr(stray)} depends on both a row and a column"
-    certain = set(always_evaluated([value], lambda _: False))
-    if unsure := next((part for part in parts if part not in certain or part.dtype.is_index), None):
-        return f"a condition on both a row and a column decides whether {format_expr(unsure)} is read"
-    combiner = reduction.combiner
-    is_sum = (
-        combiner.results[0] is make.op("add", combiner.left[0], combiner.right[0]) if not value.dtype.is_bool else False
-    )
-    is_product = is_sum and is_op(value, "mul") and set(value.args) == set(parts)
-    left = tuple(dict.fromkeys(_narrowest(part) for part in parts if part not in on_columns))
-    return Operands(left, tuple(dict.fromkeys(_narrowest(part) for part in parts if part in on_columns)), is_product)
-
-
-def _narrowest(part: Expr) -> Expr:
-    while is_op(part, "cast") and not part.args[0].dtype.is_index and part.args[0].dtype.bits < part.dtype.bits:
-        part = part.args[0]
-    return part
 
 
 def chosen_axes(
@@ -106,20 +56,25 @@ class _Dimension:
 
 def as_matmul(
     plan: Plan,
+    names: Sequence[str],
     groups: Sequence[Sequence[Axis]],
     tile: Sequence[int],
     transposed: Sequence[bool],
     origin: Origin,
 ) -> tuple[Plan, list[Plan], list[Plan]]:
-    """`groups` has the axes of the rows, the columns and the depth. Gives the product and each side's operands."""
+    """`groups` has the axes of the rows, the columns and the depth. Gives the product and each side's operands.
+
+    `names` are for those three.
+    """
     definition = plan.computed(origin)
-    operands, reduction = find_operands(definition, groups[0], groups[1]), definition.reduction
-    if isinstance(operands, str):
-        raise refuse(origin, f"{plan.name} is not a matrix product of these rows and columns, because {operands}.")
-    assert reduction is not None
+    rule = f"{plan.name} is not a matrix product of these rows and columns, because"
+    if (reduction := definition.reduction) is None or len(definition.values) > 1:
+        raise refuse(origin, f"{rule} it is not a reduction of one value.")
+    if (operands := find_operands(definition, groups[0], groups[1])).obstacle:
+        raise refuse(origin, f"{rule} {operands.obstacle}.")
     rows, columns, depth = (_Dimension(*each, definition) for each in zip("ijk", groups, tile, strict=True))
     batch = [axis for axis in definition.axes if axis not in (*groups[0], *groups[1])]
-    i, j, k = rows.axis(), columns.axis(), Axis("k", "reduction", Var("k", INDEX), depth.padded)
+    i, j, k = rows.axis(), columns.axis(), replace(depth.axis(), kind="reduction")
     outer = {axis: data_axis(axis.name, axis.extent) for axis in batch}
     in_product: dict[Expr, Expr] = {axis.var: new.var for axis, new in outer.items()}
     in_product.update((rows.values(i.var) | columns.values(j.var) | depth.values(k.var)).items())
@@ -139,10 +94,8 @@ def as_matmul(
 
     layouts = [(rows, i), (depth, k)], [(depth, k), (columns, j)]
     left, right = (
-        [operand(f"{plan.name}.{side}", part, dict(layout[::-1] if is_transposed else layout)) for part in parts]
-        for side, parts, layout, is_transposed in zip(
-            ("left", "right"), (operands.left, operands.right), layouts, transposed, strict=True
-        )
+        [operand(name, part, dict(layout[::-1] if is_transposed else layout)) for part in parts]
+        for name, parts, layout, is_transposed in zip(names[1:], operands.narrowest, layouts, transposed, strict=True)
     )
     where = make.TRUE
     if not operands.is_sum_of_products:
@@ -150,7 +103,7 @@ def as_matmul(
     summed = Reduction(reduction.combiner, (k,), (make.ZERO,), (depth.padded,), where)
     value = substitute(definition.values[0], in_product)
     dtype = value.dtype if reduction.init else definition.outputs[0].dtype
-    product = _stage(f"{plan.name}.product", [*outer.values(), i, j], value, dtype, summed, definition)
+    product = _stage(names[0], [*outer.values(), i, j], value, dtype, summed, definition)
 
     result: Expr = Load(product.outputs[0], [*(axis.var for axis in batch), rows.position, columns.position])
     if reduction.init:

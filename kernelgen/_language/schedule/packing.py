@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
-from kernelgen._core.arith.facts import Facts, compares_indices
+from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.scoped import ScopedRewriter
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Const, Expr, Extern, Fault, Load, Op, Var, is_op
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var, is_op
 from kernelgen._core.ir.printer import format_expr
-from kernelgen._core.ir.walk import always_evaluated, convert, loads, mentions, postorder, substitute, variables
+from kernelgen._core.ir.walk import always_evaluated, convert, loads, mentions, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.dataflow import loop_extents, new_outputs
+from kernelgen._language.schedule.operands import depending, has_effects, is_indexing, largest_parts
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, data_axis
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.wording import listing
-
-
-def largest_parts(roots: Sequence[Expr], is_allowed: Callable[[Expr], bool]) -> list[Expr]:
-    """The largest subexpressions that read memory and all of whose indices pass a test."""
-
-    def is_index(node: Expr) -> bool:
-        return node.dtype.is_index or compares_indices(node)
-
-    passes: dict[Expr, bool] = {}
-    for node in postorder(roots, is_index):
-        passes[node] = all(is_allowed(arg) if is_index(arg) else passes[arg] for arg in node.args)
-    parts: dict[Expr, None] = {}
-    for node in (*roots, *(arg for user in passes if not passes[user] for arg in user.args)):
-        if passes.get(node) and loads(node):
-            parts[node] = None
-    return list(parts)
 
 
 class Packing:
@@ -92,7 +77,8 @@ class Packing:
     def copy(self, source: Buffer, name: str, is_alone: bool) -> Definition:
         """The new stage, which also takes over the arithmetic around the reads that needs no other loop."""
         inner = [self._in_loops(expr) for expr in self._original.inner_expressions]
-        parts = [part for part in largest_parts(inner, self._is_known) if _reads_of([part], [source])]
+        parts = largest_parts(inner, depending(inner, lambda index: not self._is_known(index)))
+        parts = [part for part in parts if _reads_of([part], [source]) and not is_indexing(part)]
         if is_alone:
             parts = [*_reads_of(parts, [source])]
         if not parts:
@@ -100,12 +86,12 @@ class Packing:
         reduction = self._original.reduction
         is_certain = not self._has_gaps and (reduction is None or reduction.where is make.TRUE)
         certain = always_evaluated(inner, lambda node: node.is_pure) if is_certain else []
-        if _has_effects([part for part in parts if part not in certain]):
+        if has_effects([part for part in parts if part not in certain]):
             rule = f"{self._reader.name} reads {source.name} only under a condition, at an index that must be checked."
             raise refuse(self._origin, rule, "Move the read to a te.compute of its own.")
         # A copy of weights stays the same for every batch, the empty one included, so it can be made once.
         own = variables(*map(self._in_axes, parts), *(end for axis in self._axes for end in (axis.var, axis.extent)))
-        domain, facts = self._domain(None if _has_effects(parts) else set(own))
+        domain, facts = self._domain(None if has_effects(parts) else set(own))
         guard = ScopedRewriter(self._only_what_exists)
         values = tuple(guard(self._in_axes(part), facts) for part in parts)
         outputs = new_outputs(name, [value.dtype for value in values], self._axes)
@@ -197,10 +183,6 @@ def _unbounded(node: Expr, args: list[Expr]) -> Expr:
     if is_op(node, "cast") and args[0].dtype.is_index:
         return args[0]
     return make.cast(node, INDEX) if isinstance(node, Const | Var) and node.dtype.is_integer else node
-
-
-def _has_effects(roots: Sequence[Expr]) -> bool:
-    return any(isinstance(node, Fault | Extern) for node in postorder(roots))
 
 
 def _reads_of(roots: Sequence[Expr], buffers: Collection[Buffer]) -> list[Load]:

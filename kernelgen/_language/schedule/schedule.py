@@ -171,7 +171,8 @@ class Schedule:
         sizes = [whole_number(size, 1, origin) for size in as_list(tile)]
         if len(sizes) != 3 or len(as_list(transposed)) != 2:
             raise refuse(origin, "tile= takes three sizes, and transposed= two flags.")
-        product, left, right = matmul.as_matmul(plan, groups, sizes, transposed, origin)
+        names = [self._added_name(plan.name, role, role, origin) for role in ("product", "left", "right")]
+        product, left, right = matmul.as_matmul(plan, names, groups, sizes, transposed, origin)
         made = {each: self._insert(self._position(plan), each)[0] for each in (*left, *right, product)}
         return made[product], [made[each] for each in left], [made[each] for each in right]
 
