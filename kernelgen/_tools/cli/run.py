@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen import graph, nd
+from kernelgen import nd
 from kernelgen._core.printable import table
 from kernelgen._jit.function import Jitted
 from kernelgen._runtime.calls.module import Module
@@ -24,7 +24,6 @@ from kernelgen._tools.cli.subjects import CommandLine, Invocation, Network
 from kernelgen._tools.cli.targets import require_device
 from kernelgen._tools.cli.values import Shape, assign
 from kernelgen.errors import ArgumentError
-from kernelgen.graph._ir.function import as_function
 
 _FIRST_VALUES = 5
 _REPEATS, _LEAST_MILLISECONDS = 5, 50
@@ -93,6 +92,9 @@ def _flattened(result: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _run_model(subject: Network | Module, request: CommandLine, names: Sequence[str]) -> Ran:
+    from kernelgen import graph
+    from kernelgen.graph._ir.function import as_function
+
     if isinstance(subject, Network):
         params = as_function(subject.mod).params
         inputs = [param.name_hint for param in params if param.name_hint not in subject.params]

@@ -11,13 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelgen import graph
 from kernelgen._compiler.build import Lowered
 from kernelgen._jit.function import Jitted
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._runtime.calls.module import Module
 from kernelgen.errors import ArgumentError, FormatError
-from kernelgen.tune import Template
 
 
 def run_file(path: Path) -> dict[str, Any]:
@@ -64,10 +62,24 @@ def find(scope: Mapping[str, Any], name: str | None, path: Path) -> tuple[str, A
     return best[0], scope[best[0]]
 
 
+def is_graph(value: object) -> bool:
+    return _is_a(value, "kernelgen.graph", "IRModule", "Function")
+
+
+def is_template(value: object) -> bool:
+    return _is_a(value, "kernelgen.tune", "Template")
+
+
+def _is_a(value: object, module: str, *classes: str) -> bool:
+    """Without loading a module that the user's file has not: those two would make a command a third slower."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+
+
 def _rank(value: Any, home: str) -> int:
-    if isinstance(value, Jitted | Module | Lowered | Template):
+    if isinstance(value, Jitted | Module | Lowered) or is_template(value):
         return 1
     first = value[0] if isinstance(value, tuple) and len(value) == 2 else value
-    if isinstance(first, Schedule | graph.IRModule | graph.Function):
+    if isinstance(first, Schedule) or is_graph(first):
         return 2
     return 3 if inspect.isfunction(value) and value.__module__ == home else 0

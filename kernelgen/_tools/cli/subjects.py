@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen import graph, runtime
+from kernelgen import runtime
 from kernelgen._auto.driver import auto_schedule
 from kernelgen._compiler.build import Lowered, _generate, build, lower
 from kernelgen._compiler.export.container import is_sealed
@@ -31,8 +31,6 @@ from kernelgen._tools.cli.targets import HOST, parse_target
 from kernelgen._tools.cli.values import Given, Shape, assign, parse_values
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, FormatError
-from kernelgen.graph._onnx import from_onnx, require_onnx
-from kernelgen.tune import Template
 
 _PYTORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".safetensors")
 # A binary ONNX model opens with its version, which is field 1.
@@ -113,6 +111,8 @@ class CommandLine:
 
     def module(self, subject: Subject) -> Module:
         if isinstance(subject, Network):
+            from kernelgen import graph
+
             return graph.build(subject.mod, self.target, params=subject.params, sizes=self.typical, log=self.log)
         if not isinstance(subject, Invocation):
             return subject
@@ -124,6 +124,8 @@ class CommandLine:
         return build(scheduled[0], scheduled[1], target, name=str(self.name))
 
     def _from_onnx(self) -> Network:
+        from kernelgen.graph._onnx import from_onnx, require_onnx
+
         require_onnx()
         from kernelgen.graph._onnx.inputs import declared_shape
         from kernelgen.graph._onnx.model import required_inputs
@@ -149,11 +151,11 @@ class CommandLine:
 
     def _from_python(self, value: Any) -> Subject:
         first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, None)
-        if isinstance(first, graph.IRModule | graph.Function):
+        if scripts.is_graph(first):
             return Network(first, second or {})
         if isinstance(value, Module):
             return self._built(value)
-        if isinstance(value, Template):
+        if scripts.is_template(value):
             return Invocation(value, *self._arguments())
         if isinstance(value, Jitted):
             return self._jitted(value)
