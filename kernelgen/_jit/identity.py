@@ -16,9 +16,9 @@ import numpy as np
 
 from kernelgen._core.origin import Origin
 from kernelgen._jit.mentions import DOTS, Mentions
-from kernelgen._language.tensor.scalars import HostScalar
-from kernelgen._language.tensor.tensor import Tensor
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.scalars import HostScalar, example_of
+from kernelgen._language.tensor.tensor import Tensor, aliases_of
+from kernelgen._language.tensor.whole import Whole, held_type, is_array
 from kernelgen.errors import DefinitionError
 
 # Words of the tests that a tensor's class answers as no array would, and as no scalar would.
@@ -77,7 +77,7 @@ def _on_line(frame: FrameType, event: str, argument: object) -> Any:
             )
     for name, words in line.asked:
         if isinstance(value := values.get(name), Whole):
-            for word in words & (_UNLIKE_AN_ARRAY if value._is_array() else _UNLIKE_A_SCALAR):
+            for word in words & (_UNLIKE_AN_ARRAY if is_array(value) else _UNLIKE_A_SCALAR):
                 rule = f"While the function is traced, {name} is a tensor, which answers this test differently."
                 remedy = f"Test isinstance({name}, np.ndarray) or np.ndim({name}) first, on a line of its own."
                 raise DefinitionError(Origin(*place, word).explain(rule, remedy))
@@ -93,15 +93,15 @@ def _on_line(frame: FrameType, event: str, argument: object) -> Any:
             raise DefinitionError(Origin(*place, f"{name}.dtype").explain(rule, "Compare it with ==, and not with is."))
     for first, second in line.pairs:
         a, b = values.get(first), values.get(second)
-        if isinstance(a, Tensor) and isinstance(b, Tensor) and b._memory.argument:
-            a._memory.told_from[b._memory.argument] = Origin(*place, f"{first} is {second}")
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and aliases_of(b).argument:
+            aliases_of(a).told_from[aliases_of(b).argument] = Origin(*place, f"{first} is {second}")
     return _on_line
 
 
 def _real_class(value: object) -> type | None:
     if isinstance(value, Whole):
-        return np.ndarray if value._is_array() else value._type.numpy().type
-    return type(value._example) if isinstance(value, HostScalar) else None
+        return np.ndarray if is_array(value) else held_type(value).numpy().type
+    return type(example_of(value)) if isinstance(value, HostScalar) else None
 
 
 def _is_answered_wrongly(value: object, attribute: str) -> bool:

@@ -18,8 +18,9 @@ from kernelgen._core.origin import user_origin
 from kernelgen._core.target.target import Target
 from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
-from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, producers_first
+from kernelgen._language.schedule.schedule import Schedule, planning_of
+from kernelgen._language.tensor.producers import Input
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behind
 from kernelgen._runtime.calls.function import Function
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
@@ -61,13 +62,13 @@ class Specialisation:
         try:
             return self._build.module(repr(merged), lambda p: in_place.merge(p, merged))
         except CompileError as error:
-            stages = producers_first([output.op for output in self.task.outputs])
-            first = next((op for op in stages if op.output(0).dtype == "float64"), None)
-            if "uses float64" not in str(error) or isinstance(first, PlaceholderOp):
+            stages = producers_behind(self.task.outputs)
+            first = next((op for op in stages if str(op.outputs[0].dtype) == "float64"), None)
+            if "uses float64" not in str(error) or isinstance(first, Input):
                 raise
             rule = "As in NumPy, a float with integers gives float64, and so do np.sqrt(2) and a list of floats."
             remedy = 'Convert first, as in image.astype("float32") / 255.'
-            place = first._origin.explain("This gives float64, which the target does not have.") if first else error
+            place = first.origin.explain("This gives float64, which the target does not have.") if first else error
             raise CompileError(f"{place}\n  {rule}\n  {remedy}") from None
 
     def can_merge(self, pairs: Sequence[Pair]) -> bool:
@@ -81,7 +82,7 @@ class Specialisation:
 
     @property
     def schedule(self) -> Schedule:
-        return self._build.made_schedule() if self._chosen._remaker() else self._chosen
+        return self._build.made_schedule() if planning_of(self._chosen).remaker() else self._chosen
 
     @functools.cached_property
     def _build(self) -> CachedBuild:
@@ -91,7 +92,7 @@ class Specialisation:
         def plain(built: CachedBuild) -> Artifact:
             return built.module(repr(()))._artifacts[0]
 
-        first, remake = build(self._chosen, self.target), self._chosen._remaker()
+        first, remake = build(self._chosen, self.target), planning_of(self._chosen).remaker()
         if remake is None:
             return first
         return within_driver_limits(first, lambda less: build(remake(less), less), plain, self.target, self.device)
@@ -103,7 +104,7 @@ class Specialisation:
 def typical_sizes(traced: Traced) -> dict[Var, int]:
     """Sizes that make every input large. They owe nothing to the first call, which may be unlike the rest."""
     typical: dict[Var, int] = {}
-    for shape in (tensor._buffer.shape for tensor in traced.inputs):
+    for shape in (buffer_of(tensor).shape for tensor in traced.inputs):
         fixed, sizes = math.prod(int_value(extent) or 1 for extent in shape), variables(*shape)
         for size in sizes:
             share = round((_TYPICAL_ELEMENTS / fixed) ** (1 / len(sizes)))

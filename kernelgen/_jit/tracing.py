@@ -31,12 +31,20 @@ from kernelgen._jit.signature import (
 from kernelgen._jit.tape import Reader, Tape
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.aliases import Memory
-from kernelgen._language.tensor.constants import constant
-from kernelgen._language.tensor.declare import compute, placeholder, var
-from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr
-from kernelgen._language.tensor.graph import host_variables
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import Operation, PlaceholderOp, Tensor, producers_first, tensor_of
+from kernelgen._language.tensor.constants import constant, held_values
+from kernelgen._language.tensor.declare import compute, placeholder, refuse_numpy_index, var
+from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node
+from kernelgen._language.tensor.producers import Input, Producer, host_variables, made_by
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import (
+    Tensor,
+    aliases_of,
+    buffer_of,
+    producer_of,
+    producers_behind,
+    share_aliases,
+    tensor_of,
+)
 from kernelgen._language.tensor.type_names import TypeName
 from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
@@ -88,29 +96,29 @@ class Traced:
                     f"{name} returns no tensor.", "Return a tensor, or a tuple, list or dict of them."
                 )
             )
-        stages = producers_first([output.op for output in self.outputs])
+        stages = producers_behind(self.outputs)
         self._drop_unread(captured, stages)
         positions = {tensor.name: position for position, tensor in enumerate(self.inputs)}
         # The inputs that the function has taken to be different arrays.
         self.told_apart = [
-            (positions[each._memory.argument], positions[other], origin)
+            (positions[aliases_of(each).argument], positions[other], origin)
             for each in stand_ins
-            if isinstance(each, Tensor) and each._memory.argument in positions
-            for other, origin in each._memory.told_from.items()
-            if other in positions and other != each._memory.argument
+            if isinstance(each, Tensor) and aliases_of(each).argument in positions
+            for other, origin in aliases_of(each).told_from.items()
+            if other in positions and other != aliases_of(each).argument
         ]
-        given = {tensor.op for tensor in self.inputs}
-        given |= {state.op for op in stages if isinstance(op, ScanOp) for state in op.state_placeholder}
-        self.constants = [op.output(0) for op in stages if isinstance(op, PlaceholderOp) and op not in given]
+        given = {producer_of(tensor) for tensor in self.inputs}
+        given |= {made_by(state) for op in stages if isinstance(op, Recurrence) for state in op.states}
+        self.constants = [tensor_of(op.outputs[0]) for op in stages if isinstance(op, Input) and op not in given]
         for tensor in self.constants:
-            if tensor.op._values is None:
+            if held_values(buffer_of(tensor)) is None:
                 rule = f"The placeholder {tensor.name} is not an argument of {name}, so no call can give it values."
-                raise DefinitionError(tensor.op._origin.explain(rule, f"Make it a parameter of {name}."))
+                raise DefinitionError(producer_of(tensor).origin.explain(rule, f"Make it a parameter of {name}."))
         self._passed = self._scalars(host_variables(stages))
         self.args: list[Any] = [*self.inputs, *self.constants, *map(PrimExpr, self._passed), *self.outputs]
 
     def values_of(self, sizes: Mapping[str, int]) -> dict[Var, int]:
-        return {size._node: sizes[name] for name, size in self.sizes.items()}
+        return {var: sizes[name] for name, size in self.sizes.items() if isinstance(var := held_node(size), Var)}
 
     def accepts(self, sizes: Mapping[str, int] | None) -> bool:
         """Whether the function would do the same with these sizes."""
@@ -124,7 +132,7 @@ class Traced:
 
     def _scalars(self, used: Sequence[Var]) -> list[Var]:
         """In the order of the arguments that they come from."""
-        positions, sizes = self._tape.variables, {size._node for size in self.sizes.values()}
+        positions, sizes = self._tape.variables, {held_node(size) for size in self.sizes.values()}
         for variable in used:
             if variable not in positions and variable not in sizes and not variable.dtype.is_index:
                 rule = (
@@ -133,13 +141,13 @@ class Traced:
                 raise DefinitionError(user_origin(self.name).explain(rule, "Pass a float, or use dynamic= for a size."))
         return sorted((variable for variable in used if variable in positions), key=positions.__getitem__)
 
-    def _drop_unread(self, captured: Sequence[Any], stages: Sequence[Operation]) -> None:
+    def _drop_unread(self, captured: Sequence[Any], stages: Sequence[Producer]) -> None:
         positions = [position for position, form in enumerate(captured) if isinstance(form, ArraySpec)]
         count, read = len(self.inputs) - len(positions), set(stages)
         tensors = dict(zip(positions, self.inputs[count:], strict=True))
         # Of the captured arrays that no kernel needs.
-        self.unread = [position for position, tensor in tensors.items() if tensor.op not in read]
-        self.inputs[count:] = [tensor for tensor in tensors.values() if tensor.op in read]
+        self.unread = [position for position, tensor in tensors.items() if producer_of(tensor) not in read]
+        self.inputs[count:] = [tensor for tensor in tensors.values() if producer_of(tensor) in read]
 
     def _stand_in(self, argument: ArraySpec | Scalar) -> Any:
         if isinstance(argument, Scalar):
@@ -147,7 +155,7 @@ class Traced:
             example = 1.0 if argument.dtype is None else argument.dtype.numpy().type(1)
             return from_the_host(self._tape, self._scalar_count - 1, example, argument.name)
         tensor = self._input(argument)
-        tensor._memory = Memory(argument.name, is_array=True)
+        share_aliases(tensor, Memory(argument.name, is_array=True))
         return tensor
 
     def _input(self, array: ArraySpec) -> Any:
@@ -173,8 +181,8 @@ class Traced:
                 )
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
-        is_new = not isinstance(tensor.op, PlaceholderOp) and all(tensor._buffer is not t._buffer for t in self.outputs)
-        self.outputs.append(tensor_of(tensor._buffer) if is_new else ops.copy(tensor))
+        is_new = not isinstance(producer_of(tensor), Input) and buffer_of(tensor) not in map(buffer_of, self.outputs)
+        self.outputs.append(tensor_of(buffer_of(tensor)) if is_new else ops.copy(tensor))
         return len(self.outputs) - 1
 
 
@@ -214,14 +222,8 @@ def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keyword
         with refusing_caught_errors():
             result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
     except IndexError as error:
-        if not str(error).startswith("only integers, slices"):  # NumPy's refusal of an index
-            raise
-        raise DefinitionError(
-            origin_of(error).explain(
-                "A NumPy array takes only numbers as indices, and not axes or tensors.",
-                "Make it a tensor first, with kg.ops.asarray.",
-            )
-        ) from error
+        refuse_numpy_index(error)
+        raise
     except DefinitionError as error:
         if not re.match(r"[^\n]+:\d+: ", str(error)):
             error.args = (origin_of(error).explain(str(error)),)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelgen import te
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.expression import PrimExpr, value_type
+from kernelgen._language.tensor.expression import PrimExpr, held_node, value_type
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen._language.tensor.whole import Whole, selects_many
 from kernelgen.ops import _types as types
@@ -160,7 +160,7 @@ def _positions(call: OpCall, part: Any, axis: int, size: Size) -> Any:
     if _is_known_mask(part):
         call.require(len(part), "eq", size, f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
         part = np.flatnonzero(part)
-    if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not part._node.is_pure):
+    if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not held_node(part).is_pure):
         chosen = index_tensor(call, part)
         _require_inside(call, _extremes(part), axis, size)
         return chosen

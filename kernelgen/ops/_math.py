@@ -13,7 +13,7 @@ from kernelgen._core.dtype import FLOAT32, DType, parse_dtype
 from kernelgen._core.ir.expr import Fault
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.expression import PrimExpr, named, node_of
+from kernelgen._language.tensor.expression import PrimExpr, constant_of, named, node_of
 from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
 from kernelgen._language.tensor.whole import UsuallyTensor, Whole
 from kernelgen.errors import DefinitionError
@@ -82,7 +82,7 @@ def divide(x1: object, x2: object) -> UsuallyTensor:
 
 def _not_negative(exponent: PrimExpr) -> Any:
     rule = "Integers have no negative powers in NumPy. Convert the base to a float with .astype."
-    if (known := exponent._constant()) is not None and known < 0:
+    if (known := constant_of(exponent)) is not None and known < 0:
         raise DefinitionError(rule)
     fault = PrimExpr(Fault(user_origin("power").explain(rule), types.type_of(exponent)))
     return te.if_then_else(exponent < 0, fault, exponent)
@@ -93,7 +93,7 @@ def _power(base: PrimExpr, exponent: PrimExpr) -> Any:
     if rules.trace is not None and not rules.is_classic and exponent.dtype in ("int8", "int16", "int32", "int64"):
         exponent = _not_negative(exponent)
     # A small whole power is a few multiplications, where the library's function takes dozens.
-    whole = exponent._constant() if types.type_of(base).is_float else None
+    whole = constant_of(exponent) if types.type_of(base).is_float else None
     if whole not in (-2, -1, 1, 3, 4):
         return te.sqrt(base) if whole == 0.5 else base**exponent
     x = base.astype(types.working(types.type_of(base)))

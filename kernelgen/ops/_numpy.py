@@ -14,9 +14,10 @@ from kernelgen import te
 from kernelgen._core import hooks
 from kernelgen._core.dtype import FLOAT16
 from kernelgen._language.tensor import context, promote
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr
-from kernelgen._language.tensor.scalars import HostScalar
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, constant_of
+from kernelgen._language.tensor.scalars import HostScalar, example_of
+from kernelgen._language.tensor.tensor import aliases_of
+from kernelgen._language.tensor.whole import Whole, as_tensor, held_type
 from kernelgen.ops import _numpy_formulas as formulas
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
@@ -119,7 +120,7 @@ def _stored(call: OpCall, result: Any, out: Any, where: Any) -> Any:
     out = out[0] if isinstance(out, tuple) else out
     if not (isinstance(out, Whole) and context.stands_for_arrays()):
         call.refuse("A tensor has no values yet, so it cannot be stored in this array.", "Use np.where, and no out=.")
-    return updated(out._as_tensor(), result if where is True else np.where(where, result, out), "out=")
+    return updated(as_tensor(out), result if where is True else np.where(where, result, out), "out=")
 
 
 def _computed_in(call: OpCall, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -147,7 +148,7 @@ def numpy_ufunc(
     is_reflected = name in _REFLECTED and method == "__call__" and not options and promote.number(first) is not None
     if is_reflected and not isinstance(last, HostScalar):
         return getattr(last, f"__{_REFLECTED[name]}__")(first)
-    known = [x._constant() if isinstance(x, PrimExpr) else None if isinstance(x, ExprLike) else x for x in inputs]
+    known = [constant_of(x) if isinstance(x, PrimExpr) else None if isinstance(x, ExprLike) else x for x in inputs]
     if all(value is not None for value in known) and not options:
         return getattr(ufunc, method)(*known)  # as in np.sqrt(x.shape[0])
     if method == "__call__" and name == "fabs" and not options:
@@ -177,7 +178,7 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
     result = _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
     if name in _GIVE_AN_ARRAY:
         result = call.tensor(result)
-        result._memory.is_array = True
+        aliases_of(result).is_array = True
     return result
 
 
@@ -188,12 +189,8 @@ def _size(a: Any, axis: Any = None) -> Any:
 def _sample(value: Any) -> Any:
     """Something of the same type that NumPy can look at."""
     if isinstance(value, HostScalar):
-        return value._example
-    return (
-        np.zeros(1, (value._type if isinstance(value, Whole) else value._node.dtype).numpy())
-        if isinstance(value, Whole | PrimExpr)
-        else value
-    )
+        return example_of(value)
+    return np.zeros(1, held_type(value).numpy()) if isinstance(value, Whole | PrimExpr) else value
 
 
 def _with_numpys_type(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -210,7 +207,7 @@ def _vector_norm(call: OpCall, x: Any, ord: Any = None, axis: Any = None, keepdi
     if ord not in (None, "fro") and len(call.axes(axis, x.ndim)) != 1:
         call.refuse("Of the norms of a matrix, tensors have only Frobenius's.", "kg.ops.norm gives those of vectors.")
     ord = 2 if ord in (None, "fro") else ord
-    if x._type != FLOAT16 or ord in (0, 1, math.inf, -math.inf):
+    if held_type(x) != FLOAT16 or ord in (0, 1, math.inf, -math.inf):
         return _apply(call, "norm", (x, ord, axis, keepdims), {})
     # NumPy keeps the powers and their sum in 16 bits, where they overflow and vanish early. A dot product's are wider.
     is_a_dot_product = ord == 2 and axis is None

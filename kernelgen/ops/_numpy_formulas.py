@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.ops import _creation, _joining, _math, _reductions, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
@@ -39,7 +39,7 @@ def _array(value: Any) -> Any:
 
 def _real(value: Any) -> Any:
     """In the type of a mean."""
-    return asarray(value, types.quotient(asarray(value)._type))
+    return asarray(value, types.quotient(held_type(asarray(value))))
 
 
 def _last(a: Any, axis: Any) -> Any:
@@ -93,7 +93,7 @@ def _moment(power: float, skips_nan: bool = False) -> Formula:
         a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
     ) -> Any:
         a = _array(a)
-        result = types.chosen(dtype, types.quotient(a._type))
+        result = types.chosen(dtype, types.quotient(held_type(a)))
         if not result.is_float:
             raise UnsupportedError("dtype= must be a float. Use .astype on the result.")
         where = _shapes.broadcast_to(np.logical_and(where, ~np.isnan(a)) if skips_nan else where, a.shape)
@@ -112,7 +112,7 @@ def _moment(power: float, skips_nan: bool = False) -> Formula:
 
 def _without_nan(reduce: Formula, identity: float) -> Formula:
     def apply(a: Any, axis: Any = None, **options: Any) -> Any:
-        return reduce(_or(a, ~np.isnan(a), identity) if a._type.is_float else a, axis, **options)
+        return reduce(_or(a, ~np.isnan(a), identity) if held_type(a).is_float else a, axis, **options)
 
     return apply
 
@@ -120,7 +120,9 @@ def _without_nan(reduce: Formula, identity: float) -> Formula:
 def _extreme_number(reduce: Formula, identity: float) -> Formula:
     def extreme(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         found = _without_nan(reduce, identity)(a, axis, keepdims=keepdims)
-        return np.where(np.isnan(a).all(axis, keepdims=keepdims), math.nan, found)[()] if a._type.is_float else found
+        return (
+            np.where(np.isnan(a).all(axis, keepdims=keepdims), math.nan, found)[()] if held_type(a).is_float else found
+        )
 
     return extreme
 
@@ -172,7 +174,7 @@ FUNCTIONS |= {
     "isposinf": lambda x: np.isinf(x) & (x > 0),
     "isneginf": lambda x: np.isinf(x) & (x < 0),
     "real": lambda val: val,
-    "conjugate": lambda x: x.astype("int8" if x._type.is_bool else x.dtype),
+    "conjugate": lambda x: x.astype("int8" if held_type(x).is_bool else x.dtype),
     "float_power": lambda x1, x2: asarray(x1, "float64") ** asarray(x2, "float64"),
     "flipud": lambda m: m[::-1],
     "fliplr": lambda m: m[:, ::-1],
@@ -197,10 +199,10 @@ FUNCTIONS |= {
 def _reciprocal(x: Any) -> Any:
     """For the integer 0, NumPy gives whatever this processor makes of an infinity."""
     found = _math.reciprocal(x)
-    if not (isinstance(found, Whole) and found._type.is_integer):
+    if not (isinstance(found, Whole) and held_type(found).is_integer):
         return found
     with np.errstate(all="ignore"):
-        [of_zero] = np.reciprocal(np.zeros(1, found._type.numpy()))
+        [of_zero] = np.reciprocal(np.zeros(1, held_type(found).numpy()))
     return np.where(np.equal(x, 0), of_zero, found)[()] if of_zero else found
 
 

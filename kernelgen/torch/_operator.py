@@ -18,6 +18,7 @@ from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import ArraySpec, Scalar, leaves
 from kernelgen._jit.tracing import assemble
 from kernelgen._language.tensor.stored import fingerprint
+from kernelgen._language.tensor.tensor import buffer_of
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import ArgumentError
 from kernelgen.torch._forms import flatten, flatten_result, form_of, passed_as, restore_argument
@@ -80,7 +81,7 @@ class _PassChoice:
 
     def __init__(self, forward: TracedPass, wanted: Mask, may_save: Saving) -> None:
         self.forward, self.wanted = forward, wanted
-        is_needed = any(wanted) and any(output._buffer.dtype.is_float for output in forward.traced.outputs)
+        is_needed = any(wanted) and any(buffer_of(output).dtype.is_float for output in forward.traced.outputs)
         self.backward = Backward(forward, wanted, may_save) if is_needed else None
         self.running = self.backward.saving if self.backward else forward
         # Raises if the function no longer reads what it did. Derivatives have no need of it.

@@ -13,8 +13,15 @@ from kernelgen._jit.function import Jitted
 from kernelgen._jit.signature import ArraySpec, Scalar, Size
 from kernelgen._jit.tracing import Traced
 from kernelgen._language.tensor.expression import value_type
-from kernelgen._language.tensor.scan import ScanOp
-from kernelgen._language.tensor.tensor import ComputeOp, Operation, Tensor, producers_first
+from kernelgen._language.tensor.producers import Computed, Producer, TensorBuffer, definitions_of, made_by
+from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.tensor import (
+    Tensor,
+    buffer_of,
+    outputs_of,
+    producer_of,
+    producers_behind,
+)
 from kernelgen._runtime.devices.device import Device
 
 # From tensors and floats to tensors.
@@ -63,9 +70,9 @@ class TracedPass:
 def _like(tensor: Tensor, name: str) -> ArraySpec:
     shape = tuple(
         Size(f"{name}.{d}", value_type(extent)) if (fixed := int_value(extent)) is None else fixed
-        for d, extent in enumerate(tensor._buffer.shape)
+        for d, extent in enumerate(buffer_of(tensor).shape)
     )
-    return ArraySpec(name, tensor._buffer.dtype, shape, None, True)
+    return ArraySpec(name, buffer_of(tensor).dtype, shape, None, True)
 
 
 class Backward:
@@ -79,14 +86,14 @@ class Backward:
         self._forward, self._wanted = forward, wanted
         traced = forward.traced
         self.outputs = len(traced.outputs)
-        self._heads = [output for output in traced.outputs if output._buffer.dtype.is_float]
+        self._heads = [output for output in traced.outputs if buffer_of(output).dtype.is_float]
         heads = [te.placeholder(output.shape, output.dtype) for output in self._heads]
         with forward._like._target_on(forward._device):
             gradients = self._gradients(traced.inputs, traced.outputs, heads)
         savable = _savable(traced.inputs, traced.outputs)
         savable = {"nothing": [], "outputs": savable[: self.outputs], "stages": savable}[may_save]
-        reached = set(_reached(gradients, {each._buffer for each in savable}))
-        self.saved = [k for k, each in enumerate(savable) if each._buffer in reached]
+        reached = set(_reached(gradients, {buffer_of(each) for each in savable}))
+        self.saved = [k for k, each in enumerate(savable) if buffer_of(each) in reached]
         self.gradients = forward.derived(
             self._body, [*self._heads, *(savable[k] for k in self.saved)], f"{forward.name}_backward"
         )
@@ -95,7 +102,7 @@ class Backward:
         self.saving = forward.derived(self._saving_body, [], forward.name) if saves_stages else forward
 
     def _gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], heads: Sequence[Tensor]) -> list[Tensor]:
-        floats = [output for output in outputs if output._buffer.dtype.is_float]
+        floats = [output for output in outputs if buffer_of(output).dtype.is_float]
         return te.gradient(
             floats, [each for each, is_wanted in zip(inputs, self._wanted, strict=True) if is_wanted], list(heads)
         )
@@ -119,21 +126,19 @@ def distinct(inputs: Sequence[Tensor], results: Sequence[Any]) -> list[Tensor]:
     """A stage of this trace's own for each result."""
     outputs: list[Tensor] = []
     for tensor in map(ops.asarray, results):
-        is_own = tensor not in outputs and tensor not in inputs and tensor.op in _downstream(inputs, [tensor])
+        is_own = tensor not in outputs and tensor not in inputs and producer_of(tensor) in _downstream(inputs, [tensor])
         outputs.append(tensor if is_own else ops.copy(tensor))
     return outputs
 
 
-def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Operation, None]:
+def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Producer, None]:
     """The stages between some inputs and outputs, producers first. Those of a scan's cell have no values as a whole."""
-    given, found, stepwise = {tensor.op for tensor in inputs}, dict[Operation, None](), set[Operation]()
-    stages = producers_first([output.op for output in outputs])
-    stepwise.update(
-        state.op for op in stages if isinstance(op, ScanOp) for state in (*op.state_placeholder, *op.update)
-    )
+    given, found, stepwise = {producer_of(tensor) for tensor in inputs}, dict[Producer, None](), set[Producer]()
+    stages = producers_behind(outputs)
+    stepwise.update(made_by(each) for op in stages if isinstance(op, Recurrence) for each in (*op.states, *op.updates))
     for op in stages:
-        sources = [tensor.op for tensor in op.input_tensors]
-        if not isinstance(op, ScanOp) and not stepwise.isdisjoint(sources):
+        sources = list(map(made_by, op.inputs))
+        if not isinstance(op, Recurrence) and not stepwise.isdisjoint(sources):
             stepwise.add(op)
         if op not in given and any(source in given or source in found for source in sources):
             found[op] = None
@@ -142,23 +147,22 @@ def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Ope
 
 def _savable(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and then the tensors that would be costly to compute again, in the same order in every trace."""
-    costly = [op for op in _downstream(inputs, outputs) if not isinstance(op, ComputeOp) or op.reduce_axis]
-    return [
-        *outputs,
-        *(tensor for op in costly for tensor in map(op.output, range(op.num_outputs)) if tensor not in outputs),
-    ]
+    costly = [op for op in _downstream(inputs, outputs) if not isinstance(op, Computed) or op.definition.reduction_axes]
+    return [*outputs, *(tensor for op in costly for tensor in outputs_of(op) if tensor not in outputs)]
 
 
 def _reached(tensors: Sequence[Tensor], stops: Collection[Buffer]) -> Iterator[Buffer]:
-    pending, seen = list(tensors), set()
+    pending, seen = list[Buffer](map(buffer_of, tensors)), set()
     while pending:
-        if (tensor := pending.pop())._buffer not in seen:
-            seen.add(tensor._buffer)
-            yield tensor._buffer
-            pending += [] if tensor._buffer in stops else tensor.op.input_tensors
+        if (buffer := pending.pop()) not in seen:
+            seen.add(buffer)
+            yield buffer
+            pending += [] if buffer in stops else made_by(buffer).inputs
 
 
 def _redefine(tensor: Tensor, values: Tensor) -> None:
     """Makes all that reads a tensor read other values. Only this trace holds the tensor."""
-    copy = te.compute(tensor.shape, lambda *i: values(*i), name=tensor.name).op
-    tensor._op = ComputeOp(tensor.name, replace(copy._definition, outputs=(tensor._buffer,)))
+    [copy] = definitions_of([producer_of(te.compute(tensor.shape, lambda *i: values(*i), name=tensor.name))])
+    buffer = buffer_of(tensor)
+    assert isinstance(buffer, TensorBuffer)
+    buffer.producer = Computed(tensor.name, replace(copy, outputs=(buffer,)))

@@ -12,6 +12,8 @@ from kernelgen._core.ir.expr import Const, Expr, Op
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._jit.signature import ArraySpec, Size
 from kernelgen._jit.tracing import Traced
+from kernelgen._language.tensor.expression import held_node
+from kernelgen._language.tensor.tensor import buffer_of
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": lambda a, b: a + b,
@@ -31,8 +33,8 @@ def output_shapes(traced: Traced, inputs: Sequence[ArraySpec], tensors: Sequence
     for array, tensor in zip(inputs, tensors, strict=True):
         for size, value in zip(array.shape, tensor.shape, strict=True):
             if isinstance(size, Size):
-                sizes[traced.sizes[size.name]._node] = value
-    return [[_extent(extent, sizes) for extent in output._buffer.shape] for output in traced.outputs]
+                sizes[held_node(traced.sizes[size.name])] = value
+    return [[_extent(extent, sizes) for extent in buffer_of(output).shape] for output in traced.outputs]
 
 
 def _extent(extent: Expr, sizes: dict[Expr, Any]) -> Any:

@@ -14,7 +14,7 @@ from kernelgen._core.dtype import DType, parse_dtype
 from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.size import MAX_EXPRESSION_NODES, is_too_large
 from kernelgen._core.ir.walk import variables
-from kernelgen._core.origin import Origin, user_origin
+from kernelgen._core.origin import Origin, origin_of, user_origin
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.axis import data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
@@ -65,8 +65,7 @@ def compute(
         with context.changed(is_in_element=True):
             body = fcompute(*(axis.public.var for axis in axes))
     except IndexError as error:
-        if str(error).startswith("only integers, slices"):  # NumPy hides the error that the axis raised
-            error.add_note("An axis cannot index a NumPy array. Use a te.placeholder, or kg.ops.asarray(array).")
+        refuse_numpy_index(error)
         raise
     values, reduction, dtypes = _unpack(as_list(body), name)
     outputs = [new_buffer(n, dtype, extents) for n, dtype in zip(output_names(name, len(dtypes)), dtypes, strict=True)]
@@ -77,6 +76,13 @@ def compute(
     _check_axes_are_bound(definition)
     tensors = outputs_of(Computed(name, definition, tag or current_tag(), attrs))
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def refuse_numpy_index(error: IndexError) -> None:
+    """NumPy hides the error that an axis or a tensor raises when it is taken for a number."""
+    if str(error).startswith("only integers, slices"):
+        rule = "A NumPy array takes only numbers as indices, and not axes or tensors."
+        raise DefinitionError(origin_of(error).explain(rule, "Make it a tensor first, with kg.ops.asarray.")) from error
 
 
 @contextlib.contextmanager

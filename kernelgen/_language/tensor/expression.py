@@ -167,9 +167,6 @@ class PrimExpr(ExprLike):
     def __repr__(self) -> str:
         return format_expr(self._node)
 
-    def _constant(self) -> Any:  # OLD
-        return constant_of(self)
-
     def _required_constant(self) -> Number:
         if (value := constant_of(self)) is None:
             raise NotConstantError(f"{self} is known only when the kernel runs, so it is not a Python number.")

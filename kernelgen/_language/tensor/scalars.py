@@ -9,6 +9,7 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.dtype import INDEX, INT32, INT64, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._language.tensor.expression import PrimExpr, whole_operation
 from kernelgen._language.tensor.whole import Whole
@@ -61,6 +62,10 @@ class Element(Whole, PrimExpr):
     @property
     def _type(self) -> DType:
         return self._node.dtype
+
+    @property
+    def _spelling(self) -> str:
+        return format_expr(self._node)
 
     def _as_tensor(self) -> Tensor:
         tensor: Tensor = whole_operation("full")((), PrimExpr(self._node))

@@ -152,6 +152,11 @@ class Whole(ExprLike):
 
         def _compared(self, name: str, other: object) -> Any: ...
 
+    @property
+    def _spelling(self) -> str:
+        """What a message opens with."""
+        return self.name
+
     def _is_whole_beside(self, *others: object) -> bool:
         if any(map(_has_dimensions, (self, *others))):
             return True
@@ -272,7 +277,9 @@ class Whole(ExprLike):
     def __format__(self, spec: str) -> str:
         if spec:
             rule = "A tensor has no values to format until the kernel runs."
-            raise NotConstantError(user_origin(self.name).explain(rule, "Return it, and format it after the call."))
+            raise NotConstantError(
+                user_origin(self._spelling).explain(rule, "Return it, and format it after the call.")
+            )
         return str(self)
 
     @property
@@ -296,7 +303,7 @@ class Whole(ExprLike):
 
     def _refuse_a_test(self, what: str) -> NoReturn:
         raise NotConstantError(
-            user_origin(self.name).explain(
+            user_origin(self._spelling).explain(
                 f"{what} a tensor, whose values are known only when the kernel runs.",
                 "Use np.where, np.minimum, np.maximum or the operators &, | and ~. For an option, test `is not None`.",
             )
@@ -305,12 +312,14 @@ class Whole(ExprLike):
     def _refuse_to_repeat(self) -> None:
         if not self._is_array():
             rule = "For NumPy this is a scalar, which repeats a list and does not multiply it."
-            raise DefinitionError(user_origin(self.name).explain(rule, "Make an array of the list, with np.array."))
+            raise DefinitionError(
+                user_origin(self._spelling).explain(rule, "Make an array of the list, with np.array.")
+            )
 
     def _required_constant(self) -> NoReturn:
         rule = "A tensor's values are known only when the kernel runs, so Python cannot make a number of one."
         remedy = "Use .astype for int() and float(), and NumPy's functions for those of math."
-        raise NotConstantError(user_origin(self.name).explain(rule, remedy))
+        raise NotConstantError(user_origin(self._spelling).explain(rule, remedy))
 
     __int__ = __float__ = _required_constant
 
@@ -339,11 +348,13 @@ class Whole(ExprLike):
             rule = f"A tensor has no .{attribute}, as it has neither values nor memory until the kernel runs."
             remedy = "Use a function of NumPy or kg.ops that gives a new tensor, or return this one and go on outside."
             error = DefinitionError if context.is_asked_by_traced_code() else _NoSuchAttributeError
-            raise error(user_origin(self.name).explain(rule, remedy))
+            raise error(user_origin(self._spelling).explain(rule, remedy))
 
     def __setitem__(self, indices: object, value: object) -> None:
         remedy = "Make a new one with kg.ops.where, concatenate, pad or scatter."
-        raise DefinitionError(user_origin(self.name).explain("A tensor cannot be changed once it is defined.", remedy))
+        raise DefinitionError(
+            user_origin(self._spelling).explain("A tensor cannot be changed once it is defined.", remedy)
+        )
 
     def __array__(self, *args: object, **options: object) -> Any:
         rule = "A tensor holds no values, so NumPy cannot make an array of it."
@@ -351,7 +362,7 @@ class Whole(ExprLike):
             "For np.asarray(x) or np.array([a, b]), write kg.ops.asarray. For np.float32(x), write x.astype.",
             "To index a NumPy array with a tensor, or to pass a list of tensors, make that a tensor in the same way.",
         )
-        raise DefinitionError(user_origin(self.name).explain(rule, *remedy))
+        raise DefinitionError(user_origin(self._spelling).explain(rule, *remedy))
 
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         return whole_operation("_numpy_function")(function, args, options)

@@ -89,8 +89,13 @@ def test_a_mistake_is_explained(mistake, message):
 
 
 def test_an_axis_that_indexes_a_numpy_array():
-    with pytest.raises(IndexError, match="An axis cannot index a NumPy array"):
+    with pytest.raises(kg.DefinitionError, match="A NumPy array takes only numbers as indices, and not axes"):
         body(lambda i: np.ones(8)[i])()
+
+
+def test_a_jitted_function_names_the_element_that_it_cannot_convert():
+    with pytest.raises(kg.DefinitionError, match=r":\d+: a\[1\]\n  A tensor's values are known only"):
+        kg.jit(lambda a: float(a[1]), "c")(np.ones(2))
 
 
 def test_an_error_goes_by_its_public_class():
