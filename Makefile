@@ -94,7 +94,7 @@ opengl-test: $(call extras,test opengl)
 
 # Downloads two models from Hugging Face.
 onnx-test: $(call extras,$(OPENCL_EXTRA) test models)
-	OMP_WAIT_POLICY=passive $(PYTEST) $(WORKERS) --with models -m needs tests/graph/onnx
+	OMP_WAIT_POLICY=passive $(PYTEST) $(WORKERS) --with models -m needs tests/graph/onnx tests/compiler/emit
 	$(BIN)/python -m tests.graph.onnx.conformance --every 7
 
 onnx-conformance: $(call extras,test)

@@ -95,10 +95,9 @@ class ScanLowering:
         body = substitute_in(
             tuple(s for kernel in kernels for s in guarded(kernel.condition, kernel.body)), {self._step: step}
         )
-        return [
-            *starts,
-            Kernel("", (), (), (For(step, time.start, time.stop, body, "serial", op.origin),), op.origin),
-        ]
+        loop = For(step, time.start, time.stop, body, "serial", op.origin)
+        formulas = tuple(formula for kernel in kernels for formula in kernel.summary)
+        return [*starts, Kernel("", (), (), (loop,), op.origin, summary=formulas)]
 
     def _moved(self, kernel: Kernel, moved: dict[Buffer, Buffer], windows: dict[Buffer, Window]) -> Kernel:
         def address(buffer: Buffer, indices: Sequence[Expr]) -> list[Expr]:

@@ -9,7 +9,7 @@ from tests.backends.fibers.batches import Batches
 from tests.backends.fibers.build import build_for_host, run
 
 HEADERS = Path(__file__).with_name("device")
-KERNEL = re.compile(r"\[\[max_total_threads_per_threadgroup\((\d+)\)\]\]\nkernel void (\w+)\((.*?)\) \{", re.DOTALL)
+KERNEL = re.compile(r"\[\[max_total_threads_per_threadgroup\((\d+)\)\]\]\nkernel void (\w+)\((.*?)\s*\) \{", re.DOTALL)
 PARAMETER = re.compile(r"\s*(\w+ .*?)\w+ \[\[(\w+)(?:\((\d+)\))?\]\]", re.DOTALL)
 SHARED_ARRAY = re.compile(r"\bthreadgroup (\w+ \w+\[\d+\];)")
 ATTRIBUTE = re.compile(r"\[\[\w+(\(\d+\))?\]\]")
