@@ -40,8 +40,8 @@ class SimKernel(BackendKernel):
                 memories[param] = arg
         with np.errstate(all="ignore"):
             machine = self._run(SimulatedLaunch(kernel, grid, block), memories, scalars)
-        for message in machine.faults:
-            flags[message][0] = 1
+        for message, flag in machine.faults.items():
+            flags[message][0] = flag
 
     def _run(
         self, launch: SimulatedLaunch, memories: dict[Buffer, SimMemory], scalars: dict[Expr, Value]

@@ -20,7 +20,7 @@ from kernelgen._core.dtype import INT64, DType
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Extern, Fault, Load
 from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.meanings import Value
-from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.program import FLAGGED_INDICES, Kernel
 from kernelgen._core.ir.stmt import (
     VECTOR_KINDS,
     Allocate,
@@ -74,7 +74,8 @@ class Interpreter:
         scalars: Mapping[Expr, Value],
         traffic: Traffic | None,
     ) -> None:
-        self.faults: set[str] = set()
+        # The flag of each message.
+        self.faults: dict[str, int] = {}
         self._script, self._launch = script, launch
         self._referee = Referee(script, launch)
         self._outer = Points(1, {**scalars, **dict.fromkeys(memories, np.int64(0))})
@@ -143,7 +144,7 @@ class Interpreter:
             case Load():
                 return self._accesses.load(stmt, node, args, points)
             case Fault():
-                return Effect(_zero(node.dtype), lambda _: self.faults.add(node.message))
+                return Effect(_zero(node.dtype), lambda reached: self._flag(node, list(map(reached.inherit, args))))
             case Extern():
                 unknown = f"The simulator cannot call {node.name}. It knows only the functions of C's math library."
                 return Effect(_zero(node.dtype), lambda _: self._referee.fail(stmt, unknown))
@@ -151,6 +152,10 @@ class Interpreter:
                 return Effect(_zero(node.dtype), lambda _: None)
         shuffle = Shuffle(node, args, points, stmt, self._launch, self._referee)
         return Effect(shuffle.value, shuffle.check)
+
+    def _flag(self, fault: Fault, indices: list[Value]) -> None:
+        index = int(indices[0].flat[0]) if indices else FLAGGED_INDICES.stop
+        self.faults[fault.message] = 1 if index not in FLAGGED_INDICES else index if index < 0 else index + 2
 
     def _allocate(self, buffer: Buffer, points: Points) -> None:
         if buffer in self._script.shared:

@@ -144,7 +144,7 @@ def parse_dtype(spec: object) -> DType:
     if match and scalar and 1 <= int(match[2] or 1) <= MAX_LANES:
         return scalar.with_lanes(int(match[2] or 1))
     raise DefinitionError(
-        f"{spec!r} is not a dtype. Use one of {', '.join(_BY_NAME)}, "
+        f"{spec.__name__ if isinstance(spec, type) else spec!r} is not a dtype. Use one of {', '.join(_BY_NAME)}, "
         f"or a vector of up to {MAX_LANES} of them, such as float32x4."
     )
 

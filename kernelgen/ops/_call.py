@@ -144,6 +144,10 @@ class OpCall:
             self.refuse(f"{what} must be at least {minimum}, not {number}.")
         return number
 
+    def counts(self, values: Any, what: str) -> Shape:
+        """`sizes` of which those that are known are not negative."""
+        return tuple(self.integer(n, what, 0) if is_known(n) else n for n in self.sizes(values, what))
+
     def size(self, value: object, what: str) -> Size:
         """An integer of any sign, which may be symbolic."""
         is_integer = isinstance(value, int | np.integer) or (isinstance(value, PrimExpr) and "int" in value.dtype)

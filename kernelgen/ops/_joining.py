@@ -118,7 +118,7 @@ def repeat(x: object, repeats: Any, axis: int | None = None) -> Tensor:
     call = OpCall("repeat")
     tensor = call.tensor(ravel(x) if axis is None else x)
     d, shape = call.axis(axis or 0, tensor.ndim), shape_of(tensor)
-    counts = call.sizes(repeats, "A number of repetitions")
+    counts = call.counts(repeats, "A number of repetitions")
     if len(counts) != 1:
         call.agree(shape[d], len(counts), "The size of the axis and the number of counts")
         known = [call.integer(count, "A number of repetitions", 0) for count in counts]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te, tir
+from kernelgen._core.arith.exact import as_given
 from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType
 from kernelgen._core.ir.expr import Fault
 from kernelgen._language.tensor import context
@@ -63,7 +64,8 @@ class Updates(NamedTuple):
 def checked_position(call: OpCall, position: Any, size: Size) -> Any:
     message = f"{call.origin} was given an index that is out of range for an axis of {size} elements."
     position = wide(position)
-    return te.if_then_else(te.all(position >= 0, position < size), position, PrimExpr(Fault(message, INT64)))
+    fault = Fault(message, INT64, [as_given(index(position))])
+    return te.if_then_else(te.all(position >= 0, position < size), position, PrimExpr(fault))
 
 
 def combined(

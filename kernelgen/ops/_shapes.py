@@ -210,7 +210,7 @@ def roll(x: object, shift: Any, axis: Axes = None) -> Tensor:
 def tile(x: object, reps: Any) -> Tensor:
     """The whole tensor, repeated `reps` times along each axis."""
     call = OpCall("tile")
-    tensor, counts = call.tensor(x), call.sizes(reps, "A number of repetitions")
+    tensor, counts = call.tensor(x), call.counts(reps, "A number of repetitions")
     rank = max(tensor.ndim, len(counts))
     shape, counts = ((1,) * (rank - len(sizes)) + sizes for sizes in (shape_of(tensor), counts))
 

@@ -100,3 +100,32 @@ def test_two_modules_of_one_model_have_their_own_faults(other):
     for read in (lambda: bad.get_output(0).numpy(), lambda: other(kg.cpu().sync)):
         with pytest.raises(kg.ArgumentError, match="out of range"):
             read()
+
+
+def test_the_error_shows_the_read_as_it_was_written_and_the_bad_index(target):
+    pick = kg.jit(lambda x, rows, columns: x[rows, columns], target)
+    table, good = np.ones((3, 4), np.float32), np.int32([0, -1])
+    read = r"test_faults.py:\d+: slice read x\[rows\[i0\], columns\[i0\]\] out of range, in dimension "
+    for rows, columns, rest in [
+        (np.int32([0, 3]), good, r"0 of x, which has 3 elements\. The index was 3\.$"),
+        (good, np.int32([-9, 0]), r"1 of x, which has 4 elements\. The index was -9\.$"),
+        (good, np.int32([0, 2**31 - 1]), r"1 of x, which has 4 elements\.$"),
+    ]:
+        with pytest.raises(kg.ArgumentError, match=read + rest):
+            pick(table, rows, columns)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "index", "ending"),
+    [("uint8", 200, " The index was 200."), ("int64", -5, " The index was -5."), ("int64", 2**32, "")],
+)
+def test_an_index_of_any_type_is_shown_if_a_flag_can_hold_it(target, dtype, index, ending):
+    with pytest.raises(kg.ArgumentError) as caught:
+        kg.jit(lambda x, rows: x[rows], target)(np.ones(3, np.float32), np.array([1, index], dtype))
+    assert str(caught.value).endswith(f"which has 3 elements.{ending}")
+
+
+def test_a_scatter_shows_its_bad_index(target):
+    put = kg.jit(lambda x, rows: kg.ops.scatter(x, rows, x[:2]), target)
+    with pytest.raises(kg.ArgumentError, match=r"axis of 3 elements\. The index was -7\.$"):
+        put(np.ones(3, np.float32), np.int32([1, -7]))

@@ -16,9 +16,9 @@ from kernelgen._core.ir.expr import Expr, Load, int_value
 from kernelgen._core.ir.walk import loads
 from kernelgen._language.schedule.operands import Operands, find_operands
 from kernelgen._language.schedule.schedule import Schedule
-from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis, IterVar, thread_axis
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.schedule.stage import Stage, plan_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of, thread_axis
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Product:
         """With `row`, the other axes of the left side count as a batch."""
         if unit.core is None or unit.core_definition is None or not unit.is_contraction:
             return None
-        definition = s[unit.core]._plan.definition
+        definition = plan_of(s[unit.core]).definition
         assert definition is not None
         rows, columns = next(sides for sides in map(unit.sides, reversed(unit.axes)) if all(sides))
         if row is not None and row not in rows:
@@ -91,7 +91,7 @@ class Product:
         assert core is not None
         own = s[core].op.axis
         rows, columns = ([own[self.unit.loops.index(axis)] for axis in side.axes] for side in (self.left, self.right))
-        depth = [axis for axis in s[core].op.reduce_axis if axis._axis not in self.depth]
+        depth = [axis for axis in s[core].op.reduce_axis if axis_of(axis) not in self.depth]
         made = s.as_matmul(
             core,
             rows,
@@ -122,10 +122,10 @@ class Product:
         """Where threads hold too short runs of results to store whole sectors, they exchange them in shared memory."""
         core, definition = self.unit.core, self.unit.core_definition
         assert core is not None and definition is not None and definition.reduction is not None
-        itemsize = min(output.dtype.itemsize for output in self.unit.tensor.op._outputs)
+        itemsize = min(output.dtype.itemsize for output in producer_of(self.unit.tensor).outputs)
         if self.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
             return 0
-        size = self.problem.accumulator if definition.reduction.init else core._buffer.dtype.itemsize
+        size = self.problem.accumulator if definition.reduction.init else buffer_of(core).dtype.itemsize
         return tiling.block[0] * (tiling.block[1] + MATRIX_PADDING) * size
 
     def shared_bytes(self, tiling: Tiling) -> int:
@@ -143,7 +143,7 @@ class Product:
         s[sums].compute_at(stage, at)
         s[sums].storage_align(rows, MATRIX_ALIGNMENT, MATRIX_PADDING)
         lay_out_sums(s[sums], rows, columns, tiling)
-        loops = _rows_apart(stage, loops, tiling.block[1]) if sums._buffer.dtype.itemsize == 2 else loops
+        loops = _rows_apart(stage, loops, tiling.block[1]) if buffer_of(sums).dtype.itemsize == 2 else loops
         rounds, _ = spread(stage, loops, block, self.stored_lanes)
         stage.unroll(stage.split(rounds, factor=costs.LOADS_IN_FLIGHT, names=("round_group", "round"))[1])
 
@@ -153,7 +153,7 @@ class Product:
         """Schedules the reduction of a stage, whose other loops are a thread's, and the tiles that it reads."""
         stage = s[sums]
         steps, step = stage.split(stage.op.reduce_axis[-1], factor=tiling.depth, names=("depth_block", "depth"))
-        row, column = [loop for loop in stage.leaf_iter_vars if not loop._axis.is_reduction][-2:]
+        row, column = [loop for loop in stage.leaf_iter_vars if not axis_of(loop).is_reduction][-2:]
         stage.reorder(steps, step, row, column)
         stage.unroll(row)
         stage.vectorize(column)
@@ -161,7 +161,7 @@ class Product:
             stage.pragma(step, "tensor_core")
         else:
             stage.unroll(step)
-        count = int_value(steps._axis.extent)
+        count = int_value(axis_of(steps).extent)
         sides = {"left": self.left, "right": self.right}
         for (name, side), length, operands in zip(sides.items(), tiling.block, tiles, strict=True):
             for tile in operands:
@@ -186,7 +186,7 @@ class Product:
         elif side.is_along_depth:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
             stage.storage_align(outer, WARP, costs.PLAIN_PADDING)
-            sector = max(SECTOR_BYTES // stage.op.output(0)._buffer.dtype.itemsize, lanes)
+            sector = max(SECTOR_BYTES // buffer_of(stage.op.output(0)).dtype.itemsize, lanes)
             sectors, element = stage.split(outer, factor=min(sector, width), names=("sector", "element"))
             loops = [sectors, inner, element]
             stage.reorder(*loops)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.dtype import INDEX, INT32, INT64, UINT64
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Op, Var, int_value
+from kernelgen._core.ir.expr import Buffer, Expr, Op, Var, int_value, is_op
 from kernelgen._core.ir.operations import COMPARISONS
 from kernelgen._core.ir.walk import postorder, rewrite, solve, variables
 
@@ -25,6 +25,15 @@ _MODEST_SIZE = 2**15
 
 def as_index(value: Expr) -> Expr:
     return solve(value, _convert)
+
+
+def as_given(index: Expr) -> Expr:
+    """What the user gave for an index: in its own type, and before a negative one was counted from the end."""
+    if is_op(index, "select") and is_op(test := index.args[0], "lt") and int_value(test.args[1]) == 0:
+        moved = as_given(index.args[1])
+        if is_op(moved, "add") and test.args[0] in moved.args and as_index(test.args[0]) is index.args[2]:
+            index = index.args[2]
+    return index.args[0] if is_op(index, "cast") and index.dtype.is_index else index
 
 
 def exact_comparisons(buffers: Iterable[Buffer], ranges: Mapping[Var, tuple[Expr, Expr]]) -> Callable[[Expr], Expr]:

@@ -176,13 +176,19 @@ class Load(Expr):
 
 
 class Fault(Expr):
-    """Stands in for a read out of range: gives zero, and the next synchronisation raises."""
+    """Stands in for a read out of range: gives zero, and the next synchronisation raises.
+
+    Its operand, if it has one, is the index, which the error will show.
+    """
 
     __slots__ = ("message",)
     message: str
 
-    def __new__(cls, message: str, dtype: DType) -> Fault:
-        return cls._intern(message, dtype, (), False, message=message)
+    def __new__(cls, message: str, dtype: DType, args: Sequence[Expr] = ()) -> Fault:
+        return cls._intern(message, dtype, args, False, message=message)
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return Fault(self.message, self.dtype, args)
 
 
 class Address(Expr):

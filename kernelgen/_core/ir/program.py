@@ -34,9 +34,16 @@ class ScalarPack:
 
 @dataclass(frozen=True, eq=False)
 class FaultFlags:
-    """One int32 per message, zero until a kernel sets it. The next synchronisation then raises."""
+    """One int32 per message, zero until a kernel sets it. The next synchronisation then raises.
+
+    A flag of 1 says no more. Any other is the bad index: itself if it is negative, and else 2 more than it.
+    """
 
     messages: tuple[str, ...]
+
+
+# The indices that a flag can hold.
+FLAGGED_INDICES = range(-(2**31) + 1, 2**31 - 2)
 
 
 @dataclass(frozen=True)

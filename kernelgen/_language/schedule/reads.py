@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelgen._core.arith.exact import exact_comparisons
+from kernelgen._core.arith.exact import as_given, exact_comparisons
 from kernelgen._core.arith.facts import Facts, slack
 from kernelgen._core.arith.monotone import least
 from kernelgen._core.arith.poly import is_invariant
@@ -21,10 +21,10 @@ from kernelgen._core.arith.simplify import Simplifier, iterations_where
 from kernelgen._core.dtype import BOOL
 from kernelgen._core.ir import make
 from kernelgen._core.ir.evaluate import evaluate_arrays
-from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.program import Check
-from kernelgen._core.ir.walk import mentions, postorder, variables
+from kernelgen._core.ir.walk import mentions, postorder, rewrite, variables
 from kernelgen._language.tensor.definition import Definition
 
 _MAX_ENUMERATED_POINTS = 2**18
@@ -65,21 +65,25 @@ class CheckedReads:
         if not isinstance(node, Load):
             return node
         path = [c for known in facts.assumptions if known not in self._domains for c in make.conjuncts(known)]
-        unproved = []
+        guarded: Expr = node
         for dimension, (index, extent) in enumerate(zip(node.args, node.buffer.shape, strict=True)):
-            for is_upper, bound in ((False, make.op("ge", index, 0)), (True, make.op("lt", index, extent))):
-                if self._simplify(bound, facts) is make.TRUE:
-                    continue
-                if not (
-                    self._settle_at_corner(node, dimension, is_upper, path)
-                    or self._settle_by_enumeration(node, dimension, bound, path)
-                ):
-                    unproved.append(bound)
-        if not unproved:
-            return node
-        shape = ", ".join(map(format_expr, node.buffer.shape))
-        message = f"{self._origin} read {format_expr(node)} out of range: {node.buffer.name} has the shape ({shape})."
-        return make.select(make.all_of(unproved), node, Fault(message, node.dtype))
+            unproved = [
+                bound
+                for is_upper, bound in ((False, make.op("ge", index, 0)), (True, make.op("lt", index, extent)))
+                if self._simplify(bound, facts) is not make.TRUE
+                and not self._settle_at_corner(node, dimension, is_upper, path)
+                and not self._settle_by_enumeration(node, dimension, bound, path)
+            ]
+            if unproved:
+                guarded = make.select(make.all_of(unproved), guarded, self._fault(node, dimension))
+        return guarded
+
+    def _fault(self, load: Load, dimension: int) -> Fault:
+        name, given = load.buffer.name, list(map(as_given, load.args))
+        read = format_expr(rewrite(Load(load.buffer, given), without_check))
+        size = format_expr(load.buffer.shape[dimension])
+        place = f"dimension {dimension} of {name}, which has {size} elements"
+        return Fault(f"{self._origin} read {read} out of range, in {place}.", load.dtype, [given[dimension]])
 
     def _settle_at_corner(self, load: Load, dimension: int, is_upper: bool, path: Sequence[Expr]) -> bool:
         """Decides a bound whose worst case lies at a corner of a box of axes."""
@@ -134,7 +138,7 @@ class CheckedReads:
 
     def _describe(self, load: Load, dimension: int, index: Expr) -> tuple[str | Expr, ...]:
         name = load.buffer.name
-        rule = f"{self._origin}\n  {format_expr(load)} is out of range: it reads index "
+        rule = f"{self._origin}\n  {format_expr(rewrite(load, without_check))} is out of range: it reads index "
         return (
             rule,
             index,
@@ -146,6 +150,11 @@ class CheckedReads:
     def _refuse(self, message: Sequence[str | Expr]) -> None:
         text = "".join(piece if isinstance(piece, str) else format_expr(piece) for piece in message)
         self.violation = self.violation or f"{text}\n  Guard the read with te.if_then_else, or change the shapes."
+
+
+def without_check(node: Expr) -> Expr:
+    """For `rewrite`: a read as it was before `CheckedReads` guarded it."""
+    return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
 
 
 def _box(ranges: _Ranges, path: Sequence[Expr]) -> tuple[_Ranges, list[Expr]] | None:

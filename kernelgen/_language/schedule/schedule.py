@@ -52,12 +52,6 @@ class Schedule:
         """The operations that it was created for."""
         return list(map(operation_of, self._planning.outputs))
 
-    def _remaker(self, steps: int | None = None) -> Any:  # OLD
-        return self._planning.remaker(steps)
-
-    def _plans(self) -> list[Plan]:  # OLD
-        return self._planning.plans
-
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         plan = self._planning.by_buffer.get(_buffer_of(key))  # type: ignore[arg-type]
         return self._stages[plan or self._plan(key, user_origin(f"s[{getattr(key, 'name', None) or shown(key)}]"))]
@@ -244,9 +238,11 @@ class Schedule:
             raise refuse(origin, f"{shown(key, opens=True)} is not a tensor or an operation.", *remedies)
         if buffer not in self._planning.by_buffer:
             outputs = listing([op.name for op in self._planning.outputs], "and")
+            is_namesake = any(other.name == buffer.name for other in self._planning.by_buffer)
             raise refuse(
                 origin,
-                f"{buffer.name} is not part of this schedule, which computes {outputs}.",
+                f"{'This ' * is_namesake}{buffer.name} is not part of this schedule, which computes {outputs}.",
+                *[f"Its {buffer.name} is another tensor of the same name."] * is_namesake,
                 "Add it to te.create_schedule.",
             )
         return self._planning.by_buffer[buffer]

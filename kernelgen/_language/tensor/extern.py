@@ -69,8 +69,8 @@ def extern(
 ) -> Any:
     """The tensors that the code from `fcompute(ins, outs)` writes; several if `shape` is a list of shapes."""
     name, inputs, origin = str(name), as_list(inputs), user_origin(str(name))
-    if not all(isinstance(tensor, Tensor) for tensor in inputs):
-        raise DefinitionError(origin.explain("The inputs of te.extern must be tensors."))
+    if wrong := [each for each in inputs if not isinstance(each, Tensor)]:
+        raise DefinitionError(origin.explain(f"The inputs of te.extern must be tensors, not {shown(wrong[0])}."))
     inputs = [as_tensor(tensor) for tensor in inputs]
     shapes = (
         list(shape) if isinstance(shape, tuple | list) and shape and isinstance(shape[0], tuple | list) else [shape]

@@ -65,9 +65,8 @@ def scan(
         )
     for first, step, state in zip(inits, updates, states, strict=True):
         if not isinstance(state.op, PlaceholderOp) or not isinstance(step.op, ComputeOp):
-            raise DefinitionError(
-                origin.explain("The state of a scan is a te.placeholder, and its update a te.compute.")
-            )
+            rule = "The state of a scan is a te.placeholder, and its update a te.compute."
+            raise DefinitionError(origin.explain(rule, f"The state is {state.op!r}, and the update {step.op!r}."))
         expected = [(states[0].shape[0], *state.shape[1:])] * 2 + [(inits[0].shape[0], *state.shape[1:])]
         for tensor, shape in zip((state, step, first), expected, strict=True):
             if tensor.shape != shape or tensor.dtype != state.dtype:

@@ -168,6 +168,8 @@ def _anonymous(cls: type, form: Form) -> Form:
     def op_fields(node: ir.Expr) -> dict[str, Any]:
         return (_terms(node) if is_polynomial(node) else None) or form.fields(node)
 
+    if cls is ir.Fault:  # its operand is only for the message
+        return form._replace(fields=lambda fault: {"message": fault.message, "dtype": fault.dtype})
     return form._replace(fields=op_fields if issubclass(cls, ir.Expr) and cls is not ir.Var else fields)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from typing import Any
@@ -90,7 +91,6 @@ def type_name(dtype: DType, is_of_array: bool = False) -> Any:
 
 def parse_numpy_dtype(spec: object) -> DType:
     """As `parse_dtype`, but a string means what it does to NumPy, if anything: "float" has 64 bits."""
-    try:
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
         return parse_dtype(np.dtype(spec) if type(spec) is str else spec)
-    except (TypeError, ValueError, SyntaxError):
-        return parse_dtype(spec)
+    return parse_dtype(spec)

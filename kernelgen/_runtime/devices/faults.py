@@ -6,7 +6,6 @@ point to those flags, so that another thread that is handed one is told too, and
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -33,7 +32,11 @@ class FaultMemory:
             return []
         if clears:
             self._driver.write(self.memory, self._zeros)
-        return list(itertools.compress(self._messages, flags.view(np.int32)))
+        return [
+            message if flag == 1 else f"{message} The index was {flag if flag < 0 else flag - 2}."
+            for message, flag in zip(self._messages, flags.view(np.int32).tolist(), strict=False)
+            if flag
+        ]
 
 
 # The flags that a thread has yet to read, and whether each is its own, to clear. It is emptied once they are read.

@@ -102,7 +102,7 @@ class Arithmetic:
         if isinstance(node, Const):
             return Const(node.value, dtype)
         if isinstance(node, Fault):
-            return node
+            return node.with_args([self._operation("fault_flag", INT32, [index]) for index in args])
         if not isinstance(node, Op):
             return rebuild(node, args)
         if not self._capabilities.has_c_library and (spelled := library.operator(node, args)):

@@ -71,9 +71,9 @@ class Sequencer:
             raise refuse(kernel.origin, rule, "Store some parts of the expression, with compute_root or compute_at.")
         return replace(kernel, body=body)
 
-    def report(self, fault: Fault, origin: Origin) -> Store:
+    def report(self, fault: Fault, flag: Sequence[Expr], origin: Origin) -> Store:
         slot = Const(self._messages.index(fault.message), self._flags.dtype)
-        return Store(self._flags, (slot,), Const(1, self._flags.dtype), origin)
+        return Store(self._flags, (slot,), flag[0] if flag else Const(1, self._flags.dtype), origin)
 
     def function(self, function: HelperFunction, kernel: Kernel) -> HelperFunction:
         if function not in self._functions:
@@ -223,7 +223,7 @@ class _Statement:
             for side in node.args[len(args) :]:
                 sides.append((yield _Evaluated([side])))
             if isinstance(node, Fault):
-                region.statements.append(self._sequencer.report(node, self._kernel.origin))
+                region.statements.append(self._sequencer.report(node, args, self._kernel.origin))
                 self.values[node] = make.constant(0, node.dtype)
             elif any(side.statements or self._is_long_side(node, side) for side in sides):
                 self.values[node] = self._branch(node, args[0], sides, region)

@@ -65,7 +65,7 @@ def _scalar(node: Expr, args: list[Expr], lane: Expr, views: dict[Buffer, Buffer
     if isinstance(node, Load):
         return Load(views[node.buffer], [*args, lane])
     if isinstance(node, Fault):
-        return Fault(node.message, node.dtype.scalar)
+        return Fault(node.message, node.dtype.scalar, args)
     if isinstance(node, Extern):
         return Extern(node.name, node.dtype.scalar, args)
     assert isinstance(node, Op)

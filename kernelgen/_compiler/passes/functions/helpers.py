@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kernelgen._core.dtype import FLOAT32, FLOAT64, UINT16, UINT32, DType
+from kernelgen._core.dtype import FLOAT32, FLOAT64, INT32, UINT16, UINT32, DType
 from kernelgen._core.ir.expr import Expr, Op
 from kernelgen._core.ir.make import cast, constant, op, reinterpret, select
+from kernelgen._core.ir.program import FLAGGED_INDICES
 from kernelgen._core.ir.stmt import Body
 
 EXACT = "exact_"
@@ -156,6 +157,16 @@ def next_after(a: Expr, b: Expr, widen: Callable[[Expr], Expr], infinity: int) -
 
 
 # By operation: the name that the helper has in source, and its definition, whose result may follow statements.
+def _fault_flag(index: Expr) -> Expr:
+    """See `FaultFlags`."""
+    index = cast(index, INT32) if index.dtype.bits < 32 else index
+    fits = op("lt", index, FLAGGED_INDICES.stop)
+    if index.dtype.kind == "int":
+        fits = op("and", op("ge", index, FLAGGED_INDICES.start), fits)
+    narrow = cast(index, INT32)
+    return select(fits, select(op("lt", narrow, 0), narrow, op("add", narrow, 2)), constant(1, INT32))
+
+
 Helper = tuple[str, Callable[..., Expr | tuple[Body, Expr]]]
 _ON_ANY: dict[str, Helper] = {"floordiv": ("floor_div", _floor_div), "floormod": ("floor_mod", _floor_mod)}
 ON_INTEGERS: dict[str, Helper] = _ON_ANY | {
@@ -165,6 +176,7 @@ ON_INTEGERS: dict[str, Helper] = _ON_ANY | {
     "shr": ("shift_right", _shift_right),
     "pow": ("power", _power),
     "abs": ("absolute", lambda a: select(op("lt", a, 0), op("neg", a), a)),
+    "fault_flag": ("fault_flag", _fault_flag),
     "round_to_odd": ("round_to_odd", _integer_to_odd),
     "half_to_float": ("half_to_float", _half_to_float),
     "bfloat_to_float": ("bfloat_to_float", _bfloat_to_float),

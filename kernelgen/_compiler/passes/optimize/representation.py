@@ -122,7 +122,7 @@ def _represent(node: Expr, args: list[Expr]) -> Expr:
     if isinstance(node, Const):
         return Const(_bits(node), UINT16)
     if isinstance(node, Fault):
-        return Fault(node.message, UINT16)
+        return Fault(node.message, UINT16, args)
     if isinstance(node, Var):
         return Var(node.name, UINT16)
     if isinstance(node, Extern):  # C functions take and give floats
