@@ -20,7 +20,7 @@ from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import NDArray, empty
 
 
-class Prepared(NamedTuple):
+class WithConstants(NamedTuple):
     # Takes the build's arguments, and then the tensors that `once` fills.
     each_call: Module
     once: Module | None
@@ -34,14 +34,14 @@ class Prepared(NamedTuple):
         return made
 
 
-def prepared(build: CachedBuild, constants: Sequence[int], host: Target | None = None) -> Prepared:
+def prepared(build: CachedBuild, constants: Sequence[int], host: Target | None = None) -> WithConstants:
     """`constants` are positions among the build's arguments. The work on them may be generated for a `host`."""
     variation, buffers = _variation(constants), {buffer_of(build.args[position]) for position in constants}
     each_call = build.module(variation, lambda program: _split(program, buffers)[1])
     if len(each_call._artifacts[0].default.program.params) == len(build.args):
-        return Prepared(each_call, None)
+        return WithConstants(each_call, None)
     once = build.module(f"once {variation}", lambda program: _split(program, buffers)[0] or program, host)
-    return Prepared(each_call, once)
+    return WithConstants(each_call, once)
 
 
 def is_prepared(build: CachedBuild, constants: Sequence[int]) -> bool:

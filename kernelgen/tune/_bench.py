@@ -12,7 +12,7 @@ from kernelgen import nd
 from kernelgen._auto.logs.recipe import Json, Unpacked
 from kernelgen._auto.logs.task import describe_device, short_digest
 from kernelgen._compiler.cached_build import CachedBuild
-from kernelgen._compiler.preparation import Prepared, prepared
+from kernelgen._compiler.preparation import WithConstants, prepared
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.target.target import Target, completed_by, is_open_to_a_device
@@ -69,7 +69,7 @@ class Rig:
 class Runner:
     """A candidate's module, bound to a rig's arrays."""
 
-    def __init__(self, built: Prepared, rig: Rig) -> None:
+    def __init__(self, built: WithConstants, rig: Rig) -> None:
         self.rig, (self._module, self._once) = rig, built
         self._packed = built.storage(rig.device)
         self._args = [*rig.args, *self._packed]
@@ -103,7 +103,7 @@ class Bench(Service):
     }
 
     def __init__(self) -> None:
-        self._modules: MemoryCache[Prepared] = MemoryCache(8)
+        self._modules: MemoryCache[WithConstants] = MemoryCache(8)
         self._rigs: MemoryCache[Rig] = MemoryCache(_KEPT_RIGS)
         self._entered: list[Runner] = []
 
@@ -165,11 +165,11 @@ class Bench(Service):
         assert rig is not None
         return rig
 
-    def _module(self, packed: Json, target: Json) -> Prepared:
-        def build() -> Prepared:
+    def _module(self, packed: Json, target: Json) -> WithConstants:
+        def build() -> WithConstants:
             recipe, resolved = Unpacked(packed), Target(target)
             cached = CachedBuild(recipe.schedule(resolved), recipe.args, resolved, recipe.name)
-            return prepared(cached, recipe.constants) if recipe.constants else Prepared(cached.module(), None)
+            return prepared(cached, recipe.constants) if recipe.constants else WithConstants(cached.module(), None)
 
         key = short_digest([packed, target])
         return self._modules.get(key) or self._modules.put(key, build())

@@ -34,7 +34,7 @@ from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class _CacheBlocks:
     """A task multiplies one of `row_blocks` by `panels` panels, `depth` iterations of one reduction at a time."""
 
     panels: int
@@ -145,7 +145,7 @@ class _Contraction:
         multiple = costs.DEPTH_MULTIPLE if steps > costs.LEAST_ROUNDED_DEPTH else 1
         return dividing_size(loops[level].extent, max(steps, 1), multiple), level
 
-    def _blocks(self, batches: int, row_tiles: int, panels: int) -> _Blocks:
+    def _blocks(self, batches: int, row_tiles: int, panels: int) -> _CacheBlocks:
         part, tile, (depth, level) = self._part, self._tile, self._depth()
         row_bytes, room = tile.vectors * part.machine.vector_bytes, part.machine.second_cache // 2
         terms = size_of(self._reduced) if depth is None else depth * size_of(self._reduced[level + 1 :])
@@ -168,9 +168,9 @@ class _Contraction:
         heights = sorted({min(least << k, row_tiles) for k in range(costs.MAX_ROW_BLOCK_DOUBLINGS)})
         count, row_blocks = min(itertools.product(range(most, 0, -1), heights), key=cycles)
         count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels])
-        return _Blocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
+        return _CacheBlocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
 
-    def _cut_rows(self, loops: list[Loop], blocks: _Blocks) -> tuple[list[Loop], list[Loop]]:
+    def _cut_rows(self, loops: list[Loop], blocks: _CacheBlocks) -> tuple[list[Loop], list[Loop]]:
         """The loop over blocks of rows, if there are several, and the loops inside a block."""
         stage, is_fixed = self._part.stage, all(loop.is_fixed for loop in loops)
         if blocks.row_blocks == 1 and (is_fixed or blocks.depth is None):
@@ -207,7 +207,7 @@ class _Contraction:
                 stored = self._copy(operand, self._core, dimensions, "stored")
                 self._schedule_copy(stored, part.tile if self._is_in_tile(operand) else None, {})
 
-    def _pack(self, product: Tensor, task: Place, leading: int, blocks: _Blocks) -> None:
+    def _pack(self, product: Tensor, task: Place, leading: int, blocks: _CacheBlocks) -> None:
         """`leading` dimensions of the product are fixed in a task."""
         part, definition = self._part, self._part.kernel._analysis.expanded(product)
         (*axes, row, column), reduced = definition.axes, definition.reduction_axes

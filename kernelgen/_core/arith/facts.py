@@ -52,10 +52,10 @@ class Facts:
     """Immutable; `assume` and `within` give the facts of an inner scope."""
 
     def __init__(self, outer: Facts | None = None) -> None:
-        self._limits: dict[Expr, Interval] = dict(outer._limits) if outer else {}
+        self._limits: dict[Expr, Interval] = dict(outer._limits) if outer else {}  # noqa: SLF001
         # Polynomials known to be non-negative, under their innermost atom.
-        self._inequalities: dict[Expr, tuple[Poly, ...]] = dict(outer._inequalities) if outer else {}
-        self._truths: dict[Expr, bool] = dict(outer._truths) if outer else {}
+        self._inequalities: dict[Expr, tuple[Poly, ...]] = dict(outer._inequalities) if outer else {}  # noqa: SLF001
+        self._truths: dict[Expr, bool] = dict(outer._truths) if outer else {}  # noqa: SLF001
         # Every condition assumed on the way here, outermost first.
         self.assumptions: tuple[Expr, ...] = outer.assumptions if outer else ()
         self._intervals: dict[Expr, Interval] = {}

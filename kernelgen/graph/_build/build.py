@@ -13,7 +13,7 @@ from kernelgen import nd
 from kernelgen._auto.logs.log import Log
 from kernelgen._auto.logs.lookup import log_in_force
 from kernelgen._auto.logs.task import Task
-from kernelgen._compiler.preparation import Prepared
+from kernelgen._compiler.preparation import WithConstants
 from kernelgen._core.ir.artifact import Artifact, Variant
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.model import Invoke, Model, Offloaded
@@ -94,7 +94,7 @@ def _check_libraries(pieces: Sequence[Piece], target: Target) -> None:
 
 
 class _Linker:
-    def __init__(self, parts: Cut, compiled: Mapping[str, Prepared]) -> None:
+    def __init__(self, parts: Cut, compiled: Mapping[str, WithConstants]) -> None:
         self._parts, self._compiled = parts, compiled
         self._positions = {identity: position for position, identity in enumerate(compiled)}
         self._calls: list[Invoke | Offloaded] = []
@@ -129,7 +129,7 @@ class _Linker:
             self.weights[buffer] = nd.array(values)
         return buffer
 
-    def _pack(self, piece: Piece, compiled: Prepared, once: Module) -> list[Buffer]:
+    def _pack(self, piece: Piece, compiled: WithConstants, once: Module) -> list[Buffer]:
         constants = [arg for arg in piece.args if isinstance(arg, Buffer) and values_of(arg) is not None]
         program, where = _program(once), device(once._target)
         read = {binding.source for kernel in program.kernels for binding in kernel.bindings}

@@ -18,7 +18,7 @@ from kernelgen._auto.logs.task import Task
 from kernelgen._compiler.cached_build import CachedBuild
 from kernelgen._compiler.export.contents import target_fields
 from kernelgen._compiler.fitting import within_driver_limits
-from kernelgen._compiler.preparation import Prepared, is_prepared, prepared
+from kernelgen._compiler.preparation import WithConstants, is_prepared, prepared
 from kernelgen._core.origin import automatic_calls
 from kernelgen._core.progress import Progress
 from kernelgen._core.target.dispatch import GenericFunction
@@ -41,12 +41,12 @@ class _Job:
         key = f"{identity} {list(_typical(task).values())}"
         self.build = CachedBuild(schedule or task.schedule, task.args, task.target, task.name, key)
 
-    def generate(self, host: Target) -> Prepared:
+    def generate(self, host: Target) -> WithConstants:
         with automatic_calls():
             return prepared(self.build, self.task.constant_positions, host)
 
-    def fitted(self, first: Prepared, host: Target) -> Prepared:
-        def again(smaller: Target) -> Prepared:
+    def fitted(self, first: WithConstants, host: Target) -> WithConstants:
+        def again(smaller: Target) -> WithConstants:
             task = replace(self.task, target=smaller)
             return _Job(task, self._identity, _chosen_schedule(task, None)).generate(host)
 
@@ -73,7 +73,7 @@ def _chosen_schedule(task: Task, log: Log | None) -> Schedule | None:
     return None if all(str(rule.__module__).startswith("kernelgen.") for rule in rules) else task.schedule()
 
 
-def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress) -> dict[str, Prepared]:
+def compile_tasks(tasks: Mapping[str, Task], log: Log | None, progress: Progress) -> dict[str, WithConstants]:
     """By identity. Helpers only fill the cache, so a build is the same without them, and gives the same errors."""
     host, jobs = host_target(), dict[str, _Job]()
     for identity, task in progress.over(list(tasks.items()), "scheduling kernels"):
@@ -97,7 +97,7 @@ def _cores() -> int:
     return min(device("cpu").multi_processor_count, _MOST_HELPERS)
 
 
-def _load(compiled: Prepared) -> None:
+def _load(compiled: WithConstants) -> None:
     """Compiles source for the device, if that is present and can run it. If not, the first run says why."""
     for module in filter(None, compiled):
         if (where := device(module._target)).exist:
