@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -27,7 +28,7 @@ class CudaContext:
         self._lock = locks.lock()
         self._is_given, self._pid = given is not None, os.getpid()
 
-    @property
+    @functools.cached_property
     def handle(self) -> int:
         return int((self._wrapper or self._retain()).handle)
 
@@ -54,6 +55,10 @@ class CudaContext:
                     wrapper.pop()
         except driver.Error as error:
             raise DeviceError(f"The CUDA driver of {self._name} failed: {error}") from None
+
+    def call_raw(self, function: Callable[..., Any], *args: object) -> Any:
+        """`call`, for a function that does not use pycuda. It is quicker if PyTorch has left this context current."""
+        return function(*args) if raw.current_context() == self.handle else self.call(function, *args)
 
     def release(self, function: Callable[..., Any], *args: object) -> None:
         """For a finalizer, which may run on any thread and at any time."""

@@ -185,11 +185,11 @@ class CudaDevice(SharingDevice):
             memory.is_reusable = False
 
     def identify(self, queue: int) -> int:
-        stream: int = self._context.call(self._streams.identify, queue)
+        stream: int = self._context.call_raw(self._streams.identify, queue)
         return stream
 
     def order(self, first: raw.Stream, then: raw.Stream) -> None:
-        self._context.call(raw.order, first, then)
+        self._context.call_raw(raw.order, first, then)
 
     def finish(self, queue: raw.Stream) -> None:
         self._context.call(raw.finish, queue)
@@ -220,7 +220,7 @@ class CudaDevice(SharingDevice):
 
 class CudaKernel(BackendKernel):
     def __init__(self, device: CudaDevice, code: _CudaCode, kernel: Kernel) -> None:
-        self._call, self._current, self._code = device._context.call, device.current, code
+        self._call, self._current, self._code = device._context.call_raw, device.current, code
         self._function = self._call(raw.find_function, code.handle, kernel.name)
         self._pack, self._shared_bytes = struct.Struct(struct_format(kernel)).pack, 0
         if kernel.dynamic_shared_bytes is not ZERO:
@@ -241,7 +241,7 @@ class CudaKernel(BackendKernel):
 
 class CudaQueue(NativeQueue):
     def __init__(self, device: CudaDevice) -> None:
-        self._call, self._current = device._context.call, device.current
+        self._call, self._current = device._context.call_raw, device.current
         self.functions = [address_of_function(raw._library().cuLaunchKernel)]
 
     def handle(self, kernel: CudaKernel) -> int:

@@ -67,6 +67,12 @@ def owner_of(address: int) -> tuple[int, int | None]:
     return ordinal.value, context.value
 
 
+def current_context() -> int | None:
+    context = c_void_p()
+    _library().cuCtxGetCurrent(byref(context))
+    return context.value
+
+
 def has_primary_context(ordinal: int) -> bool:
     """Whether anything in the process has started it. This needs no context."""
     device, flags, is_active = c_int(), c_uint(), c_int()

@@ -52,7 +52,9 @@ class Parameters:
         self._read()
 
     def _read(self) -> None:
-        function, self._defaults = self._function, self._current_defaults()
+        function, owner = self._function, self._owner
+        self._defaults = owner and owner.__defaults__
+        self._keyword_defaults = list(((owner and owner.__kwdefaults__) or {}).values())
         try:
             self.signature = inspect.signature(function)
         except ValueError:
@@ -66,9 +68,11 @@ class Parameters:
         self._fixed = function.keywords if isinstance(function, functools.partial) else {}
         self._orders: dict[tuple[Any, ...], _Order] = {}
 
-    def _current_defaults(self) -> tuple[Any, ...]:
-        owner = self._owner
-        return (owner.__defaults__, *(owner.__kwdefaults__ or {}).values()) if owner else ()
+    def _has_other_defaults(self, owner: FunctionType) -> bool:
+        if owner.__defaults__ is not self._defaults:
+            return True
+        now, before = owner.__kwdefaults__ or {}, self._keyword_defaults
+        return len(now) != len(before) or (bool(now) and not all(map(operator.is_, now.values(), before)))
 
     def __contains__(self, name: str) -> bool:
         return name in self.signature.parameters
@@ -76,11 +80,9 @@ class Parameters:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
         """Every argument, defaults included, and the keywords of the last ones, which cannot go by position."""
         order = self._orders.get(spelling := (len(args), *kwargs))
-        if order is None or order.defaults:
-            now = self._current_defaults()
-            if len(now) != len(self._defaults) or not all(map(operator.is_, now, self._defaults)):
-                self._read()
-                order = None
+        if (order is None or order.defaults) and self._owner and self._has_other_defaults(self._owner):
+            self._read()
+            order = None
         pick, defaults, keywords = order or self._orders.setdefault(spelling, self._order(len(args), *kwargs))
         return pick([*args, *kwargs.values(), *defaults]), keywords
 

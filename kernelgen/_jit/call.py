@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations, repeat
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class JitCall:
             return self._assemble(self._run_into(args, [out] if type(out) in _PLAIN else self._flat(out)))
         if self._launch is None:
             self._launch = launcher(self._specialisation.function(), args, self._new)
-        outputs = self._launch(*args)
+        outputs = self._launch(args)
         return self._assemble(list(map(self._hand_over, outputs)) if self._hands_over else outputs)
 
     def _inputs(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
@@ -70,7 +70,8 @@ class JitCall:
                 raise ArgumentError(origin.explain(rule, "Pass None for the second, or a flag, and test that."))
         if self._copies_in:
             arrays = [array if self._is_usable(array) else ndarray.array(array, self._device) for array in arrays]
-        arrays = arrays + self._reading.constants(self._device)
+        if self._reading.traced.constants:
+            arrays = arrays + self._reading.constants(self._device)
         return arrays + self._read_scalars(scalars) if self._read_scalars else arrays
 
     def _new_array(self, layout: Layout) -> NewArray:
@@ -98,14 +99,14 @@ class JitCall:
         found: list[Any] = [*map(layout_of, varying)]
         for target in given:
             # Identity finds the usual update in place, and the module's own check finds any other overlap.
-            found += type(target), layout_of(target), *map(operator.is_, args, repeat(target))
+            found += type(target), layout_of(target), *map(operator.is_, args, itertools.repeat(target))
         if (key := tuple(found)) not in self._writers:
             if any(map(_is_foreign, self._counted(given))):
                 return self._run_into_foreign(args, given)
             self._writers[key] = self._writer(args, given)
         if write := self._writers[key]:
             try:
-                write(*args, *given)
+                write(args + given)
                 return given
             except OverlapError:
                 pass
@@ -172,7 +173,7 @@ class JitCall:
 
     def _run_with_care(self, args: list[Any], targets: list[Any]) -> list[Any]:
         """Writes each target directly, or in place of the inputs that it is, or else through a temporary."""
-        for (first, a), (second, b) in combinations(enumerate(targets), 2):
+        for (first, a), (second, b) in itertools.combinations(enumerate(targets), 2):
             if overlap(a, b, np.shares_memory):
                 raise ArgumentError(f"{self._name}: out[{first}] and out[{second}] share memory.")
         outputs, merged = [], list[Pair]()
@@ -212,7 +213,7 @@ class BorrowingCall(JitCall):
             args = self._inputs(lent[:count], scalars) + lent[count:] if self._takes_more else lent
             if self._launch is None:
                 self._launch = launcher(self._specialisation.function(), args)
-            self._launch(*args)
+            self._launch(args)
 
         count, outputs, seen = len(arrays), [], arrays.copy()
         for new in self._new:

@@ -14,7 +14,7 @@ from kernelgen._runtime.calls.function import Function
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
 
 # Takes a function's first arguments, makes the others, and gives those.
-Launcher = Callable[..., list[Any]]
+Launcher = Callable[[Sequence[Any]], list[Any]]
 
 
 class NewArray(NamedTuple):
@@ -44,7 +44,8 @@ def launcher(
 
     The function is not passed those at the `unused` positions. For two NumPy arrays and a new one, this writes:
 
-        def launch(a0, a1):
+        def launch(args):
+            [a0, a1] = args
             a2 = make2()
             run(slot0(a0), slot1(a1), slot2(a2))
             if faults.by_thread: pass_on_faults(device, [a0, a1, a2], True)
@@ -75,7 +76,7 @@ def launcher(
         lines.append(f"run([{slots}])" if is_guarded else f"run({slots})")
         has_numpy = np.ndarray in classes
         lines.append(f"if faults.by_thread: pass_on_faults(device, [{', '.join(names)}], {has_numpy})")
-    lines = [f"def launch({', '.join(taken)}):", *lines, f"return [{', '.join(names[count:])}]"]
+    lines = ["def launch(args):", f"[{', '.join(taken)}] = args", *lines, f"return [{', '.join(names[count:])}]"]
     exec(_compiled("\n    ".join(lines)), scope)
     launch: Launcher = scope.pop("launch")
     return launch

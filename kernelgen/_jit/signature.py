@@ -25,7 +25,7 @@ from kernelgen.errors import ArgumentError, DefinitionError
 # By parameter and axis, the name of a size. Sizes without a name are not tied to any other.
 Dynamic = Mapping[str, Mapping[int, str | None]]
 
-_C_CONTIGUOUS = 1
+_NUMPY_ARRAY, _C_CONTIGUOUS = np.ndarray, 1
 
 
 class Size(NamedTuple):
@@ -108,14 +108,15 @@ def describe(values: Iterable[Any], arrays: list[Any], scalars: list[Any], roots
     described: list[Any] = []
     for value in values:
         cls = type(value)
-        if cls is np.ndarray and (found := _row_major(NUMPY, value.dtype, value.shape, value.flags.num)):
-            arrays.append(value)
-            described.append(found)
+        if cls is _NUMPY_ARRAY:
+            if found := _row_major(NUMPY, value.dtype, value.shape, value.flags.num):
+                arrays.append(value)
+            described.append(found or _describe_host(NUMPY, value, arrays))
         elif cls is NDArray:
             arrays.append(value)
             described.append(value._layout)
-        elif cls is float or (isinstance(value, float) and not isinstance(value, np.generic)):
-            scalars.append(float(value))
+        elif cls is float:
+            scalars.append(value)
             described.append(float)
         elif cls is int or cls is str or cls is bool or value is None:
             described.append((cls, value))
@@ -169,9 +170,14 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
         return (value.dtype,)
     if isinstance(value, ExprLike):
         raise IsTracedError
-    if kind := library_of(value):
-        seen = kind.view(value)
-        return _describe_view(kind, seen, arrays) if isinstance(seen, View) else _describe_host(kind, seen, arrays)
+    if library := library_of(value):
+        seen = library.view(value)
+        if isinstance(seen, View):
+            return _describe_view(library, seen, arrays)
+        return _describe_host(library, seen, arrays)
+    if isinstance(value, float):
+        scalars.append(float(value))
+        return float
     if cls is slice:
         return GroupSpec(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))
     if is_group(value):

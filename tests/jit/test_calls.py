@@ -61,6 +61,24 @@ def test_any_memory_layout_is_read_rightly(target):
     assert placed(x[:0], x[:0]).shape == (0, 6)
 
 
+def test_a_call_is_checked_whatever_calls_came_before(target):
+    x, scale = random(4, 4), kg.jit(lambda x, s: x * s, target, schedule=Counter())
+    unaligned = np.zeros(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    unaligned[:] = x
+    inputs = [x, unaligned, x.astype(">f4"), np.repeat(x, 2, 1)[:, ::2], np.asfortranarray(x), kg.nd.array(x)]
+    for given in inputs * 2:
+        assert_array_equal(scale(given, 2.0), 2 * x)
+        for out in (np.zeros_like(x), np.zeros((4, 8), x.dtype)[:, ::2], kg.nd.array(x)):
+            assert scale(given, 3.0, out=out) is out
+            assert_array_equal(out, 3 * x)
+    for rows in (slice(4, 8), slice(0, 4), slice(1, 5)):  # apart, the same, and then in part
+        both = np.tile(x, (2, 1))
+        assert_array_equal(scale(both[:4], 2.0, out=both[rows]), 2 * x)
+    for out, message in ((np.broadcast_to(x, x.shape), "read-only"), (np.zeros((4, 4)), "must be float32")):
+        with pytest.raises(kg.ArgumentError, match=message):
+            scale(x, 2.0, out=out)
+
+
 def test_the_host_copies_nothing():
     seen = []
     kg.register_func(

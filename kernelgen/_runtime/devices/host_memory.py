@@ -6,6 +6,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy import empty, ndarray  # for each call's sake: Python cannot speed up a look-up in NumPy's module
 
 _WORD, _BYTE = ctypes.sizeof(ctypes.c_size_t), np.dtype(np.uint8)
 # In NumPy's ABI, the pointer to an array's data comes right after the object's header. So these are the words of
@@ -31,8 +32,8 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> np.ndarray[Any, Any]:
-    block = np.empty(nbytes + _ALIGNMENT, _BYTE)
-    return np.ndarray(shape, dtype, block, -address_of(block) % _ALIGNMENT)
+    block = empty(nbytes + _ALIGNMENT, _BYTE)
+    return ndarray(shape, dtype, block, -_after_header[id(block) // _WORD] % _ALIGNMENT)
 
 
 def memory_of(array: np.ndarray[Any, Any]) -> HostMemory:

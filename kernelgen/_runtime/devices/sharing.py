@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from kernelgen._core.locks import lock
 from kernelgen._runtime.devices.backend import BackendDevice, CapturedQueue, CurrentQueue, Memory
@@ -89,9 +89,7 @@ def in_context(plain: Device, context: Hashable, make_driver: Callable[[], Shari
 
 
 def sharing_driver(device: Device) -> SharingDevice:
-    driver = device._driver()
-    assert isinstance(driver, SharingDevice)
-    return driver
+    return cast(SharingDevice, device._driver())
 
 
 def order_unless_captured(driver: SharingDevice, first: Queue, then: Queue) -> None:

@@ -31,6 +31,14 @@ def test_gpuarrays_are_used_where_they_lie(gpuarray):
         increment("cuda")(x[:16], x[8:24])
 
 
+def test_an_overlap_is_found_after_a_call_whose_input_was_copied(gpuarray):
+    flipped, values = kg.jit(lambda x: x[::-1] + 1), np.arange(256, dtype=np.float32)
+    x = gpuarray.to_gpu(values)
+    flipped(x[1:65], out=x[128:192])
+    flipped(x[:64], out=x[32:96])
+    assert_array_equal(x.get()[[*range(32, 96), *range(128, 192)]], np.r_[values[63::-1], values[64:0:-1]] + 1)
+
+
 def test_other_layouts_and_unaligned_pointers_are_copied_on_the_same_stream(cuda, gpuarray):
     x, out, stream = gpuarray.to_gpu(GRID), gpuarray.to_gpu(GRID * 0), cuda.Stream()
     unaligned = described(x, data=(x.ptr + 4, True), shape=(8, 3), strides=None, stream=stream.handle)

@@ -98,7 +98,6 @@ def test_a_functions_own_schedule_is_kept(torch):
     assert scheduled == [1]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_whatever_watches_pytorch_sees_the_operator(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._python_dispatch import TorchDispatchMode
