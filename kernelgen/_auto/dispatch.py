@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from kernelgen._auto.fusion.grouping import Limits
-from kernelgen._auto.kernel import Kernel
-from kernelgen._core.target.dispatch import generic_func
+from kernelgen._auto.kernel import Assignment, Kernel, assignment_of
+from kernelgen._core.target.dispatch import GenericFunction, generic_func
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen.errors import ScheduleError
@@ -42,7 +44,7 @@ def fused(s: Schedule, kernel: Kernel) -> None:
 @generic_func
 def schedule_kernel(s: Schedule, kernel: Kernel) -> None:
     """Is called for every kernel, and picks one of the other rules from its structure."""
-    group = kernel._group
+    group = assignment_of(kernel).group
     if group.members:
         fused(s, kernel)
     elif group.root.core is None:
@@ -51,6 +53,19 @@ def schedule_kernel(s: Schedule, kernel: Kernel) -> None:
         contraction(s, kernel)
     else:
         reduction(s, kernel)
+
+
+def hand_on(s: Schedule, kernel: Assignment) -> None:
+    """To whichever rule is registered, which may be a user's."""
+    schedule_kernel(s, Kernel(kernel))
+
+
+def register(
+    rule: GenericFunction[..., None], keys: Sequence[str], built_in: Callable[[Schedule, Assignment], None]
+) -> None:
+    @rule.register(keys)
+    def unwrapping(s: Schedule, kernel: Kernel) -> None:
+        built_in(s, assignment_of(kernel))
 
 
 @generic_func

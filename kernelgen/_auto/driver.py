@@ -14,7 +14,7 @@ from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.fusion.grouping import find_groups, find_units
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.fusion.inlining import stages_to_inline
-from kernelgen._auto.kernel import Context, Kernel
+from kernelgen._auto.kernel import Assignment, Context
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike, run_in_force
@@ -29,8 +29,9 @@ from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError
 
 for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
-    for _name in ("elementwise", "reduction", "contraction", "fused", "fusion_limits"):
-        getattr(dispatch, _name).register(_keys, getattr(_rules, _name))
+    for _name in ("elementwise", "reduction", "contraction", "fused"):
+        dispatch.register(getattr(dispatch, _name), _keys, getattr(_rules, _name))
+    dispatch.fusion_limits.register(_keys, _rules.fusion_limits)
 
 
 def auto_schedule(
@@ -84,9 +85,9 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
         name = f"kernel{position}"
         if group.members and not decisions.choose(f"{name}.fused", 1, [0, 1]):
             for number, unit in enumerate(reversed(group.units)):
-                dispatch.schedule_kernel(s, Kernel(Group.of(unit), context, f"{name}.alone{number}"))
+                dispatch.hand_on(s, Assignment(Group.of(unit), context, f"{name}.alone{number}"))
         else:
-            dispatch.schedule_kernel(s, Kernel(group, context, name))
+            dispatch.hand_on(s, Assignment(group, context, name))
 
 
 def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:

@@ -23,12 +23,55 @@ class Context:
     constants: frozenset[Buffer]
 
 
+class Assignment:
+    """The record behind a `Kernel`, which the built-in rules read."""
+
+    def __init__(self, group: Group, context: Context, name: str, is_helper: bool = False) -> None:
+        self.group, self.context, self.name, self.is_helper = group, context, name, is_helper
+        self.analysis = context.analysis
+
+    @property
+    def output(self) -> Tensor:
+        return self.group.root.tensor
+
+    @property
+    def reduction(self) -> Tensor | None:
+        return self.group.root.core
+
+    def choose(self, name: str, default: Option, options: Iterable[Option]) -> Option:
+        return self.context.decisions.choose(f"{self.name}.{name}", default, options)
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        return buffer in self.context.constants
+
+    def helper(self, tensor: Tensor, name: str) -> Assignment:
+        """The kernel of a stage that a rule has added and leaves at the root."""
+        return Assignment(Group.of(self.analysis.prepare(tensor)), self.context, f"{self.name}.{name}", is_helper=True)
+
+    def again(self) -> Assignment:
+        """This kernel, after a primitive has redefined its reduction."""
+        group = Group.of(self.analysis.describe(self.output, self.reduction))
+        return Assignment(group, self.context, f"{self.name}.last", is_helper=True)
+
+    def with_copied_output(self) -> Assignment:
+        """The same kernel with one more unit, since its output now only copies what it used to compute."""
+        s, old = self.analysis.schedule, self.group
+        cache = s.cache_write(self.output, "global", role="finished")
+        unit = self.analysis.describe(cache, old.root.core)
+        self.analysis.split_at_divisions(self.output, None)
+        root = self.analysis.describe(self.output)
+        axes = {axis: root.loops[old.root.loops.index(axis)] for axis in old.tile_axes}
+        followers = {each: {axes[a]: old.followers[each][a] for a in axes} for each in old.members}
+        followers[root] = {axis: Follower(axis) for axis in axes.values()}
+        followers[unit] = {axes[axis]: Follower(unit.loops[old.root.loops.index(axis)]) for axis in axes}
+        return Assignment(Group([root, unit, *old.members], list(axes.values()), followers), self.context, self.name)
+
+
 class Kernel:
     """The stages that should run as one kernel. Those that are inlined into them are already marked."""
 
-    def __init__(self, group: Group, context: Context, name: str, is_helper: bool = False) -> None:
-        self._group, self._context, self._name, self._is_helper = group, context, name, is_helper
-        self._analysis = context.analysis
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
 
     @property
     def target(self) -> Target:
@@ -38,47 +81,26 @@ class Kernel:
     @property
     def output(self) -> Tensor:
         """The stage that the kernel stores. It is never a reduction itself."""
-        return self._group.root.tensor
+        return self._assignment.output
 
     @property
     def reduction(self) -> Tensor | None:
         """The reduction that `output` copies or finishes. It has one dimension for each loop of `output`."""
-        return self._group.root.core
+        return self._assignment.reduction
 
     @property
     def producers(self) -> list[Tensor]:
         """The other stages, `reduction` included, readers first. Any that is not attached is a kernel of its own."""
-        tensors = [tensor for unit in self._group.units for tensor in (unit.tensor, unit.core) if tensor is not None]
-        return tensors[1:]
+        units = self._assignment.group.units
+        return [tensor for unit in units for tensor in (unit.tensor, unit.core) if tensor is not None][1:]
 
     def choose(self, name: str, default: Option, options: Iterable[Option]) -> Option:
         """`default`, unless a tuner is trying one of the other options."""
-        return self._context.decisions.choose(f"{self._name}.{name}", default, options)
-
-    def _is_constant(self, buffer: Buffer) -> bool:
-        return buffer in self._context.constants
-
-    def _helper(self, tensor: Tensor, name: str) -> Kernel:
-        """The kernel of a stage that a rule has added and leaves at the root."""
-        return Kernel(Group.of(self._analysis.prepare(tensor)), self._context, f"{self._name}.{name}", is_helper=True)
-
-    def _again(self) -> Kernel:
-        """This kernel, after a primitive has redefined its reduction."""
-        group = Group.of(self._analysis.describe(self.output, self.reduction))
-        return Kernel(group, self._context, f"{self._name}.last", is_helper=True)
-
-    def _with_copied_output(self) -> Kernel:
-        """The same kernel with one more unit, since its output now only copies what it used to compute."""
-        s, old = self._analysis.schedule, self._group
-        cache = s.cache_write(self.output, "global", role="finished")
-        unit = self._analysis.describe(cache, old.root.core)
-        self._analysis.split_at_divisions(self.output, None)
-        root = self._analysis.describe(self.output)
-        axes = {axis: root.loops[old.root.loops.index(axis)] for axis in old.tile_axes}
-        followers = {each: {axes[a]: old.followers[each][a] for a in axes} for each in old.members}
-        followers[root] = {axis: Follower(axis) for axis in axes.values()}
-        followers[unit] = {axes[axis]: Follower(unit.loops[old.root.loops.index(axis)]) for axis in axes}
-        return Kernel(Group([root, unit, *old.members], list(axes.values()), followers), self._context, self._name)
+        return self._assignment.choose(name, default, options)
 
     def __repr__(self) -> str:
         return f"Kernel({self.output.name!r}, producers={[tensor.name for tensor in self.producers]})"
+
+
+def assignment_of(kernel: Kernel) -> Assignment:
+    return kernel._assignment  # noqa: SLF001

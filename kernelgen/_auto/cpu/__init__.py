@@ -9,7 +9,7 @@ from kernelgen._auto.cpu.part import Part
 from kernelgen._auto.cpu.reductions import schedule_reduction
 from kernelgen._auto.cpu.tiles import schedule_tiles
 from kernelgen._auto.fusion.grouping import Limits
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
 from kernelgen._language.schedule.schedule import Schedule
 
@@ -28,21 +28,21 @@ def fusion_limits() -> Limits:
     )
 
 
-def elementwise(s: Schedule, kernel: Kernel) -> None:
+def elementwise(s: Schedule, kernel: Assignment) -> None:
     part = Part.alone(s, kernel)
     schedule_elements(part)
     part.stream()
 
 
-def reduction(s: Schedule, kernel: Kernel) -> None:
+def reduction(s: Schedule, kernel: Assignment) -> None:
     part = Part.alone(s, kernel)
     schedule_reduction(part)
     part.stream()
 
 
-def contraction(s: Schedule, kernel: Kernel) -> None:
+def contraction(s: Schedule, kernel: Assignment) -> None:
     schedule_contraction(Part.alone(s, kernel))
 
 
-def fused(s: Schedule, kernel: Kernel) -> None:
+def fused(s: Schedule, kernel: Assignment) -> None:
     schedule_tiles(s, kernel)

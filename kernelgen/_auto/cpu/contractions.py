@@ -58,7 +58,7 @@ def _is_skinny(part: Part) -> bool:
     """Whether the larger operand is used so few times that it is best read where it lies."""
     unit = part.unit
     heavy = unit.heavy_term
-    if heavy is None or part.kernel._is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
+    if heavy is None or part.kernel.is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
         return False
     along = [
         axis for axis, step in heavy.strides.items() if step == 1 and unit.extents[axis] >= costs.LEAST_STREAMED_RUN
@@ -190,7 +190,7 @@ class _Contraction:
         return [block], [inside, *loops[count:]]
 
     def _operands(self, tensor: Tensor, rows: Sequence[Axis], column: Axis) -> tuple[list[Operand], list[Operand]]:
-        definition = self._part.kernel._analysis.simplified(tensor)
+        definition = self._part.kernel.analysis.simplified(tensor)
         return storable(find_operands(definition, rows, [column]), definition)
 
     def _copy(self, operand: Operand, reader: Tensor, loops: Sequence[object], role: str, **options: bool) -> Tensor:
@@ -199,7 +199,7 @@ class _Contraction:
 
     def _store_rows(self) -> None:
         """An operand that is computed, such as a cast or a padded image, is stored once in its own shape."""
-        part, tile, definition = self._part, self._tile, self._part.kernel._analysis.expanded(self._core)
+        part, tile, definition = self._part, self._tile, self._part.kernel.analysis.expanded(self._core)
         own = dict(zip(part.unit.loops, definition.axes, strict=True))
         rows = [own[axis] for axis in (*tile.outer_rows, *tile.row_axes)]
         for operand in self._operands(self._core, rows, own[tile.column_axes[-1]])[0]:
@@ -209,13 +209,13 @@ class _Contraction:
 
     def _pack(self, product: Tensor, task: Place, leading: int, blocks: _CacheBlocks) -> None:
         """`leading` dimensions of the product are fixed in a task."""
-        part, definition = self._part, self._part.kernel._analysis.expanded(product)
+        part, definition = self._part, self._part.kernel.analysis.expanded(product)
         (*axes, row, column), reduced = definition.axes, definition.reduction_axes
         is_repeated = blocks.row_blocks > costs.MAX_REPACKINGS
         is_repeated |= not part.cut.isdisjoint({*self._tile.outer_rows, *self._tile.row_axes})
         for operand in self._operands(product, [row], column)[1]:
             loops = [axis for axis in (*axes, *reduced, column) if operand.uses(axis) or axis is axes[-1]]
-            is_constant = all(map(part.kernel._is_constant, operand.buffers))
+            is_constant = all(map(part.kernel.is_constant, operand.buffers))
             is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
             fixed = sum(axis in axes[:leading] for axis in loops)
             # Weights of 16 bits stay that small, and are widened as they are loaded.
@@ -233,7 +233,7 @@ class _Contraction:
     def _schedule_copy(self, copy: Tensor, place: Place | None, extents: dict[int, int]) -> None:
         part = self._part
         if place is None:
-            dispatch.schedule_kernel(self._s, part.kernel._helper(copy, f"{part.name}packing"))
+            dispatch.hand_on(self._s, part.kernel.helper(copy, f"{part.name}packing"))
         else:
             schedule_elements(part.attached(copy, place, extents))
 

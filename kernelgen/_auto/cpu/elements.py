@@ -40,7 +40,7 @@ def schedule_elements(part: Part) -> None:
     elif part.tile is None and (size_of(outer) < (tasks := part.tasks(part.work)) or not outer):
         pieces, row = _cut_row(part, row, ceildiv(tasks, size_of(outer)), lanes)
         outer += pieces
-    is_long = part.tile is None and not part.kernel._is_helper and row.extent >= costs.LONG_ROW_VECTORS * lanes
+    is_long = part.tile is None and not part.kernel.is_helper and row.extent >= costs.LONG_ROW_VECTORS * lanes
     count = costs.STENCIL_ROWS if is_long and outer and _is_plain_stencil(part, outer[-1]) else 1
     if is_long and outer and outer[-1].extent > 1 and (count := part.choose("rows", count, [1, 2, 4])) > 1:
         # Rows that advance together keep more reads in flight, and share those of a stencil.

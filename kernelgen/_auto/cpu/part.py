@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Unit, dimension_names
 from kernelgen._auto.cpu import costs
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
 from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import Buffer, Expr
@@ -89,7 +89,7 @@ class Part:
     """A whole unit that has a kernel to itself, or what one tile of a kernel computes of it."""
 
     s: Schedule
-    kernel: Kernel
+    kernel: Assignment
     unit: Unit
     loops: dict[Axis, Loop]
     # Where each tile starts; None for a unit that is alone, and so is spread over the cores itself.
@@ -104,13 +104,13 @@ class Part:
     _inner_count: int = 0
 
     @staticmethod
-    def alone(s: Schedule, kernel: Kernel) -> Part:
-        unit = kernel._group.root
+    def alone(s: Schedule, kernel: Assignment) -> Part:
+        unit = kernel.group.root
         return Part(s, kernel, unit, {axis: loop_over(unit, axis) for axis in unit.axes})
 
     def attached(self, tensor: Tensor, place: Place, extents: Mapping[int, int]) -> Part:
         """For a stage that a rule has added. `extents` are those of the dimensions that the place cuts."""
-        unit = self.kernel._analysis.describe(tensor)
+        unit = self.kernel.analysis.describe(tensor)
         self.s[tensor].compute_at(*place)
         cut = {unit.loops[dimension]: extent for dimension, extent in extents.items()}
         loops = {axis: loop_over(unit, axis) for axis in unit.axes}

@@ -59,7 +59,7 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     # Each task streams several pieces at once.
     parts = min(parts * (1 if across else costs.STREAMS), unit.size(unit.reduced) // costs.LEAST_PIECE_TERMS)
     has_enough = pieces >= costs.LEAST_TASKS_PER_CORE * part.machine.cores or parts < 2 * pieces
-    if part.tile is not None or part.kernel._is_helper or has_enough:
+    if part.tile is not None or part.kernel.is_helper or has_enough:
         return False
     stage = part.s[unit.core]
     loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
@@ -68,8 +68,8 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     size = size if loop.is_fixed else max(costs.SYMBOLIC_PIECE_POINTS // row, costs.PIECE_MULTIPLE)
     piece, _ = split(stage, loop, size, "piece", "term")
     partials = first_tensor(part.s.rfactor(unit.core, piece.var, role="per_piece"))
-    dispatch.schedule_kernel(part.s, part.kernel._helper(partials, "pieces"))
-    dispatch.schedule_kernel(part.s, part.kernel._again())
+    dispatch.hand_on(part.s, part.kernel.helper(partials, "pieces"))
+    dispatch.hand_on(part.s, part.kernel.again())
     return True
 
 

@@ -94,7 +94,7 @@ def _tiles(
     picking = costs.PICK_CYCLES * any(abs(term.strides.get(row_axes[-1]) or 1) > 1 for term in direct)
     fetch = max(_fetch_cycles(part, term, column_axes) for term in packed)
     is_far, are_rows_far = (any(term.bytes > machine.second_cache for term in terms) for terms in (packed, direct))
-    is_ahead = all(part.kernel._is_constant(term.buffer) for term in packed)
+    is_ahead = all(part.kernel.is_constant(term.buffer) for term in packed)
     is_huge = width * depth * FLOAT32.itemsize > costs.STREAMED_CACHES * machine.second_cache
     is_streamed = fetch == costs.COPY_CYCLES and not is_ahead and is_huge
     fetch = 0 if is_ahead else fetch + costs.FAR_CYCLES * is_far

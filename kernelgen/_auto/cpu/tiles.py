@@ -10,7 +10,7 @@ from kernelgen._auto.cpu.elements import schedule_elements
 from kernelgen._auto.cpu.part import Loop, Part, Place, dividing_size, even_size, loop_over, split
 from kernelgen._auto.cpu.reductions import schedule_reduction
 from kernelgen._auto.fusion.groups import Group, Tile
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._core.ir.expr import int_value
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.schedule import Schedule
@@ -21,10 +21,10 @@ from kernelgen._language.tensor.tensor import producer_of
 _TILE_KIB = (24, 48, 96, 192, 384)
 
 
-def schedule_tiles(s: Schedule, kernel: Kernel) -> None:
-    if kernel._group.root.is_contraction:  # it needs its loops to itself, so the output only copies each tile
-        kernel = kernel._with_copied_output()
-    group, whole = kernel._group, Part.alone(s, kernel)
+def schedule_tiles(s: Schedule, kernel: Assignment) -> None:
+    if kernel.group.root.is_contraction:  # it needs its loops to itself, so the output only copies each tile
+        kernel = kernel.with_copied_output()
+    group, whole = kernel.group, Part.alone(s, kernel)
     tile, root = _tile(whole, group), group.root
     loops, outer = dict(whole.loops), []
     for axis in group.tile_axes:

@@ -13,16 +13,16 @@ from kernelgen._auto.gpu.device import Block, Gpu, own_loops, round_up
 from kernelgen._auto.gpu.products import Product
 from kernelgen._auto.gpu.spreading import TILE_NAMES
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import IterVar
 
 _BLOCK = Block(WARP, costs.BAND_WARPS)
 
 
-def chain_products(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
+def chain_products(s: Schedule, kernel: Assignment, gpu: Gpu) -> bool:
     """Says whether the group's rows fit."""
-    group = kernel._group
+    group = kernel.group
     found = [_product(s, gpu, group, unit) for unit in group.units if unit.is_contraction]
     products = {product.unit: product for product in found if product}
     if len(products) < len(found) or gpu.block(*_BLOCK) != _BLOCK:

@@ -12,13 +12,13 @@ from kernelgen._auto.gpu.products import Product, Side, lay_out_sums
 from kernelgen._auto.gpu.reductions import reduction
 from kernelgen._auto.gpu.spreading import TILE_NAMES, spread
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.tensor import Tensor
 
 
-def contraction(s: Schedule, kernel: Kernel) -> None:
-    gpu, unit = Gpu(), kernel._group.root
+def contraction(s: Schedule, kernel: Assignment) -> None:
+    gpu, unit = Gpu(), kernel.group.root
     product = Product.of(s, gpu, unit)
     if product is None or product.problem.rows * product.problem.columns < costs.LEAST_RESULTS:
         reduction(s, kernel)
@@ -44,7 +44,7 @@ def contraction(s: Schedule, kernel: Kernel) -> None:
         for side, operands in zip(("left", "right"), tiles, strict=True)
     ]
     for number, copy in enumerate(copies):
-        elementwise(s, kernel._helper(copy, f"operand{number}"))
+        elementwise(s, kernel.helper(copy, f"operand{number}"))
     own_loops(s[unit.tensor], unit)
     if pieces > 1:
         _in_pieces(s, kernel, gpu, product, sums, tiles, tiling, pieces)
@@ -61,7 +61,7 @@ def _is_worth_packing(product: Product, side: Side) -> bool:
     return problem.has_tensor_cores and is_narrow and is_plain and reuse >= costs.LEAST_REUSE_OF_A_COPY
 
 
-def _choose(kernel: Kernel, gpu: Gpu, product: Product) -> tuple[Tiling, int] | None:
+def _choose(kernel: Assignment, gpu: Gpu, product: Product) -> tuple[Tiling, int] | None:
     problem, unit = product.problem, product.unit
     room = gpu.capabilities.max_dynamic_shared_bytes - costs.ALIGNMENT_BYTES
     fitting = [each for each in tilings(gpu, problem, room) if product.shared_bytes(each) <= room]
@@ -91,7 +91,7 @@ def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[li
 
 def _in_pieces(
     s: Schedule,
-    kernel: Kernel,
+    kernel: Assignment,
     gpu: Gpu,
     product: Product,
     sums: Tensor,

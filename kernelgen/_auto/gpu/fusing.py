@@ -15,7 +15,7 @@ from kernelgen._auto.gpu.device import Block, Gpu, round_up
 from kernelgen._auto.gpu.maps import stored_lanes
 from kernelgen._auto.gpu.reductions import column_block, row_block
 from kernelgen._auto.gpu.spreading import sharing
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.tensor import producer_of
@@ -34,16 +34,16 @@ def fusion_limits() -> Limits:
     )
 
 
-def fused(s: Schedule, kernel: Kernel) -> None:
+def fused(s: Schedule, kernel: Assignment) -> None:
     gpu = Gpu()
-    has_products = any(unit.is_contraction for unit in kernel._group.units)
+    has_products = any(unit.is_contraction for unit in kernel.group.units)
     if not (chain_products if has_products else _fuse)(s, kernel, gpu):
         _regroup(s, kernel, gpu, has_products)
 
 
-def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
+def _fuse(s: Schedule, kernel: Assignment, gpu: Gpu) -> bool:
     """Says whether the group suits one kernel."""
-    group = kernel._group
+    group = kernel.group
     block, tile = _shape(gpu, group)
     sizes = {unit: tiles.stored_bytes(group, unit, tile) for unit in group.members}
     is_full = sum(sizes.values()) > gpu.shared_bytes
@@ -65,16 +65,16 @@ def _fuse(s: Schedule, kernel: Kernel, gpu: Gpu) -> bool:
     return True
 
 
-def _regroup(s: Schedule, kernel: Kernel, gpu: Gpu, has_products: bool) -> None:
+def _regroup(s: Schedule, kernel: Assignment, gpu: Gpu, has_products: bool) -> None:
     """Cuts a group that does not suit one kernel into smaller ones."""
-    units, whole = kernel._group.units[::-1], producer_of(kernel._group.root.tensor).outputs
+    units, whole = kernel.group.units[::-1], producer_of(kernel.group.root.tensor).outputs
     limits = replace(fusion_limits(), resident_bytes=0)
     if not has_products:
         limits = replace(limits, tile_bytes=gpu.shared_bytes // 2, tiles=gpu.cores // 2, serial_points=0)
     groups = find_groups(units, whole, limits)
     for number, group in enumerate(groups if len(groups) > 1 else map(Group.of, units)):
-        name = f"{kernel._name}.part{number}"
-        dispatch.schedule_kernel(s, Kernel(group, kernel._context, name, is_helper=True))
+        name = f"{kernel.name}.part{number}"
+        dispatch.hand_on(s, Assignment(group, kernel.context, name, is_helper=True))
 
 
 def _shape(gpu: Gpu, group: Group) -> tuple[Block, dict[Axis, int]]:

@@ -11,7 +11,7 @@ from kernelgen._auto.gpu import accesses, costs
 from kernelgen._auto.gpu.costs import BANK_ROW_BYTES, VECTOR_BYTES, WARP
 from kernelgen._auto.gpu.device import Block, Gpu, own_loops, round_down
 from kernelgen._auto.gpu.spreading import TILE_NAMES, attach_reduction, spread
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._core.ir.expr import Extern, Fault
 from kernelgen._core.ir.walk import postorder
 from kernelgen._language.schedule.schedule import Schedule
@@ -20,8 +20,8 @@ from kernelgen._language.tensor.axis import Axis, IterVar
 from kernelgen._language.tensor.tensor import producer_of, tensor_of
 
 
-def elementwise(s: Schedule, kernel: Kernel) -> None:
-    gpu, unit = Gpu(), kernel._group.root
+def elementwise(s: Schedule, kernel: Assignment) -> None:
+    gpu, unit = Gpu(), kernel.group.root
     stage = s[unit.tensor]
     loops = own_loops(stage, unit)
     if not loops:
@@ -43,7 +43,7 @@ def stored_lanes(gpu: Gpu, unit: Unit, is_whole: bool = True) -> tuple[list[Axis
     return unit.axes[-1:] if is_enough and unit.core is not None else runs[-1], lanes
 
 
-def _stream(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit, loops: list[IterVar]) -> None:
+def _stream(s: Schedule, kernel: Assignment, gpu: Gpu, unit: Unit, loops: list[IterVar]) -> None:
     stage, (run, lanes) = s[unit.tensor], stored_lanes(gpu, unit)
     threads = kernel.choose("threads", gpu.threads, [n for n in (64, 128, 256, 512) if n <= gpu.most_threads])
     spare = round_down(unit.elements / lanes / gpu.busy_threads)
@@ -75,7 +75,7 @@ def _transposed_reads(unit: Unit) -> list[Read]:
     return max(found.values(), key=len, default=[])
 
 
-def _transpose(s: Schedule, kernel: Kernel, gpu: Gpu, unit: Unit) -> bool:
+def _transpose(s: Schedule, kernel: Assignment, gpu: Gpu, unit: Unit) -> bool:
     """Loads tiles along the input's rows, and stores them along the output's. Says whether it applies."""
     if not (reads := _transposed_reads(unit)) or gpu.threads < WARP:
         return False

@@ -19,14 +19,14 @@ from kernelgen._auto.gpu.spreading import (
     summed_lanes,
     summing_order,
 )
-from kernelgen._auto.kernel import Kernel
+from kernelgen._auto.kernel import Assignment
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import IterVar
 
 
-def reduction(s: Schedule, kernel: Kernel, may_split: bool = True) -> None:
-    gpu, unit = Gpu(), kernel._group.root
+def reduction(s: Schedule, kernel: Assignment, may_split: bool = True) -> None:
+    gpu, unit = Gpu(), kernel.group.root
     letter = sharing(unit)
     lanes = stored_lanes(gpu, unit)[1] if letter == "y" and unit.axes else 1
     if not letter or (letter == "y" and 2 * unit.elements >= gpu.busy_threads * lanes):
@@ -78,12 +78,12 @@ def share(s: Schedule, gpu: Gpu, unit: Unit, loops: Sequence[IterVar], block: Bl
     return rest
 
 
-def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) -> bool:
+def _split(s: Schedule, kernel: Assignment, gpu: Gpu, sharers: int, threads: int) -> bool:
     """Gives pieces of the reduction to different blocks, and adds their results in a second kernel, if that pays.
 
     `sharers` terms are loaded at once for each result, by `threads` threads in all.
     """
-    unit = kernel._group.root
+    unit = kernel.group.root
     if unit.core is None or unit.ragged or unit.is_stepped or 2 * threads > gpu.busy_threads:
         return False
     order = summing_order(unit)
@@ -103,6 +103,6 @@ def _split(s: Schedule, kernel: Kernel, gpu: Gpu, sharers: int, threads: int) ->
     partials = s.rfactor(
         unit.core, pieces, factor_axis=len(unit.loops) if sharing(unit) == "x" else 0, role="per_piece"
     )
-    reduction(s, kernel._helper(first_tensor(partials), "pieces"), may_split=length == 1)
-    reduction(s, kernel._again(), may_split=False)
+    reduction(s, kernel.helper(first_tensor(partials), "pieces"), may_split=length == 1)
+    reduction(s, kernel.again(), may_split=False)
     return True

@@ -88,7 +88,7 @@ def describe_shapes(args: Sequence[Any], values: Mapping[Var, Number]) -> str:
 
 def stated_target(target: Target, where: Device) -> Target:
     """A resolved target without what its device told it, so that another machine can resolve it again."""
-    told = stated_options(where._target()) if where.exist else {}
+    told = stated_options(Target.from_device(where)) if where.exist else {}
     options = {name: value for name, value in stated_options(target).items() if name not in ("from_device", "keys")}
     options = {name: value for name, value in options.items() if told.get(name) != value}
     if keys := [key for key in stated_options(target).get("keys", ()) if key not in told.get("keys", ())]:
