@@ -106,6 +106,16 @@ def test_the_rules_name_every_loop_and_stage_that_they_make(target):
         assert not re.findall(r"\.(?:outer|inner|fused|rf|global|local|shared)\b", " ".join(names))
 
 
+@pytest.mark.parametrize(("order", "marked"), [("kij", 3), ("ikj", 0), ("ijk", 0)])
+def test_lowering_marks_the_register_tile_that_a_schedule_asks_for(order, marked):
+    (C,), args = define(lambda x, y: x @ y, (4, 50), (50, 16))
+    s, loops = te.create_schedule(C), dict(zip("ijk", (*C.op.axis, *C.op.reduce_axis), strict=True))
+    s[C].reorder(*map(loops.get, order))
+    s[C].unroll(loops["i"])
+    s[C].vectorize(loops["j"])
+    assert str(kg.lower(s, args)).count("in unrolled(4):  # register tile") == marked
+
+
 def test_only_the_widest_tiles_prefetch_their_panels():
     sources = [built(target, lambda x, y: x @ y, (96, 200), (200, 192)).get_source() for target in (AVX2, AVX512)]
     assert ["prefetch" in source for source in sources] == [False, True]

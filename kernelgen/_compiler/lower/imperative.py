@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.fusable import marked_body
 from kernelgen._compiler.lower.steps import HostLoop, Work
+from kernelgen._compiler.lower.unroll import mark_register_tiles
 from kernelgen._core.arith.exact import exact_comparisons
 from kernelgen._core.arith.facts import Facts, negate
 from kernelgen._core.arith.poly import is_invariant
@@ -219,6 +220,7 @@ class _KernelCutter:
             body = relocate(body, moved | workspaces, lambda _, indices: indices)
             check_is_self_contained(body, item.origin, [axis.var for axis in item.axes])
             bindings = tuple(Binding(view, tensor) for view, tensor in self._op.views.items())
-            return replace(item, bindings=bindings, body=self._simplify.body(body, kernel_facts(item, self._facts)))
+            body = mark_register_tiles(self._simplify.body(body, kernel_facts(item, self._facts)))
+            return replace(item, bindings=bindings, body=body)
 
         return list(map(complete, work))

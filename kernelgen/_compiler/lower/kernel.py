@@ -14,7 +14,7 @@ from kernelgen._compiler.lower.placement import Site
 from kernelgen._compiler.lower.prefetch import prefetch
 from kernelgen._compiler.lower.summary import summary
 from kernelgen._compiler.lower.tensorize import TensorizedNest
-from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling
+from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling, mark_register_tiles
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import is_polynomial
 from kernelgen._core.arith.scoped import kernel_facts
@@ -49,7 +49,7 @@ def lower_kernel(root: Site, facts: Facts) -> Kernel:
         for buffer in stage.storage.values()
     }
     kernel = after("place barriers", place_barriers(kernel, facts, filled_ahead))
-    body = bounds.simplify.body(expand_loops(kernel.body), facts)
+    body = mark_register_tiles(bounds.simplify.body(expand_loops(kernel.body), facts))
     stages = summary([site.definition for site in reversed(root.members)])
     return after("unroll and simplify", replace(kernel, body=body, labels=_labels(bounds), summary=stages))
 

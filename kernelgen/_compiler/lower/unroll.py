@@ -1,4 +1,4 @@
-"""The pragmas that unroll loops, and the limit on how far."""
+"""The pragmas that unroll loops, the limit on how far, and the register tiles that unrolling makes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Var
-from kernelgen._core.ir.stmt import Allocate, Body, For, Stmt
+from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, Stmt
 from kernelgen._core.ir.walk import (
     bound_variable,
     inner_statements,
@@ -61,6 +61,18 @@ def mark_for_unrolling(body: Body, most_statements: int, is_explicit: bool) -> B
             if loop.kind in ("serial", "unrolled")
             else loop
         ]
+
+    return map_statements(body, mark)
+
+
+def mark_register_tiles(body: Body) -> Body:
+    """A schedule asks for one by unrolling loops around a vectorized one, with no plain loop among them."""
+
+    def mark(loop: Stmt) -> list[Stmt]:
+        if not isinstance(loop, For) or loop.kind != "unrolled" or trip_count(loop) is None:
+            return [loop]
+        inner = {stmt.kind for stmt in statements(loop.body) if isinstance(stmt, For)} - {"unrolled"}
+        return [replace(loop, is_tile=True) if inner and inner.issubset(VECTOR_KINDS) else loop]
 
     return map_statements(body, mark)
 

@@ -14,7 +14,7 @@ from kernelgen._compiler.passes.finish.arithmetic import Arithmetic, mark_exact_
 from kernelgen._compiler.passes.finish.masks import Masks
 from kernelgen._compiler.passes.finish.sequence import Sequencer
 from kernelgen._compiler.passes.fit import host, limits, overlap, storage
-from kernelgen._compiler.passes.fit.edges import has_register_tile
+from kernelgen._compiler.passes.fit.edges import tile_elements
 from kernelgen._compiler.passes.fit.hints import keep_rolled, settle_hints
 from kernelgen._compiler.passes.fit.lanes import spread_lanes
 from kernelgen._compiler.passes.fit.launch import narrow_blocks, spread_parallel_loops, warn_if_serial
@@ -41,6 +41,9 @@ from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite
 from kernelgen._core.ir.watch import after
 from kernelgen._core.target.capabilities import Capabilities
+
+# Up to this size, a register tile has too few addresses to gain from wide indices.
+_SMALL_TILE_VECTORS = 4
 
 
 def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Program:
@@ -117,7 +120,8 @@ def finish(program: Program, capabilities: Capabilities, index_type: DType) -> P
 def prefers_wide_indices(program: Program, capabilities: Capabilities) -> bool:
     """The compilers of CPU drivers widen each 32-bit address anew in a register tile's loop, which costs a fifth."""
     is_driver = capabilities.has_blocks and capabilities.has_int64 and not capabilities.is_gpu
-    return is_driver and any(has_register_tile(k.body, capabilities.max_vector_lanes) for k in program.kernels)
+    small = _SMALL_TILE_VECTORS * capabilities.max_vector_lanes
+    return is_driver and any(tile_elements(kernel.body) > small for kernel in program.kernels)
 
 
 def _facts(program: Program) -> Facts:

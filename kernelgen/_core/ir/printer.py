@@ -240,7 +240,8 @@ class ProgramPrinter:
             case For():
                 bounds = own_expressions(stmt)[stmt.start is make.ZERO :]
                 kind = "range" if stmt.kind == "serial" else stmt.kind
-                return f"for {self._name(stmt.var)} in {kind}({self._list(bounds)}):"
+                note = "  # register tile" if stmt.is_tile else ""
+                return f"for {self._name(stmt.var)} in {kind}({self._list(bounds)}):{note}"
             case While():
                 return f"while {self._expr(stmt.condition)}:"
             case Team() | Single():

@@ -125,8 +125,8 @@ def _oldest_first(nodes: Sequence[object]) -> list[int]:
 
 @functools.cache
 def _parameters(cls: type) -> Sequence[str]:
-    # A kernel's labels and summary are only for source, which has been printed by now.
-    return [name for name in inspect.signature(cls).parameters if name not in ("labels", "summary")]
+    # These only steer passes and source, which is printed by now. Fingerprints hold loops, and must not change.
+    return [name for name in inspect.signature(cls).parameters if name not in ("labels", "summary", "is_tile")]
 
 
 _MODULES = (expr, stmt, program, model)

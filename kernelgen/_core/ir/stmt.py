@@ -28,6 +28,8 @@ class For:
     body: Body
     kind: LoopKind
     origin: Origin
+    # An unrolled loop over the rows of a register tile. Lowering marks it, from what the schedule asked for.
+    is_tile: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

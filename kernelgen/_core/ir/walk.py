@@ -179,7 +179,7 @@ def with_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """The statement with `change` applied to each of its `own_expressions`."""
     match stmt:
         case For():
-            return For(stmt.var, change(stmt.start), change(stmt.stop), stmt.body, stmt.kind, stmt.origin)
+            return For(stmt.var, change(stmt.start), change(stmt.stop), stmt.body, stmt.kind, stmt.origin, stmt.is_tile)
         case If():
             return If(change(stmt.condition), stmt.body, stmt.otherwise)
         case Let():
@@ -203,7 +203,7 @@ def with_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 def with_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
     """The statement with `change` applied to each body directly inside it."""
     if isinstance(stmt, For):
-        return For(stmt.var, stmt.start, stmt.stop, change(stmt.body), stmt.kind, stmt.origin)
+        return For(stmt.var, stmt.start, stmt.stop, change(stmt.body), stmt.kind, stmt.origin, stmt.is_tile)
     if isinstance(stmt, If):
         return If(stmt.condition, change(stmt.body), change(stmt.otherwise))
     return replace(stmt, body=change(stmt.body)) if isinstance(stmt, Compound) else stmt

@@ -14,7 +14,7 @@ from kernelgen._compiler.passes.fit.storage import size_in_bytes
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value
-from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, Stmt, Store
+from kernelgen._core.ir.stmt import Allocate, Body, For, Stmt, Store
 from kernelgen._core.ir.walk import (
     allocations,
     expressions,
@@ -29,40 +29,28 @@ from kernelgen._core.ir.walk import (
 
 # A larger array cannot live in registers.
 LARGE_BYTES = 2048
-# About as many stores as it takes to fill a register tile.
-TILE_STORES = 8
 
 
-def _vector_stores(body: Body, lanes: int) -> int:
-    """How many stores a compiler sees, once loops are unrolled and turned into vectors."""
-    total = 0
-    for stmt in body:
+def tile_elements(body: Body) -> int:
+    """How many elements the largest register tile stores; 0 if there is none."""
+
+    def stored(stmt: Stmt) -> int:
         count = (trip_count(stmt) or 1) if isinstance(stmt, For) else 1
-        copies = count if isinstance(stmt, For) and stmt.kind == "unrolled" else 1
-        if isinstance(stmt, For) and stmt.kind in VECTOR_KINDS and count <= 8 * lanes:
-            copies = -(-count // lanes)
-        total += isinstance(stmt, Store) + copies * _vector_stores(inner_statements(stmt), lanes)
-    return total
+        return isinstance(stmt, Store) + count * sum(map(stored, inner_statements(stmt)))
+
+    return max((stored(stmt) for stmt in statements(body) if isinstance(stmt, For) and stmt.is_tile), default=0)
 
 
-def has_register_tile(body: Body, lanes: int) -> bool:
-    loops = [stmt for stmt in statements(body) if isinstance(stmt, For) and stmt.kind == "unrolled"]
-    return any(_is_tile(loop, lanes) for loop in loops)
-
-
-def _is_tile(loop: For, lanes: int) -> bool:
-    has_vectors = any(isinstance(stmt, For) and stmt.kind in VECTOR_KINDS for stmt in statements(loop.body))
-    return has_vectors and _vector_stores((loop,), lanes) >= TILE_STORES
-
-
-def rolled(body: Body, lanes: int) -> Body:
+def rolled(body: Body) -> Body:
     """The same stores, by plain loops. Unchanged unless it is one tile that can be read from memory."""
     loop = body[0] if len(body) == 1 else None
-    if not isinstance(loop, For) or loop.kind != "unrolled" or not _is_tile(loop, lanes):
+    if not isinstance(loop, For) or not loop.is_tile:
         return body
 
     def roll(stmt: Stmt) -> list[Stmt]:
-        return [replace(stmt, kind="rolled") if isinstance(stmt, For) and stmt.kind == "unrolled" else stmt]
+        return [
+            replace(stmt, kind="rolled", is_tile=False) if isinstance(stmt, For) and stmt.kind == "unrolled" else stmt
+        ]
 
     moved = from_memory(loop)
     return body if moved is None else (*moved[:-1], *map_statements(moved[-1:], roll))
@@ -111,4 +99,5 @@ def _fill(copy: Buffer, tile: Buffer, loop: For) -> Body:
     index = make.flatten([row, column], [make.index(rows), make.index(size // rows)])
     store = Store(copy, (index,), Load(tile, [index]), loop.origin)
     vector = For(column, make.ZERO, make.index(size // rows), (store,), "vectorized", loop.origin)
-    return Allocate(copy, loop.origin), For(row, make.ZERO, make.index(rows), (vector,), "unrolled", loop.origin)
+    fill = For(row, make.ZERO, make.index(rows), (vector,), "unrolled", loop.origin, is_tile=True)
+    return Allocate(copy, loop.origin), fill

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kernelgen._compiler.lower.unroll import trip_count, unrolled_size
-from kernelgen._compiler.passes.fit.edges import TILE_STORES
 from kernelgen._compiler.passes.fit.storage import choose_spills, size_in_bytes
 from kernelgen._core.ir.expr import Buffer, Load
 from kernelgen._core.ir.program import Kernel
@@ -28,6 +27,8 @@ from kernelgen._core.target.capabilities import Capabilities
 _MAX_WIDENED_BYTES = 1024
 # gcc and clang leave a longer loop alone.
 _MAX_PEELED = 32
+# A body with this many stores is as long as an unrolled loop.
+_MANY_STORES = 8
 # llvmpipe makes a loop over its lanes of each access to memory, and takes quadratic time to compile them.
 _MAX_PEELED_ACCESSES = 16
 
@@ -50,16 +51,14 @@ def settle_hints(kernel: Kernel, capabilities: Capabilities) -> Kernel:
 
 
 def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
-    """A CPU's compiler would unroll a short loop around a register tile, then spill the tile, and take its time."""
+    """A CPU's compiler would unroll a short loop around many vectors, then spill them, and take its time."""
 
     def mark(stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.kind != "serial" or not 0 < (trip_count(stmt) or 0) <= _MAX_PEELED:
             return (stmt,)
         inside = list(statements(stmt.body))
         stores = [each for each in inside if isinstance(each, Store)]
-        has_tile = len(stores) >= TILE_STORES or any(
-            isinstance(each, For) and each.kind == "unrolled" for each in inside
-        )
+        is_long = len(stores) >= _MANY_STORES or any(isinstance(s, For) and s.kind == "unrolled" for s in inside)
         # Unrolling is what lets a small array that the loop indexes live in registers.
         is_index = any(
             access.buffer.scope == "local" and size_in_bytes(access.buffer) <= _MAX_WIDENED_BYTES
@@ -67,7 +66,7 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
             if mentions(access, {stmt.var})
         )
         has_vectors = any(each.value.dtype.lanes > 1 for each in stores)
-        return (replace(stmt, kind="rolled") if has_tile and has_vectors and not is_index else stmt,)
+        return (replace(stmt, kind="rolled") if is_long and has_vectors and not is_index else stmt,)
 
     if not capabilities.unrolls_cheaply:
         return replace(kernel, body=map_statements(kernel.body, _roll_many_accesses))

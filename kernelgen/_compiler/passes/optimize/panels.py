@@ -29,7 +29,7 @@ def prefetch_panels(kernel: Kernel, capabilities: Capabilities) -> Kernel:
 
 def _with_prefetches(loop: Stmt) -> Body:
     match loop:
-        case For(kind="serial", body=(For(kind="unrolled", body=(For(body=(Store() as store,)) as row,)) as rows,)):
+        case For(kind="serial", body=(For(is_tile=True, body=(For(body=(Store() as store,)) as row,)) as rows,)):
             vectors = trip_count(row) or 0
         case _:
             return (loop,)

@@ -100,7 +100,7 @@ class _Partitioner:
         self, threads: tuple[Range, ...], simplify: Simplifier, may_copy_barriers: bool, capabilities: Capabilities
     ) -> None:
         self._threads, self._simplify, self._may_copy_barriers = threads, simplify, may_copy_barriers
-        self._is_cpu, self._width = not capabilities.is_gpu, capabilities.max_vector_lanes
+        self._is_cpu = not capabilities.is_gpu
 
     def branch(self, body: Body, facts: Facts, lanes: tuple[Range, ...], copies: int) -> Body:
         if self._goes_nest_by_nest(body):
@@ -116,13 +116,13 @@ class _Partitioner:
         fast, slow = facts.assume(condition), facts.assume(negate(condition))
         share = 1 if synchronizes(body) else max(1, copies // 3)
         middle, edge = self._simplify.body(body, fast), self._simplify.body(body, slow)
-        if self._is_cpu and interior.tests_in(edge) and (short := edges.rolled(edge, self._width)) is not edge:
+        if self._is_cpu and interior.tests_in(edge) and (short := edges.rolled(edge)) is not edge:
             edge, share = short, 1
         then, otherwise = self._inside(middle, fast, lanes, copies - share), self._inside(edge, slow, lanes, share)
         return (If(condition, then, otherwise),)
 
     def _goes_nest_by_nest(self, body: Body) -> bool:
-        if not (self._is_cpu and edges.has_register_tile(body, self._width)):
+        if not (self._is_cpu and edges.tile_elements(body)):
             return False
         bodies = [body, *(inner_statements(stmt) for stmt in statements(body))]
         return any(sum(isinstance(stmt, For | If) for stmt in each) > 1 for each in bodies)
