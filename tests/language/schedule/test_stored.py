@@ -76,6 +76,17 @@ def test_a_fingerprint_ignores_names_and_sees_everything_else():
     assert len({fingerprint([C]), fingerprint([D]), fingerprint([C], [A, B]), fingerprint([C], [B, A])}) == 4
 
 
+def test_imperative_code_keeps_the_fingerprint_that_old_logs_hold():
+    def copy(inputs, outputs):
+        ib = tir.ir_builder.create()
+        a, b = ib.buffer_ptr(inputs[0]), ib.buffer_ptr(outputs[0])
+        with ib.for_range(0, 8) as k:
+            b[k] = a[k]
+        return ib.get()
+
+    assert fingerprint([te.extern((8,), [te.placeholder((8,))], copy)]).startswith("d41f98b663795ba5")
+
+
 def test_a_trace_replays_on_an_equal_definition_in_another_process():
     A, B = row_sums()
     code = (
