@@ -95,6 +95,17 @@ def origin_of(error: BaseException) -> Origin:
     return Origin(place.filename, place.lineno or 0, place.line or place.name)
 
 
+def hide_own_frames(error: BaseException) -> None:
+    """For a mistake in the user's code, whose traceback then has that code alone. A bare `raise` passes it on."""
+    own, kept = error.__traceback__, []
+    while own:
+        kept += [] if own.tb_frame.f_code.co_filename.startswith(_NOT_THE_USER) else [own]
+        own = own.tb_next
+    error.__traceback__ = None
+    for entry in reversed(kept):
+        entry.tb_next, error.__traceback__ = error.__traceback__, entry
+
+
 def user_origin(action: str) -> Origin:
     """The innermost caller outside kernelgen."""
     if origin := _attribution.get():

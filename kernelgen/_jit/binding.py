@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from kernelgen._jit.signature import Dynamic
+from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import ArgumentError
 
 _Parameter = inspect.Parameter
@@ -99,7 +100,7 @@ class Parameters:
     def parse_dynamic(self, dynamic: Any) -> Dynamic:
         usage = 'dynamic= maps parameters to axes, as in {"x": [0]}, or to named axes, as in {"x": {0: "n"}}.'
         if not isinstance(dynamic, Mapping):
-            raise ArgumentError(usage)
+            raise ArgumentError(f"{usage} It was given {shown(dynamic)}.")
         parsed = {}
         for name, axes in dynamic.items():
             if name not in self and _Parameter.VAR_KEYWORD not in self._rest:

@@ -18,7 +18,7 @@ from kernelgen._jit.reading import Reading
 from kernelgen._jit.signature import Fixed, GroupSpec, Signature, is_group, leaves
 from kernelgen._jit.specialisation import Pair, Specialisation
 from kernelgen._jit.tracing import assembler
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
 from kernelgen._runtime.calls.arguments import OverlapError, repeats_elements
 from kernelgen._runtime.devices import ndarray
 from kernelgen._runtime.devices.device import Device
@@ -250,14 +250,14 @@ def _is_foreign(array: Any) -> bool:
 
 
 def _layout(output: Tensor, sizes: Any, device: Device) -> Layout:
-    shape = output._buffer.shape
+    shape = buffer_of(output).shape
     if unknown := [size for size in variables(*shape) if size not in sizes]:
         rule = f"The shape of {output.name} depends on {unknown[0].name}, which is not the size of an argument."
-        raise DefinitionError(output.op._origin.explain(rule))
+        raise DefinitionError(producer_of(output).origin.explain(rule))
     extents = tuple(int(evaluate(extent, sizes)) for extent in shape)
     if min(extents, default=0) < 0:
-        raise ArgumentError(f"{output.op._origin} would have the shape {extents} in this call.")
-    return ndarray._shared_layout(device, output._buffer.dtype, extents, True)
+        raise ArgumentError(f"{producer_of(output).origin} would have the shape {extents} in this call.")
+    return ndarray._shared_layout(device, buffer_of(output).dtype, extents, True)
 
 
 def _result_kind(kinds: Sequence[ArrayLibrary | Device], device: Device) -> ArrayLibrary | Device:

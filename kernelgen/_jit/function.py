@@ -16,7 +16,15 @@ from kernelgen._auto.logs.task import Task
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.files import PathLike
 from kernelgen._core.locks import reentrant_lock
-from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._core.origin import hide_own_frames
+from kernelgen._core.target.target import (
+    Target,
+    TargetLike,
+    completed_by,
+    is_open_to_a_device,
+    run_in_force,
+    stated_options,
+)
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, JitCall
 from kernelgen._jit.reach import Wrapper
@@ -27,8 +35,10 @@ from kernelgen._jit.tracing import Roots, Traced
 from kernelgen._language.schedule.replay import replay, trace_to_json
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.constants import constant
+from kernelgen._language.tensor.constants import constant, held_values
+from kernelgen._language.tensor.expression import held_node
 from kernelgen._language.tensor.stored import definition_to_json, digest
+from kernelgen._language.tensor.tensor import buffer_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, cpu, device
 from kernelgen._runtime.devices.ndarray import NDArray
@@ -70,7 +80,7 @@ class _DryRun(NamedTuple):
     def inputs(self) -> list[Any]:
         """The module's arrays before its outputs, as NumPy's or ours."""
         given = [host_copy(each) if isinstance(each, View) else each for each in self.arrays]
-        return given + [tensor.op._values for tensor in self.reading.traced.constants]
+        return given + [held_values(buffer_of(tensor)) for tensor in self.reading.traced.constants]
 
     def floats(self) -> list[Any]:
         read = self.reading.traced.scalar_reader(self.signature.sizes)
@@ -120,7 +130,11 @@ class Jitted(Wrapper):
         else:
             call = memory.calls.get(key)
             if call is None or not call.holds(roots, arrays, scalars):
-                call = self._prepare(key, roots, arrays, scalars)
+                try:
+                    call = self._prepare(key, roots, arrays, scalars)
+                except (DefinitionError, ArgumentError) as error:
+                    hide_own_frames(error)
+                    raise
             return call.run(arrays, scalars, out)
         return self._inline(args, kwargs, out)
 
@@ -231,8 +245,9 @@ class Jitted(Wrapper):
 
             @context.changed(is_classic=False, trace=None)  # another jitted function may be making this call
             def build(scheduler: Callable[[Task], Schedule]) -> Specialisation:
-                return self._target_on(where)._run_in_force(
-                    lambda: Specialisation(traced, scheduler, Target.current(allow_none=False), where)
+                return run_in_force(
+                    self._target_on(where),
+                    lambda: Specialisation(traced, scheduler, Target.current(allow_none=False), where),
                 )
 
             if is_tuning:
@@ -257,8 +272,8 @@ class Jitted(Wrapper):
         memory, key = self._memory, (arguments, keywords, where, may_pass)
 
         def trace(made: Roots, captured: Sequence[Any]) -> Traced:
-            return self._target_on(where)._run_in_force(
-                lambda: Traced(made, self.__name__, arguments, keywords, captured, sizes)
+            return run_in_force(
+                self._target_on(where), lambda: Traced(made, self.__name__, arguments, keywords, captured, sizes)
             )
 
         with memory.lock:
@@ -285,7 +300,7 @@ class Jitted(Wrapper):
         traced = call.reading.traced
         known: dict[Any, Any] = traced.values_of(call.signature.sizes)
         floats = traced.args[len(traced.inputs) + len(traced.constants) : -len(traced.outputs)]
-        known |= {arg._node: np.asarray(value).item() for arg, value in zip(floats, call.floats(), strict=True)}
+        known |= {held_node(arg): np.asarray(value).item() for arg, value in zip(floats, call.floats(), strict=True)}
         return call.specialisation.task, known, call.inputs()
 
     def _adopt(self, task: Task, choice: Record) -> None:
@@ -304,7 +319,7 @@ class Jitted(Wrapper):
         if self._target is None:
             return home or cpu()
         named = device(self._target)
-        is_open = isinstance(self._target, Target) and "from_device" not in self._target._options
+        is_open = isinstance(self._target, Target) and "from_device" not in stated_options(self._target)
         if home and not (home.kind == named.kind and (is_open or home.device_id == named.device_id)):
             raise ArgumentError(f"{self.__name__} runs on {named}, but {places[0]}. Move it with .copyto(device).")
         return home or named
@@ -313,8 +328,8 @@ class Jitted(Wrapper):
         stated = self._target
         if not isinstance(stated, Target):
             return resolve_target(where)
-        is_elsewhere = where is not device(stated) and stated._is_open_to_a_device
-        return stated._completed_by(where._target()) if is_elsewhere else resolve_target(stated)
+        is_elsewhere = where is not device(stated) and is_open_to_a_device(stated)
+        return completed_by(stated, where._target()) if is_elsewhere else resolve_target(stated)
 
 
 def _form_of(out: Any) -> Any:

@@ -23,9 +23,9 @@ from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
 from kernelgen._jit.state import StateNode
 from kernelgen._jit.tracing import Roots, Traced, wants_a_tensor
-from kernelgen._language.tensor.constants import MOST_LITERALS
+from kernelgen._language.tensor.constants import MOST_LITERALS, held_values
 from kernelgen._language.tensor.stored import fingerprint
-from kernelgen._language.tensor.tensor import Tensor, producers_first
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behind
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import NDArray, array
 from kernelgen.errors import KernelgenError
@@ -69,7 +69,7 @@ class Reading:
 
     def constants(self, device: Device) -> list[NDArray]:
         if self._constants is None:
-            self._constants = [array(tensor.op._values, device) for tensor in self.traced.constants]
+            self._constants = [array(held_values(buffer_of(tensor)), device) for tensor in self.traced.constants]
         return self._constants
 
     @property
@@ -238,15 +238,15 @@ def _is_alike(first: Traced, second: Traced) -> bool:
         return [repr(traced.result), *((output.dtype, str(output.shape)) for output in traced.outputs)]
 
     def lines(traced: Traced) -> set[tuple[Any, ...]]:
-        stages = producers_first([output.op for output in traced.outputs])
-        return {op._origin[:2] for op in stages if op.input_tensors}
+        stages = producers_behind(traced.outputs)
+        return {op.origin[:2] for op in stages if op.inputs}
 
     return results(first) == results(second) and lines(first) <= lines(second)
 
 
 def _agree(first: Traced, second: Traced) -> bool:
     def whole(traced: Traced) -> list[Any]:
-        constants = [tensor.op._values.tobytes() for tensor in traced.constants]
+        constants = [held_values(buffer_of(tensor)).tobytes() for tensor in traced.constants]
         return [fingerprint(traced.outputs, traced.args), repr(traced.result), constants]
 
     return whole(first) == whole(second)

@@ -175,14 +175,6 @@ class Target:
             max_vector_lanes=attrs["max_vector_lanes"],
         )
 
-    _is_open_to_a_device = property(lambda self: is_open_to_a_device(self))  # OLD
-
-    def _completed_by(self, found: Target) -> Target:  # OLD
-        return completed_by(self, found)
-
-    def _run_in_force(self, work: Callable[[], Result]) -> Result:  # OLD
-        return run_in_force(self, work)
-
     def _fields(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self._options, **({"host": self.host} if self.host else {})}
 

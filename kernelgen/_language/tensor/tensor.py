@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -26,8 +26,7 @@ from kernelgen._language.tensor.expression import (
     value_of,
     whole_operation,
 )
-from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by
-from kernelgen._language.tensor.producers import producers_first as _producers_first
+from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by, producers_first
 from kernelgen._language.tensor.reducers import Reduce, Reduced
 from kernelgen._language.tensor.scalars import Element, HostScalar, example_of
 from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_negative, selects_many
@@ -57,8 +56,6 @@ class Tensor(Whole):
     def op(self) -> Any:
         """The operation that produces this tensor, of whichever kind it is."""
         return operation_of(self._producer)
-
-    _op = property(None, lambda self, op: setattr(self._buffer, "producer", producer_of(op)))  # OLD
 
     @property
     def value_index(self) -> int:
@@ -309,7 +306,6 @@ class Operation:
 
     _phrase = "the operation {0.name}.op"
     name, tag, attrs = Field[str]("_producer"), Field[str]("_producer"), Field[dict[str, Any]]("_producer")
-    _outputs, _origin, _values = (Field[Any]("_producer") for _ in range(3))  # OLD
 
     def __init_subclass__(cls, record: type[Producer]) -> None:
         _FACES[record] = cls
@@ -356,10 +352,6 @@ class ComputeOp(Operation, record=Computed):
     """Tensors whose every element is given by an expression."""
 
     _producer: Computed
-    _definition = Field[Any]("_producer")  # OLD
-
-    def __init__(self, producer: Any, definition: Any = None) -> None:  # OLD
-        super().__init__(Computed(producer, definition) if definition else producer)
 
     @property
     def axis(self) -> list[IterVar]:
@@ -403,11 +395,7 @@ def producer_of(face: Tensor | TensorSlice | Operation) -> Producer:
 
 def producers_behind(faces: Iterable[Tensor | Operation]) -> list[Producer]:
     """All that some tensors or operations depend on, themselves included, in an order that can run."""
-    return _producers_first(list(map(producer_of, faces)))
-
-
-def producers_first(outputs: Sequence[Operation]) -> list[Any]:  # OLD
-    return list(map(operation_of, producers_behind(outputs)))
+    return producers_first(list(map(producer_of, faces)))
 
 
 def tensor_of(buffer: Buffer) -> Tensor:

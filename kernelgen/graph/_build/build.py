@@ -22,6 +22,7 @@ from kernelgen._core.ir.walk import substitute
 from kernelgen._core.origin import user_origin
 from kernelgen._core.progress import Progress
 from kernelgen._core.target.target import Target, TargetLike
+from kernelgen._language.tensor.constants import held_values
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import NDArray
@@ -32,7 +33,6 @@ from kernelgen.graph._build.memory import share_memory
 from kernelgen.graph._build.tasks import Cut, Piece, cut
 from kernelgen.graph._ir.expr import host_array
 from kernelgen.graph._ir.function import arrays_for, as_function, with_constants
-from kernelgen.graph._ir.lowering import values_of
 from kernelgen.graph._ir.parameters import checksum
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._offload.plugins import find_plugin
@@ -125,18 +125,20 @@ class _Linker:
         self._calls.append(Invoke(self._positions[piece.identity], given, workspaces, piece.label))
 
     def _kept(self, buffer: Buffer) -> Buffer:
-        if buffer not in self.weights and (values := values_of(buffer)) is not None:
+        if buffer not in self.weights and (values := held_values(buffer)) is not None:
             self.weights[buffer] = nd.array(values)
         return buffer
 
     def _pack(self, piece: Piece, compiled: WithConstants, once: Module) -> list[Buffer]:
-        constants = [arg for arg in piece.args if isinstance(arg, Buffer) and values_of(arg) is not None]
+        constants = [arg for arg in piece.args if isinstance(arg, Buffer) and held_values(arg) is not None]
         program, where = _program(once), device(once._target)
         read = {binding.source for kernel in program.kernels for binding in kernel.bindings}
         key = piece.identity, *(arg for arg, own in zip(constants, program.params, strict=False) if own in read)
         if key not in self._packed:
             made = compiled.storage(where)
-            given = [values_of(arg) if where.kind == "cpu" else nd.array(values_of(arg), where) for arg in constants]
+            given = [
+                held_values(arg) if where.kind == "cpu" else nd.array(held_values(arg), where) for arg in constants
+            ]
             once(*given, *made)
             where.sync()
             self._packed[key] = [Buffer(buffer.name, buffer.dtype, buffer.shape) for buffer in program.outputs]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kernelgen import ops, te
-from kernelgen._language.tensor.constants import held_values, hold_values
+from kernelgen._language.tensor.constants import hold_values
 from kernelgen._language.tensor.producers import Producer
 from kernelgen._language.tensor.tensor import PlaceholderOp, Tensor, buffer_of, producers_behind
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
@@ -43,10 +43,6 @@ def weight(array: Any) -> Tensor:
     tensor = te.placeholder(array.shape, array.dtype, "weight")
     hold_values(tensor, array)
     return tensor
-
-
-def values_of(buffer: Any) -> Any:  # OLD
-    return held_values(buffer)
 
 
 def stages_of(node: Call) -> list[Producer]:

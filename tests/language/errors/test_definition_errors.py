@@ -103,6 +103,15 @@ def test_a_jitted_function_names_the_element_that_it_cannot_convert():
         kg.jit(lambda a: float(a[1]), "c")(np.ones(2))
 
 
+def test_a_jitted_function_is_blamed_without_the_frames_of_the_tracer():
+    def product(a):
+        return a @ a
+
+    with pytest.raises(kg.DefinitionError, match="must be equal, but are 3 and 2") as caught:
+        kg.jit(product, "c")(np.ones((2, 3)))
+    assert [frame.name for frame in traceback.extract_tb(caught.tb)][1:] == ["product"]
+
+
 def test_an_error_goes_by_its_public_class():
     with pytest.raises(TypeError) as caught:
         int(n)
