@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen._auto.logs.task import Key
-from kernelgen._core.files import PathLike as PathLike
-from kernelgen._core.files import reporting
+from kernelgen._core.files import PathLike, reporting
 from kernelgen._core.origin import user_origin
 from kernelgen.errors import ArgumentError, FormatError
 
