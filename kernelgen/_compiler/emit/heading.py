@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelgen._compiler.emit.layout import comment
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.expr import Buffer, Expr
 from kernelgen._core.ir.printer import format_as_code, identifier
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import For, is_parallel
@@ -15,7 +15,8 @@ from kernelgen._core.target.capabilities import Capabilities
 
 
 def heading(kernel: Kernel, capabilities: Capabilities) -> str:
-    written = [identifier(buffer.name) for buffer in written_buffers(kernel.body) if buffer.scope == "global"]
+    arrays = {binding.param for binding in kernel.bindings if isinstance(binding.source, Buffer)}
+    written = [identifier(buffer.name) for buffer in written_buffers(kernel.body) if buffer in arrays]
     what = f"Computes {', '.join(written) or 'no array'}{':' if kernel.summary else '.'}"
     formulas = (comment(f"  {formula}", hang="      ") for formula in kernel.summary)
     return "\n".join([comment(what), *formulas, comment(_launch(kernel) if capabilities.has_blocks else _call(kernel))])

@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Load, Var
+from kernelgen._core.ir.expr import Expr, Fault, Load, Var, is_op
 from kernelgen._core.ir.printer import format_as_code, identifier
 from kernelgen._core.ir.walk import convert, postorder
 from kernelgen._language.tensor.definition import Definition
 
-_MOST_LINES = 12
+_MOST_LINES = 20
 
 
 def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
@@ -28,6 +28,8 @@ def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
         uses = collections.Counter(arg for node in postorder(exprs) for arg in node.args)
 
         def name_if_repeated(node: Expr, args: list[Expr]) -> Expr:
+            if is_op(node, "select") and isinstance(node.args[2], Fault):
+                return args[1]  # the check of an index is no part of what is computed
             is_named = uses[node] > 1 and node.height > 1 and not (node.dtype.is_index or isinstance(node, Load))
             node = node.with_args(args)
             return Var(own_line(node, format_as_code(node, own_line)), node.dtype) if is_named else node

@@ -1,4 +1,7 @@
-"""Settles how scalars reach a kernel."""
+"""Settles how scalars reach a kernel: each as a parameter, or in buffers where they would not fit the target's list.
+
+A kernel that uses more arrays than the target can pass is refused.
+"""
 
 from __future__ import annotations
 

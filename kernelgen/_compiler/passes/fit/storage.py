@@ -1,4 +1,7 @@
-"""Finds memory for what a program keeps: on the chip where it fits, else in workspaces."""
+"""Finds memory for what a program keeps: on the chip where it fits, else in workspaces.
+
+Afterwards no buffer that may spill is too large for the chip, and each dynamic shared buffer has its offset.
+"""
 
 from __future__ import annotations
 

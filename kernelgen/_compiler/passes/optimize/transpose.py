@@ -96,19 +96,19 @@ class Transposer:
         def transpose(rows: Sequence[Expr], name: str) -> list[Expr]:
             """Statements share nothing, so each step of the network gets a variable."""
 
-            def named(value: Expr) -> Expr:
-                lets.append(Let(var := Var(name, value.dtype), value))
+            def named(value: Expr, role: str = "mixed") -> Expr:
+                lets.append(Let(var := Var(f"{name}:{role}", value.dtype), value))
                 return var
 
-            return transposed(list(map(named, rows)), named)
+            return transposed([named(row, "row") for row in rows], named)
 
         for load in self._loads if height == width else ():
             across = [vector_at(load.buffer, at(load.args[0], 0, k), width) for k in range(width)]
-            for down, vector in enumerate(transpose(across, f"{load.buffer.name}.row")):
+            for down, vector in enumerate(transpose(across, load.buffer.name)):
                 values.provide(at(load, down, lane), vector)
         results = [values.vector(at(self._store.value, down, lane)) for down in range(height)]
         if self._stores_across:
-            results = transpose(results, f"{self._store.buffer.name}.row")
+            results = transpose(results, self._store.buffer.name)
             indices = [at(self._store.indices[0], 0, k) for k in range(width)]
         else:
             indices = [at(self._store.indices[0], down, 0) for down in range(height)]
