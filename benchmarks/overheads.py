@@ -21,6 +21,7 @@ from benchmarks import schedules
 from benchmarks.compare import check
 from benchmarks.contestants import Contestant, Prepared, PyTorch
 from benchmarks.device_clock import clock_for
+from benchmarks.new_sizes import running_new_sizes
 from benchmarks.results import Overhead
 from benchmarks.timing import Sampler, interleave, seconds_for
 from benchmarks.workload import Array
@@ -304,6 +305,8 @@ def overheads_for(target: str, peers: Sequence[Contestant] = ()) -> dict[str, Ca
             overheads["overhead-operator"] = partial(calling_operator, target)
     if kg.device(target).kind == "cuda" and has_cuda_tensors(target):
         overheads["overhead-foreign"] = partial(calling_with_foreign_arrays, target)
+    if kg.device(target).kind != "sim":
+        overheads["overhead-new-size"] = partial(running_new_sizes, target)
     if kg.runtime.enabled("sim"):
         overheads["overhead-sim"] = simulating
     return overheads

@@ -105,6 +105,8 @@ class _HostLowering:
         self._sizes: dict[Expr, Expr] = {}
         self._values: dict[Expr, Expr] = {}
         self._homes: dict[object, Var] = self._slots
+        # Calls of one function with the same sizes share their values.
+        self._by_function: dict[object, dict[Expr, Expr]] = {}
         # The block that is being written, and at most how often a call runs it, as far as `bind` can tell.
         self._block: list[Stmt] = []
         self._times = self._launch_count = make.ZERO
@@ -113,12 +115,12 @@ class _HostLowering:
         interface = self._model.interface
         self._check(interface)
         sizes = tuple(self._value(make.cast(rule.var, INDEX)) for rule in interface.sizes)
-        needs_wide = make.FALSE
+        too_large: dict[Expr, None] = {}
         for call in self._model.calls:
             if isinstance(call, Invoke) and largest_indices and (largest := largest_indices[call.function]):
                 self._enter(call)
-                needs_wide = self._value(make.op("or", needs_wide, make.op("gt", largest, MAX_NARROW_INDEX)))
-        self._bind.append(_service("begin", needs_wide))
+                too_large[self._value(make.op("gt", largest, MAX_NARROW_INDEX))] = None
+        self._bind.append(_service("begin", self._value(make.any_of(too_large))))
         self._leave()
         for buffer in interface.workspaces:
             self._reserve(buffer, buffer.dtype, self._shape(buffer))
@@ -185,13 +187,16 @@ class _HostLowering:
 
     def _enter(self, call: Invoke) -> None:
         """From here on, expressions and buffers are those of the function that is called."""
-        program, own = self._programs[call.function], dict(self._sizes)
+        program = self._programs[call.function]
         pairs = list(zip((*program.params, *program.workspaces), (*call.args, *call.workspaces), strict=True))
-        self._leave()
-        for param, arg in pairs:
-            if isinstance(param, Var) and isinstance(arg, Var) and arg not in self._slots:
-                own[param], own[make.cast(param, INDEX)] = self._value(arg), self._value(make.cast(arg, INDEX))
-        self._values, self._homes = own, {param: self._slots[arg] for param, arg in pairs if arg in self._slots}
+        sizes = [(own, arg) for own, arg in pairs if isinstance(arg, Var) and arg not in self._slots]
+        if (key := (call.function, *sizes)) not in self._by_function:
+            self._by_function[key] = values = dict(self._sizes)
+            for own, size in sizes:
+                assert isinstance(own, Var)
+                values[own], values[make.cast(own, INDEX)] = self._sizes[size], self._sizes[make.cast(size, INDEX)]
+        self._values = self._by_function[key]
+        self._homes = {own: self._slots[arg] for own, arg in pairs if arg in self._slots}
 
     def _leave(self) -> None:
         self._values, self._homes = dict(self._sizes), self._slots

@@ -79,7 +79,7 @@ class CompiledProgram:
             nonlocal chosen
             if chosen is None:
                 self.patience -= prepared.launch_count
-                if self.patience < 0:
+                if self.patience < 0 and not self._entry:
                     self.compile()
                 if self._entry or not self._queue:
                     chosen = self._bound(queue, prepared) or prepared.launches

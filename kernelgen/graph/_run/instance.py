@@ -13,7 +13,6 @@ from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._core.ir.model import Offloaded
 from kernelgen._runtime.calls.executor import Scratch
 from kernelgen._runtime.calls.function import BoundCall, Function, pass_on_faults
-from kernelgen._runtime.devices.backend import Memory
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, allocate
 from kernelgen._runtime.devices.timing import Timing, evaluator
@@ -34,10 +33,12 @@ class Instance:
         self._inputs, self._outputs = model.inputs, model.interface.outputs
         # Of the weights, the inputs that have been set, and the outputs of the last run.
         self._arrays: dict[Buffer, NDArray] = dict(zip(model.weights, weights(where), strict=True))
+        # Their memory, in the order in which the launches take it.
+        self._positions = {buffer: k for k, buffer in enumerate((*model.interface.params, *model.weights))}
+        self._slots = [None] * len(model.interface.params) + [weight._memory for weight in self._arrays.values()]
         self._scratch: list[Scratch] = []
         # None while some array has been replaced since it was bound.
         self._bound: BoundCall | None = None
-        self._slots: list[Memory] = []
         self._has_run = False
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -85,6 +86,7 @@ class Instance:
             self._bound = None
             layout = Layout(self._device, buffer.dtype, shape, True)
             kept = self._arrays[buffer] = NDArray(layout, allocate(self._device, layout.nbytes))
+            self._slots[self._positions[buffer]] = kept._memory
         return kept
 
     def _run(self) -> None:
@@ -105,7 +107,6 @@ class Instance:
         bound = self._function.bind(layouts, (), self._device, self._scratch, self._offload)
         for output, shape in zip(self._outputs, bound.shapes[len(layouts) :], strict=True):
             self._array(output, shape or ())
-        self._slots = [arrays[buffer]._memory for buffer in (*self._inputs, *self._outputs, *self._model.weights)]
         self._bound = bound
         return bound
 
