@@ -57,14 +57,16 @@ def _lender() -> SharedLibrary:
 
 
 class HostKernel(BackendKernel):
+    """The host's program calls `entry(pack(...))` itself, which saves a call of `launch`."""
+
     def __init__(self, code: HostCode, kernel: Kernel) -> None:
         self._library = code.library
-        self._entry = code.library.function(code.prefix + kernel.name)
-        self.address = address_of_function(self._entry)
-        self._pack = struct.Struct(struct_format(kernel)).pack
+        self.entry = code.library.function(code.prefix + kernel.name)
+        self.address = address_of_function(self.entry)
+        self.pack = struct.Struct(struct_format(kernel)).pack
 
     def launch(self, grid: Extents, block: Extents, args: Sequence[Any]) -> None:
-        self._entry(self._pack(*args))
+        self.entry(self.pack(*args))
 
 
 class HostQueue(NativeQueue):
@@ -119,5 +121,5 @@ class HostDevice(BackendDevice):
     def kernel(self, code: HostCode, kernel: Kernel) -> BackendKernel:
         return HostKernel(code, kernel)
 
-    def native_queue(self) -> NativeQueue:
+    def _native_queue(self) -> NativeQueue:
         return HostQueue()

@@ -238,7 +238,7 @@ class OpenCLDevice(SharingDevice):
         loaded.limits = KernelLimits(threads, self.handle.local_mem_size - shared_bytes)
         return loaded
 
-    def native_queue(self) -> NativeQueue | None:
+    def _native_queue(self) -> NativeQueue | None:
         # pyopencl is linked to the driver's functions, but Windows does not look for a name in what a library links to.
         return None if sys.platform == "win32" else OpenCLQueue(self)
 

@@ -14,6 +14,7 @@ from kernelgen._core.ir.expr import Var
 from kernelgen._core.ir.make import ONE, ZERO, cast, index, op
 from kernelgen._core.ir.program import Launch, Repeat
 from kernelgen._runtime.calls import in_c
+from kernelgen.backends.cpu.device import HostKernel
 from tests.graph.networks import assert_close, built, embedder
 from tests.runtime.handmade import B, kernel, module, size
 from tests.runtime.programs import add_and_reverse
@@ -28,8 +29,17 @@ t, u, k = Var("t", INDEX), Var("u", INDEX), Var("k", INT32)
 def from_python(kind, monkeypatch):
     """The launches that Python makes, of which a function is allowed four."""
     monkeypatch.setattr(in_c, "LAUNCHES_BEFORE_COMPILING", 4)
-    name = {"c": "cpu.device.HostKernel", "opencl": "opencl.device.OpenCLKernel", "cuda": "cuda.device.CudaKernel"}
-    return spy(monkeypatch, pkgutil.resolve_name(f"kernelgen.backends.{name[kind]}"), "launch")
+    if kind != "c":
+        name = {"opencl": "opencl.device.OpenCLKernel", "cuda": "cuda.device.CudaKernel"}[kind]
+        return spy(monkeypatch, pkgutil.resolve_name(f"kernelgen.backends.{name}"), "launch")
+    launches, load = [], HostKernel.__init__
+
+    def load_counting(loaded, *args):
+        load(loaded, *args)
+        loaded.pack = lambda *values, pack=loaded.pack: launches.append(values) or pack(*values)
+
+    monkeypatch.setattr(HostKernel, "__init__", load_counting)
+    return launches
 
 
 def check_reversal(function, kind, count):

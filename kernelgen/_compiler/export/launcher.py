@@ -67,7 +67,7 @@ def make_launcher(contents: Contents, prefix: str, weights_file: Path) -> Launch
         "functions": functions,
         "hosts": tables.rows,
         "texts": dict(tables.texts.values()),
-        "for_python": {symbol_of(PythonProgram(host)): number for number, host in compiled},
+        "for_python": {symbol_of(PythonProgram(host, "cpu")): number for number, host in compiled},
         "weights": weights,
         **print_hosts(tables.programs, binds=True),
         **contents.processor._asdict(),

@@ -12,7 +12,7 @@ import numpy as np
 from kernelgen._core import hooks
 from kernelgen._core.cache import MemoryCache
 from kernelgen._core.ir.artifact import Artifact, Variant
-from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.model import Model
 from kernelgen._core.ir.program import HostCall, Program, nested_steps
 from kernelgen._core.subclasses import refuse_subclass
@@ -239,15 +239,16 @@ class Function:
 
     @functools.cached_property
     def _default(self) -> tuple[PythonProgram, list[Variant]]:
-        variants = [artifact.default for artifact in self._artifacts]
-        largest_indices = [artifact.largest_index for artifact in self._artifacts]
-        return PythonProgram(lower_host(self._model, [each.program for each in variants], largest_indices)), variants
+        return self._printed([each.default for each in self._artifacts], [a.largest_index for a in self._artifacts])
 
     @functools.cached_property
     def _wide(self) -> tuple[PythonProgram, list[Variant]]:
         """Where one of a model's functions needs 64-bit indices, all that may need them have them."""
-        variants = [each.default if each.largest_index is None else each.make_wide() for each in self._artifacts]
-        return PythonProgram(lower_host(self._model, [each.program for each in variants])), variants
+        return self._printed([a.default if a.largest_index is None else a.make_wide() for a in self._artifacts], [])
+
+    def _printed(self, variants: list[Variant], largest: list[Expr | None]) -> tuple[PythonProgram, list[Variant]]:
+        host = lower_host(self._model, [each.program for each in variants], largest)
+        return PythonProgram(host, self._target.kind.device_kind), variants
 
     def __repr__(self) -> str:
         return f"<function {self._program.name} for {self._target.kind}>"

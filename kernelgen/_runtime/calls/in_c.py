@@ -54,7 +54,7 @@ class CompiledProgram:
         self._entry: NativeLaunches | None = None
         # How many more launches Python is to make.
         self.patience = LAUNCHES_BEFORE_COMPILING
-        self._queue = device._driver().native_queue() if is_worth_compiling(python.host) else None
+        self._queue = device._driver()._native_queue() if is_worth_compiling(python.host) else None
 
     def look_in(self, code: Code) -> None:
         """An exported library may hold the launches beside its kernels."""

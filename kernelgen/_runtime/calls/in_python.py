@@ -1,6 +1,6 @@
 """Prints the host's program as Python. That needs no compiler, and serves every back end.
 
-For a sum of two vectors, less its checks, it gives:
+For a sum of two vectors on a GPU, less its checks, it gives:
 
     def bind(shapes, scalars, refuse, reserve, load, find, upload):
         v0 = shapes[0][0]
@@ -58,10 +58,10 @@ class Prepared(NamedTuple):
 
 
 class PythonProgram:
-    """With `pauses`, the launches are a generator that stops after each of the model's calls."""
+    """For a kind of device. With `pauses`, the launches are a generator that stops after each of the model's calls."""
 
-    def __init__(self, host: HostProgram, pauses: bool = False) -> None:
-        printer = _PythonPrinter(host)
+    def __init__(self, host: HostProgram, kind: str, pauses: bool = False) -> None:
+        printer = _PythonPrinter(host, kind == "cpu")
         self.host, self.source = host, printer.source(pauses)
         exec(compile(self.source, "<the host's program>", "exec"), printer.namespace)
         self._bind = printer.namespace["bind"]
@@ -88,14 +88,15 @@ def bind_sizes(
     ]
     absent = tuple(param for param in program.params if isinstance(param, Buffer) and param not in shapes)
     checks = lower_host(Model(replace(program, outputs=absent, workspaces=()), (), ()), ())
-    prepared = PythonProgram(checks).bind(given, slots, None, None, None, None)
+    prepared = PythonProgram(checks, "cpu").bind(given, slots, None, None, None, None)
     assert prepared is not None
     return {**scalars, **{rule.var: size for rule, size in zip(program.sizes, prepared.sizes, strict=True)}}
 
 
 class _PythonPrinter:
-    def __init__(self, host: HostProgram) -> None:
-        self._host, self._fresh = host, (f"v{number}" for number in itertools.count())
+    def __init__(self, host: HostProgram, is_on_host: bool) -> None:
+        self._host, self._is_on_host = host, is_on_host
+        self._fresh = (f"v{number}" for number in itertools.count())
         self._names: dict[Expr, str] = {slot: f"s{position}" for position, slot in enumerate(host.slots)}
         self._slots, self._fixed = dict(self._names), set(host.fixed)
         # The arguments that `bind` converts, since they are the same at each call.
@@ -162,10 +163,12 @@ class _PythonPrinter:
                 return f"if shapes[{first}] is None: shapes[{first}] = {self._tuple(args[1:])}"
             case "begin":
                 return f"if {first}: return None"
+            case "launch" if self._is_on_host:
+                return f"{first}.entry({first}.pack({self._passed(args[9:])}))"
             case "launch":
-                return f"{first}.launch({self._tuple(args[2:5])}, {self._tuple(args[5:8])}, {self._passed(args[9:])})"
+                return f"{first}.launch({self._tuple(args[2:5])}, {self._tuple(args[5:8])}, [{self._passed(args[9:])}])"
             case "upload":
-                return f"upload({first}, {self._passed(args[1:])})"
+                return f"upload({first}, [{self._passed(args[1:])}])"
             case "call":
                 return f"{first}{self._tuple(arg.args[0] if arg.args else arg for arg in args[1:])}"
         return f"{name}{self._tuple(args)}"
@@ -182,7 +185,7 @@ class _PythonPrinter:
             is_fixed = isinstance(arg, Const) or arg in self._fixed
             return self._converted.setdefault(text, next(self._fresh)) if is_fixed else text
 
-        return f"[{', '.join(map(passed, args))}]"
+        return ", ".join(map(passed, args))
 
     def _tuple(self, values: Iterable[Expr]) -> str:
         return f"({''.join(f'{self._text(value)}, ' for value in values)})"

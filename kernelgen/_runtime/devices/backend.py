@@ -7,6 +7,7 @@ threads at once, and reports a failure of the driver as a `DeviceError` or a `Co
 
 from __future__ import annotations
 
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -64,6 +65,10 @@ class BackendKernel(ABC):
 
         `args` follow the kernel's bindings: memory, or a NumPy scalar of the parameter's type.
         """
+
+    def bind(self, grid: Extents, block: Extents, args: Sequence[Memory | np.generic]) -> Callable[[], object]:
+        """A launch that is made many times. The caller keeps the memory and this kernel alive."""
+        return functools.partial(self.launch, grid, block, args)
 
     def with_shared_memory(self, nbytes: int) -> BackendKernel:
         """This kernel, for launches with that much dynamic shared memory. Called only if it has any."""
@@ -172,7 +177,7 @@ class BackendDevice(ABC):
     def kernel(self, code: Code, kernel: Kernel) -> BackendKernel:
         """The kernel whose name in the source is `kernel.name`."""
 
-    def native_queue(self) -> NativeQueue | None:
+    def _native_queue(self) -> NativeQueue | None:
         """None where only Python can launch."""
         return None
 

@@ -58,7 +58,8 @@ def profile(model: Instance, repeat: int) -> ModelProfile:
     bound, seconds, times = model._bound, model._device._driver().seconds, [list[float]() for _ in model._model.calls]
     assert bound is not None
     executor = bound.executor
-    in_steps = executor.bind(bound.shapes, (), model._offload, PythonProgram(executor.python.host, pauses=True))
+    pausing = PythonProgram(executor.python.host, model._device.kind, pauses=True)
+    in_steps = executor.bind(bound.shapes, (), model._offload, pausing)
     assert in_steps is not None
     prepared, scratch_bytes = in_steps
 
