@@ -214,7 +214,7 @@ class CudaDevice(SharingDevice):
     def kernel(self, code: _CudaCode, kernel: Kernel) -> BackendKernel:
         return CudaKernel(self, code, kernel)
 
-    def native_queue(self) -> NativeQueue:
+    def _native_queue(self) -> NativeQueue:
         return CudaQueue(self)
 
 
