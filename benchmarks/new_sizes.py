@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def running_new_sizes(target: str, name: str, rounds: int) -> Overhead:
     model, random = graph.GraphModule(library["default"](device)), np.random.default_rng(0)
 
     def run(words: Array) -> float:
-        return seconds_for(lambda: (model.run(tokens=words), device.sync()))
+        return seconds_for(partial(model.run, tokens=words)) + seconds_for(device.sync)
 
     lengths = random.permutation(LONGEST)[: 1 + LENGTHS_A_ROUND * rounds] + 1
     first, *others = (random.integers(0, WORDS, length, np.int32) for length in lengths)
