@@ -40,6 +40,8 @@ export = _hook("_compiler.export.library")
 models = _hook("graph._run.library")
 # An expression of a graph prints itself, and the printer knows every kind of them.
 graph_printer = _hook("graph._ir.printer")
+# A model on a device gives the methods of `GraphModule` by name.
+model_executor = _hook("graph._run.executor")
 
 
 def backend(kind: str) -> ModuleType:

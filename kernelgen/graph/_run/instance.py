@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._core import hooks
 from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._core.ir.model import Offloaded
 from kernelgen._runtime.calls.executor import Scratch
@@ -42,13 +43,12 @@ class Instance:
         self._has_run = False
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        from kernelgen.graph._run.executor import GraphModule
-
         if name == "run":
             return self._run
-        if name.startswith("_") or not callable(getattr(GraphModule, name, None)):
+        graph_module = hooks.model_executor().GraphModule
+        if name.startswith("_") or not callable(getattr(graph_module, name, None)):
             raise ArgumentError(f"A model has no function {name!r}. It has 'run', and the methods of GraphModule.")
-        return getattr(GraphModule(self), name)  # type: ignore[no-any-return]
+        return getattr(graph_module(self), name)  # type: ignore[no-any-return]
 
     def time_evaluator(
         self, name: str, dev: Device, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0
