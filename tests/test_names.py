@@ -12,7 +12,6 @@ SHARED = {
     "Backend": ["_runtime/devices/backend.py", "graph/_onnx/backend.py"],
     "Buffer": ["_core/ir/expr.py", "_language/tensor/pointers.py"],
     "Expr": ["_core/ir/expr.py", "graph/_ir/expr.py"],
-    "Function": ["_runtime/calls/function.py", "graph/_ir/function.py"],
     "Kernel": ["_auto/kernel.py", "_core/ir/program.py"],
     "Op": ["_core/ir/expr.py", "compat/_intrinsics.py"],
     "PassContext": ["compat/_building.py", "graph/_passes/context.py"],

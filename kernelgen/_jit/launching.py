@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, numpy_layout
 
 # Takes a function's first arguments, makes the others, and gives those.
@@ -33,7 +33,7 @@ def layout_of(array: Any) -> Layout | None:
 
 
 def launcher(
-    function: Function,
+    function: ModuleFunction,
     given: Sequence[Any],
     new: Sequence[NewArray] = (),
     *,

@@ -21,7 +21,7 @@ from kernelgen._jit.tracing import Traced
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.producers import Input
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behind
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
 from kernelgen.errors import CompileError, ScheduleError
@@ -54,7 +54,7 @@ class Specialisation:
                     self._modules[merged] = self._built(merged)
         return self._modules[merged]
 
-    def function(self, merged: Sequence[Pair] = ()) -> Function:
+    def function(self, merged: Sequence[Pair] = ()) -> ModuleFunction:
         module = self.module(tuple(merged))
         return module[module.entry_name]
 

@@ -35,7 +35,7 @@ from kernelgen._core.arith.scoped import call_facts, kernel_facts
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import INT32, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Fault, is_op
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, without_check
 from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
 from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite
@@ -50,7 +50,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
     facts, simplify = _facts(program), Simplifier()
     kernels, checks = [], list(program.checks)
     for lowered in program.kernels:
-        kernel = after("drop index checks", _with_faults(lowered, check_indices))
+        kernel = after("drop index checks", lowered if check_indices else _without_checks(lowered))
         limits.check_types(kernel, capabilities)
         kernel = after("reduce across threads", expand_thread_reductions(kernel, capabilities))
         kernel = after("spread lanes", spread_lanes(kernel))
@@ -128,11 +128,8 @@ def _facts(program: Program) -> Facts:
     return call_facts(program.params, program.checks)
 
 
-def _with_faults(kernel: Kernel, are_wanted: bool) -> Kernel:
-    def unchecked(node: Expr) -> Expr:
-        return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
-
-    return kernel if are_wanted else replace(kernel, body=map_expressions(kernel.body, lambda e: rewrite(e, unchecked)))
+def _without_checks(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=map_expressions(kernel.body, lambda expr: rewrite(expr, without_check)))
 
 
 def _simplified_again(kernel: Kernel, lowered: Kernel, facts: Facts, simplify: Simplifier) -> Kernel:

@@ -244,6 +244,11 @@ def is_op(node: Expr, *names: str) -> bool:
     return isinstance(node, Op) and node.name in names
 
 
+def without_check(node: Expr) -> Expr:
+    """For `rewrite`: a read without the test of its index."""
+    return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
+
+
 def strict_operands(node: Expr) -> Sequence[Expr]:
     """Those that are evaluated whenever the node is."""
     return node.args[:1] if node.has_branch and is_op(node, *LAZY) else node.args

@@ -82,7 +82,7 @@ def format_program(program: Program) -> str:
 
 
 def format_kernel(kernel: Kernel) -> str:
-    return "\n".join(ProgramPrinter()._kernel(kernel, 0))
+    return "\n".join(ProgramPrinter().kernel(kernel, 0))
 
 
 def format_body(body: Body) -> str:
@@ -192,7 +192,7 @@ class ProgramPrinter:
     def _steps(self, steps: Sequence[Step], kernels: Sequence[Kernel], depth: int) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Launch):
-                yield from self._kernel(kernels[step.kernel], depth)
+                yield from self.kernel(kernels[step.kernel], depth)
             elif isinstance(step, Repeat):
                 yield f"{'    ' * depth}for {self._name(step.var)} in range({self._list([step.start, step.stop])}):"
                 yield from self._steps(step.steps, kernels, depth + 1)
@@ -203,7 +203,7 @@ class ProgramPrinter:
                 ]
                 yield f"{'    ' * depth}call_packed({', '.join([repr(step.name), *args])})"
 
-    def _kernel(self, kernel: Kernel, depth: int) -> Iterator[str]:
+    def kernel(self, kernel: Kernel, depth: int) -> Iterator[str]:
         self._names.update({axis.var: axis.tag for axis in kernel.axes})
         launch = ", ".join(f"{axis.tag} < {self._expr(axis.extent)}" for axis in kernel.axes)
         yield f"{'    ' * depth}kernel {kernel.name}({launch}):"

@@ -21,7 +21,7 @@ from kernelgen._core.arith.simplify import Simplifier, iterations_where
 from kernelgen._core.dtype import BOOL
 from kernelgen._core.ir import make
 from kernelgen._core.ir.evaluate import evaluate_arrays
-from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value, is_op
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value, without_check
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.walk import mentions, postorder, rewrite, variables
@@ -150,11 +150,6 @@ class CheckedReads:
     def _refuse(self, message: Sequence[str | Expr]) -> None:
         text = "".join(piece if isinstance(piece, str) else format_expr(piece) for piece in message)
         self.violation = self.violation or f"{text}\n  Guard the read with te.if_then_else, or change the shapes."
-
-
-def without_check(node: Expr) -> Expr:
-    """For `rewrite`: a read as it was before `CheckedReads` guarded it."""
-    return node.args[1] if is_op(node, "select") and isinstance(node.args[2], Fault) else node
 
 
 def _box(ranges: _Ranges, path: Sequence[Expr]) -> tuple[_Ranges, list[Expr]] | None:

@@ -98,7 +98,7 @@ def pass_on_faults(device: Device, arrays: Iterable[NDArray], outputs: Iterable[
     return bool(unread)
 
 
-class Function:
+class ModuleFunction:
     """Called with arrays and scalars in the order of the build's `args`. Returns once the work is queued."""
 
     def __init__(

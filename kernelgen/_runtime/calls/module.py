@@ -11,7 +11,7 @@ from kernelgen._core.ir.artifact import Artifact, Variant
 from kernelgen._core.ir.model import Model
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.executor import Precompiled
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen._runtime.devices.timing import Timing, evaluator
@@ -37,7 +37,7 @@ class Module:
         self._artifacts, self._target = tuple(artifacts), target
         names = [artifact.default.program.name for artifact in artifacts]
         self._functions = {
-            name: Function([each], target, precompiled or {}) for name, each in zip(names, artifacts, strict=True)
+            name: ModuleFunction([each], target, precompiled or {}) for name, each in zip(names, artifacts, strict=True)
         }
         if len(self._functions) < len(names):
             repeated = next(name for name in names if names.count(name) > 1)
@@ -97,7 +97,7 @@ class Module:
     def __call__(self, *args: Any) -> None:
         self._run_entry(args)
 
-    def __getitem__(self, name: str) -> Function:
+    def __getitem__(self, name: str) -> ModuleFunction:
         if not isinstance(name, str) or name not in self._functions:
             raise ArgumentError(f"The module has no function {name!r}. It has {', '.join(map(repr, self._functions))}.")
         return self._functions[name]

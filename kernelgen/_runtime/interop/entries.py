@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelgen._core import hooks
 from kernelgen._runtime.calls import arguments
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.devices.backend import CapturedQueue
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.host_memory import memory_of
@@ -31,7 +31,7 @@ from kernelgen.errors import ArgumentError, DeviceError
 __all__ = ["capsule_of", "interface_of", "on_host", "run", "to_pycuda", "to_pyopencl", "view"]
 
 
-def run(function: Function, args: Sequence[Any]) -> None:
+def run(function: ModuleFunction, args: Sequence[Any]) -> None:
     if is_under_torch_compile():
         outside_torch_compile(run)(function, args)
         return

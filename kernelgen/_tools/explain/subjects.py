@@ -9,7 +9,7 @@ from kernelgen._core.ir.artifact import Artifact
 from kernelgen._core.target.target import Target
 from kernelgen._jit.function import Jitted
 from kernelgen._runtime.calls import arguments
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.calls.module import Module
 from kernelgen.errors import ArgumentError
 
@@ -27,7 +27,7 @@ def cases_of(
     """A title, the functions, and the model that they belong to, if any."""
     if isinstance(subject, Jitted):
         return subject.__name__, _of_jitted(subject, args, kwargs), None
-    if isinstance(subject, Function):
+    if isinstance(subject, ModuleFunction):
         subject = Module(subject._artifacts, subject._target)
     if not isinstance(subject, Module):
         from kernelgen import graph

@@ -13,7 +13,7 @@ from kernelgen._core import hooks
 from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._core.ir.model import Offloaded
 from kernelgen._runtime.calls.executor import Scratch
-from kernelgen._runtime.calls.function import BoundCall, Function, pass_on_faults
+from kernelgen._runtime.calls.function import BoundCall, ModuleFunction, pass_on_faults
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import Layout, NDArray, allocate
 from kernelgen._runtime.devices.timing import Timing, evaluator
@@ -24,7 +24,7 @@ from kernelgen.graph._offload.plugins import OpenPlugin, open_plugin
 class Instance:
     """What `GraphModule.module` is. One thread may use it at a time."""
 
-    def __init__(self, function: Function, where: Device, weights: Callable[[Device], list[NDArray]]) -> None:
+    def __init__(self, function: ModuleFunction, where: Device, weights: Callable[[Device], list[NDArray]]) -> None:
         self._function, self._device = function, where
         self._model = model = function._model
         offloaded = [call for call in model.calls if isinstance(call, Offloaded)]

@@ -14,7 +14,7 @@ from kernelgen._core.ir.model import Invoke, Model
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.target.target import Target
 from kernelgen._runtime.calls.executor import Precompiled
-from kernelgen._runtime.calls.function import Function
+from kernelgen._runtime.calls.function import ModuleFunction
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen._runtime.devices.ndarray import NDArray, array
@@ -41,7 +41,7 @@ class Library(Module):
     ) -> None:
         super().__init__(artifacts, target, precompiled)
         self._model, self._weights, self._name = model, list(map(_read_only, weights)), name
-        self._whole = Function(artifacts, target, precompiled or {}, model)
+        self._whole = ModuleFunction(artifacts, target, precompiled or {}, model)
         self._placed: dict[Device, list[NDArray]] = {}
         self._lock = locks.lock()
 
