@@ -9,10 +9,11 @@ from numpy.testing import assert_array_equal
 
 import kernelgen as kg
 from kernelgen._core.cache import MemoryCache
-from kernelgen._runtime.calls import executor
+from kernelgen._runtime.calls import executor, in_c
 from tests.backends.cuda_double.attach import attach
 from tests.backends.cuda_double.streams import NON_BLOCKING, Graph, described
 from tests.runtime.interop.programs import GRID, add, increment, pick, plainly
+from tests.runtime.programs import add_and_reverse
 
 pytestmark = pytest.mark.needs("cuda", "cuda-double")
 
@@ -147,3 +148,20 @@ def test_the_double_forbids_what_a_capture_forbids(cuda, stream, call):
             "wait for an event from outside": lambda: stream.wait_for_event(outside),
         }[call]()
     assert graph.is_spoilt
+
+
+def test_compiled_launches_are_captured_and_their_graph_keeps_what_they_use(on, stream, monkeypatch):
+    monkeypatch.setattr(executor, "_loaded_code", MemoryCache(0))
+    monkeypatch.setattr(in_c, "LAUNCHES_BEFORE_COMPILING", 0)
+    monkeypatch.delattr("kernelgen.backends.cuda.raw.launch")
+    function, x, out = add_and_reverse("cuda"), on(GRID.ravel()), on(GRID.ravel())
+    function(x, out)
+    with Graph(stream) as graph:
+        function(x, out)
+    del function
+    gc.collect()
+    bystander = kg.nd.array(np.zeros(GRID.size, "float32"), "cuda")
+    x.owner.set(-GRID.ravel())
+    graph.replay()
+    assert_array_equal(out.owner.get(), 1 - GRID.ravel()[::-1])
+    assert not bystander.numpy().any()
