@@ -30,7 +30,7 @@ def driver(monkeypatch):
             return found + device.local_mem_size - self.shared if found and self.shared else found
 
     def launch(self, grid, block, args, real=opencl.OpenCLKernel.launch):
-        used = cl.Kernel.__base__.get_work_group_info(self._handle, cl.kernel_work_group_info.LOCAL_MEM_SIZE, handle)
+        used = cl.Kernel.__base__.get_work_group_info(self.handle, cl.kernel_work_group_info.LOCAL_MEM_SIZE, handle)
         assert np.prod(block) <= Kernel.threads and used <= (Kernel.shared or used)
         Kernel.launched.append(block)
         real(self, grid, block, args)
