@@ -6,8 +6,9 @@ import collections
 import itertools
 from collections.abc import Callable, Sequence
 
+from kernelgen._core.arith.exact import as_given
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Fault, Load, Var, is_op
+from kernelgen._core.ir.expr import Expr, Load, Var, without_check
 from kernelgen._core.ir.printer import format_as_code, identifier
 from kernelgen._core.ir.walk import convert, postorder
 from kernelgen._language.tensor.definition import Definition
@@ -25,11 +26,10 @@ def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
         return name
 
     def text(*exprs: Expr) -> str:
+        exprs = tuple(convert(expr, _as_written) for expr in exprs)
         uses = collections.Counter(arg for node in postorder(exprs) for arg in node.args)
 
         def name_if_repeated(node: Expr, args: list[Expr]) -> Expr:
-            if is_op(node, "select") and isinstance(node.args[2], Fault):
-                return args[1]  # the check of an index is no part of what is computed
             is_named = uses[node] > 1 and node.height > 1 and not (node.dtype.is_index or isinstance(node, Load))
             node = node.with_args(args)
             return Var(own_line(node, format_as_code(node, own_line)), node.dtype) if is_named else node
@@ -40,6 +40,11 @@ def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
         lines.append(_formula(definition, text))
     left_out = [f"({len(lines) - _MOST_LINES} earlier steps are left out.)"] if lines[_MOST_LINES:] else []
     return (*left_out, *lines[-_MOST_LINES:])
+
+
+def _as_written(node: Expr, args: list[Expr]) -> Expr:
+    """Without the checks of indices, or the counting of a negative one from the end."""
+    return without_check(node.with_args(list(map(as_given, args)) if isinstance(node, Load) else args))
 
 
 def _formula(definition: Definition, text: Callable[..., str]) -> str:
