@@ -1,4 +1,4 @@
-"""The launcher computes sizes and scalars as the Python runtime does."""
+"""The host's program computes sizes and scalars as the IR defines them, in C and in Python."""
 
 import functools
 import itertools
@@ -37,9 +37,11 @@ def compare(a, b, expressions, dtype, values, folder):
     library, result = Library(module, folder), np.empty(len(expressions), str(dtype))
     passed = np.float32 if a.dtype.is_small_float else a.dtype.numpy().type
     for x, y in itertools.product(values, values):
-        library("f", passed(x), passed(y), result)
         expected = [evaluate(make.cast(each, dtype), {a: x, b: y}) for each in expressions]
-        np.testing.assert_array_equal(result, np.array(expected, str(dtype)), f"with {x} and {y}")
+        for call in (functools.partial(library, "f"), module):
+            result[:] = 77
+            call(passed(x), passed(y), result)
+            np.testing.assert_array_equal(result, np.array(expected, str(dtype)), f"with {x} and {y}")
 
 
 @pytest.mark.parametrize("name", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
