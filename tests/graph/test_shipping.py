@@ -9,6 +9,7 @@ import pytest
 
 import kernelgen as kg
 from kernelgen import graph
+from kernelgen._runtime.calls import host_program
 from tests.compiler.export.c_caller import Library, Refused, describe
 from tests.compiler.export.conftest import opencl_loader  # noqa: F401
 from tests.graph.networks import assert_close, built, conv, longer, normal, residual, run
@@ -38,8 +39,9 @@ def test_a_model_for_a_target_with_no_launcher_is_stored_too(tmp_path):
 
 
 @pytest.mark.usefixtures("opencl_loader")
-@pytest.mark.parametrize("target", ["c", longer("opencl")])
-def test_c_runs_any_size_and_reports_errors(target, tmp_path):
+@pytest.mark.parametrize(("target", "narrow_limit"), [("c", 2**31 - 1), ("c", 10), longer("opencl", 2**31 - 1)])
+def test_c_runs_any_size_and_reports_errors(target, narrow_limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(host_program, "MAX_NARROW_INDEX", narrow_limit)
     tokens, table = graph.var("tokens", shape=("n",), dtype="int32"), normal(5, 4)
     rows = graph.nn.embedding(tokens, graph.const(table))
     library = Library(graph.build(rows - graph.max(rows, 0), target), tmp_path)

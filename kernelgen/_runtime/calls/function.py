@@ -49,7 +49,7 @@ class BoundCall:
         scratch: list[Scratch] | None,
     ) -> None:
         self._program, self.executor, self.device = program, executor, executor.device
-        self.shapes, self.sizes = shapes, prepared.sizes
+        self._layouts, self.shapes, self.sizes = layouts, shapes, prepared.sizes
         self._is_on_host = self.device.kind == "cpu"
         self.launch = executor.compiled.launches(prepared)
         if scratch_bytes or executor.python.host.faults or not self._is_on_host:
@@ -57,11 +57,14 @@ class BoundCall:
         borrowed = [layout for layout in layouts.values() if layout.is_borrowed]
         self._has_borrowed = bool(borrowed)
         self._homes = list(dict.fromkeys(home for layout in borrowed for home in layout.homes))
-        # Two arguments overlap if the second's address less the first's lies between the two numbers.
-        sizes = {position: nbytes for position, layout in layouts.items() if (nbytes := layout.nbytes)}
-        outputs = [position for position in sizes if program.params[position] in program.outputs]
+
+    @functools.cached_property
+    def _apart(self) -> list[tuple[int, int, int, int]]:
+        """Two positions, which overlap if the second's address less the first's lies between the two numbers."""
+        sizes = {position: nbytes for position, layout in self._layouts.items() if (nbytes := layout.nbytes)}
+        outputs = [position for position in sizes if self._program.params[position] in self._program.outputs]
         pairs = {(min(output, other), max(output, other)) for output in outputs for other in sizes if other != output}
-        self._apart = [(first, second, -sizes[second], sizes[first]) for first, second in sorted(pairs)]
+        return [(first, second, -sizes[second], sizes[first]) for first, second in sorted(pairs)]
 
     def run(self, slots: Sequence[Any]) -> None:
         self.check_overlap(slots)
