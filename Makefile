@@ -50,7 +50,7 @@ bench: $(call extras,$(OPENCL_EXTRA) bench $(BENCH_EXTRAS))
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # Needs g++ and nvcc, and no GPU.
-cuda-test: $(call extras,test nvrtc sass) $(VENV)/.pycuda-without-driver
+cuda-test: $(call extras,test nvrtc nvrtc12 sass) $(VENV)/.pycuda-without-driver
 	$(PYTEST) $(WORKERS) --target cuda --with cuda-double --with nvrtc --with nvcc -m "on_target or needs"
 
 # Needs g++ and Debian's hipcc, which brings clang, and no GPU. Only shuffles differ between AMD's architectures.
