@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kernelgen._core.target.instructions import MatrixInstruction
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -59,6 +61,8 @@ class Capabilities:
     # The types that tensor cores multiply, and how many products one instruction adds to each sum.
     matrix_types: tuple[str, ...]
     matrix_depth: int
+    # Those that multiply matrices, or words of narrow elements.
+    instructions: tuple[MatrixInstruction, ...]
 
     # Without vector arithmetic, only aligned loads and stores are vectors, of at most `vector_bytes`.
     has_vector_arithmetic: bool

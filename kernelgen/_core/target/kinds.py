@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelgen._core.target import options, processors
 from kernelgen._core.target.entry_points import added_backend, added_kinds
+from kernelgen._core.target.instructions import BUILT_IN, MatrixInstruction
 from kernelgen.errors import ArgumentError
 
 KIB = 1024
@@ -26,6 +27,8 @@ class TargetKind:
     device_kind: str = field(repr=False)
     default_keys: tuple[str, ...] = field(repr=False)
     defaults: Mapping[str, Any] = field(repr=False, compare=False)
+    # Those that its dialect can spell. A target's options say which of them it has.
+    instructions: tuple[MatrixInstruction, ...] = field(default=BUILT_IN, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.name
@@ -159,6 +162,7 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
     if kind.device_kind == "cpu":
         width = stated.get("vector_bytes") or processors.vector_bytes(stated)
         implied |= {"vector_bytes": width, "max_vector_lanes": max(width // 4, 1)}
+        implied |= {f"supports_{name}": True for name in processors.product_features(stated)}
         implied |= processors.host_caches() if processors.is_native(stated) and "device" not in stated else {}
     if kind.name == "cuda":
         capability = int("".join(filter(str.isdigit, stated.get("arch", kind.defaults["arch"]))))
@@ -200,4 +204,5 @@ def kind_named(name: object) -> TargetKind:
 @functools.cache
 def _added_kind(name: str) -> TargetKind:
     stated = options.check(getattr(added_backend(name), "target_options", {}))
-    return TargetKind(name, name, (name, *stated.pop("keys", ("gpu",))), _GPU | stated)
+    instructions = (*getattr(added_backend(name), "instructions", ()), *BUILT_IN)
+    return TargetKind(name, name, (name, *stated.pop("keys", ("gpu",))), _GPU | stated, instructions)

@@ -20,6 +20,22 @@ _WITH_AVX = re.compile(
     r"core(i7)?-avx.*|.*bridge|haswell|broadwell|.*lake.*|.*forest|grandridge|znver\d|bdver\d|btver2|x86-64-v3"
 )
 _WITH_F16C = re.compile(r"core-avx2|haswell|broadwell|skx|.*lake.*|.*rapids.*|.*forest|znver\d|x86-64-v[34]")
+# The extensions that multiply narrow types, by machine: Linux's name, the compilers', and the processors that have it.
+_AVX512_VNNI = r"(cascade|cooper|tiger|rocket)lake|icelake.*|.*rapids.*|znver[4-9]"
+_AVX_VNNI = r"(alder|raptor|meteor|arrow|lunar|panther)lake.*|.*rapids.*|.*forest|grandridge|znver[5-9]"
+_ARMV9 = r"neoverse-(v\d|n[2-9])|cortex-(a[57][12]\d|x[2-9])|apple-m[2-9]"
+_PRODUCT_FEATURES = {
+    "x86_64": {
+        "avx2": ("avx2", "avx2", _WITH_F16C.pattern),
+        "avx_vnni": ("avx_vnni", "avxvnni", _AVX_VNNI),
+        "avx512_vnni": ("avx512_vnni", "avx512vnni", _AVX512_VNNI),
+        "avx512_bf16": ("avx512_bf16", "avx512bf16", r"cooperlake|.*rapids.*|znver[4-9]"),
+    },
+    "aarch64": {
+        "dotprod": ("asimddp", "dotprod", rf"{_ARMV9}|neoverse-.*|cortex-(a55|a7[5-8].*|x1.*)|apple-m1"),
+        "bf16": ("bf16", "bf16", _ARMV9),
+    },
+}
 # NumPy asks the processor itself for these, on every system.
 _NUMPY_FEATURES = {"fma": "FMA3", "sse4_1": "SSE41", "sse4_2": "SSE42"} | {
     name: name.upper() for name in ("avx", "avx2", "f16c", "avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl")
@@ -68,6 +84,18 @@ def has_half_conversions(options: Mapping[str, Any]) -> bool:
         return True
     name = options.get("mcpu", "")
     return "f16c" in host_features() if is_native(options) else bool(_WITH_F16C.fullmatch(name))
+
+
+def product_features(options: Mapping[str, Any]) -> list[str]:
+    """The processor's extensions that multiply narrow types. A template tests for each again, as it is compiled."""
+    attributes, found = options.get("mattr", ()), []
+    for feature, (listed, attribute, names) in _PRODUCT_FEATURES.get(machine_of(options), {}).items():
+        is_built_in = listed in host_features() if is_native(options) else re.fullmatch(names, options.get("mcpu", ""))
+        is_named = attribute in (each.lstrip("+") for each in attributes)
+        is_removed = not {f"-{attribute}", "-avx", "-avx2", "-neon"}.isdisjoint(attributes)
+        if (is_built_in or is_named) and not is_removed and not ("512" in feature and "-avx512f" in attributes):
+            found.append(feature)
+    return found
 
 
 @functools.cache

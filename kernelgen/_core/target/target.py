@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self, TypeVar, overload
 
 from kernelgen._core import hooks
-from kernelgen._core.target import options, processors
+from kernelgen._core.target import instructions, options, processors
 from kernelgen._core.target.capabilities import Capabilities
 from kernelgen._core.target.kinds import (
     NARROW_FEATURES,
@@ -170,6 +170,11 @@ class Target:
             has_async_copy=attrs.get("supports_async_copy", False),
             matrix_types=matrix_types if is_true_warp else (),
             matrix_depth=attrs.get("matrix_depth", 16),
+            instructions=tuple(
+                each
+                for each in instructions.available(self.kind.instructions, attrs)
+                if each.threads == 1 or is_true_warp
+            ),
             has_vector_arithmetic=attrs["supports_vector_arithmetic"],
             vector_bytes=attrs["vector_bytes"],
             max_vector_lanes=attrs["max_vector_lanes"],
