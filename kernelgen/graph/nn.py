@@ -6,7 +6,8 @@ from kernelgen import ops
 from kernelgen.graph._ir.classic_layers import layers
 from kernelgen.graph._ir.classic_operators import operators_of
 
-_LAYERS = operators_of(ops.nn, layers())
+# Packing works on arrays, before there is a graph.
+_LAYERS = {**operators_of(ops.nn, layers()), "quantize_weights": ops.nn.quantize_weights}
 globals().update(_LAYERS)
 __all__ = sorted(_LAYERS)
 

@@ -55,6 +55,7 @@ from kernelgen.ops.nn._pooling import (
     max_pool2d,
     max_pool3d,
 )
+from kernelgen.ops.nn._quantized import quantize_weights, quantized_dense
 
 __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool",
@@ -63,6 +64,6 @@ __all__ = [
     "conv2d_transpose", "conv3d", "conv3d_transpose", "conv_transpose", "dense", "depthwise_conv2d", "elu", "embedding",
     "gelu", "global_avg_pool", "global_avg_pool2d", "global_max_pool", "global_max_pool2d", "glu", "group_norm",
     "hardsigmoid", "hardswish", "hardtanh", "instance_norm", "layer_norm", "leaky_relu", "log_sigmoid", "log_softmax",
-    "max_pool", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "prelu", "relu", "relu6", "rms_norm", "selu",
-    "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
+    "max_pool", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "prelu", "quantize_weights", "quantized_dense",
+    "relu", "relu6", "rms_norm", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
 ]  # fmt: skip

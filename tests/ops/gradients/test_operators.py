@@ -237,6 +237,16 @@ def test_pooling_and_norms():
 
 
 @with_torch
+def test_quantized_weights():
+    check(
+        "nn.quantized_dense(x, q, s) -> x @ (q * s.repeat_interleave(3, 1)).T",
+        x=normal(2, 6),
+        q=integers(4, 6, dtype="int8"),
+        s=normal(4, 2),
+    )
+
+
+@with_torch
 def test_symbolic_sizes():
     n, h = te.var("n"), te.var("h")
     check(
@@ -266,7 +276,7 @@ def test_no_operator_is_left_out():
         all any arange argmax argmin argsort bitwise_and bitwise_count bitwise_or bitwise_xor count_nonzero equal eye
         greater greater_equal invert isclose isfinite isinf isnan left_shift less less_equal linspace logical_and
         logical_not logical_or logical_xor not_equal one_hot ones ones_like reinterpret right_shift searchsorted signbit
-        zeros zeros_like
+        quantize_weights zeros zeros_like
     """
     checked = {*re.findall(r"(?:xp|nn)\.(\w+)\(", pathlib.Path(__file__).read_text()), *without_gradient.split()}
 

@@ -1,0 +1,86 @@
+"""Products with weights that are packed into bytes, by the operator and as a user would spell them."""
+
+import numpy as np
+import pytest
+
+import kernelgen as kg
+from kernelgen import te
+from kernelgen.ops import nn
+from tests.ops.checking import Batch, integers, normal
+
+
+def unpacked(packed, scales, zeros, bits, group, inputs):
+    """Bit by bit, in float64."""
+    digits = np.unpackbits(packed.view(np.uint8), axis=1, bitorder="little").reshape(len(packed), -1, bits)
+    values = 2.0 ** np.arange(bits)
+    if packed.dtype == np.int8:
+        values[-1] *= -1
+    of_input = np.arange(inputs) // group
+    middle = zeros[:, of_input] if zeros is not None else 0 if packed.dtype == np.int8 else 2 ** (bits - 1)
+    return ((digits @ values)[:, :inputs] - middle) * scales[:, of_input]
+
+
+def expect_dense(batch, rows, outputs, inputs, bits, group, kind="uint8", zeros=None, dtype="float32", shape=None):
+    groups = -(-inputs // group)
+    x, scales = normal(*rows, inputs, dtype=dtype), normal(outputs, groups, dtype=dtype)
+    packed = integers(outputs, -(-groups * group * bits // 8), low=0, high=256, dtype=kind)
+    zeros = zeros and integers(outputs, groups, low=0, high=2 ** (bits - 1), dtype=zeros)
+    tensors = [batch.tensor(x, shape), *(a if a is None else batch.tensor(a) for a in (packed, scales, zeros))]
+    expected = (x.astype("float64") @ unpacked(packed, scales, zeros, bits, group, inputs).T).astype(dtype)
+    name = f"{rows} x {outputs} x {inputs}, {bits} bits in groups of {group}"
+    batch.expect(name, nn.quantized_dense(*tensors, bits=bits, group_size=group), expected)
+
+
+def test_any_width_group_and_number_of_rows(target):
+    with Batch(target) as batch:
+        expect_dense(batch, (), 9, 256, bits=4, group=32)
+        expect_dense(batch, (3,), 5, 77, bits=4, group=32, zeros="uint8")
+        expect_dense(batch, (2, 6), 18, 64, bits=4, group=16, kind="int8")
+        expect_dense(batch, (1,), 5, 100, bits=8, group=7, kind="int8", zeros="float32")
+        expect_dense(batch, (), 3, 128, bits=2, group=64, dtype="float16")
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_packing_loses_at_most_half_a_step(bits, symmetric):
+    weight = normal(4, 37) * np.float32([[1], [0], [1e-20], [1e20]])
+    weight[0, :8] = abs(weight[0, :8])
+    packed, scales, zeros = nn.quantize_weights(weight, bits, 8, symmetric)
+    assert (packed.dtype, packed.shape, scales.shape) == (np.uint8, (4, -(-37 * bits // 8)), (4, 5))
+    assert (zeros is None) == symmetric
+    error = abs(unpacked(packed, scales, zeros, bits, 8, 37) - weight)
+    assert (error <= 0.5001 * scales[:, np.arange(37) // 8]).all()
+    assert (scales.max(1) <= abs(weight).max(1) / (2 ** (bits - 1) - 1) * 1.0001).all()
+
+
+def test_packed_weights_serve_a_graph():
+    weight, x, bias = normal(6, 64), normal(2, 64), normal(6)
+    packed, scales, _ = kg.graph.nn.quantize_weights(weight, bits=4, group_size=32)
+    constants = [kg.graph.const(array) for array in (packed, scales)]
+    y = kg.graph.nn.quantized_dense(kg.graph.var("x", shape=x.shape), *constants, bias=kg.graph.const(bias), bits=4)
+    module = kg.graph.GraphModule(kg.graph.build(kg.graph.IRModule.from_expr(y), "c")["default"](kg.cpu()))
+    module.run(x=x)
+    expected = x @ unpacked(packed, scales, None, 4, 32, 64).T + bias
+    np.testing.assert_allclose(module.get_output(0).numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("weight", "scales", "options", "words"),
+    [
+        (((4, 8), "uint8"), (4, 2), {"bits": 3}, "bits must be 2, 4 or 8"),
+        (((4, 8), "int32"), (4, 2), {"bits": 4}, "matrix of int8 or uint8"),
+        (((4, 8), "uint8"), (4, 2), {}, "a row holds only 8 weights"),
+        (((4, 16), "uint8"), (4, 3), {}, "do not make 3 equal groups"),
+        (((4, 16), "uint8"), (4, 3), {"group_size": 8}, "are 3 and 2"),
+        (((4, 16), "uint8"), (2, 4), {}, "numbers of outputs"),
+        (((4, 16), "uint8"), (4,), {}, r"\(outputs, groups\)"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(weight, scales, options, words):
+    with pytest.raises(kg.DefinitionError, match=words):
+        nn.quantized_dense(te.placeholder((16,)), te.placeholder(*weight), te.placeholder(scales), **options)
+
+
+def test_weights_that_are_not_finite_are_refused():
+    with pytest.raises(kg.DefinitionError, match="finite"):
+        nn.quantize_weights([[1.0, np.nan]])
