@@ -7,7 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
-# OpenBLAS; OpenMP and MKL, under PyTorch; PoCL up to version 3, and from version 4; Halide.
+# OpenBLAS; OpenMP and MKL, under PyTorch; PoCL up to version 3, and from version 4; Halide; Numba.
 THREAD_COUNTS = (
     "OPENBLAS_NUM_THREADS",
     "OMP_NUM_THREADS",
@@ -15,10 +15,11 @@ THREAD_COUNTS = (
     "POCL_MAX_PTHREAD_COUNT",
     "POCL_CPU_MAX_CU_COUNT",
     "HL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
 )
 # These keep OpenBLAS from choosing its best kernels.
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-PEERS = ("numpy", "torch", "torch.compile", "onnxruntime", "halide", "tinygrad")
+PEERS = ("numpy", "torch", "torch.compile", "numba", "onnxruntime", "openvino", "halide", "tinygrad")
 
 
 def positive(text: str) -> int:

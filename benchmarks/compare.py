@@ -13,10 +13,10 @@ from benchmarks.timing import interleave
 from benchmarks.workload import Array, BenchmarkError, Workload
 
 # Of the largest expected value. float32 sums of a few thousand terms stay inside it; TF32 and float16 do not.
-TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "uint8": 0.0}
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 8e-3, "uint8": 0.0, "int32": 0.0}
 TRIALS = 3
 # A wrong result or a failure costs these their cell, and anyone else the row.
-OTHER_COMPILERS = ("Halide", "tinygrad", COMPILED)
+OTHER_COMPILERS = ("Halide", "tinygrad", COMPILED, "Numba", "OpenVINO")
 
 
 def check(who: str, actual: Array, expected: Array, scale: float = 0.0) -> None:
@@ -37,8 +37,8 @@ def fastest(candidates: Sequence[Prepared]) -> Prepared:
 
 
 def unmeasured(workload: Workload) -> Comparison:
-    read, written = workload.bytes_in(*workload.inputs), workload.bytes_in(workload.output)
-    return Comparison(workload.name, workload.kind, workload.dtype, workload.operations, read, written)
+    *read, written = workload.sizes
+    return Comparison(workload.name, workload.kind, workload.dtype, workload.operations, sum(read), written)
 
 
 def _right_ways(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -143,7 +144,13 @@ class PyTorch:
         self.description = f"{torch.__version__} on {hardware}"
 
     def tensor(self, array: Array) -> Any:
-        return self.torch.tensor(array, device=self.device)
+        """It takes no bfloat16 from NumPy, and gives none, so arrays cross as bytes."""
+        as_bytes = self.torch.tensor(array.reshape(-1).view(np.uint8), device=self.device)
+        return as_bytes.view(getattr(self.torch, array.dtype.name)).reshape(array.shape)
+
+    def array(self, tensor: Any) -> Array:
+        as_bytes: Array = tensor.reshape(-1).view(self.torch.uint8).numpy(force=True)
+        return as_bytes.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
 
     def function(self, spelling: Spelling) -> Callable[..., Any]:
         return partial(spelling, self.torch)
@@ -154,7 +161,7 @@ class PyTorch:
             call, output = in_rotation([partial(function, *tensors) for tensors in sets]), sets[0][-1]
             result: Any = call()
             allocates = result is not None and result is not output
-            read = partial((result if allocates else output).numpy, force=True)
+            read = partial(self.array, result if allocates else output)
             yield Prepared(call, self.wait, read, "allocates" if allocates else "", (), self.clock, len(sets))
 
 
@@ -179,6 +186,57 @@ class TorchCompile(PyTorch):
             yield from super().prepare(workload, arrays)
         except self.torch._dynamo.exc.TorchDynamoException as error:
             raise BenchmarkError(f"{self.name} failed on {workload.name}: {error}") from None
+
+
+class Numba:
+    """A spelling takes the module `in_numba`, and gives one of its functions."""
+
+    name = "Numba"
+
+    def __init__(self) -> None:
+        import numba
+
+        self.compile = numba.njit(parallel=True, fastmath=True, error_model="numpy")
+        self.description = f"{numba.__version__} on {numba.config.NUMBA_NUM_THREADS} CPU threads, parallel and fastmath"
+
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        from benchmarks.rows import in_numba
+
+        for spelling in workload.spelled_for(self.name):
+            own = [array.copy() for array in arrays]
+            yield Prepared(partial(self.compile(spelling(in_numba)), *own), lambda: None, own[-1].view)
+
+
+class OpenVino:
+    """Runs models on the CPU, set for latency. Left to itself, it would compute float32 layers in bfloat16."""
+
+    name = "OpenVINO"
+
+    def __init__(self) -> None:
+        # Without this package it reports nothing to its makers.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        self.core, threads = openvino.Core(), int(os.environ.get("OMP_NUM_THREADS", 0))
+        self.options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_HYPER_THREADING": True,
+            # It would pin the calling thread, which the other contestants use too.
+            "ENABLE_CPU_PINNING": False,
+        }
+        self.description = f"{openvino.__version__} on {threads or 'all'} CPU threads"
+
+    def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        if isinstance(workload, Model):
+            model, inputs = self.core.read_model(workload.file()), workload.named(arrays[:-1])
+            model.reshape({name: list(array.shape) for name, array in inputs.items()})
+            request = self.core.compile_model(model, "CPU", self.options).create_infer_request()
+            for name, array in inputs.items():
+                request.get_tensor(name).data[...] = array
+            call = partial(request.infer, share_outputs=True)
+            yield Prepared(call, lambda: None, lambda: request.get_output_tensor(0).data.copy())
 
 
 class OnnxRuntime:

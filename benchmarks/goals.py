@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.results import DEFAULT_STAYS, OWN, TUNED, Comparison, Results
-from benchmarks.rows.models import RUNTIME
+from benchmarks.results import DEFAULT_STAYS, EAGER, OWN, TUNED, Comparison, Results
 from benchmarks.workload import APART
 
 Figure = Callable[[Comparison], float | None]
@@ -71,10 +70,16 @@ def goals(results: Results) -> Iterator[Goal]:
         yield goal("Geometric mean", 1.0, Comparison.speedup, pick="mean")
         yield goal("Worst row", 0.7, Comparison.speedup)
         yield goal("Large matmuls", 0.9, Comparison.speedup, "large matmul")
-        yield goal("The fused chain", 3.0, Comparison.speedup, "chain")
-        if any(row.kind == "backward" for row in results.workloads.values()):
-            over_torch = partial(Comparison.speedup, peers=("PyTorch",))
+        yield goal("The fused chain", 3.0, partial(Comparison.speedup, peers=EAGER), "chain")
+        kinds = {row.kind for row in results.workloads.values()}
+        over_torch = partial(Comparison.speedup, peers=("PyTorch",))
+        if "backward" in kinds:
             yield goal("Backward passes, against PyTorch", 0.7, over_torch, "backward")
+        if "narrow" in kinds:
+            yield goal("int8 and bfloat16, against PyTorch", 0.9, over_torch, "narrow")
+            yield goal("Aim: int8 and bfloat16, against the fastest peer", 1.1, Comparison.speedup, "narrow")
+        if "small weights" in kinds:
+            yield goal("Small weights, of read bandwidth", 0.8, share, "small weights", unit="{:.0%}")
         yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
         yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
     if TUNED in results.contestants:
@@ -96,10 +101,13 @@ def model_goals(results: Results) -> Iterator[Goal]:
     def memory_share(row: Comparison) -> float | None:
         return row.peak_memory / (2 * row.weights + 200e6) if row.peak_memory and row.weights else None
 
-    over_runtime = partial(Comparison.speedup, peers=(RUNTIME,))
+    def quantized(row: Comparison) -> float | None:
+        return row.speedup() if "int8" in row.name else None
+
     yield goal("ResNet-18, against PyTorch", 1.0, over_torch, "least", "{:.2f}x")
-    yield goal("Models, against ONNX Runtime", 0.7, over_runtime, "least", "{:.2f}x")
-    yield goal("Aim: models, against ONNX Runtime", 1.0, over_runtime, "least", "{:.2f}x")
+    yield goal("Models, against the fastest peer", 0.7, Comparison.speedup, "least", "{:.2f}x")
+    yield goal("Quantised models, against the fastest peer", 0.9, quantized, "least", "{:.2f}x")
+    yield goal("Aim: models, against the fastest peer", 1.0, Comparison.speedup, "least", "{:.2f}x")
     yield goal("Slowest cold build", 60.0, lambda row: row.first_call, "most", "{:.1f} s")
     yield goal("Slowest warm build", 5.0, lambda row: row.warm_call, "most", "{:.1f} s")
     yield goal("Peak memory, of twice the weights and 200 MB", 1.0, memory_share, "most", "{:.0%}")

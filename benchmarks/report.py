@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks.goals import Goal, goals, model_goals
-from benchmarks.results import BASELINES, OWN, TUNED, Comparison, Overhead, Results, Roofline
+from benchmarks.results import OWN, TUNED, Comparison, Overhead, Results, Roofline
 from benchmarks.timing import Timing
-from benchmarks.workload import APART
+from benchmarks.workload import APART, NARROW
 
 
 def show_timing(timing: Timing) -> str:
@@ -19,8 +19,9 @@ def show_bytes(count: int) -> str:
 
 
 def show_rate(row: Comparison) -> str:
-    is_arithmetic = row.operations > 2 * row.bytes and "float" in row.dtype
+    is_arithmetic = row.operations > 2 * row.bytes and "float" in row.dtype and row.kind != "small weights"
     work, unit = (row.operations, "GFLOP/s") if is_arithmetic else (row.bytes, "GB/s")
+    work, unit = (row.operations, "GOP/s") if row.kind == "narrow" else (work, unit)
     return f"{work / row.timings[OWN].median / 1e9:.1f} {unit}"
 
 
@@ -31,7 +32,7 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
     times |= {name: f"{times[name]}, {note}" if name in times else note for name, note in row.notes.items() if note}
     speedups = {"Speed-up": row.speedup(), "Speed-up, tuned": row.speedup(own=TUNED)}
     speedups["Gain from tuning"] = row.speedup((OWN,), TUNED)
-    speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, TUNED, *BASELINES)}
+    speedups |= {f"Over {name}": row.speedup((name,)) for name in contestants if name not in (OWN, TUNED)}
     share = roofline.share(row) if roofline else None
     workspaces = ", ".join(f"{name} {show_bytes(size)}" for name, size in row.workspaces)
     return {
@@ -86,8 +87,8 @@ def report(results: Results) -> str:
     parts = ["\n".join([heading, *(f"{name}: {text}" for name, text in results.contestants.items())])]
     if rows := results.workloads.values():
         parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
-        parts.append("Speed-up is the time of the faster of NumPy and PyTorch, over kernelgen's.")
-        if any(row.kind not in APART or row.kind == "backward" for row in rows):
+        parts.append("Speed-up is the time of the fastest peer, over kernelgen's.")
+        if any(row.kind not in APART or row.kind in ("backward", *NARROW) for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
         if any(row.kind == "model" for row in rows):
             parts.append(table(list(map(goal_cells, model_goals(results)))))

@@ -16,7 +16,8 @@ from benchmarks.workload import BenchmarkError, Kind
 FORMAT = 1
 OWN, TUNED, COMPILED = "kernelgen", "tuned", "torch.compile"
 DEFAULT_STAYS = "default"
-BASELINES = ("NumPy", "PyTorch")
+# These run one operator at a time.
+EAGER = ("NumPy", "PyTorch")
 
 
 @dataclass
@@ -46,8 +47,9 @@ class Comparison:
     def bytes(self) -> int:
         return self.bytes_read + self.bytes_written
 
-    def speedup(self, peers: tuple[str, ...] = BASELINES, own: str = OWN) -> float | None:
-        """The fastest of these peers' times, over kernelgen's. Above 1, kernelgen is the faster."""
+    def speedup(self, peers: tuple[str, ...] | None = None, own: str = OWN) -> float | None:
+        """The fastest time of these peers, or of all, over kernelgen's. Above 1, kernelgen is the faster."""
+        peers = tuple(self.timings.keys() - {OWN, TUNED}) if peers is None else peers
         times = [self.timings[peer].median for peer in peers if peer in self.timings]
         return min(times) / self.timings[own].median if times and own in self.timings else None
 
@@ -87,13 +89,13 @@ class Roofline:
 
     def share(self, row: Comparison) -> float | None:
         """The least time that arithmetic or traffic allows, over kernelgen's."""
-        if OWN not in row.timings or row.kind == "half matmul":
+        if OWN not in row.timings or row.kind in ("half matmul", "narrow"):
             return None
         # A smaller footprint is at least as fast, so the bound errs against kernelgen.
         level = [self.bandwidths[0], *(one for one in self.bandwidths if one.footprint <= row.bytes * row.sets)][-1]
         copied = 2 * min(row.bytes_read, row.bytes_written)
         traffic = copied / level.copy + (row.bytes - copied) / level.read
-        arithmetic = row.operations / self.peak if row.dtype == "float32" else 0
+        arithmetic = row.operations / self.peak if row.dtype == "float32" and row.kind != "small weights" else 0
         return max(arithmetic, traffic) / row.timings[OWN].median
 
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import kernelgen as kg
 from benchmarks.compare import compare, unmeasured
-from benchmarks.contestants import Contestant, Kernelgen, NumPy, OnnxRuntime, PyTorch, TorchCompile
+from benchmarks.contestants import Contestant, Kernelgen, Numba, NumPy, OnnxRuntime, OpenVino, PyTorch, TorchCompile
 from benchmarks.first_call import first_call, model_costs
 from benchmarks.halide_peer import Halide
 from benchmarks.machine import describe_machine
@@ -23,7 +23,7 @@ from benchmarks.rows import BY_NAME, GPU_WORKLOADS, SMALL_WORKLOADS, WORKLOADS
 from benchmarks.schedules import is_cpu
 from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.tuned import Tuned
-from benchmarks.workload import BenchmarkError, Workload
+from benchmarks.workload import NARROW, BenchmarkError, Workload
 from kernelgen import KernelgenError
 
 ROOFLINE, ROOFLINE_ROUNDS = "roofline", 8
@@ -32,7 +32,9 @@ PEERS: dict[str, Callable[[str], Contestant]] = {
     "numpy": lambda target: NumPy(),
     "torch": PyTorch,
     COMPILED: TorchCompile,
+    "numba": lambda target: Numba(),
     "onnxruntime": lambda target: OnnxRuntime(),
+    "openvino": lambda target: OpenVino(),
     "halide": Halide,
     "tinygrad": Tinygrad,
 }
@@ -62,8 +64,7 @@ def without_unavailable_models(names: list[str], is_asked: bool) -> list[str]:
 def peers_for(target: str, names: Sequence[str] | None) -> list[Contestant]:
     """A peer that was asked for must run. Of the others, those that can do."""
     peers = []
-    usual = [name for name in PEERS if name != COMPILED or kg.device(target).kind == "cuda"]
-    for name in usual if names is None else names:
+    for name in PEERS if names is None else names:
         try:
             if not importlib.util.find_spec(name.partition(".")[0]):
                 raise BenchmarkError(f"{name} is not installed")
@@ -92,7 +93,8 @@ def measure(options: Namespace) -> Results:
     options.full |= not words
     is_gpu = not is_cpu(target)
     offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
-    names = [one.name for one in offered if is_gpu or (one.kind != "half matmul" and one not in GPU_WORKLOADS)]
+    kinds_out, rows_out = (NARROW, ()) if is_gpu else (("half matmul",), GPU_WORKLOADS)
+    names = [one.name for one in offered if one.kind not in kinds_out and one not in rows_out]
     chosen = choose([*names, *overheads_for(target), ROOFLINE], words)
     chosen = without_unavailable_models(chosen, is_asked=bool(words))
     contestants: list[Contestant] = [Kernelgen(target)]

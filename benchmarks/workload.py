@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the name bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,9 +15,14 @@ Shape = tuple[int, ...]
 Array = NDArray[Any]
 Spelling = Callable[..., Any]
 # Which goals a row counts toward.
-Kind = Literal["general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model", "backward"]
+Kind = Literal[
+    "general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model", "backward", "narrow",
+    "small weights",
+]  # fmt: skip
+# PyTorch's kernels for these are a processor's, so a GPU sits them out.
+NARROW = ("narrow", "small weights")
 # These have goals of their own, or none. The others are the untuned operators, which share a geometric mean.
-APART = ("scheduled", "model", "backward")
+APART = ("scheduled", "model", "backward", *NARROW)
 
 
 class BenchmarkError(Exception):
@@ -32,14 +38,24 @@ class Workload:
     # Arithmetic in one call. A multiply-add is two operations, and a math function one.
     operations: int
     # By contestant: what its `prepare` expects, or several such, of which the fastest is kept. A peer with no entry
-    # sits the row out. NumPy's first is also the reference, on float64 copies of the inputs.
+    # sits the row out. NumPy's first is also the reference, on float64 copies of the inputs that are floats.
     spellings: Mapping[str, Spelling | tuple[Spelling, ...]]
     dtype: str = "float32"
     # The usual size of a result, for a row with so few that all may be near zero by chance.
     scale: float = 0.0
+    # Where they are not all the output's.
+    input_dtypes: tuple[str, ...] = ()
 
-    def bytes_in(self, *shapes: Shape) -> int:
-        return sum(map(math.prod, shapes)) * np.dtype(self.dtype).itemsize
+    @property
+    def typed(self) -> list[tuple[Shape, str]]:
+        """The shape and the type of each input, and then of the output."""
+        dtypes = self.input_dtypes or (self.dtype,) * len(self.inputs)
+        return [*zip(self.inputs, dtypes, strict=True), (self.output, self.dtype)]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The bytes of the same."""
+        return [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.typed]
 
     def spelled_for(self, contestant: str) -> tuple[Spelling, ...]:
         spellings = self.spellings.get(contestant, ())
@@ -48,12 +64,18 @@ class Workload:
     def arrays(self) -> list[Array]:
         """The inputs, the same every time, then an output that is wrong wherever it is left unwritten."""
         random = np.random.default_rng(0)
-        if self.dtype == "uint8":
-            return [random.integers(0, 256, shape, np.uint8) for shape in (*self.inputs, self.output)]
-        inputs = [random.standard_normal(shape, np.float32).astype(self.dtype, copy=False) for shape in self.inputs]
-        return [*inputs, np.full(self.output, np.nan, self.dtype)]
+
+        def drawn(shape: Shape, dtype: Any) -> Array:
+            if "int" not in dtype:
+                return random.standard_normal(shape, np.float32).astype(dtype, copy=False)
+            # Without VNNI, PyTorch's sums of two products saturate unless one operand has only seven bits.
+            return np.asarray(random.integers(*((-64, 64) if dtype == "int8" else (0, 256)), shape, dtype))
+
+        *inputs, output = self.typed
+        arrays = [drawn(*each) for each in inputs]
+        return [*arrays, drawn(*output) if "int" in self.dtype else np.full(self.output, np.nan, self.dtype)]
 
     def reference(self, inputs: Sequence[Array]) -> Array:
         expected = np.empty(self.output, np.float64)
-        self.spelled_for("NumPy")[0](*(array.astype(np.float64) for array in inputs), expected)
+        self.spelled_for("NumPy")[0](*(a if a.itemsize == 1 else a.astype(np.float64) for a in inputs), expected)
         return expected

@@ -18,16 +18,17 @@ import pytest
 import kernelgen as kg
 from benchmarks import device_clock, halide_peer, overheads, report, results, roofline, sweep, timing
 from benchmarks.compare import check, compare
-from benchmarks.contestants import Kernelgen, NumPy, PyTorch, TorchCompile
+from benchmarks.contestants import Kernelgen, Numba, NumPy, OpenVino, PyTorch, TorchCompile
 from benchmarks.first_call import first_call
 from benchmarks.goals import goals
 from benchmarks.plot import plot
 from benchmarks.results import Bandwidth, Comparison, Results, Roofline
 from benchmarks.rows import BY_NAME, SMALL_WORKLOADS
+from benchmarks.rows.models import RUNTIME, Model
 from benchmarks.rows.scheduled import ByHand
 from benchmarks.run import choose
 from benchmarks.tinygrad_peer import Tinygrad
-from benchmarks.workload import BenchmarkError
+from benchmarks.workload import NARROW, BenchmarkError
 from kernelgen import te
 from kernelgen._auto.gpu.device import Gpu
 from kernelgen._auto.gpu.tilings import Problem, Tiling, cycles
@@ -134,6 +135,27 @@ def test_an_autoscheduler_that_fails_costs_only_its_cell(setting, value, tmp_pat
     assert {path.suffix for path in tmp_path.iterdir()} == {".failed"}
 
 
+@pytest.mark.needs("peers")
+def test_numba_and_openvino_are_right(tmp_path):
+    """In a process of their own, since one with their threads is not safe to fork."""
+    script = "import sys; from tests.test_benchmarks import check_threaded_peers as check; check(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], cwd=overheads.ROOT, check=True)
+
+
+def check_threaded_peers(path):
+    import onnx.parser
+
+    for workload in SMALL_WORKLOADS:
+        if workload.spelled_for("Numba"):
+            assert_right(Numba(), workload)
+    graph = "square (float[n, 64] x) => (float[n, n] y) { t = Transpose(x) y = MatMul(x, t) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}'), path)
+    feeds = {"x": lambda random, shape: random.standard_normal(shape, np.float32)}
+    model = Model("square", "model", ((9, 64),), (9, 9), 0, {RUNTIME: lambda: path}, feeds=feeds)
+    [prepared] = OpenVino().prepare(model, arrays := model.arrays())
+    check("OpenVINO", prepared.first_result(), arrays[0] @ arrays[0].T)
+
+
 @each_workload
 def test_numpy_is_right(workload):
     assert_right(NumPy(), workload)
@@ -142,7 +164,7 @@ def test_numpy_is_right(workload):
 @pytest.mark.needs("torch")
 @each_workload
 def test_pytorch_is_right(workload, target):
-    assert_right(PyTorch(target), workload)
+    assert_right(PyTorch("c" if workload.kind in NARROW else target), workload)
 
 
 @pytest.mark.needs("torch")
@@ -305,9 +327,9 @@ def verdicts(measured):
     return {goal.name: (goal.figure, goal.is_met) for goal in goals(measured)}
 
 
-def test_goals_are_judged_against_the_faster_of_numpy_and_pytorch():
+def test_goals_are_judged_against_the_fastest_peer():
     rows = [
-        timed("big", "large matmul", {"kernelgen": 2, "NumPy": 1, "PyTorch": 9, "Halide": 0.1}, first_call=2.5),
+        timed("big", "large matmul", {"kernelgen": 2, "NumPy": 3, "Halide": 1, "tuned": 0.1}, first_call=2.5),
         timed("chain", "chain", {"kernelgen": 1, "NumPy": 9, "PyTorch": 8}, workspaces=[("T", 1000)], first_call=1),
         timed("by hand", "scheduled", {"kernelgen": 9, "NumPy": 1}),
     ]
@@ -324,6 +346,21 @@ def test_goals_are_judged_against_the_faster_of_numpy_and_pytorch():
     }
     failed = timed("broken", "general", {}, failure="wrong")
     assert verdicts(results_of(*rows, failed))["Geometric mean"] == (pytest.approx(2), False)
+
+
+def test_narrow_rows_have_goals_of_their_own():
+    found = verdicts(
+        results_of(
+            timed("int8", "narrow", {"kernelgen": 2, "PyTorch": 3, "torch.compile": 2}),
+            timed("4 bits", "small weights", {"kernelgen": 1}, operations=10**6, read=70, written=0),
+            timed("chain", "chain", {"kernelgen": 1, "PyTorch": 4, "Numba": 1}),
+            roofline=Roofline(1e3, [Bandwidth(10, 100, 50)]),
+        )
+    )
+    assert found["int8 and bfloat16, against PyTorch"] == (1.5, True)
+    assert found["Aim: int8 and bfloat16, against the fastest peer"] == (1, False)
+    assert found["Small weights, of read bandwidth"] == (0.7, False)
+    assert (found["Worst row"], found["The fused chain"]) == ((1, True), (4, True))
 
 
 def test_a_gpu_is_judged_against_copies_and_cublas():
@@ -369,7 +406,7 @@ def test_stored_results_are_reported_and_drawn(tmp_path):
     matmul = next(line for line in report.report(stored).splitlines() if line.startswith("| matmul-256"))
     assert [cell.strip() for cell in matmul.split("|")[1:-1]] == [
         *("matmul-256", "500 us (0%)", "1 ms (0%)", "750 us (0%), allocates", "2 ms (0%), Adams2019", "250 us (0%)"),
-        *("1.50x", "3.00x", "2.00x", "4.00x", "67.1 GFLOP/s", "67%", "0.50 s", "packed 256 KiB"),
+        *("1.50x", "3.00x", "2.00x", "2.00x", "1.50x", "4.00x", "67.1 GFLOP/s", "67%", "0.50 s", "packed 256 KiB"),
     ]
     plot(stored, tmp_path / "roofline.svg")
     texts = {text.strip() for text in ElementTree.parse(tmp_path / "roofline.svg").getroot().itertext()}

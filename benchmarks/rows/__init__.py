@@ -6,6 +6,13 @@ from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwi
 from benchmarks.rows.gradients import convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
 from benchmarks.rows.models import minilm, resnet18
+from benchmarks.rows.narrow import (
+    half_matrix_vector,
+    in_bfloat16,
+    int8_convolution,
+    int8_matmul,
+    quantized_matrix_vector,
+)
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
 from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
 from benchmarks.rows.streams import chain, layer_norm, softmax, sums
@@ -50,6 +57,28 @@ WORKLOADS = (
     attention("attention", 12, 512, 64),
     chain("chain", 2**24),
     *GPU_WORKLOADS,
+    int8_matmul("int8-matmul-1024", 1024, 1024, 1024),
+    int8_matmul("int8-matmul-primes", 1009, 1013, 997),
+    int8_matmul("int8-matmul-dense", 128, 1536, 384),
+    int8_convolution("int8-conv-3x3-56", 64, 64, size=56, window=3),
+    int8_convolution("int8-conv-3x3-14", 256, 256, size=14, window=3),
+    int8_convolution("int8-conv-1x1-56", 256, 64, size=56, window=1),
+    int8_convolution("int8-conv-odd", 67, 93, size=37, window=3, stride=2),
+    in_bfloat16(matmul("bfloat16-matmul-1024", 1024, 1024, 1024)),
+    in_bfloat16(matmul("bfloat16-matmul-primes", 1009, 1013, 997)),
+    in_bfloat16(matmul("bfloat16-matmul-dense", 128, 1536, 384)),
+    in_bfloat16(convolution("bfloat16-conv-3x3-56", 64, 64, size=56, window=3)),
+    in_bfloat16(convolution("bfloat16-conv-3x3-14", 256, 256, size=14, window=3)),
+    in_bfloat16(convolution("bfloat16-conv-1x1-56", 256, 64, size=56, window=1)),
+    in_bfloat16(convolution("bfloat16-conv-odd", 67, 93, size=37, window=3, stride=2)),
+    # Each has 128 MiB of weights.
+    half_matrix_vector("weights-float16", 8192, 8192, "float16"),
+    half_matrix_vector("weights-bfloat16", 8192, 8192, "bfloat16"),
+    quantized_matrix_vector("weights-8-bit", 16384, 8192, bits=8, group=8192),
+    quantized_matrix_vector("weights-8-bit-groups", 16384, 8192, bits=8, group=32),
+    quantized_matrix_vector("weights-4-bit-32", 32768, 8192, bits=4, group=32),
+    quantized_matrix_vector("weights-4-bit-128", 32768, 8192, bits=4, group=128),
+    quantized_matrix_vector("weights-4-bit-spelled", 32768, 8192, bits=4, group=32, is_spelled_out=True),
     *matmul_backward("backward-matmul", 1024, 1024, 1024),
     *matmul_backward("backward-dense", 128, 3072, 768),
     *convolution_backward("backward-conv-stem", 8, 3, 64, size=224, window=7, stride=2),
@@ -95,6 +124,14 @@ SMALL_WORKLOADS = tuple(
         edges("image-edges", 12, 68),
         attention("attention", 2, 16, 8),
         chain("chain", 1001),
+        int8_matmul("int8-matmul", 13, 24, 17),
+        int8_convolution("int8-conv", 3, 4, size=9, window=3, stride=2),
+        in_bfloat16(matmul("bfloat16-matmul", 13, 24, 17)),
+        in_bfloat16(convolution("bfloat16-conv", 3, 4, size=9, window=3, stride=2)),
+        half_matrix_vector("weights-bfloat16", 19, 40, "bfloat16"),
+        quantized_matrix_vector("weights-8-bit", 16, 64, bits=8, group=64),
+        quantized_matrix_vector("weights-8-bit-groups", 16, 64, bits=8, group=32),
+        quantized_matrix_vector("weights-4-bit-spelled", 16, 64, bits=4, group=32, is_spelled_out=True),
         *matmul_backward("backward-matmul", 13, 24, 17),
         *convolution_backward("backward-conv", 2, 4, 6, size=7, window=3, stride=2, dilation=2, groups=2),
         scheduled_matmul("scheduled-matmul", 40),

@@ -97,6 +97,7 @@ def depthwise(name: str, channels: int, size: int) -> Workload:
             "kernelgen": lambda x, w: kg.ops.nn.conv2d(x, w, padding=1, groups=channels),
             "NumPy": in_numpy,
             "PyTorch": lambda torch, x, w, out: torch.conv2d(x, w, None, 1, 1, 1, channels),
+            "torch.compile": lambda torch, x, w: torch.conv2d(x, w, None, 1, 1, 1, channels),
             "Halide": in_halide.depthwise(size),
             "tinygrad": lambda x, w: x.conv2d(w, padding=1, groups=channels),
         },

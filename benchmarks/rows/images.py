@@ -37,6 +37,8 @@ def transpose(name: str, rows: int, columns: int) -> Workload:
                 lambda torch, a, out: out.copy_(a.T),
                 lambda torch, a, out: through_panels(torch.Tensor.contiguous, a, out),
             ),
+            "torch.compile": lambda torch, a: a.T.contiguous(),
+            "Numba": lambda loops: loops.transpose,
             "Halide": in_halide.transpose,
             "tinygrad": lambda a: a.T,
         },
@@ -70,6 +72,8 @@ def stencil(name: str, rows: int, columns: int) -> Workload:
             "kernelgen": average,
             "NumPy": lambda a, out: in_place(np, a, out),
             "PyTorch": (in_place, as_convolution),
+            "torch.compile": lambda torch, a: average(a),
+            "Numba": lambda loops: loops.stencil,
             "Halide": in_halide.stencil,
             "tinygrad": average,
         },
@@ -116,6 +120,10 @@ def edges(name: str, rows: int, columns: int) -> Workload:
         gx, gy = _gradient_in_place(image.to(torch.int16))
         out.copy_(gx.abs_().add_(gy.abs_()).clamp_max_(255))
 
+    def compiled(torch: Any, image: Any) -> Any:
+        gx, gy = _gradient(image.to(torch.int16))
+        return (gx.abs() + gy.abs()).clamp_max(255).to(torch.uint8)
+
     def in_tinygrad(image: Any) -> Any:
         gx, gy = _gradient(image.cast("int16"))
         return (gx.abs() + gy.abs()).minimum(255).cast("uint8")
@@ -130,6 +138,7 @@ def edges(name: str, rows: int, columns: int) -> Workload:
             "kernelgen": in_kernelgen,
             "NumPy": in_numpy,
             "PyTorch": in_torch,
+            "torch.compile": compiled,
             "Halide": in_halide.edges,
             "tinygrad": in_tinygrad,
         },

@@ -79,6 +79,7 @@ def matrix_vector(name: str, rows: int, columns: int) -> Workload:
             "NumPy": np.matmul,
             "PyTorch": lambda torch, a, x, out: torch.mv(a, x, out=out),
             "torch.compile": lambda torch, a, x: a @ x,
+            "Numba": lambda loops: loops.matrix_vector,
             "Halide": in_halide.matrix_vector(columns),
             "tinygrad": lambda a, x: a @ x,
         },
