@@ -61,13 +61,14 @@ class MemoryUnit:
         storage = self._storages[buffer]
         storage.write(storage.locate(points[buffer], indices)[0], value)
 
-    def store(self, stmt: Store, operands: Sequence[Value], points: Points) -> None:
+    def store(self, stmt: Store, operands: Sequence[Value], points: Points) -> PointAccess:
         """The operands are the indices, and last the value; or the term, if the store accumulates."""
         access, value = self._change("write", stmt, operands, points), operands[-1]
         if parts := self._script.accumulations.get(stmt):
             parts[0].at(access.storage.values, points.each(access.position), value)
         else:
             access.storage.write(points.each(access.position) if value.ndim else access.position, value)
+        return access
 
     def update(self, stmt: Atomic, operands: Sequence[Value], points: Points) -> None:
         access = self._change("atomic", stmt, operands, points)

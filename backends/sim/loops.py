@@ -7,6 +7,7 @@ from collections.abc import Container
 import numpy as np
 
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, int_value, is_op
+from kernelgen._core.ir.instructions import orders_copies
 from kernelgen._core.ir.operations import MEANINGS
 from kernelgen._core.ir.stmt import PARALLEL_KINDS, VECTOR_KINDS, Atomic, For, If, Let, Stmt, Store, While
 from kernelgen._core.ir.walk import (
@@ -64,7 +65,8 @@ def meeting_places(loop: For, shared: Container[Buffer]) -> frozenset[Buffer] | 
     inside = list(statements(loop.body))
     private = {allocation.buffer for allocation in allocations(loop.body) if allocation.buffer not in shared}
     outside = set(written_buffers(loop.body)) - private
-    if synchronizes(loop.body) or not (is_declared_independent(loop) or _is_worth_a_guess(loop, outside)):
+    waits = synchronizes(loop.body) or any(map(orders_copies, expressions(loop.body)))
+    if waits or not (is_declared_independent(loop) or _is_worth_a_guess(loop, outside)):
         return None
     accesses = [(load.buffer, load.args) for load in loads(*expressions(loop.body))]
     accesses += [(stmt.buffer, stmt.indices) for stmt in inside if isinstance(stmt, Store | Atomic)]

@@ -18,7 +18,7 @@ import numpy as np
 
 from kernelgen._core.dtype import INT64, DType
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Extern, Fault, Load
-from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.instructions import Instruction, orders_copies
 from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.program import FLAGGED_INDICES, Kernel
 from kernelgen._core.ir.stmt import (
@@ -37,6 +37,7 @@ from kernelgen._core.ir.stmt import (
 )
 from kernelgen._core.ir.walk import written_buffers
 from kernelgen.backends.sim.accesses import MemoryUnit
+from kernelgen.backends.sim.copies import Copies
 from kernelgen.backends.sim.formula import Effect, Formula
 from kernelgen.backends.sim.launch import SimulatedLaunch
 from kernelgen.backends.sim.loops import is_declared_independent
@@ -98,6 +99,7 @@ class Interpreter:
                     self._storages[buffer] = Storage(buffer, shape, len(blocks))
                     points[buffer] = points[BLOCK_IN_BATCH]
                 self._threads = Threads(launch, script.written, len(blocks))
+                self._copies = Copies(launch, len(blocks), self._referee)
                 with self._referee.watching(self._threads):
                     self._body(script.kernel.body, points)
 
@@ -115,7 +117,9 @@ class Interpreter:
             values = self._evaluate(self._script.formulas[stmt], stmt, points)
             match stmt:
                 case Store():
-                    self._accesses.store(stmt, values, points)
+                    access = self._accesses.store(stmt, values, points)
+                    if stmt in self._script.copies:
+                        self._copies.start(access)
                 case For():
                     start, stop = values
                     run = self._stream if stmt in self._streams else self._loop
@@ -133,6 +137,8 @@ class Interpreter:
                     self._threads.pass_barrier(arrive(stmt, points, self._launch, self._referee), stmt.covers_global)
                 case Atomic():
                     self._accesses.update(stmt, values, points)
+                case Evaluate(expr=Instruction() as instruction) if orders_copies(instruction):
+                    self._copies.order(instruction.name, points)
                 case Evaluate(expr=Instruction() as instruction):
                     Matrices(self._accesses, self._launch, self._referee).run(stmt, instruction, values, points)
 

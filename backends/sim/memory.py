@@ -47,6 +47,8 @@ class Storage:
         self._written = memory.written[: elements * itemsize].view(f"u{itemsize}")
         self._whole_element = int.from_bytes(b"\1" * itemsize)
         self._is_all_written = bool(self._written.all())
+        # Which elements an asynchronous copy may still write, once there has been one.
+        self.in_flight: Value | None = None
 
     def locate(self, owner: Value, indices: Sequence[Value]) -> tuple[Value, Value | None]:
         """The position of each element. If some are out of range, also which ones: those get position 0."""

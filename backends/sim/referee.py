@@ -63,6 +63,9 @@ class Referee:
             self.fail(access.stmt, f"Undefined value: {deed}, which was never written.")
 
     def check_order(self, access: PointAccess) -> None:
+        if (in_flight := access.storage.in_flight) is not None and (is_early := in_flight[access.position]).any():
+            deed = self._deed(access, first(is_early))
+            self.fail(access.stmt, f"Data race: {deed},", "but no wait has covered the asynchronous copy to it.")
         for rivals in self._rivals:
             if access.storage.buffer in rivals.watched and (conflict := self._mark(access, rivals)):
                 if isinstance(rivals, Iterations) and _is_a_guess(rivals):

@@ -5,10 +5,18 @@ from __future__ import annotations
 import math
 
 from kernelgen._core.ir.expr import Address, Buffer, Expr, int_value
-from kernelgen._core.ir.instructions import Instruction
+from kernelgen._core.ir.instructions import Instruction, orders_copies
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
-from kernelgen._core.ir.walk import allocations, inner_statements, own_expressions, statements, written_buffers
+from kernelgen._core.ir.walk import (
+    allocations,
+    expressions,
+    inner_statements,
+    loads,
+    own_expressions,
+    statements,
+    written_buffers,
+)
 from kernelgen._core.origin import Origin
 from kernelgen.backends.sim import loops
 from kernelgen.backends.sim.formula import Formula
@@ -37,6 +45,8 @@ class KernelScript:
             stmt: parts for stmt in self.statements if isinstance(stmt, Store) and (parts := loops.accumulation(stmt))
         }
         self.formulas = {stmt: Formula(self._operands(stmt), given) for stmt in self.statements}
+        has_waits = any(map(orders_copies, expressions(kernel.body)))
+        self.copies = {stmt for stmt in self.statements if has_waits and _may_be_asynchronous(stmt)}
 
         every_loop = [stmt for stmt in self.statements if isinstance(stmt, For)]
         self.streams = set(filter(loops.is_stream, every_loop))
@@ -70,6 +80,12 @@ class KernelScript:
             if isinstance(stmt, Allocate) and stmt.buffer.scope == "local":
                 kept += 2 * stmt.buffer.dtype.itemsize * math.prod(int_value(e) or 1 for e in stmt.buffer.shape)
         return kept + largest
+
+
+def _may_be_asynchronous(stmt: Stmt) -> bool:
+    if not isinstance(stmt, Store) or stmt.buffer.stages == 1:
+        return False
+    return {load.buffer.scope for load in loads(stmt.value)} == {"global"}
 
 
 def _origins(kernel: Kernel) -> dict[Stmt, Origin]:

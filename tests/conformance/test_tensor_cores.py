@@ -125,7 +125,7 @@ def test_the_next_tile_is_loaded_before_the_arithmetic_and_stored_after_it():
         loop.index("= A[") < loop.index("multiply_float16") < loop.index("= A.padded.next[") < loop.index("barrier()")
     )
     source = kg.build(*matmul(64, 64, 256), "cuda -arch=sm_80").get_source().split("for (int k_outer")[1]
-    assert source.index("copy_async_16(") < source.index("wait_for_copies();") < source.index("__syncthreads();")
+    assert source.index("copy_async_16(") < source.index("wait_for_copies_0();") < source.index("__syncthreads();")
 
 
 X, Y = te.placeholder((2, 5, 7), name="X"), te.placeholder((7, 3), name="Y")

@@ -160,7 +160,7 @@ class _Printer:
                 body = [*(self._let(var, value) for var, value in positions.items()), *self._statements(kernel.body)]
         block = [int_value(extent) for extent in kernel.block]
         is_dynamic = kernel.dynamic_shared_bytes is not make.ZERO
-        is_pipelined = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
+        is_pipelined = any(allocation.buffer.stages > 1 for allocation in allocations(kernel.body))
         known = None if None in block else block
         if self._capabilities.has_pointers:
             self._definitions.append(dialect.kernel(name, params, known, is_dynamic, is_pipelined, arrays + body))

@@ -46,7 +46,7 @@ class _Summary:
 
 
 def place_barriers(kernel: Kernel, facts: Facts, filled_ahead: Mapping[Buffer, Var]) -> Kernel:
-    """`filled_ahead` has the loop in which each double buffer is written for the next iteration."""
+    """`filled_ahead` has the loop in which each pipelined buffer is written for a later iteration."""
     threads = [axis.var for axis in kernel.thread_axes if facts.interval(axis.extent)[1] > 1]
     if not threads:
         return kernel
@@ -58,7 +58,7 @@ def place_barriers(kernel: Kernel, facts: Facts, filled_ahead: Mapping[Buffer, V
 class _Placer:
     def __init__(self, facts: Facts, origin: Origin, filled_ahead: Mapping[Buffer, Var]) -> None:
         self._facts, self._origin, self._filled_ahead = facts, origin, filled_ahead
-        # Within one iteration, the two halves of a double buffer do not meet.
+        # Within one iteration, the stages of a pipelined buffer do not meet.
         self._ignored: set[Buffer] = set()
 
     def body(self, body: Body) -> tuple[Body, _Summary]:

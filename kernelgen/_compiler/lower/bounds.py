@@ -11,7 +11,7 @@ A local stage that depends on one has a copy of its storage for each.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen._compiler.lower.layout import StorageLayout
 from kernelgen._compiler.lower.placement import Site
@@ -28,7 +28,7 @@ from kernelgen._core.ir.stmt import LoopKind
 from kernelgen._core.ir.walk import loads, mentions, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
-from kernelgen._language.schedule.plan import Mark, refuse
+from kernelgen._language.schedule.plan import Mark, Request, refuse
 from kernelgen._language.schedule.relations import ByAxis
 from kernelgen._language.tensor.axis import Axis
 
@@ -58,6 +58,16 @@ class KernelBounds:
         for site in root.members:
             self.stages[site] = StageBounds(site, self)
             self.owners.update(dict.fromkeys(site.definition.outputs, self.stages[site]))
+        for site in root.members:
+            self._check_pipelines(site)
+
+    def _check_pipelines(self, site: Site) -> None:
+        for axis, request in site.plan.pipelines.items():
+            depth = site.plan.leaves.index(site.plan.leaf(axis.public, request.origin)) + 1
+            if (mark := site.marks.get(axis)) and mark.kind != "unrolled":
+                raise refuse(request.origin, f"{axis.name} does not run in order, because of {mark.origin}.")
+            if not any(other.parent is site and other.depth == depth for other in self.stages):
+                request.origin.warn(f"This has no effect, because nothing is attached at {axis.name}.")
 
     @property
     def axes(self) -> tuple[LaunchAxis, ...]:
@@ -91,16 +101,17 @@ class StageBounds:
         self.threads: dict[Var, Expr] = {}
         self.virtual: dict[Var, NestLoop] = {}
         self._inherit()
-        # The loop whose next iteration a double-buffered stage is computed for.
-        self.filled_ahead_in = self._double_buffered_loop()
+        # The loop whose later iterations the stage is computed for, and how many of them its storage holds.
+        self.filled_ahead_in, self.stages = self._pipeline()
         # Each real thread has its own local memory already.
         copies: list[tuple[Expr, Expr]] = [
             (v, n) for v, n in self.spread.items() if site.scope == "shared" or v in self.virtual
         ]
         if self.filled_ahead_in:
-            copies.insert(0, (make.op("floormod", self.filled_ahead_in.var, 2), make.index(2)))
-        alignments = site.plan.alignments if self.parent else {}
-        self.layout = StorageLayout(shape, self.windows, copies, {d: request.what for d, request in alignments.items()})
+            copies.insert(0, (make.op("floormod", self.filled_ahead_in.var, self.stages), make.index(self.stages)))
+        self.layout = StorageLayout(site.plan if self.parent else replace(site.plan, layout=None), self.windows, copies)
+        if site.plan.layout and not self.parent:
+            site.plan.layout[1].warn(f"{site.name} keeps its layout, because it is not attached to another stage.")
         for request in site.plan.alignments.values() if not self.parent else ():
             request.origin.warn(f"{site.name} is not padded, because only an attached stage has storage of its own.")
         self.reduced_threads: list[Var] = []
@@ -188,13 +199,19 @@ class StageBounds:
         shape = self.layout.shape
         may_spill = self.site.may_spill or any(int_value(extent) is None for extent in shape)
         scope, is_dynamic = self.site.scope, self.site.declared_scope == "shared.dyn"
-        is_double = scope == "shared" and self.filled_ahead_in is not None
-        return Buffer(output.name, output.dtype, shape, scope, may_spill, is_dynamic, is_double)
+        stages = self.stages if scope == "shared" else 1
+        return Buffer(output.name, output.dtype, shape, scope, may_spill, is_dynamic, stages)
 
-    def _double_buffered_loop(self) -> NestLoop | None:
-        site, origin = self.site, self.site.plan.double_buffered_by
-        if origin is None:
-            return None
+    def pipeline_at(self, slot: int) -> Request[int] | None:
+        """What was asked of the loop that ends just before a slot."""
+        var = self.loops[slot - 1].var if slot else None
+        return next((each for axis, each in self.site.plan.pipelines.items() if self._leaves.get(axis) is var), None)
+
+    def _pipeline(self) -> tuple[NestLoop | None, int]:
+        site, request = self.site, self.parent.pipeline_at(self.slot) if self.parent and self.slot else None
+        origin, stages = (request.origin, request.what) if request else (site.plan.double_buffered_by, 2)
+        if origin is None or stages == 1:
+            return None, 1
         loop = self.parent.loops[self.slot - 1] if self.parent and self.slot else None
         inside = [other for other in site.root.members if other is not site and other.is_inside(site, 0)]
         producers = [other for other in site.root.members if not {site, *inside}.isdisjoint(other.consumers)]
@@ -206,15 +223,17 @@ class StageBounds:
         ):
             why = "it is not attached inside a loop that runs in order"
         elif any(p.parent is site.parent and self.parent.slot_at(p.depth) == self.slot for p in producers):
+            if request and not site.plan.double_buffered_by:
+                return None, 1  # it is a part of the work that the pipeline feeds
             why = "it reads a stage that is computed in the same iteration"
         elif any(other.scope == "shared" for other in inside) or any(
             axis.is_reduction and mark.is_thread for other in (site, *inside) for axis, mark in other.marks.items()
         ):
             why = "threads wait for each other while it is computed"
         else:
-            return loop
+            return loop, stages
         origin.warn(f"{site.name} has one buffer, because {why}.")
-        return None
+        return None, 1
 
     def _inherit(self) -> None:
         used = variables(*(window.base for window in self.windows))

@@ -12,18 +12,17 @@ from kernelgen._compiler.lower.imperative import check_is_self_contained
 from kernelgen._compiler.lower.nest import Nest
 from kernelgen._compiler.lower.placement import Site
 from kernelgen._compiler.lower.prefetch import prefetch
+from kernelgen._compiler.lower.stages import Pipeline
 from kernelgen._compiler.lower.summary import summary
 from kernelgen._compiler.lower.tensorize import TensorizedNest
 from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling, mark_register_tiles
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import is_polynomial
 from kernelgen._core.arith.scoped import kernel_facts
-from kernelgen._core.arith.simplify import guarded
-from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, is_op
 from kernelgen._core.ir.program import Kernel
-from kernelgen._core.ir.stmt import Allocate, Body, For, Stmt
-from kernelgen._core.ir.walk import map_statements, nesting, substitute_in, used_buffers, variables
+from kernelgen._core.ir.stmt import Body, For, Stmt
+from kernelgen._core.ir.walk import map_statements, nesting, variables
 from kernelgen._core.ir.watch import after
 from kernelgen._language.schedule.plan import refuse
 
@@ -57,8 +56,9 @@ def lower_kernel(root: Site, facts: Facts) -> Kernel:
 def _nests(bounds: KernelBounds) -> Body:
     """Producers first, so that each nest is ready when the stage that it is attached to needs it."""
     attached: dict[Site | None, dict[int, list[Stmt]]] = {}
-    # What must come just before a loop, by its stage and its variable.
-    prologues: dict[Site | None, dict[Expr, list[Stmt]]] = {}
+    # For each stage, by the variable of a loop.
+    pipelines: dict[Site | None, dict[Expr, Pipeline]] = {}
+    has_threads = any(axis.var in bounds.threads for axis in bounds.axes)
     for site, stage in reversed(bounds.stages.items()):
         inside = attached.pop(site, {})
         for slot, ahead in (prefetch(request, stage, bounds) for request in site.plan.prefetches):
@@ -66,27 +66,16 @@ def _nests(bounds: KernelBounds) -> Body:
         nest = (TensorizedNest if site.plan.intrinsic else Nest)(
             stage, bounds, {slot: tuple(b) for slot, b in inside.items()}
         )
-        body = _apply_pragmas(_with_prologues(nest.build(), prologues.pop(site, {})), stage)
+        body = nest.build()
+        for pipeline in pipelines.pop(site, {}).values():
+            body = map_statements(body, pipeline.around)
+        body = _apply_pragmas(body, stage)
         if loop := stage.filled_ahead_in:
-            declarations = [
-                stmt for stmt in body if isinstance(stmt, Allocate) and stmt.buffer in stage.storage.values()
-            ]
-            fill, following = tuple(stmt for stmt in body if stmt not in declarations), make.op("add", loop.var, 1)
-            first = guarded(make.op("gt", loop.extent, 0), substitute_in(fill, {loop.var: make.ZERO}))
-            prologues.setdefault(site.parent, {}).setdefault(loop.var, []).extend([*declarations, *first])
-            body = guarded(make.op("lt", following, loop.extent), substitute_in(fill, {loop.var: following}))
+            around = pipelines.setdefault(site.parent, {})
+            pipeline = around.setdefault(loop.var, Pipeline(loop, stage.stages, has_threads))
+            body = pipeline.add(body, stage.storage.values())
         attached.setdefault(site.parent, {}).setdefault(stage.slot, []).extend(body)
     return tuple(attached[None][0])
-
-
-def _with_prologues(body: Body, prologues: dict[Expr, list[Stmt]]) -> Body:
-    def precede(loop: Stmt) -> list[Stmt]:
-        # A reduction has several loops over one variable, and only one holds the attached stages.
-        before = prologues.get(loop.var, []) if isinstance(loop, For) else []
-        holds_them = before and isinstance(before[0], Allocate) and before[0].buffer in used_buffers((loop,))
-        return [*before, loop] if holds_them else [loop]
-
-    return map_statements(body, precede) if prologues else body
 
 
 def _apply_pragmas(body: Body, stage: StageBounds) -> Body:

@@ -52,6 +52,7 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
     for lowered in program.kernels:
         kernel = after("drop index checks", lowered if check_indices else _without_checks(lowered))
         limits.check_types(kernel, capabilities)
+        kernel = after("settle waits", overlap.settle_waits(kernel, capabilities))
         kernel = after("reduce across threads", expand_thread_reductions(kernel, capabilities))
         kernel = after("spread lanes", spread_lanes(kernel))
         kernel = after("run blocks as loops", host.without_blocks(kernel, capabilities))
@@ -86,7 +87,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         bounds += index_width.index_bounds(kernel, known, repeats)
-        kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel, capabilities))
+        kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))
         kernel = after("keep loops rolled", keep_rolled(kernel, capabilities))
         kernels.append(kernel if capabilities.has_blocks else after("form a team", form_team(kernel)))

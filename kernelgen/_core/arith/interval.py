@@ -79,6 +79,8 @@ def unwrapped(node: Expr, operands: Sequence[Interval]) -> Interval:
             return _division(node.name, a, b)
         case "bit_and" if a[0] >= 0 or b[0] >= 0:
             return 0, min(high for low, high in (a, b) if low >= 0)
+        case "bit_xor" if a[0] >= 0 and b[0] >= 0 and max(a[1], b[1]) < math.inf:
+            return 0, (1 << int(max(a[1], b[1])).bit_length()) - 1
         case "shr" if 0 <= b[0] <= b[1] < node.dtype.bits:
             return _division("floordiv", a, (1 << int(b[0]), 1 << int(b[1])))
         case "popcount" | "clz":

@@ -67,8 +67,8 @@ class Buffer:
     may_spill: bool = False
     # Shared memory whose size is given at the launch.
     is_dynamic: bool = False
-    # Shared memory of which one half is filled while the other is read.
-    is_double: bool = False
+    # How many iterations of a pipelined loop this shared memory holds. One is read while the others are filled.
+    stages: int = 1
 
     def __repr__(self) -> str:
         return f"Buffer({self.name!r})"

@@ -12,8 +12,12 @@ A warp holds an 8 x 8 matrix of 16-bit values in one uint32 of each lane: lane `
         Lane `4*g + t` has the columns `2*t` and `2*t + 1` of row `g` in c0 and c1, and of row `g + 8` in c2 and c3.
     copy_async_4(&shared[...], &global[...]), copy_async_8, copy_async_16
         Starts to copy that many aligned bytes.
-    wait_for_copies()
-        Waits for the copies that this thread has started.
+    commit_copies()
+        Makes a group of the copies that this thread has started since its last group, even if there are none.
+    wait_for_copies_0(), wait_for_copies_1(), ...
+        Waits until at most that many of this thread's groups are in flight. Those are its latest.
+
+In a kernel that commits, any store to a buffer of several stages, of what is read from global memory, may be a copy.
 """
 
 from __future__ import annotations
@@ -27,6 +31,7 @@ WARP_LANES, MATRIX_SIDE = 32, 8
 MATRIX_LOADS = ("load_matrices", "load_matrices_transposed")
 MATRIX_PRODUCTS = ("multiply_float16", "multiply_bfloat16")
 ASYNC_COPIES = {size: f"copy_async_{size}" for size in (4, 8, 16)}
+COMMIT, WAIT = "commit_copies", "wait_for_copies_"
 
 
 class Instruction(Extern):
@@ -38,6 +43,10 @@ class Instruction(Extern):
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return Instruction.of(self.name, *args)
+
+
+def orders_copies(node: Expr) -> bool:
+    return isinstance(node, Instruction) and node.name.startswith((COMMIT, WAIT))
 
 
 def takes_whole_warp(node: Expr) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen._core.dtype import DType
-from kernelgen._core.ir import expr, model, program, stmt
+from kernelgen._core.ir import expr, instructions, model, program, stmt
 from kernelgen._core.origin import Origin
 
 # What reading a malformed table raises.
@@ -129,7 +129,18 @@ def _parameters(cls: type) -> Sequence[str]:
     return [name for name in inspect.signature(cls).parameters if name not in ("labels", "summary", "is_tile")]
 
 
-_MODULES = (expr, stmt, program, model)
+def _buffer_fields(buffer: expr.Buffer) -> dict[str, Any]:
+    """Fingerprints hold `is_double`, which once stood for two stages, and not `stages`."""
+    fields = form_of(expr.Buffer).fields(buffer)
+    stages = fields.pop("stages")
+    return fields | ({"stages": stages} if stages > 1 else {"is_double": False})
+
+
+def _buffer(is_double: bool = False, stages: int = 1, **fields: Any) -> expr.Buffer:
+    return expr.Buffer(**fields, stages=2 if is_double else stages)
+
+
+_MODULES = (expr, instructions, stmt, program, model)
 _DEFINED = [value for module in _MODULES for value in vars(module).values() if isinstance(value, type)]
 _NODES = (DType, *(cls for cls in _DEFINED if dataclasses.is_dataclass(cls) or issubclass(cls, expr.Expr)))
 
@@ -137,6 +148,7 @@ IR = Codec(
     {cls: form_of(cls) for cls in _NODES}
     | {
         expr.Op: form_of(expr.Op)._replace(make=lambda name, dtype, args: expr.Op(name, dtype, *args)),
+        expr.Buffer: Form("Buffer", _buffer_fields, _buffer),
         expr.HelperCall: form_of(expr.HelperCall)._replace(name="Call"),
         expr.HelperFunction: form_of(expr.HelperFunction)._replace(name="Function"),
         # What is stored does not give away the folders of the machine that made it.

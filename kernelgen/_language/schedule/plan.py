@@ -98,7 +98,11 @@ class Plan:
     double_buffered_by: Origin | None = None
     # By dimension: its stride must be `offset` more than a multiple of `factor`.
     alignments: dict[int, Request[tuple[int, int]]] = field(default_factory=dict)
+    # Where an element lies in storage, from the variables of the definition's axes.
+    layout: tuple[tuple[Expr, ...], Origin] | None = None
 
+    # The number of stages of each pipelined loop.
+    pipelines: dict[Axis, Request[int]] = field(default_factory=dict)
     pragmas: list[Request[tuple[str, object]]] = field(default_factory=list)
     prefetches: list[Request[tuple[Buffer, int]]] = field(default_factory=list)
     intrinsic: Request[Intrinsic] | None = None
@@ -146,7 +150,7 @@ class Plan:
         assert self.definition is not None
         self.retired.update(dict.fromkeys(self.leaves, origin))
         self.leaves, self.relations, self.marks = list(self.definition.ranges), [], {}
-        self.prefetches, self.intrinsic = [], None
+        self.prefetches, self.pipelines, self.intrinsic = [], {}, None
 
     def computed(self, origin: Origin) -> Definition:
         if self.definition is None and not self.is_input:

@@ -14,6 +14,7 @@ from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.printer import format_access
+from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, refuse, refusing
 from kernelgen._language.schedule.relations import Fuse, Relation, Split, split_extents
@@ -26,7 +27,7 @@ from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, oper
 from kernelgen._language.tensor.wording import listing, shown
 from kernelgen.errors import DefinitionError
 
-MAX_LOOPS = 64
+MAX_LOOPS, MAX_STAGES = 64, 16
 _SCOPES = ("global", "shared", "shared.dyn", "warp", "local")
 # With the type of value that each takes.
 _PRAGMAS: dict[str, type | None] = {
@@ -326,6 +327,31 @@ class Stage:
             )
         alignment = whole_number(factor, 1, origin), whole_number(offset, 0, origin)
         self._plan.alignments[axes.index(found)] = Request(found, alignment, origin)
+
+    @recorded
+    def storage_layout(self, *indices: object) -> None:
+        """Stores each element of an attached stage at `indices`, which are expressions of its `op.axis`.
+
+        Here an axis counts from the start of the part that is stored. No two elements may have the same place.
+        """
+        origin = self._call("storage_layout", *indices)
+        axes = self._plan.computed(origin).axes
+        with refusing(origin):
+            places = tuple(index_of(index, "An index of a layout") for index in indices)
+        if not all(place.is_pure for place in places) or not set(variables(*places)) <= {axis.var for axis in axes}:
+            names = listing([axis.name for axis in axes], "and")
+            raise refuse(origin, f"A layout may depend only on {names}, from s[{self._plan.name}].op.axis.")
+        self._plan.layout = places, origin
+
+    @recorded
+    def pipeline(self, var: IterVar, stages: int) -> None:
+        """Keeps `stages` copies of what is attached at a loop, and fills each `stages - 1` iterations ahead."""
+        origin = self._call("pipeline", var, stages)
+        self._plan.computed(origin)
+        axis, count = self._plan.leaf(var, origin), whole_number(stages, 1, origin)
+        if count > MAX_STAGES:
+            raise refuse(origin, f"A pipeline has at most {MAX_STAGES} stages.")
+        self._plan.pipelines[axis] = Request(axis, count, origin)
 
     @recorded
     def double_buffer(self) -> None:

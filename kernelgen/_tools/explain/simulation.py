@@ -45,7 +45,7 @@ _UNKNOWN_TRIPS = 16
 # The options of a target that decide how a kernel is fitted to it, and that the simulator can follow.
 _FOLLOWED = (
     *("max_num_threads", "max_block", "max_grid", "max_shared", "max_dynamic", "max_local"),
-    *("matrix_depth", "supports_float16_matrices", "supports_bfloat16_matrices"),
+    *("matrix_depth", "supports_async_copy", "supports_float16_matrices", "supports_bfloat16_matrices"),
 )
 
 Values = Mapping[Var, Number]

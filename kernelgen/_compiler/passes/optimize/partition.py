@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.unroll import unrolled_size
 from kernelgen._compiler.passes.fit import edges
+from kernelgen._compiler.passes.fit.overlap import is_pipelined
 from kernelgen._compiler.passes.fit.storage import size_in_bytes
 from kernelgen._compiler.passes.optimize import interior
 from kernelgen._compiler.passes.optimize.interior import Range
@@ -84,13 +85,12 @@ def _declared_once(body: Body, large: list[Allocate], original: Body) -> Body:
 
 
 def _may_copy_barriers(kernel: Kernel, capabilities: Capabilities) -> bool:
-    """The branch around the fill of a double buffer keeps a compiler from moving its loads down to their stores.
+    """The branch around the fill of a pipelined buffer keeps a compiler from moving its loads down to their stores.
 
     Only tensor cores, which are fed by asynchronous copies, gain from losing it.
     """
-    is_double = any(allocation.buffer.is_double for allocation in allocations(kernel.body))
     is_fed = capabilities.has_async_copy and any(map(takes_whole_warp, expressions(kernel.body)))
-    return capabilities.is_gpu and (is_fed or not is_double) and unrolled_size(kernel.body) <= _LONG_KERNEL
+    return capabilities.is_gpu and (is_fed or not is_pipelined(kernel)) and unrolled_size(kernel.body) <= _LONG_KERNEL
 
 
 class _Partitioner:

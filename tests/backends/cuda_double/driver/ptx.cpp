@@ -113,6 +113,8 @@ struct Copy {
   char* to;
   const void* from;
   size_t bytes;
+  // How many groups its thread has committed since it started. The first of those is its own.
+  unsigned age = 0;
 };
 std::vector<Copy> copies[kMaxThreadsPerBlock];
 
@@ -126,9 +128,15 @@ void start_copy(const Statement& statement, const Operand* operands, int line) {
   copies[thread_number()].push_back(copy);
 }
 
-void finish_copies() {
-  for (const Copy& copy : copies[thread_number()]) memcpy(copy.to, copy.from, copy.bytes);
-  copies[thread_number()].clear();
+void commit_copies() {
+  for (Copy& copy : copies[thread_number()]) ++copy.age;
+}
+
+// The most recent groups may stay pending, and so does what is in no group yet.
+void finish_copies(unsigned pending_groups) {
+  std::erase_if(copies[thread_number()], [&](const Copy& copy) {
+    return copy.age > pending_groups && memcpy(copy.to, copy.from, copy.bytes);
+  });
 }
 
 }  // namespace
@@ -147,7 +155,9 @@ void run_ptx(const char* text, const Operand* operands, int line) {
   else if (name == "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32") multiply(statement, operands, 16, false, line);
   else if (name == "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32") multiply(statement, operands, 16, true, line);
   else if (name == "cp.async.cg.shared.global" || name == "cp.async.ca.shared.global") start_copy(statement, operands, line);
-  else if (name == "cp.async.wait_all") finish_copies();
+  else if (name == "cp.async.commit_group") commit_copies();
+  else if (name == "cp.async.wait_all") commit_copies(), finish_copies(0);
+  else if (name == "cp.async.wait_group") finish_copies(statement.arguments[0][0]);
   else fail(kIllegalInstruction, "the double does not know %s, on line %d", name.c_str(), line);
 }
 
