@@ -17,3 +17,7 @@ MAIN_READ_SHARE = 1 / 4  # a smaller read, beside the output or the largest read
 MAX_REDUNDANCY = 1.3
 LEAST_REDUNDANCY_SAVED = 0.01  # by doubling a tile
 FUSION_MARGIN = 2  # bytes that fusing a contraction must save, for each that it reads again
+
+# By hand: dot instructions.
+LEAST_WORD_REUSE = 8  # results that each element of a factor has a part in, for packing it at every call to pay
+LEAST_WORD_FULLNESS = 0.6  # the share of an axis's words that is not padding

@@ -1,4 +1,4 @@
-"""`auto_schedule`, as one list of steps: inline, find units, group them into kernels, and apply a rule to each."""
+"""`auto_schedule`, as one list of steps: pack narrow types, inline, find units, group them, and apply rules."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from kernelgen._auto import cpu, dispatch, gpu
 from kernelgen._auto.analysis.describe import Analysis
 from kernelgen._auto.analysis.sizes import Sizes
 from kernelgen._auto.decisions import Decisions
+from kernelgen._auto.dot_products import use_dot_products
 from kernelgen._auto.fusion.grouping import find_groups, find_units
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.fusion.inlining import stages_to_inline
 from kernelgen._auto.kernel import Assignment, Context
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
-from kernelgen._core.target.target import Target, TargetLike, run_in_force
+from kernelgen._core.target.target import Target, TargetLike, capabilities_of, run_in_force
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
 from kernelgen._language.tensor.expression import PrimExpr, expr_of
@@ -79,8 +80,9 @@ def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -
 
 
 def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
-    analysis, groups = _groups(s, sizes)
-    context = Context(analysis, decisions, constants)
+    words = use_dot_products(s, sizes, capabilities_of(Target.current(allow_none=False)), constants)
+    analysis, groups = _groups(s, sizes, words)
+    context = Context(analysis, decisions, constants | {plan.outputs[0] for plan in words if words[plan]})
     for position, group in enumerate(groups):
         name = f"kernel{position}"
         if group.members and not decisions.choose(f"{name}.fused", 1, [0, 1]):
@@ -90,10 +92,10 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
             dispatch.hand_on(s, Assignment(group, context, name))
 
 
-def _groups(s: Schedule, sizes: Sizes) -> tuple[Analysis, list[Group]]:
+def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Analysis, list[Group]]:
     plans = planning_of(s).plans
     opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
-    whole = {plan for plan in plans if plan.is_output or not opaque.isdisjoint(plan.outputs)}
+    whole = {plan for plan in plans if plan.is_output or plan in kept or not opaque.isdisjoint(plan.outputs)}
     time_dimensions = _time_dimensions(plans)
     limits = dispatch.fusion_limits()
     for plan in stages_to_inline(plans, whole, sizes, limits.gathers_windows, limits.arrays):

@@ -23,6 +23,7 @@ from kernelgen._compiler.passes.fit.thread_reduce import expand_thread_reduction
 from kernelgen._compiler.passes.functions import library
 from kernelgen._compiler.passes.optimize import index_width
 from kernelgen._compiler.passes.optimize.atomics import expand_atomics
+from kernelgen._compiler.passes.optimize.dots import tidy_words, use_dot_instructions
 from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
 from kernelgen._compiler.passes.optimize.panels import prefetch_panels
 from kernelgen._compiler.passes.optimize.partition import partition
@@ -81,11 +82,13 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         known = kernel_facts(kernel, facts)
         kernel = after("expand atomics", expand_atomics(kernel, capabilities))
         kernel = after("fuse products", fuse_products(kernel))
+        kernel = after("tidy words", tidy_words(kernel))
         kernel = after("flatten", represent(kernel))
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
+        kernel = after("use dot instructions", use_dot_instructions(kernel, capabilities))
         bounds += index_width.index_bounds(kernel, known, repeats)
         kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))

@@ -11,17 +11,24 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     lane(vector, k)      one lane
     permute(a, b, k...)  the lanes k of a and then b, as if they were one vector
     fma(a, b, c)         a * b + c, rounded once on a device that has the instruction, and else twice
+    word(a, b, ...)      a uint32 of two or four narrow integers, the first in the lowest bits
+    dot_uint8_int8(a, b) the sum of the products of two words' elements, as an int32 or a float32; see `DOT_PRODUCTS`.
+                         A third operand is true if no factor or sum can be subnormal
     shuffle_down(mask, a, k), shuffle(mask, a, k)
                          a in the thread k lanes further along the warp, or in lane k
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from kernelgen._core.dtype import BFLOAT16, FLOAT16, UINT8, DType
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # A `mul` that is to become part of an `fma`, if an addition reads it.
@@ -125,4 +132,32 @@ EXACT_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: LIBRARY_FUNCTIONS[name] for name in ("floor", "ceil", "trunc", "rint", "copysign", "fmod")},
 }
 
-MEANINGS = EXACT_OPERATIONS | LIBRARY_FUNCTIONS | {FUSABLE: np.multiply}
+
+def dot_name(left: DType, right: DType) -> str:
+    return f"dot_{left}_{right}"
+
+
+def _word(*elements: Any) -> Any:
+    bits = 32 // len(elements)
+    parts = (np.asarray(each).astype(f"uint{bits}").astype(np.uint32) << bits * k for k, each in enumerate(elements))
+    return functools.reduce(np.bitwise_or, parts)
+
+
+def _dot(dtypes: tuple[DType, DType], *words: Any) -> Any:
+    total = np.float32 if dtypes[0].is_float else np.int32
+    a, b = (
+        np.array(word, "<u4")[..., None].view(t.numpy()).astype(total) for t, word in zip(dtypes, words, strict=False)
+    )
+    return (a * b).sum(axis=-1, dtype=total)
+
+
+WORD = "word"
+# The types of the elements of each side's word.
+DOT_PRODUCTS: dict[str, tuple[DType, DType]] = {
+    dot_name(left, right): (left, right)
+    for family in ((DType("int", 8), UINT8), (DType("int", 16),), (BFLOAT16,), (FLOAT16,))
+    for left, right in itertools.product(family, repeat=2)
+}
+
+MEANINGS: dict[str, Callable[..., Any]] = {**EXACT_OPERATIONS, **LIBRARY_FUNCTIONS, FUSABLE: np.multiply, WORD: _word}
+MEANINGS |= {name: functools.partial(_dot, dtypes) for name, dtypes in DOT_PRODUCTS.items()}

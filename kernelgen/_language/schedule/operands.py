@@ -1,21 +1,25 @@
 """The operands of a contraction, as in `C[m, n] = sum(X[m, k] * Y[k, n])`, whatever arithmetic surrounds them.
 
 An operand is a largest part of the term that reads memory, and does not depend on both a row and a column. `pack`
-stores one at a time, `as_matmul` all of them, and the rules of every device choose their tiles from them.
+stores one at a time, `as_matmul` all of them, and the rules of every device choose their tiles from them. Where it is a
+sum of products, its `Factor`s also say which narrow types hold them, and so which instructions can multiply them.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelgen._core.arith.facts import compares_indices
 from kernelgen._core.arith.poly import is_invariant
-from kernelgen._core.dtype import DType
+from kernelgen._core.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, is_op
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Extern, Fault, Load, Op, is_op
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.walk import always_evaluated, loads, mentions, postorder, variables
+from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
 
@@ -112,10 +116,106 @@ def find_operands(definition: Definition, rows: Sequence[Axis], columns: Sequenc
     elif unsure:
         obstacle = f"a condition on both a row and a column decides whether {format_expr(unsure[0])} is read"
 
-    combiner = reduction.combiner
-    is_sum = not term.dtype.is_bool and combiner.results[0] is make.op("add", combiner.left[0], combiner.right[0])
     is_product = is_op(term, "mul") and set(term.args) == {each.value for each in operands}
-    left = tuple(each for each in operands if not each.uses(*columns))
+    left, is_sum = tuple(each for each in operands if not each.uses(*columns)), _is_sum(definition)
     return Operands(
         left, tuple(each for each in operands if each not in left), term.dtype, is_sum and is_product, obstacle
     )
+
+
+def _is_sum(definition: Definition) -> bool:
+    if definition.reduction is None or len(definition.values) > 1 or definition.values[0].dtype.is_bool:
+        return False
+    combiner = definition.reduction.combiner
+    return combiner.results[0] is make.op("add", combiner.left[0], combiner.right[0])
+
+
+class _Values(NamedTuple):
+    """What an expression may give: the ends of an integer's range, or the 16-bit types that hold a float exactly."""
+
+    low: float
+    high: float
+    floats: frozenset[DType] = frozenset()
+
+
+@dataclass(frozen=True)
+class Factor(Operand):
+    values: _Values
+
+    def offset_in(self, dtype: DType) -> int | None:
+        """What must be taken from it for a type to hold it exactly; None if nothing would do."""
+        low, high, floats = self.values
+        if dtype.is_float or self.value.dtype.is_float:
+            return 0 if dtype in floats else None
+        offset = 0 if dtype.holds(low, high) else int(low - dtype.limits[0])
+        return offset if dtype.holds(low - offset, high - offset) else None
+
+
+def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[Factor, Factor] | str:
+    """Of a sum of products in 32 bits, or else why the stage is none. It sees through `plans`, producers first."""
+    definition = plan.definition
+    if definition is None or not _is_sum(definition) or definition.values[0].dtype not in (INT32, FLOAT32):
+        return "it is not a sum of int32 or float32 terms"
+    reduction, [term] = definition.reduction, definition.values
+    assert reduction is not None
+    is_boxed = all(map(is_invariant, (*reduction.starts, *reduction.extents)))
+    if not is_boxed or reduction.where is not make.TRUE or definition.domain is not make.TRUE:
+        return "the range that it reduces differs from one element to the next"
+    product = term.args[0] if is_op(term, "cast") and term.dtype == INT32 and term.args[0].dtype.is_integer else term
+    if not is_op(product, "mul") or has_effects([term]) or (reduction.init and term.dtype.is_float):
+        return "its term is not a plain product, or it is a sum of floats with a first value"
+    known = _values_behind(plan, plans)
+    left, right = (Factor(arg, True, known[arg]) for arg in product.args)
+    if product is not term and not product.dtype.holds(*_combined("mul", left.values, right.values)[:2]):
+        return f"its products may wrap in {product.dtype}"
+    return left, right
+
+
+def fitting_types(factors: Sequence[Factor], dtypes: Sequence[DType]) -> list[tuple[DType, DType]]:
+    """The ways to hold two factors in the first two of an instruction's types."""
+    orders = dict.fromkeys([(dtypes[0], dtypes[1]), (dtypes[1], dtypes[0])])
+    return [pair for pair in orders if all(f.offset_in(t) is not None for f, t in zip(factors, pair, strict=True))]
+
+
+def _values_behind(plan: Plan, plans: Sequence[Plan]) -> dict[Expr, _Values]:
+    needed, behind = set(plan.inputs), [plan]
+    for each in reversed(plans[: plans.index(plan)]):
+        if each.definition and not each.definition.reduction and not needed.isdisjoint(each.outputs):
+            needed.update(each.inputs)
+            behind.append(each)
+    known: dict[Expr, _Values] = {}
+    stored: dict[Buffer, _Values] = {}
+    for definition in (each.definition for each in reversed(behind) if each.definition):
+        for node in postorder(definition.values):
+            known[node] = _values_of(node, known, stored)
+        stored.update(
+            (output, known[value]) for output, value in zip(definition.outputs, definition.values, strict=True)
+        )
+    return known
+
+
+def _values_of(node: Expr, known: dict[Expr, _Values], stored: dict[Buffer, _Values]) -> _Values:
+    dtype, small = node.dtype, (FLOAT16, BFLOAT16)
+    whole = _Values(*dtype.limits, frozenset({dtype}.intersection(small)))
+    if isinstance(node, Load):
+        return stored.get(node.buffer, whole)
+    if isinstance(node, Const):
+        return _Values(node.value, node.value, frozenset(t for t in small if t.convert(node.value) == node.value))
+    if not isinstance(node, Op) or dtype.is_small_float or is_indexing(node):
+        return whole
+    args = node.args[1:] if node.name == "select" else node.args
+    if any(arg.dtype.is_float != dtype.is_float or arg.dtype.is_index for arg in args):
+        return whole
+    found = known[args[0]] if node.name == "cast" else _combined(node.name, known[args[0]], known[args[-1]])
+    if dtype.is_float:
+        return whole._replace(floats=found.floats)
+    return found if dtype.is_integer and dtype.holds(found.low, found.high) else whole
+
+
+def _combined(name: str, a: _Values, b: _Values) -> _Values:
+    if name == "select":
+        return _Values(min(a.low, b.low), max(a.high, b.high), a.floats & b.floats)
+    if name not in ("add", "sub", "mul", "min", "max"):
+        return _Values(-math.inf, math.inf)
+    ends = [make.ON_INDICES[name](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+    return _Values(min(ends), max(ends), a.floats & b.floats if name in ("min", "max") else frozenset())

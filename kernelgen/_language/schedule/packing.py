@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.scoped import ScopedRewriter
-from kernelgen._core.arith.simplify import Simplifier
+from kernelgen._core.arith.simplify import Simplifier, simplify
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var, is_op
@@ -92,7 +92,7 @@ class Packing:
         # A copy of weights stays the same for every batch, the empty one included, so it can be made once.
         own = variables(*map(self._in_axes, parts), *(end for axis in self._axes for end in (axis.var, axis.extent)))
         domain, facts = self._domain(None if has_effects(parts) else set(own))
-        guard = ScopedRewriter(self._only_what_exists)
+        guard = ScopedRewriter(only_what_exists)
         values = tuple(guard(self._in_axes(part), facts) for part in parts)
         outputs = new_outputs(name, [value.dtype for value in values], self._axes)
         self._redirect(dict(zip(parts, outputs, strict=True)))
@@ -143,12 +143,6 @@ class Packing:
         domain = self._simplify(make.all_of(g for g in guards if relevant is None or mentions(g, relevant)), facts)
         return domain, facts.assume(domain)
 
-    def _only_what_exists(self, node: Expr, facts: Facts) -> Expr:
-        if not isinstance(node, Load):
-            return node
-        exists = self._simplify(make.all_of(map(make.in_range, node.args, node.buffer.shape)), facts)
-        return make.select(exists, node, make.constant(0, node.dtype))
-
     def _redirect(self, packed: dict[Expr, Buffer] | dict[Load, Buffer]) -> None:
         """Makes the reader read the new stage, in terms of its definition's axes again."""
         definition = self._original
@@ -174,6 +168,14 @@ class Packing:
             return refuse(self._origin, f"{reader} reads {source.name} only for an index.", "Pack what it indexes.")
         rule = f"What {reader} reads of {source.name} also depends on {listing(missing, 'and')}."
         return refuse(self._origin, rule, "Give a dimension to each loop that it depends on.")
+
+
+def only_what_exists(node: Expr, facts: Facts) -> Expr:
+    """For a `ScopedRewriter`: a read outside its buffer gives zero."""
+    if not isinstance(node, Load):
+        return node
+    exists = simplify(make.all_of(map(make.in_range, node.args, node.buffer.shape)), facts)
+    return make.select(exists, node, make.constant(0, node.dtype))
 
 
 def _unbounded(node: Expr, args: list[Expr]) -> Expr:

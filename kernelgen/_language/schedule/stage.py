@@ -19,6 +19,7 @@ from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, refuse, refusing
 from kernelgen._language.schedule.relations import Fuse, Relation, Split, split_extents
 from kernelgen._language.schedule.trace import recorded
+from kernelgen._language.schedule.words import Words, word_types
 from kernelgen._language.tensor import arithmetic
 from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.expression import index_of, operand
@@ -70,7 +71,7 @@ def parse_scope(scope: object, origin: Origin) -> str:
 class Stage:
     """The loops and the place of one operation in a schedule: `s[tensor]`."""
 
-    def __init__(self, plan: Plan, schedule: object) -> None:
+    def __init__(self, plan: Plan, schedule: Any) -> None:
         self._plan, self._schedule = plan, schedule
 
     @property
@@ -371,17 +372,25 @@ class Stage:
         self._plan.prefetches.append(Request(self._plan.leaf(var, origin), request, origin))
 
     @recorded
-    def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin) -> None:
-        """Replaces a loop, and those inside it, by an intrinsic that is declared to compute the same."""
+    def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin | str) -> None:
+        """Replaces a loop, and those inside it, by an intrinsic that is declared to compute the same.
+
+        The name of an instruction, such as "vpdpbusd", or of a kind of dot product, such as "dot_uint8_int8", runs a
+        reduction axis of a sum of products on it. A dot product packs both factors into words of 32 bits, in the new
+        stages `<name>.left` and `<name>.right`, and a loop over words takes the place of `var`: see `op.reduce_axis`.
+        """
         origin = self._call("tensorize", var, tensor_intrin)
         self._plan.computed(origin)
-        if not isinstance(tensor_intrin, TensorIntrin):
-            raise refuse(
-                origin,
-                f"{shown(tensor_intrin, opens=True)} is not a tensor intrinsic.",
-                "Make one with te.decl_tensor_intrin.",
-            )
-        self._plan.intrinsic = Request(self._plan.leaf(var, origin), intrinsic_of(tensor_intrin), origin)
+        axis = self._plan.leaf(var, origin)
+        if isinstance(tensor_intrin, TensorIntrin):
+            self._plan.intrinsic = Request(axis, intrinsic_of(tensor_intrin), origin)
+        elif (orders := word_types(tensor_intrin, origin)) is None:
+            self.pragma(var, "tensor_core")
+        else:
+            s, plan = self._schedule, self._plan
+            words = Words(plan, axis, lambda role: s._added_name(plan.name, role, role, origin), origin)  # noqa: SLF001
+            for added in words.restated(s._planning.plans, orders):  # noqa: SLF001
+                s._insert(s._position(plan), added)  # noqa: SLF001
 
     def _keep_steps_in_order(self, axis: Axis, origin: Origin) -> None:
         if axis.kind == "scan":

@@ -113,7 +113,8 @@ class Arithmetic:
 
     def _operation(self, name: str, dtype: DType, args: list[Expr]) -> Expr:
         source = args[0].dtype
-        if name == "cast" or (name == "reinterpret" and source.is_float == dtype.is_float):
+        is_same_kind = (source.is_float, source.lanes) == (dtype.is_float, dtype.lanes)
+        if name == "cast" or (name == "reinterpret" and is_same_kind):
             return _cast(args[0], dtype)
         if source.is_integer and (simple := _integer_operation(name, dtype, args)) is not None:
             return simple

@@ -11,9 +11,10 @@ from kernelgen._compiler.passes.optimize.permutes import MAX_STRIDE, strided_loa
 from kernelgen._core.arith.facts import Facts, compares_indices
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
-from kernelgen._core.dtype import INDEX, INT32, INT64
+from kernelgen._core.dtype import INDEX, INT32, INT64, MAX_LANES
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value
+from kernelgen._core.ir.operations import WORD
 from kernelgen._core.ir.walk import convert, mentions, postorder, solve, substitute
 from kernelgen._core.target.capabilities import Capabilities
 
@@ -74,6 +75,19 @@ class VectorValues:
             return self._lane_by_lane(load)
         return strided_load(load.buffer, base, stride, self._width)
 
+    def _words(self, word: Op) -> Expr | None:
+        """One load, where the elements of all lanes lie side by side."""
+        first, depth = word.args[0], len(word.args)
+        if self._capabilities.has_blocks or not isinstance(first, Load) or depth * self._width > MAX_LANES:
+            return None
+        base, stride = self._line(first.args[0]) or (make.ZERO, make.ZERO)
+        for position, each in enumerate(word.args):
+            is_next = isinstance(each, Load) and each.buffer is first.buffer and int_value(stride) == depth
+            if not is_next or (Poly.of(each.args[0]) - first.args[0]).constant != position:
+                return None
+        elements = Load(first.buffer, [make.ramp(base, make.ONE, depth * self._width)])
+        return Op("reinterpret", word.dtype.with_lanes(self._width), elements)
+
     def _steps(self, stride: Expr) -> Expr:
         return make.pack([make.op("mul", stride, lane) for lane in range(self._width)])
 
@@ -87,6 +101,8 @@ class VectorValues:
             return self._lane_by_lane(node)
         if node.args[0].dtype == INDEX:
             return self._from_indices(node) or self._lane_by_lane(node)
+        if node.name == WORD and (words := self._words(node)):
+            return words
         is_lazy = node.name in ("select", "and", "or")
         if is_lazy and node.args[0] in self._varying and not self._is_harmless(node):
             return self._lane_by_lane(node)
