@@ -12,6 +12,7 @@ from kernelgen.graph._ir.expr import Expr
 from kernelgen.graph._ir.function import Function, IRModule, as_function
 from kernelgen.graph._passes.context import PassContext
 from kernelgen.graph._passes.folding import fold_constants
+from kernelgen.graph._passes.integers import use_integers
 from kernelgen.graph._passes.precision import to_mixed_precision
 from kernelgen.graph._passes.scales import fold_scales
 from kernelgen.graph._passes.simplify import drop_dead_code, share_common_code
@@ -108,7 +109,8 @@ def ToMixedPrecision(mixed_precision_type: str = "float16", missing_op_mode: int
 def _optimized(function: Function) -> Function:
     """What `build` does to a graph before it forms kernels."""
     function = function._checked()
-    for each in (DeadCodeElimination(), EliminateCommonSubexpr(), FoldConstant(), FoldScaleAxis()):
+    integers = _on_bodies("IntegerProducts", use_integers)
+    for each in (DeadCodeElimination(), EliminateCommonSubexpr(), FoldConstant(), integers, FoldScaleAxis()):
         function = each(function) if PassContext.current().enables(each.name) else function
     return function
 

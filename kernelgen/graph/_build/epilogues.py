@@ -9,6 +9,7 @@ from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.walk import loads, variables
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Producer, definitions_of, made_by
+from kernelgen.graph._ir.quantized import QUANTIZE
 
 
 def finished_products(stages: Sequence[Producer], sizes: Sizes) -> list[Producer]:
@@ -32,6 +33,33 @@ def finished_products(stages: Sequence[Producer], sizes: Sizes) -> list[Producer
             operands.update(definition.inputs)
         elif is_operand and not definition.reduction and definition.outputs[0] in following:
             found.append(made_by(definition.outputs[0]))
+    return found[::-1]
+
+
+def quantized_results(stages: Sequence[Producer], sizes: Sizes) -> list[Producer]:
+    """The stages that quantise, so that it is their integers that go to memory, and not the floats around them.
+
+    Of those that lead only to the next such stage, element by element, the last is left to join it in one epilogue.
+    """
+    definitions, readers = definitions_of(stages), dict[Buffer, list[Definition]]()
+    for definition in definitions:
+        for buffer in definition.inputs:
+            readers.setdefault(buffer, []).append(definition)
+    quantized, joined, found = {op.outputs[0] for op in stages if op.name == QUANTIZE}, set[Buffer](), []
+
+    def next_after(buffer: Buffer) -> Buffer | None:
+        while len(own := readers.get(buffer, [])) == 1 and not own[0].reduction:
+            if sizes.elements(own[0].outputs[0]) != sizes.elements(buffer):
+                break
+            if (buffer := own[0].outputs[0]) in quantized:
+                return buffer
+        return None
+
+    for buffer in (each.outputs[0] for each in reversed(definitions) if each.outputs[0] in quantized):
+        if (following := next_after(buffer)) is not None and following not in joined:
+            joined.add(following)
+        elif sizes.elements(buffer) > 1:
+            found.append(made_by(buffer))
     return found[::-1]
 
 

@@ -43,7 +43,7 @@ from kernelgen._language.tensor.tensor import (
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, DefinitionError
 from kernelgen.graph._build import winograd
-from kernelgen.graph._build.epilogues import finished_products
+from kernelgen.graph._build.epilogues import finished_products, quantized_results
 from kernelgen.graph._build.layout import move_channels_last
 from kernelgen.graph._ir.expr import Call, Expr
 from kernelgen.graph._ir.function import Function, as_function, bind_arrays
@@ -116,6 +116,7 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]
     live = {op for op in stages if isinstance(op, Computed)}
     stored += [*(producer_of(tensor) for tensor in unfused), *finished_products(stages, Sizes(typical))]
+    stored += quantized_results(stages, Sizes(typical))
     s = te.create_schedule([*(operation_of(op) for op in stored if op in live), *outputs])
     interface = _interface(function, inputs, outputs, planning_of(s).plans, stages)
 
@@ -256,7 +257,7 @@ class _Cutter:
             name = tensor.name if is_named else f"{'weight' if is_weight else 'input'}{position}"
             with attributed_to(root.origin):
                 inputs.append(te.placeholder(tensor.shape, tensor.dtype, name))
-            constants += inputs[-1:] * is_weight
+            constants += inputs[-1:] * (is_weight and not self._widens(stages, buffer_of(tensor)))
         outputs = _copied(stages, dict(zip(read, inputs, strict=True)), scalars)
         args: list[Any] = [*inputs, *map(PrimExpr, scalars), *outputs]
         task = Task(
@@ -270,6 +271,13 @@ class _Cutter:
             [*read, *scalars, *root.outputs],
             label,
         )
+
+    def _widens(self, stages: Sequence[Producer], weight: Buffer) -> bool:
+        """Whether a quantised weight is made larger. Each run must do that, or the library would hold the result."""
+        sizes, readers = Sizes(self.typical), [op for op in stages if weight in op.inputs]
+        made = [op.outputs[0] for op in readers if isinstance(op, Computed) and not op.definition.reduction]
+        is_quantized = str(weight.dtype) in ("int8", "uint8")
+        return is_quantized and any(sizes.elements(each) * each.dtype.bits > sizes.elements(weight) * 8 for each in made)
 
     def _cost(self, stages: Sequence[Producer]) -> float:
         sizes = Sizes(self.typical)

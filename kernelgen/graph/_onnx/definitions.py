@@ -14,10 +14,12 @@ from kernelgen.errors import FormatError
 from kernelgen.graph._onnx import operators
 from kernelgen.graph._onnx.reading import ELEMENT_TYPES
 from kernelgen.graph._onnx.refusals import Unsupported
-from kernelgen.graph._onnx.values import Value, shape_of
+from kernelgen.graph._onnx.values import FourBits, Value, shape_of
 
 # The converters follow the specification between these. Before the first, operators did not broadcast as NumPy does.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+_TAKE_FOUR_BITS = ("QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized")
 
 Opsets = Mapping[str, int]
 
@@ -41,6 +43,8 @@ def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
 
 @functools.cache
 def _schema(operator: str, version: int, domain: str) -> OpSchema | None:
+    if domain == operators.microsoft.DOMAIN:
+        return operators.microsoft.SCHEMAS.get(operator)
     try:
         return onnx.defs.get_schema(operator, version, domain)
     except (onnx.defs.SchemaError, TypeError):
@@ -48,7 +52,7 @@ def _schema(operator: str, version: int, domain: str) -> OpSchema | None:
 
 
 def has_converter(schema: OpSchema) -> bool:
-    return not schema.domain and schema.name in operators.CONVERTERS and schema.since_version <= NEWEST_OPSET
+    return f"{schema.domain}.{schema.name}".lstrip(".") in operators.CONVERTERS and schema.since_version <= NEWEST_OPSET
 
 
 def schema_of(node: NodeProto, opsets: Opsets) -> OpSchema:
@@ -95,6 +99,8 @@ def checked_inputs(schema: OpSchema, inputs: Sequence[Value]) -> list[Value]:
         if value is None and formal.option != kinds.Optional and schema.name not in ("Resize", "OptionalHasElement"):
             raise ValueError(f"the input {formal.name!r} is missing.")
         dtype = getattr(value, "dtype", None)
+        if isinstance(value, FourBits) and schema.name not in _TAKE_FOUR_BITS:
+            raise Unsupported(f"the element type {value.dtype.upper()}")
         if dtype and formal.is_homogeneous and dtypes.setdefault(formal.type_str, dtype) != dtype:
             raise ValueError(f"the input {formal.name!r} is {dtype}, but must be {dtypes[formal.type_str]}.")
     return [*inputs, *[None] * sum(formal.option != kinds.Variadic for formal in formals[len(inputs) :])]

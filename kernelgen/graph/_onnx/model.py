@@ -17,7 +17,7 @@ from kernelgen.graph._onnx.inputs import InputTypes
 from kernelgen.graph._onnx.ordering import initializer_names
 from kernelgen.graph._onnx.reading import Array, Source
 from kernelgen.graph._onnx.refusals import Unsupported
-from kernelgen.graph._onnx.values import Known, Value, expression_of
+from kernelgen.graph._onnx.values import FourBits, Known, Value, expression_of
 from kernelgen.graph._onnx.walk import REFUSED, Scope, Walk
 
 
@@ -56,7 +56,8 @@ def convert(
             except Unsupported as cause:
                 walk.refusals.add("An input", cause, repr(info.name))
                 values[info.name] = REFUSED
-    for name, value in values.items():
+    for name, given in values.items():
+        value = given.stored if isinstance(given, FourBits) else given
         if (
             isinstance(value, Known)
             and not freezes
@@ -78,10 +79,10 @@ def convert(
 
 def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
     for name, result in zip(names, results, strict=True):
-        if result is None or isinstance(result, list):
-            kind = "optional" if result is None else "sequence"
+        if isinstance(result, list | FourBits | None):
+            kind = "optional" if result is None else "sequence" if isinstance(result, list) else result.dtype.upper()
             walk.refusals.add("An output", Unsupported(f"the type {kind}"), repr(name))
-    if any(result is REFUSED or result is None or isinstance(result, list) for result in results):
+    if any(result is REFUSED or isinstance(result, list | FourBits | None) for result in results):
         raise walk.refusals.error()
     expressions = walk.demands.imposed_on(list(map(expression_of, results)))
     return expressions[0] if len(expressions) == 1 else Tuple(expressions)

@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from kernelgen.errors import DefinitionError, FormatError
+from kernelgen.graph._ir.quantized import pack, unpack_array
 from kernelgen.graph._onnx.refusals import Unsupported
 
 Array = np.ndarray[Any, Any]
@@ -25,6 +26,7 @@ _DTYPES = {
     **{getattr(TensorProto, name.upper()): name for b in (8, 16, 32, 64) for name in (f"int{b}", f"uint{b}")},
 }
 ELEMENT_TYPES = {name: code for code, name in _DTYPES.items()}
+FOUR_BITS: dict[int, str] = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
 
 
 def dtype_of(element_type: int) -> str:
@@ -48,6 +50,20 @@ class Source(NamedTuple):
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
             raise FormatError(f"The data of the tensor {name!r} is damaged: {error}") from None
+
+    def pairs(self, tensor: TensorProto) -> Array:
+        """The bytes of a tensor of 4-bit integers, with each row starting a new byte."""
+        *rows, length = tensor.dims or [1]
+        count = math.prod(rows) * length
+        if min([*rows, length]) < 0:
+            raise FormatError(f"The data of the tensor {tensor.name!r} is damaged: its shape is {list(tensor.dims)}")
+        as_bytes = TensorProto()
+        as_bytes.CopyFrom(tensor)
+        as_bytes.data_type, as_bytes.dims[:] = TensorProto.UINT8, [(count + 1) // 2]
+        data = self.array(as_bytes)
+        if length % 2:
+            data = pack(unpack_array(data, 4, count, "uint8").reshape(-1, length), 4)
+        return data.reshape(*rows, (length + 1) // 2)
 
     def _dense(self, tensor: TensorProto) -> Array:
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(ELEMENT_TYPES[dtype_of(tensor.data_type)]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir.expr import Expr
 from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen.graph._ir.expr import Constant, call
+from kernelgen.graph._ir.quantized import unpack
 from kernelgen.graph._onnx.reading import Array
 from kernelgen.graph._onnx.symbolic import Symbolic, item_of
 from kernelgen.ops._sizes import Shape, Size, index, tidy, wide
@@ -54,6 +56,21 @@ class Known:
             items = [(x.size if isinstance(x, Symbolic) else x, getattr(x, "below", 1)) for x in self.array.flat]
             self._made = call(from_sizes, items, self.shape, self.dtype)
         return self._made
+
+
+@dataclass
+class FourBits:
+    """A tensor of "int4" or "uint4". Those of the file are `stored` two to a byte, and computed ones in 8 bits."""
+
+    stored: Value
+    dtype: str
+    shape: Shape
+
+    def widened(self) -> Any:
+        if not isinstance(self.stored, Known):
+            return self.stored
+        rows = call(unpack, self.stored.as_expression(), 4, (self.shape or [1])[-1], self.dtype[:-1] + "8")
+        return rows if self.shape else call(ops.reshape, rows, ())
 
 
 def from_sizes(fractions: Sequence[tuple[Size, int]], shape: Shape, dtype: str) -> Any:

@@ -19,10 +19,10 @@ from kernelgen.graph._onnx.demands import Demands
 from kernelgen.graph._onnx.folding import cast
 from kernelgen.graph._onnx.node import CONVERTERS, Node
 from kernelgen.graph._onnx.ordering import describe, in_order, initializer_names, names_read
-from kernelgen.graph._onnx.reading import Source
+from kernelgen.graph._onnx.reading import FOUR_BITS, Source
 from kernelgen.graph._onnx.refusals import Refusals, Unsupported, UnsupportedModel
 from kernelgen.graph._onnx.rounding import rounded_once
-from kernelgen.graph._onnx.values import Known, Value
+from kernelgen.graph._onnx.values import FourBits, Known, Value
 
 # After functions are expanded and loops unrolled.
 MOST_NODES, DEEPEST_NESTING = 200_000, 64
@@ -59,7 +59,10 @@ class Walk:
         found: dict[str, Value] = {}
         for name, tensor in zip(initializer_names(graph), [*graph.initializer, *graph.sparse_initializer], strict=True):
             try:
-                found[name] = Known(self._source.array(tensor))
+                if dtype := FOUR_BITS.get(getattr(tensor, "data_type", 0)):
+                    found[name] = FourBits(Known(self._source.pairs(tensor)), dtype, tuple(tensor.dims))
+                else:
+                    found[name] = Known(self._source.array(tensor))
             except Unsupported as cause:
                 self.refusals.add("An initializer", cause, repr(name))
                 found[name] = REFUSED
@@ -158,7 +161,7 @@ class Walk:
                 list(map(bool, node.output)),
                 self.demands,
             )
-            results = CONVERTERS[node.op_type](view, *given)
+            results = CONVERTERS[title(node)](view, *given)
             return results if isinstance(results, tuple) else [results]
 
         # The nodes of a subgraph have types of their own.

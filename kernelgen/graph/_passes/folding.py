@@ -23,8 +23,10 @@ from kernelgen._runtime.devices.device import device
 from kernelgen._runtime.devices.ndarray import HostArray
 from kernelgen.backends import resolve_target
 from kernelgen.graph._ir.expr import Call, Constant, Expr, Tuple, Var
+from kernelgen.graph._ir.layers import is_call
 from kernelgen.graph._ir.lowering import lower_node, new_outputs, stages_of, weight
 from kernelgen.graph._ir.operator import leaves, map_leaves
+from kernelgen.graph._ir.quantized import dequantize, unpack
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
 from kernelgen.graph._ir.walk import operands_first, substitute
@@ -36,6 +38,7 @@ _EXPANSIONS = (
 )
 # A result is stored if it has no more elements than this, or than the constants that it replaces.
 _SMALL = 2**20
+_LONGEST_BIAS = 2**16
 
 
 def host_target() -> Target:
@@ -48,7 +51,7 @@ def fold_constants(root: Expr) -> Expr:
     for node in nodes:
         if isinstance(node, Constant):
             replaced[node] = node._values.size
-        elif not isinstance(node, Var) and all(each in replaced for each in node._operands) and _is_static(node):
+        elif not isinstance(node, Var) and all(each in replaced for each in node._operands) and _may_fold(node):
             replaced[node] = min(sum(replaced[each] for each in node._operands), _elements(node) or 2**62)
     wanted, needed = [], {root}
     for node in reversed(nodes):
@@ -61,6 +64,12 @@ def fold_constants(root: Expr) -> Expr:
 
 def _elements(node: Expr) -> int:
     return int(np.prod(node.shape)) if isinstance(node._type, TensorType) else 0
+
+
+def _may_fold(node: Expr) -> bool:
+    """Quantised weights stay as small as they are, and their products need to see the integers."""
+    is_weight = is_call(node, dequantize, unpack) and (node.ndim > 1 or _elements(node) > _LONGEST_BIAS)
+    return not is_weight and _is_static(node)
 
 
 def _is_worth_storing(node: Expr, replaced: int) -> bool:

@@ -7,6 +7,7 @@ from kernelgen.graph._onnx.operators import (
     elementwise,
     indexing,
     layers,
+    microsoft,
     quantized,
     recurrent,
     reductions,
@@ -16,6 +17,6 @@ from kernelgen.graph._onnx.operators import (
 )
 
 __all__ = [
-    "CONVERTERS", "control", "creation", "elementwise", "indexing", "layers", "quantized", "recurrent", "reductions",
-    "resampling", "shapes", "windows",
+    "CONVERTERS", "control", "creation", "elementwise", "indexing", "layers", "microsoft", "quantized", "recurrent",
+    "reductions", "resampling", "shapes", "windows",
 ]  # fmt: skip
