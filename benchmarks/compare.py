@@ -19,10 +19,10 @@ TRIALS = 3
 OTHER_COMPILERS = ("Halide", "tinygrad", COMPILED, "Numba", "OpenVINO")
 
 
-def check(who: str, actual: Array, expected: Array, scale: float = 0.0) -> None:
+def check(who: str, actual: Array, expected: Array, scale: float = 0.0, slack: float = 0.0) -> None:
     if actual.shape != expected.shape:
         raise BenchmarkError(f"{who} has the shape {actual.shape}, and not {expected.shape}")
-    allowed = TOLERANCES[actual.dtype.name] * max(np.abs(expected).max(), scale)
+    allowed = TOLERANCES[actual.dtype.name] * max(np.abs(expected).max(), scale) + slack
     wrong = ~(np.abs(actual - expected) <= allowed)  # NaN counts as wrong.
     if wrong.any():
         raise BenchmarkError(f"{who} is wrong in {wrong.sum()} of {wrong.size} elements")
@@ -57,7 +57,8 @@ def _right_ways(
         return leave_out(error, "failed")
     for candidate in candidates:
         try:
-            check(f"{contestant.name}'s {workload.name}", candidate.first_result(), expected, workload.scale)
+            actual, slack = candidate.first_result(), workload.slack(arrays[:-1], expected)
+            check(f"{contestant.name}'s {workload.name}", actual, expected, workload.scale, slack)
         except BenchmarkError as error:
             leave_out(error, "wrong", candidate.note)
         else:

@@ -79,3 +79,7 @@ class Workload:
         expected = np.empty(self.output, np.float64)
         self.spelled_for("NumPy")[0](*(a if a.itemsize == 1 else a.astype(np.float64) for a in inputs), expected)
         return expected
+
+    def slack(self, inputs: Sequence[Array], expected: Array) -> float:
+        """How far a result may be from the reference, beyond the rounding of its type."""
+        return 0.0

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from benchmarks.models.quantized import minilm_file, resnet18_file
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise, in_a_batch
 from benchmarks.rows.gradients import convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
-from benchmarks.rows.models import minilm, resnet18
+from benchmarks.rows.models import minilm, quantized, resnet18
 from benchmarks.rows.narrow import (
     half_matrix_vector,
     in_bfloat16,
@@ -96,6 +97,8 @@ WORKLOADS = (
     resnet18("model-resnet18"),
     minilm("model-minilm", 128),
     minilm("model-minilm-short", 16),
+    quantized(resnet18("model-int8-resnet18"), resnet18_file),
+    quantized(minilm("model-int8-minilm", 128), minilm_file),
 )
 
 # Every spelling once, at a size that only shows whether it works.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Model(Workload):
 
     # For each input, by name, a function that gives its values from a random generator and a shape.
     feeds: Mapping[str, Callable[[np.random.Generator, Shape], Array]]
+    # The float32 model that a quantised one was made from, which is then the reference.
+    original: Callable[[], Path] | None = None
 
     def file(self) -> Path:
         return Path(self.spelled_for(RUNTIME)[0]())
@@ -40,9 +42,16 @@ class Model(Workload):
         return [*inputs, np.full(self.output, np.nan, self.dtype)]
 
     def reference(self, inputs: Sequence[Array]) -> Array:
+        return self.in_runtime(self.original or self.file, inputs)
+
+    def slack(self, inputs: Sequence[Array], expected: Array) -> float:
+        """One tie that rounds the other way changes every later layer, so no two runtimes agree on each element."""
+        return 2 * float(np.abs(self.in_runtime(self.file, inputs) - expected).max()) if self.original else 0.0
+
+    def in_runtime(self, file: Callable[[], Path], inputs: Sequence[Array]) -> Array:
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(self.file(), providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(file(), providers=["CPUExecutionProvider"])
         return np.asarray(session.run(None, self.named(inputs))[0], np.float64)
 
 
@@ -55,6 +64,10 @@ def spellings(file: Callable[[], Path], module: Callable[[], Any]) -> dict[str, 
             return network(*tensors[:-1])
 
     return {"kernelgen": file, RUNTIME: file, "PyTorch": in_torch}
+
+
+def quantized(row: Model, file: Callable[[], Path]) -> Model:
+    return replace(row, spellings={"kernelgen": file, RUNTIME: file}, original=row.file)
 
 
 def resnet18(name: str) -> Model:
