@@ -69,4 +69,4 @@ def test_the_conformance_run_tells_its_verdicts_apart(operator, expected, verdic
 
 
 def test_the_page_lists_every_converter():
-    assert CONVERTERS.keys() <= conformance.listed_operators()
+    assert {name.removeprefix("com.microsoft.") for name in CONVERTERS} <= conformance.listed_operators()
