@@ -72,9 +72,7 @@ def quantize(
         real = x(*i).astype(precision)
         real = real if scale is None else real / scale_at(i, precision)
         shifted = te.round(real.astype(wide)) + zero_at(i, wide)
-        # Unlike `max` and `min`, these are one instruction each, and they give NaN a value.
-        raised = te.if_then_else(shifted > low, shifted, low)
-        return te.if_then_else(raised < high, raised, high).astype(dtype)
+        return te.min(te.max(shifted, low), high).astype(dtype)
 
     return call.compute(shape_of(x), element)
 
@@ -106,17 +104,21 @@ def pack(codes: Any, bits: int) -> Any:
 
 
 def value_range(x: Any) -> tuple[Tensor, Tensor]:
-    """The least and the greatest of zero and the elements, in one pass. NaN is passed over."""
+    """The least and the greatest of zero and some float32 elements, in one pass.
+
+    Their bits are compared, which is quicker. The most negative has the greatest as a uint32, and the most positive as
+    an int32.
+    """
     both = te.comm_reducer(
-        lambda a, b: (te.if_then_else(b[0] < a[0], b[0], a[0]), te.if_then_else(b[1] > a[1], b[1], a[1])),
-        lambda low, high: (te.const(0, low), te.const(0, high)),
+        lambda a, b: (te.max(a[0], b[0]), te.max(a[1], b[1])),
+        lambda low, high: (te.const(2**31, low), te.const(0, high)),
         "range",
     )
+    x = x if x.ndim else ops.ravel(x)
     axes = [te.reduce_axis((0, size), f"k{d}") for d, size in enumerate(shape_of(x))]
-    if not axes:
-        return ops.fmin(x, 0.0), ops.fmax(x, 0.0)
-    low, high = te.compute((), lambda: both((x(*axes), x(*axes)), axis=axes), name="range")
-    return low, high
+    bits = tuple(te.reinterpret(dtype, x(*axes)) for dtype in ("uint32", "int32"))
+    low, high = te.compute((), lambda: both(bits, axis=axes), name="range")
+    return ops.reinterpret(low, "float32"), ops.reinterpret(high, "float32")
 
 
 def integer_conv(x: Any, w: Any, fill: Any, strides: Any, padding: Any, dilation: Any, groups: int) -> Tensor:

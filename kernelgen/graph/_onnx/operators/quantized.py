@@ -61,8 +61,8 @@ def _dequantize(node: Node, x: Value, scale: Value, zero: Value) -> Value:
 @converts("DynamicQuantizeLinear")
 def quantize_dynamically(node: Node, x: Value) -> Value:
     """A tensor of zeros has the scale 1, as in ONNX Runtime. The specification's own body would divide by zero."""
-    low, high = call(quantized.value_range, expression_of(x))
-    scale = F.where(F.equal(low, high), scalar(1, x.dtype), F.divide(F.subtract(high, low), 255.0))
+    low, high = call(quantized.value_range, expression_of(cast(x, "float32")))
+    scale = F.where(F.equal(low, high), scalar(1, "float32"), F.divide(F.subtract(high, low), 255.0))
     zero = requantized(F.negative(low), scale, None, "uint8")
     return requantized(x, scale, zero, "uint8"), scale, zero
 
