@@ -56,6 +56,7 @@ def describe(device: cl.Device, stack_bytes: int = ROOMY_BYTES) -> DeviceInfo:
         "supports_int64": not is_embedded or "cles_khr_int64" in extensions,
         "supports_int64_atomics": "cl_khr_int64_base_atomics" in extensions,
         "supports_int64_extended_atomics": "cl_khr_int64_extended_atomics" in extensions,
+        "supports_integer_dot_product": "cl_khr_integer_dot_product" in extensions,
         "supports_subnormals": has_subnormals,
         # The embedded profile lets them flush subnormal halves too, which are far from small.
         "supports_half_conversions": has_subnormals or not is_embedded,

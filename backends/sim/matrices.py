@@ -1,25 +1,24 @@
-"""The matrix instructions, which the lanes of a warp run together.
-
-The layouts are those of `ldmatrix` and `mma.m16n8k16` in NVIDIA's PTX ISA.
-"""
+"""The matrix instructions, which the lanes of a warp run together."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from kernelgen._core.dtype import BFLOAT16, FLOAT16
 from kernelgen._core.ir.expr import Address, Load
-from kernelgen._core.ir.instructions import MATRIX_LOADS, Instruction
+from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.meanings import Value
 from kernelgen._core.ir.stmt import Stmt
+from kernelgen._core.target.instructions import BUILT_IN, WARP_LOADS, Fragment, MatrixInstruction
 from kernelgen.backends.sim.accesses import MemoryUnit
 from kernelgen.backends.sim.launch import WARP_SIZE, SimulatedLaunch
 from kernelgen.backends.sim.points import BLOCK_IN_BATCH, THREAD, Points, first
 from kernelgen.backends.sim.referee import Referee
 
-_RUN = 8
+_PRODUCTS = {instruction.name: instruction for instruction in BUILT_IN}
 
 
 class Matrices:
@@ -40,30 +39,36 @@ class Matrices:
             for arg in instruction.args
             if isinstance(arg, Address)
         ]
-        if instruction.name in MATRIX_LOADS:
-            self._load(stmt, instruction.name != MATRIX_LOADS[0], places, points)
+        if instruction.name in _PRODUCTS:
+            self._multiply(stmt, _PRODUCTS[instruction.name], places, np.stack(list(remaining), axis=1), points)
         else:
-            dtype = BFLOAT16 if instruction.name.endswith("bfloat16") else FLOAT16
-            self._multiply(stmt, places, [r.view(dtype.numpy()).astype(np.float32) for r in remaining], points)
+            self._load(stmt, instruction.name, places, points)
 
-    def _load(self, stmt: Stmt, is_transposed: bool, places: list[tuple[Load, list[Value]]], points: Points) -> None:
+    def _load(self, stmt: Stmt, name: str, places: list[tuple[Load, list[Value]]], points: Points) -> None:
         (registers, [start]), (source, indices) = places
-        # By warp, matrix, row and column.
-        matrices = self._accesses.load_run(stmt, source, indices, _RUN, points).reshape(-1, 4, _RUN, _RUN)
-        matrices = np.ascontiguousarray(matrices.swapaxes(2, 3) if is_transposed else matrices)
-        pairs = matrices.view(np.uint32).reshape(-1, 4, WARP_SIZE)
-        for number in range(4):
-            self._accesses.set_local(registers.buffer, [start + number], pairs[:, number].ravel(), points)
+        loaded = WARP_LOADS[name, source.dtype.bits]
+        runs = self._accesses.load_run(stmt, source, indices, loaded.count, points).reshape(-1, WARP_SIZE, loaded.count)
+        words = np.ascontiguousarray(runs[_elements(loaded, "mk")]).view(np.uint32).reshape(points.count, -1)
+        for number, word in enumerate(words.T):
+            self._accesses.set_local(registers.buffer, [start + number], word, points)
 
     def _multiply(
-        self, stmt: Stmt, places: list[tuple[Load, list[Value]]], registers: list[Value], points: Points
+        self, stmt: Stmt, kind: MatrixInstruction, places: list[tuple[Load, list[Value]]], words: Value, points: Points
     ) -> None:
-        a0, a1, a2, a3, b0, b1 = (register.reshape(-1, _RUN, _RUN) for register in registers)
-        product = np.block([[a0, a2], [a1, a3]]) @ np.block([b0, b1]).swapaxes(1, 2)
-        # By warp, half, lane and column of the lane.
-        terms = product.reshape(-1, 2, WARP_SIZE, 2)
-        for number, (element, indices) in enumerate(places):
+        (m, n, k), (left_type, right_type, sum_type) = kind.shape, (dtype.numpy() for dtype in kind.dtypes)
+        words = words.reshape(-1, WARP_SIZE, words.shape[1])
+        left, right = np.empty((len(words), m, k), sum_type), np.empty((len(words), k, n), sum_type)
+        left[_elements(kind.left, "mk")] = words.view(left_type)[..., : kind.left.count]
+        right[_elements(kind.right, "kn")] = words.view(right_type)[..., -kind.right.count :]
+        terms = (left @ right)[_elements(kind.sums, "mn")].reshape(points.count, -1)
+        for (element, indices), term in zip(places, terms.T, strict=True):
             old = self._accesses.load(stmt, element, indices, points)
             old.happen(points.derive())
-            total = old.value + terms[:, number // 2, :, number % 2].ravel()
-            self._accesses.set_local(element.buffer, indices, total, points)
+            self._accesses.set_local(element.buffer, indices, old.value + term, points)
+
+
+@functools.cache
+def _elements(fragment: Fragment, axes: str) -> tuple[Any, ...]:
+    """Indexes a matrix for each warp by warp, lane and value."""
+    position = fragment.element(*np.indices((WARP_SIZE, fragment.count)))
+    return slice(None), *(position[axis] for axis in axes)

@@ -76,7 +76,9 @@ class _Product:
             (each, types) for each in capabilities.instructions for types in fitting_types(self._factors, each.dtypes)
         ]
         options = [types for each, types in fitting if each.is_dot_product]
-        if not options or any(each.threads > 1 for each, _ in fitting):
+        # Tensor cores are faster, but take no offsets.
+        on_warps = [types for each, types in fitting if each.is_warp_product]
+        if not options or any(not any(map(Factor.offset_in, self._factors, types)) for types in on_warps):
             return None
         # Packing a factor takes a pass over it, unless that is done once for all calls.
         least = costs.LEAST_REUSE if options[0][0].is_float else 1

@@ -85,7 +85,8 @@ def instructions(tmp_path):
         cubin.write_bytes(tool.compile(source, [f"--gpu-architecture={arch}", "--std=c++17"]))
         in_the_wheel = package_folder("nvidia.cu13") / "bin" / "nvdisasm"
         text = subprocess.check_output([shutil.which("nvdisasm") or in_the_wheel, "-c", cubin], text=True)
-        return collections.Counter(re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]+)", text))
+        names = re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]+)", text)
+        return collections.Counter([*names, *(f"wait{n}" for n in re.findall(r"DEPBAR\.LE SB0, 0x(\w+)", text))])
 
     return disassemble
 
@@ -111,6 +112,36 @@ def test_the_oldest_architecture_needs_no_asynchronous_copies(instructions, name
 def test_bfloat16_takes_tensor_cores_only_where_they_have_it(instructions):
     check(instructions(product, [BFLOATS] * 2, "sm_80"), [r"HMMA\.16816\.F32\.BF16", r"LDGSTS\S*\.128"], NARROW)
     check(instructions(product, [BFLOATS] * 2, "sm_75"), ["FFMA"], [r"HMMA\S*"])
+
+
+def widened(x, y):
+    return x.astype("int32") @ y.astype("int32")
+
+
+BYTES, PIXELS = (4096, 4096, "int8"), (32, 56, 56, 128, "uint8")
+PIPELINED = {
+    "halves": (product, [HALVES] * 2, r"HMMA\.16816\.F32"),
+    "bfloats": (lambda x, y: x @ y.T, [BFLOATS] * 2, r"HMMA\.16816\.F32\.BF16"),
+    "bytes": (widened, [BYTES] * 2, r"IMMA\.16832\.S8\.S8"),
+    "bytes-convolution": (
+        lambda x, w: nn.conv2d(x, w, padding=1, layout="NHWC", kernel_layout="OHWI", out_dtype="int32"),
+        [PIXELS, (128, 3, 3, 128, "int8")],
+        r"IMMA\.16832\.U8\.S8",
+    ),
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", PIPELINED)
+def test_tensor_cores_never_wait_for_the_latest_copies(instructions, name, arch):
+    """`wait1` leaves one group of copies in flight, which takes three stages. No operand passes through registers."""
+    function, specs, multiply = PIPELINED[name]
+    wanted = [multiply, r"LDSM\S*", r"LDGSTS\S*\.128", "LDGDEPBAR", "wait[12]"]
+    check(instructions(function, specs, arch), wanted, ["wait0", r"LDG\.\S*", "FFMA"])
+
+
+def test_bytes_take_dot_products_where_tensor_cores_do_not(instructions):
+    check(instructions(widened, [BYTES] * 2, "sm_75"), [r"IDP\.4A\.S8\.S8", r"LDS\S*\.128"], [r"IMMA\S*"])
 
 
 @pytest.mark.needs("nvcc")

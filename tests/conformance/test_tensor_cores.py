@@ -50,7 +50,7 @@ def test_padding_meets_no_infinity():
     [
         ("opencl", "float16", "the target has no matrix instructions for float16"),
         ("sim -supports_bfloat16_matrices=0", "bfloat16", "the target has no matrix instructions for bfloat16"),
-        ("sim", "float32", "it does not sum products of two float16 or two bfloat16 values"),
+        ("sim", "float32", "it does not sum products of two values of 8 or 16 bits"),
     ],
 )
 def test_without_tensor_cores_the_loop_stays_plain(target, dtype, why):
@@ -111,6 +111,53 @@ def test_a_loop_that_does_not_suit_tensor_cores_warns_and_is_right(options, why)
     with pytest.warns(kg.KernelgenWarning, match=why):
         function = kg.build(*one_warp(**options), "sim")
     run_one_warp(function, **options)
+
+
+def one_warp_of_bytes(dtypes, transposed):
+    """A transposed operand comes in pairs of bytes, so each lane has twice as many neighbouring results on its side."""
+    shapes = [(64, 32) if each else (32, 64) for each in transposed]
+    A, B = (te.placeholder(*each) for each in zip(shapes, dtypes, strict=True))
+    r = te.reduce_axis((0, 64), name="k")
+
+    def term(i, j):
+        a, b = A[(r, i) if transposed[0] else (i, r)], B[(r, j) if transposed[1] else (j, r)]
+        return te.sum(b.astype("int32") * a.astype("int32"), axis=r, init=2**31 - 9)
+
+    C = te.compute((32, 32), term)
+    s = te.create_schedule(C.op)
+    tiles = [s.cache_read(operand, "shared", [C]) for operand in (A, B)]
+    sums = s.cache_write(C, "local")
+    rows, columns = 1 << transposed[0], 2 << transposed[1]
+    virtual_i, virtual_j, i, j = s[C].tile(*C.op.axis, 8 * rows, 4 * columns)
+    g, t, _, _ = s[C].tile(i, j, rows, columns)
+    for axis, tag in [(virtual_i, "vthread"), (virtual_j, "vthread"), (g, "threadIdx.y"), (t, "threadIdx.x")]:
+        s[C].bind(axis, te.thread_axis(tag))
+    s[sums].compute_at(s[C], t)
+    outer, inner = s[sums].split(r, factor=64)
+    s[sums].reorder(outer, inner, *sums.op.axis)
+    s[sums].pragma(inner, "tensor_core")
+    for tile in tiles:
+        s[tile].compute_at(s[sums], outer)
+    return s, [A, B, C]
+
+
+@pytest.mark.parametrize("where", ["sim", pytest.param("cuda -arch=sm_80", marks=pytest.mark.needs("cuda"))])
+@pytest.mark.parametrize(
+    ("dtypes", "transposed"),
+    [
+        (("int8", "int8"), (False, False)),
+        (("uint8", "int8"), (False, True)),
+        (("int8", "uint8"), (True, False)),
+        (("uint8", "uint8"), (True, True)),
+    ],
+)
+def test_bytes_of_either_sign_lie_either_way_and_their_sums_wrap(where, dtypes, transposed):
+    function = kg.build(*one_warp_of_bytes(dtypes, transposed), where)
+    assert f"multiply_{'_'.join(dict.fromkeys(dtypes))}(" in function.get_source()
+    a, b = (np.random.default_rng(k).integers(0, 256, (32, 64)).astype(dtype) for k, dtype in enumerate(dtypes))
+    inputs = [each.T.copy() if is_transposed else each for each, is_transposed in zip((a, b), transposed, strict=True)]
+    expected = (a.astype(np.int64) @ b.T + (2**31 - 9)).astype(np.int32)
+    np.testing.assert_array_equal(call(function, where, inputs, (32, 32), "int32"), expected)
 
 
 def test_only_a_reduction_axis_takes_the_pragma():

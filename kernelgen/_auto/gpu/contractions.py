@@ -13,7 +13,10 @@ from kernelgen._auto.gpu.reductions import reduction
 from kernelgen._auto.gpu.spreading import TILE_NAMES, spread
 from kernelgen._auto.gpu.tilings import Tiling, cycles, tilings
 from kernelgen._auto.kernel import Assignment
+from kernelgen._core.ir.expr import int_value
 from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.stage import Stage
+from kernelgen._language.tensor.axis import IterVar, axis_of
 from kernelgen._language.tensor.tensor import Tensor
 
 
@@ -26,11 +29,11 @@ def contraction(s: Schedule, kernel: Assignment) -> None:
     is_packed = [_is_worth_packing(product, side) for side in (product.left, product.right)]
     if any(is_packed):
         product.left, product.right = (
-            replace(side, lanes=gpu.lanes(2)) if is_chosen else side
+            replace(side, lanes=gpu.lanes(product.problem.left)) if is_chosen else side
             for side, is_chosen in zip((product.left, product.right), is_packed, strict=True)
         )
-        is_copied = gpu.capabilities.has_async_copy and min(product.left.lanes, product.right.lanes) > 1
-        product.problem = replace(product.problem, is_copied=is_copied)
+        is_wide = all(side.is_copyable(product.problem.left) for side in (product.left, product.right))
+        product.problem = replace(product.problem, is_copied=gpu.capabilities.has_async_copy and is_wide)
     if not (choice := _choose(kernel, gpu, product)):
         reduction(s, kernel)
         return
@@ -57,7 +60,7 @@ def _is_worth_packing(product: Product, side: Side) -> bool:
     unit, problem = product.unit, product.problem
     reuse = problem.columns if side is product.left else problem.rows
     is_plain = side.reads[0].elements >= unit.size(side.axes) * problem.depth and not unit.is_stepped
-    is_narrow = side.lanes < costs.LEAST_MATRIX_LANES
+    is_narrow = side.lanes * problem.left < costs.LEAST_MATRIX_BYTES
     return problem.has_tensor_cores and is_narrow and is_plain and reuse >= costs.LEAST_REUSE_OF_A_COPY
 
 
@@ -65,7 +68,9 @@ def _choose(kernel: Assignment, gpu: Gpu, product: Product) -> tuple[Tiling, int
     problem, unit = product.problem, product.unit
     room = gpu.capabilities.max_dynamic_shared_bytes - costs.ALIGNMENT_BYTES
     fitting = [each for each in tilings(gpu, problem, room) if product.shared_bytes(each) <= room]
-    options = {str(tiling): tiling for tiling in fitting}
+    options: dict[str, Tiling] = {}
+    for tiling in fitting:
+        options.setdefault(str(tiling), tiling)
     if not options:
         return None
     most = min(problem.depth // costs.SHORTEST_PIECE, costs.MAX_PARTIAL_BYTES // (unit.elements * problem.accumulator))
@@ -82,11 +87,28 @@ def _whole(s: Schedule, gpu: Gpu, product: Product, sums: Tensor, tiles: list[li
     stage = s[product.unit.tensor]
     batch, rows, columns = product.output_loops(stage)
     *blocks, rows, columns = stage.tile(rows, columns, *tiling.block, names=TILE_NAMES)
-    block = gpu.bind_blocks(stage, [*batch, *blocks])
+    block = gpu.bind_blocks(
+        stage, [*batch, *(_grouped(stage, *blocks) if product.problem.has_tensor_cores else blocks)]
+    )
     staging = product.staging_bytes(tiling)
     scope = gpu.shared_scope(staging + tiling.shared_bytes(product.problem))
     product.store(s, sums, block, (rows, columns), tiling, scope if staging else "local", tiling.warps)
     product.multiply(s, sums, tiles, tiling, scope, tiling.warps)
+
+
+def _grouped(stage: Stage, rows: IterVar, columns: IterVar) -> list[IterVar]:
+    """Orders blocks so that those that run together cover a patch of the result, and not a few long rows of it.
+
+    They then find more of what they read in the second-level cache. Only tensor cores are fast enough to care.
+    """
+    height, width = (int_value(axis_of(loop).extent) for loop in (rows, columns))
+    most = costs.BLOCK_ROWS_TOGETHER
+    sizes = [size for size in range(2, 2 * most) if height is not None and height % size == 0]
+    if not sizes or (width is not None and width <= most):
+        return [rows, columns]
+    groups, row = stage.split(rows, factor=min(sizes, key=lambda size: abs(size - most)), names=("patch", "patch_row"))
+    stage.reorder(columns, row)
+    return [groups, columns, row]
 
 
 def _in_pieces(

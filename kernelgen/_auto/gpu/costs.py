@@ -6,15 +6,15 @@ VECTOR_BYTES, SECTOR_BYTES = 16, 32  # the widest access of a thread, and the le
 WORD_BYTES, BANK_ROW_BYTES = 4, 128  # a register or a bank of shared memory, and one word in each bank
 SCHEDULERS = 4  # in a core; each runs one warp at a time
 PRODUCTS_PER_CYCLE = 128  # of one core, without tensor cores
-MATRIX_DEPTH, MATRIX_LANES, MATRIX_RUN = 16, (8, 4), (1, 2)  # how a tensor core's sums lie in a warp
 
 # Layouts of shared memory, in elements. They follow from the banks, and the simulator counts their conflicts.
 MATRIX_ALIGNMENT, MATRIX_PADDING = 16, 8  # any eight rows of 16-bit values start in different banks
 QUARTER_WARP_VALUES = 64  # of 16 bits, which it moves at once
 PLAIN_PADDING = 4
+LEAST_TRANSPOSED_BYTES = 64  # in a row of a tile of bytes that is loaded transposed
 
 # All the rest are guesses. First, the count of cycles that chooses a product's tiles.
-MATRIX_PRODUCTS_PER_CYCLE = 1600  # of one core, on tensor cores
+MATRIX_PRODUCTS_PER_CYCLE = 1600  # of one core, on tensor cores, of 16-bit values; twice as many of bytes
 CACHE_BYTES_PER_CYCLE = 24  # from the second-level cache to one core
 SHARED_LOAD_CYCLES, MATRIX_LOAD_CYCLES = 6 / 128, 1 / 128  # for each row and column of a warp's tile, in a step
 EXPOSED_LOAD_SHARE = 0.4  # of the time that loads from memory take, arithmetic does not hide this much
@@ -25,13 +25,18 @@ OTHER_REGISTERS = 80  # of a thread, beside its sums
 # Products.
 TILE_SIDES = (16, 32, 64, 128, 256)  # elements
 LANE_GRID, RUN = (4, 8), 4  # without tensor cores: a warp's lanes, and the neighbouring elements that each takes
-MATRIX_STEP_DEPTH, STEP_DEPTHS, LEAST_STEP_DEPTH = 64, (8, 32), 4  # terms between barriers
+STEP_DEPTHS, LEAST_STEP_DEPTH = (8, 32), 4  # terms between barriers
+MATRIX_STEP_BYTES, MATRIX_STAGES = (
+    128,
+    (3, 4),
+)  # of a row between barriers; in a pipeline of those, and of shorter steps
+BLOCK_ROWS_TOGETHER = 8  # blocks that start together take so many rows of tiles, and share them in the cache
 STEP_PRODUCTS = 2**17  # so many outlast the latency of the next step's loads
 MAX_SUMS, MAX_STAGED, MAX_TILE_REGISTERS = 128, 32, 160  # registers of a thread: sums, loads that wait, and both
 REGISTERS_PER_SUM = 512  # a block's registers, for each that a thread may keep a sum in
 SUMS_LOCAL_SHARE = 1 / 4  # of a thread's local memory
 LEAST_RESULTS = 48  # a smaller product would leave most of the smallest tile empty
-LEAST_REUSE_OF_A_COPY, LEAST_MATRIX_LANES = 512, 4  # uses of each element; with shorter loads, tensor cores starve
+LEAST_REUSE_OF_A_COPY, LEAST_MATRIX_BYTES = 512, 8  # uses of each element; with shorter loads, tensor cores starve
 PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)  # into which the depth may be cut
 SHORTEST_PIECE, LONGEST_PIECE, MAX_PARTIAL_BYTES = 256, 2**15, 2**26  # terms, and room for their results
 LEAST_RUN = 8  # elements side by side that are worth following, or transposing

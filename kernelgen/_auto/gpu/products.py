@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.gpu import accesses, costs
-from kernelgen._auto.gpu.costs import MATRIX_ALIGNMENT, MATRIX_PADDING, SECTOR_BYTES, WARP
+from kernelgen._auto.gpu.costs import MATRIX_PADDING, SECTOR_BYTES, WARP
 from kernelgen._auto.gpu.device import Block, Gpu, bind
 from kernelgen._auto.gpu.spreading import spread
-from kernelgen._auto.gpu.tilings import Problem, Tiling
-from kernelgen._core.dtype import FLOAT32
+from kernelgen._auto.gpu.tilings import Pair, Problem, Tiling
 from kernelgen._core.ir.expr import Expr, Load, int_value
 from kernelgen._core.ir.walk import loads
+from kernelgen._core.target.instructions import Fragment, MatrixInstruction
+from kernelgen._language.schedule.matmul import can_narrow
 from kernelgen._language.schedule.operands import Operands, find_operands
-from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.tensor.axis import Axis, IterVar, axis_of, thread_axis
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
@@ -31,33 +32,55 @@ class Side:
     # How many elements can be loaded at once.
     lanes: int
 
+    def is_copyable(self, itemsize: int) -> bool:
+        """Whether its loads are wide enough for asynchronous copies."""
+        return self.lanes > 1 and self.lanes * itemsize >= costs.WORD_BYTES
+
 
 class Product:
     """A unit whose reduction is a matrix product."""
 
-    def __init__(self, gpu: Gpu, unit: Unit, rows: list[Axis], columns: list[Axis], operands: Operands) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        unit: Unit,
+        rows: list[Axis],
+        columns: list[Axis],
+        operands: Operands,
+        instruction: MatrixInstruction | None,
+    ) -> None:
         self.unit, self._gpu, parts = unit, gpu, operands.narrowest
+        self._dtypes = instruction.dtypes[:2] if instruction else ()
         tightest = min(unit.terms, key=lambda read: min(accesses.stride(read, axis) for axis in unit.reduced))
         self.depth = sorted(unit.reduced, key=lambda axis: -accesses.stride(tightest, axis))
         self.left, self.right = self._side(rows, parts[0]), self._side(columns, parts[1])
         self.batch = [axis for axis in unit.axes if axis not in (*rows, *columns)]
-        dtype, *others = {str(part.dtype) for side in parts for part in side}
-        has_tensor_cores = operands.is_sum_of_products and not others and dtype in gpu.capabilities.matrix_types
-        has_tensor_cores &= (accumulator := operands.accumulator) == FLOAT32
+        sides = self.left, self.right
+        sizes = [dtype.itemsize for dtype in self._dtypes] or [sum(p.dtype.itemsize for p in side) for side in parts]
         is_copied = gpu.capabilities.has_async_copy and all(
-            side.lanes > 1 and (has_tensor_cores or not side.is_along_depth) and len(loads(*values)) == 1
-            for side, values in zip((self.left, self.right), parts, strict=True)
+            side.is_copyable(size) and (instruction or not side.is_along_depth) and len(loads(*values)) == 1
+            for side, size, values in zip(sides, sizes, parts, strict=True)
         )
-        left, right = (sum(part.dtype.itemsize for part in side) for side in parts)
         count, m, n, k = map(unit.size, (self.batch, rows, columns, self.depth))
-        self.problem = Problem(count, m, n, k, left, right, accumulator.itemsize, has_tensor_cores, is_copied)
+        self.problem = Problem(count, m, n, k, sizes[0], sizes[1], operands.accumulator.itemsize, is_copied)
+        if instruction:
+            # A transposing load moves pairs of bytes, so it gives each lane twice as many neighbouring results.
+            left, right = (size == 1 and not side.is_along_depth for side, size in zip(sides, sizes, strict=True))
+            (lane_rows, run_rows), (lane_columns, run_columns) = (_lanes_and_run(instruction.sums, a) for a in "mn")
+            self.problem = replace(
+                self.problem,
+                matrix_depth=instruction.shape[2],
+                lanes=(lane_rows, lane_columns),
+                run=(run_rows << left, run_columns << right),
+                is_shuffled=(left, right),
+            )
 
     @staticmethod
     def of(s: Schedule, gpu: Gpu, unit: Unit, row: Axis | None = None) -> Product | None:
         """With `row`, the other axes of the left side count as a batch."""
         if unit.core is None or unit.core_definition is None or not unit.is_contraction:
             return None
-        definition = plan_of(s[unit.core]).definition
+        definition = (plan := plan_of(s[unit.core])).definition
         assert definition is not None
         rows, columns = next(sides for sides in map(unit.sides, reversed(unit.axes)) if all(sides))
         if row is not None and row not in rows:
@@ -67,7 +90,14 @@ class Product:
         operands = find_operands(definition, *own)
         if operands.obstacle or not (operands.left and operands.right) or operands.accumulator.lanes > 1:
             return None
-        return Product(gpu, unit, rows, columns, operands)
+        suited = (
+            each
+            for each in gpu.capabilities.instructions
+            if each.is_warp_product
+            and each.dtypes[2] == operands.accumulator
+            and can_narrow(plan, planning_of(s).plans, operands, each.dtypes[:2])
+        )
+        return Product(gpu, unit, rows, columns, operands, next(suited, None))
 
     def _side(self, axes: list[Axis], parts: Sequence[Expr]) -> Side:
         unit = self.unit
@@ -92,6 +122,7 @@ class Product:
         own = s[core].op.axis
         rows, columns = ([own[self.unit.loops.index(axis)] for axis in side.axes] for side in (self.left, self.right))
         depth = [axis for axis in s[core].op.reduce_axis if axis_of(axis) not in self.depth]
+        options = {"dtypes": list(map(str, self._dtypes))} if self._dtypes else {}
         made = s.as_matmul(
             core,
             rows,
@@ -99,6 +130,7 @@ class Product:
             tile=(*tiling.block, tiling.depth * pieces),
             depth=[*depth, *(axis.public for axis in self.depth)],
             transposed=(not (is_free and self.left.is_along_depth), is_free and self.right.is_along_depth),
+            **options,
         )
         s[core].compute_inline()
         return made
@@ -126,7 +158,11 @@ class Product:
         if self.stored_lanes >= tiling.run[1] and tiling.lanes[1] * tiling.run[1] * itemsize >= SECTOR_BYTES:
             return 0
         size = self.problem.accumulator if definition.reduction.init else buffer_of(core).dtype.itemsize
-        return tiling.block[0] * (tiling.block[1] + MATRIX_PADDING) * size
+        return tiling.block[0] * (tiling.block[1] + self._staging_padding(tiling)) * size
+
+    def _staging_padding(self, tiling: Tiling) -> int:
+        """The rows that a warp stores at once then start in different banks."""
+        return tiling.lanes[1] * tiling.run[1] // tiling.run[0] if self.problem.has_tensor_cores else MATRIX_PADDING
 
     def shared_bytes(self, tiling: Tiling) -> int:
         return tiling.shared_bytes(self.problem) + self.staging_bytes(tiling)
@@ -141,10 +177,12 @@ class Product:
             s[sums].compute_at(stage, lay_out_sums(stage, loops[0], loops[1], tiling))
             return
         s[sums].compute_at(stage, at)
-        s[sums].storage_align(rows, MATRIX_ALIGNMENT, MATRIX_PADDING)
+        s[sums].storage_align(rows, 2 * self._staging_padding(tiling), self._staging_padding(tiling))
         lay_out_sums(s[sums], rows, columns, tiling)
         loops = _rows_apart(stage, loops, tiling.block[1]) if buffer_of(sums).dtype.itemsize == 2 else loops
-        rounds, _ = spread(stage, loops, block, self.stored_lanes)
+        # Threads that each read several vectors of sums in a row would meet in the same banks.
+        most = self._gpu.lanes(buffer_of(sums).dtype.itemsize) if self.problem.has_tensor_cores else self.stored_lanes
+        rounds, _ = spread(stage, loops, block, min(self.stored_lanes, most))
         stage.unroll(stage.split(rounds, factor=costs.LOADS_IN_FLIGHT, names=("round_group", "round"))[1])
 
     def multiply(
@@ -162,6 +200,8 @@ class Product:
         else:
             stage.unroll(step)
         count = int_value(axis_of(steps).extent)
+        if count is None or count > 1:
+            stage.pipeline(steps, min(tiling.stages, count or tiling.stages))
         sides = {"left": self.left, "right": self.right}
         for (name, side), length, operands in zip(sides.items(), tiling.block, tiles, strict=True):
             for tile in operands:
@@ -171,8 +211,6 @@ class Product:
                     registers.vectorize(registers.op.axis[-1])
                 s[tile].set_scope(scope)
                 s[tile].compute_at(stage, steps)
-                if count is None or count > 1:
-                    s[tile].double_buffer()
                 self._fill(s[tile], side, length, tiling.depth, block)
 
     def _fill(self, stage: Stage, side: Side, length: int, depth: int, block: Block) -> None:
@@ -181,8 +219,7 @@ class Product:
         lanes = min(side.lanes, width, max(length * depth // block.threads, 1))
         loops = [outer, inner]
         if self.problem.has_tensor_cores:
-            stage.storage_align(outer, MATRIX_ALIGNMENT, MATRIX_PADDING)
-            loops = _rows_apart(stage, loops, width)
+            _swizzle(stage, width, side.is_along_depth)
         elif side.is_along_depth:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
             stage.storage_align(outer, WARP, costs.PLAIN_PADDING)
@@ -191,6 +228,23 @@ class Product:
             loops = [sectors, inner, element]
             stage.reorder(*loops)
         stage.unroll(spread(stage, loops, block, lanes)[0])
+
+
+def _lanes_and_run(sums: Fragment, axis: str) -> Pair:
+    """How many lanes lie side by side along an axis, and how many neighbouring elements each has."""
+    steps = [int(bit[1:]) for bit in sums.lanes.split() if bit[0] == axis]
+    return 1 << len(steps), min(steps)
+
+
+def _swizzle(stage: Stage, width: int, is_along_depth: bool) -> None:
+    """Exchanges the vectors of each row, so that those of the eight rows of a matrix lie in different banks."""
+    *batch, outer, inner = stage.op.axis
+    itemsize = buffer_of(stage.op.output(0)).dtype.itemsize
+    run, per_line = costs.VECTOR_BYTES // itemsize, costs.BANK_ROW_BYTES // costs.VECTOR_BYTES
+    if (vectors := min(width // run, per_line)) > 1:
+        # A transposed matrix of bytes has every other pair of 16 rows.
+        row = outer // 4 * 2 + outer % 2 if itemsize == 1 and not is_along_depth else outer
+        stage.storage_layout(*batch, outer, (inner // run ^ row // (per_line // vectors) % vectors) * run + inner % run)
 
 
 def _rows_apart(stage: Stage, loops: Sequence[IterVar], width: int) -> list[IterVar]:

@@ -24,9 +24,18 @@ class Problem:
     left: int
     right: int
     accumulator: int
-    has_tensor_cores: bool
     # Whether tiles reach shared memory without passing through registers.
     is_copied: bool
+    # On tensor cores: the depth of an instruction, and the `lanes` and the `run` that every tiling must have.
+    matrix_depth: int = 0
+    lanes: Pair = (1, 1)
+    run: Pair = (1, 1)
+    # For the rows and for the columns, whether they are bytes that are loaded transposed.
+    is_shuffled: tuple[bool, bool] = (False, False)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.matrix_depth > 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Tiling:
     lanes: Pair
     run: Pair
     depth: int
+    stages: int = 2
 
     @property
     def threads(self) -> int:
@@ -55,12 +65,11 @@ class Tiling:
         return f"{self.block[0]}x{self.block[1]}x{self.depth}"
 
     def shared_bytes(self, problem: Problem) -> int:
-        """Both operands, padded and double-buffered."""
+        """Every stage of both operands. Those of tensor cores are swizzled, and the others padded."""
         sides = zip(self.block, (problem.left, problem.right), strict=True)
         if problem.has_tensor_cores:
-            padded = ((side * self.depth + costs.MATRIX_PADDING * max(side, self.depth)) * size for side, size in sides)
-            return 2 * sum(padded)
-        return 2 * sum((max(side, WARP) + costs.PLAIN_PADDING) * self.depth * size for side, size in sides)
+            return self.stages * self.depth * sum(side * size for side, size in sides)
+        return self.stages * sum((max(side, WARP) + costs.PLAIN_PADDING) * self.depth * size for side, size in sides)
 
 
 def tilings(gpu: Gpu, problem: Problem, room: float) -> list[Tiling]:
@@ -74,10 +83,11 @@ def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
     registers = min(gpu.block_registers // costs.REGISTERS_PER_SUM, costs.MAX_SUMS)
     local_bytes = int(costs.SUMS_LOCAL_SHARE * gpu.capabilities.max_local_bytes_per_thread)
     most_sums = min(registers // ceildiv(problem.accumulator, costs.WORD_BYTES), local_bytes // problem.accumulator)
-    for block in itertools.product(_sides_for(problem.rows), _sides_for(problem.columns)):
+    rows, columns = map(_sides_for, (problem.rows, problem.columns), problem.is_shuffled)
+    for block in itertools.product(rows, columns):
         shape = _warp_shape(block, problem, most_sums)
-        for depth in _depths(block, problem):
-            tiling = Tiling(block, *shape, depth)
+        for depth, stages in _steps(block, problem):
+            tiling = Tiling(block, *shape, depth, stages)
             staged = 0 if problem.is_copied else sum(block) * depth // tiling.threads
             fits = (
                 tiling.threads <= gpu.threads
@@ -87,11 +97,13 @@ def _fitting(gpu: Gpu, problem: Problem, room: float) -> Iterator[Tiling]:
             )
             if fits and tiling.sums + 2 * staged <= costs.MAX_TILE_REGISTERS and tiling.shared_bytes(problem) <= room:
                 yield tiling
-                break
+                if stages == 2:
+                    break
 
 
-def _sides_for(size: int) -> list[int]:
-    return [side for side in costs.TILE_SIDES if side <= max(round_up(size), costs.TILE_SIDES[0])]
+def _sides_for(size: int, is_shuffled: bool) -> list[int]:
+    least = costs.LEAST_TRANSPOSED_BYTES if is_shuffled else costs.TILE_SIDES[0]
+    return [side for side in costs.TILE_SIDES if least <= side <= max(round_up(size), least)]
 
 
 def _warp_shape(block: Pair, problem: Problem, most_sums: int) -> tuple[Pair, Pair, Pair]:
@@ -102,22 +114,25 @@ def _warp_shape(block: Pair, problem: Problem, most_sums: int) -> tuple[Pair, Pa
     ):
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     if problem.has_tensor_cores:
-        return (rows, columns), costs.MATRIX_LANES, costs.MATRIX_RUN
+        return (rows, columns), problem.lanes, problem.run
     lanes = costs.LANE_GRID if columns >= costs.LANE_GRID[1] * costs.RUN else costs.LANE_GRID[::-1]
     return (rows, columns), lanes, (min(costs.RUN, rows // lanes[0]), costs.RUN)
 
 
-def _depths(block: Pair, problem: Problem) -> Iterator[int]:
-    """From the best down. A step should outlast the latency of the next one's loads, and use whole sectors."""
+def _steps(block: Pair, problem: Problem) -> Iterator[Pair]:
+    """Depths and stages, from the best down. A step should outlast the latency of loads, and use whole sectors."""
     if problem.has_tensor_cores:
-        best, least = costs.MATRIX_STEP_DEPTH, costs.MATRIX_DEPTH
+        best, least = costs.MATRIX_STEP_BYTES // problem.left, problem.matrix_depth
     else:
         sector = SECTOR_BYTES // min(problem.left, problem.right)
         (short, long), least = costs.STEP_DEPTHS, costs.LEAST_STEP_DEPTH
         best = max(min(costs.STEP_PRODUCTS // (block[0] * block[1]), long), short, sector)
     depth = max(min(best, round_up(problem.depth)), least)
     while depth >= least:
-        yield depth
+        # Only asynchronous copies can be several steps ahead, since the others wait in registers.
+        is_deep = problem.has_tensor_cores and problem.is_copied and problem.depth > 2 * depth
+        for stages in (costs.MATRIX_STAGES[: 1 + (depth < best)] if is_deep else (2,))[::-1]:
+            yield depth, stages
         depth //= 2
 
 
@@ -133,6 +148,8 @@ def cycles(gpu: Gpu, problem: Problem, tiling: Tiling, pieces: int) -> float:
     is_matrix = problem.has_tensor_cores
     arithmetic = rows * columns / (costs.MATRIX_PRODUCTS_PER_CYCLE if is_matrix else costs.PRODUCTS_PER_CYCLE)
     from_shared = warps * sum(tiling.warp) * (costs.MATRIX_LOAD_CYCLES if is_matrix else costs.SHARED_LOAD_CYCLES)
+    if is_matrix:
+        arithmetic, from_shared = (each * problem.left / 2 for each in (arithmetic, from_shared))
     from_global = (rows * problem.left + columns * problem.right) / costs.CACHE_BYTES_PER_CYCLE
     term = max(arithmetic + from_shared + costs.EXPOSED_LOAD_SHARE * from_global, from_global)
     step = tiling.depth * term + costs.BARRIER_CYCLES
@@ -140,5 +157,6 @@ def cycles(gpu: Gpu, problem: Problem, tiling: Tiling, pieces: int) -> float:
     step *= max(costs.SCHEDULERS / (warps * resident), 1) * (1 + 1 / (warps * resident))
     steps = ceildiv(problem.depth, pieces * tiling.depth) + 1
     stores = blocks * rows * columns * problem.accumulator / costs.CACHE_BYTES_PER_CYCLE
-    total = steps * max(blocks * step, ceildiv(blocks, resident) * costs.MEMORY_LATENCY_CYCLES) + stores
+    latency = ceildiv(blocks, resident) * costs.MEMORY_LATENCY_CYCLES / (tiling.stages - 1)
+    total = steps * max(blocks * step, latency) + stores
     return total if pieces == 1 else costs.PIECES_SLOWDOWN * (total + costs.LAUNCH_CYCLES + stores)

@@ -1,15 +1,9 @@
 """Instructions that a GPU may have besides C's operations. Each stands alone, in an `Evaluate`.
 
-A warp holds an 8 x 8 matrix of 16-bit values in one uint32 of each lane: lane `4*g + t` has the elements
-`2*t` and `2*t + 1` of row `g`, the first in the low half.
-
-    load_matrices(&registers[k], &shared[...])
-        Lane `8*m + r` points to row `r` of matrix `m`: 16 aligned bytes. `registers[k + m]` gets that matrix.
-    load_matrices_transposed(...)
-        The same, but each lane points to a column.
-    multiply_float16(&c0, &c1, &c2, &c3, a0, a1, a2, a3, b0, b1), multiply_bfloat16(...)
-        Adds the product of [[a0, a2], [a1, a3]] and the transpose of [b0, b1] to 16 x 8 sums in float32.
-        Lane `4*g + t` has the columns `2*t` and `2*t + 1` of row `g` in c0 and c1, and of row `g + 8` in c2 and c3.
+    load_matrices(&registers[k], &shared[...]), and the others of `WARP_LOADS` in `_core/target/instructions.py`
+        Fills four registers of each lane of a warp.
+    multiply_float16(&sum, ..., left, ..., right, ...), and any other `MatrixInstruction` that a warp runs
+        Takes the address of each of a lane's sums, and then the words of its two factors, in their fragments' order.
     copy_async_4(&shared[...], &global[...]), copy_async_8, copy_async_16
         Starts to copy that many aligned bytes.
     commit_copies()
@@ -27,9 +21,6 @@ from collections.abc import Sequence
 from kernelgen._core.dtype import INT32
 from kernelgen._core.ir.expr import Expr, Extern
 
-WARP_LANES, MATRIX_SIDE = 32, 8
-MATRIX_LOADS = ("load_matrices", "load_matrices_transposed")
-MATRIX_PRODUCTS = ("multiply_float16", "multiply_bfloat16")
 ASYNC_COPIES = {size: f"copy_async_{size}" for size in (4, 8, 16)}
 COMMIT, WAIT = "commit_copies", "wait_for_copies_"
 
@@ -50,4 +41,4 @@ def orders_copies(node: Expr) -> bool:
 
 
 def takes_whole_warp(node: Expr) -> bool:
-    return isinstance(node, Instruction) and node.name in MATRIX_LOADS + MATRIX_PRODUCTS
+    return isinstance(node, Instruction) and not orders_copies(node) and node.name not in ASYNC_COPIES.values()

@@ -58,8 +58,7 @@ class Capabilities:
     has_atomic_min_max: bool
     # From global to shared memory, without passing through registers.
     has_async_copy: bool
-    # The types that tensor cores multiply, and how many products one instruction adds to each sum.
-    matrix_types: tuple[str, ...]
+    # How many products of 16-bit floats one instruction of a tensor core adds to each sum.
     matrix_depth: int
     # Those that multiply matrices, or words of narrow elements.
     instructions: tuple[MatrixInstruction, ...]

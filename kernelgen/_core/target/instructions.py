@@ -5,6 +5,7 @@ Rules and passes choose from a target's `Capabilities.instructions`, and a diale
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -89,6 +90,11 @@ class MatrixInstruction:
         return tuple(parse_dtype(part.dtype) for part in (self.left, self.right, self.sums))
 
     @property
+    def is_warp_product(self) -> bool:
+        """Whether the lanes of one warp run it on their registers, which `WARP_LOADS` can fill."""
+        return self.threads == 32 and all(part.scope == "local" for part in (self.left, self.right, self.sums))
+
+    @property
     def is_dot_product(self) -> bool:
         """Whether it adds the products of the elements of two words to one sum."""
         rows, columns, depth = self.shape
@@ -114,7 +120,37 @@ PROCESSORS = (
     dot_product("udot", "dotprod", "uint8", "uint8"),
     dot_product("bfdot", "bf16", "bfloat16", "bfloat16", flushes_subnormals=True),
 )
-BUILT_IN = (*PROCESSORS,)
+
+_BYTES = list(itertools.product(("int8", "uint8"), repeat=2))
+
+
+def _warp_product(left: str, right: str) -> MatrixInstruction:
+    """NVIDIA's `mma.sync` of 16 x 8 sums: m16n8k16 of 16-bit floats, and m16n8k32 of bytes."""
+    is_float = parse_dtype(left).is_float
+    word, quad, half = ("k1", "k2 k4", "k8") if is_float else ("k1 k2", "k4 k8", "k16")
+    return MatrixInstruction(
+        f"multiply_{left}" if left == right else f"multiply_{left}_{right}",
+        f"{left if is_float else 'int8'}_matrices",
+        Fragment(left, f"{word} m8 {half}", f"{quad} m1 m2 m4"),
+        Fragment(right, f"{word} {half}", f"{quad} n1 n2 n4"),
+        Fragment("float32" if is_float else "int32", "n1 m8", "n2 n4 m1 m2 m4"),
+    )
+
+
+GPUS = (
+    *(_warp_product(*dtypes) for dtypes in (("float16", "float16"), ("bfloat16", "bfloat16"), *_BYTES)),
+    *(dot_product(f"dp4a_{left}_{right}", "integer_dot_product", left, right) for left, right in _BYTES),
+)
+BUILT_IN = (*PROCESSORS, *GPUS)
+
+# What a warp's loads from shared memory leave in four words of each lane, by name and by the bits of an element.
+# Each lane points to 16 aligned bytes. Here `m` is the lane that points to an element, and `k` its place in those.
+WARP_LOADS = {
+    ("load_matrices", 16): Fragment("uint16", "k1 m8 m16", "k2 k4 m1 m2 m4"),
+    ("load_matrices", 8): Fragment("uint8", "k1 k2 m8 m16", "k4 k8 m1 m2 m4"),
+    ("load_matrices_transposed", 16): Fragment("uint16", "m1 m8 m16", "m2 m4 k1 k2 k4"),
+    ("load_matrices_of_bytes_transposed", 8): Fragment("uint8", "m1 m8 k1 m16", "m2 m4 k2 k4 k8"),
+}
 
 
 def available(instructions: Iterable[MatrixInstruction], options: Mapping[str, Any]) -> tuple[MatrixInstruction, ...]:

@@ -62,6 +62,7 @@ _WARP_GPU = _GPU | {
 _SIM = _WARP_GPU | {
     "supports_bfloat16_matrices": True,
     "supports_float16_matrices": True,
+    "supports_int8_matrices": True,
     "supports_vector_arithmetic": False,
     "supports_warp_shuffle": True,
 }
@@ -169,6 +170,7 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
         implied["max_dynamic_shared_memory_per_block"] = _CUDA_SHARED_KIB.get(capability, 48) * KIB
         implied["supports_float16_matrices"] = capability >= 75
         implied["supports_bfloat16_matrices"] = implied["supports_async_copy"] = capability >= 80
+        implied["supports_int8_matrices"], implied["supports_integer_dot_product"] = capability >= 80, capability >= 61
         implied["matrix_depth"] = 16 if capability >= 80 else 8
     if kind.name == "rocm":
         # From gfx10, HIP runs wavefronts of 32 lanes.

@@ -135,7 +135,6 @@ class Target:
         has_blocks = self.kind.device_kind != "cpu"
         # Shuffles act on the hardware's warp, whatever size the target claims.
         is_true_warp = self.thread_warp_size == self._unstated["thread_warp_size"]
-        matrix_types = tuple(name for name in ("float16", "bfloat16") if attrs.get(f"supports_{name}_matrices"))
         return Capabilities(
             is_gpu=has_blocks and "gpu" in self.keys and "opencl_cpu" not in self.keys,
             has_blocks=has_blocks,
@@ -168,7 +167,6 @@ class Target:
             has_float_atomic_add=attrs["supports_float_atomic_add"],
             has_atomic_min_max=attrs["supports_atomic_min_max"],
             has_async_copy=attrs.get("supports_async_copy", False),
-            matrix_types=matrix_types if is_true_warp else (),
             matrix_depth=attrs.get("matrix_depth", 16),
             instructions=tuple(
                 each

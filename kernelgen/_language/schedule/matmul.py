@@ -11,7 +11,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Load, Var
 from kernelgen._core.ir.walk import mentions, substitute
 from kernelgen._core.origin import Origin
-from kernelgen._language.schedule.operands import find_operands
+from kernelgen._language.schedule.operands import Operand, Operands, find_factors, find_operands
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, axis_of, data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
@@ -54,12 +54,33 @@ class _Dimension:
         return make.TRUE if self.padded is self._size else make.op("lt", position, self._size)
 
 
+def can_narrow(plan: Plan, plans: Sequence[Plan], operands: Operands, dtypes: Sequence[DType]) -> bool:
+    """Whether it is a sum of products, whose left and right factors two types hold."""
+    found, sides = find_factors(plan, plans), (*operands.left, *operands.right)
+    if not operands.is_sum_of_products or not len(operands.left) == len(operands.right) == len(dtypes) - 1 == 1:
+        return False
+    factors = {} if isinstance(found, str) else {factor.value: factor for factor in found}
+    return all(
+        _is_widened(side, dtype) or (side.value in factors and factors[side.value].offset_in(dtype) == 0)
+        for side, dtype in zip(sides, dtypes, strict=True)
+    )
+
+
+def _is_widened(operand: Operand, source: DType) -> bool:
+    """From a type, in one step that loses nothing."""
+    wide, narrow = operand.value.dtype, operand.narrowest.dtype
+    is_exact = wide.is_float if narrow.is_float else wide.is_integer and wide.holds(*narrow.limits)
+    return operand.value.args == (operand.narrowest,) and narrow == source and is_exact
+
+
 def as_matmul(
     plan: Plan,
+    plans: Sequence[Plan],
     names: Sequence[str],
     groups: Sequence[Sequence[Axis]],
     tile: Sequence[int],
     transposed: Sequence[bool],
+    dtypes: Sequence[DType],
     origin: Origin,
 ) -> tuple[Plan, list[Plan], list[Plan]]:
     """`groups` has the axes of the rows, the columns and the depth. Gives the product and each side's operands.
@@ -72,6 +93,8 @@ def as_matmul(
         raise refuse(origin, f"{rule} it is not a reduction of one value.")
     if (operands := find_operands(definition, groups[0], groups[1])).obstacle:
         raise refuse(origin, f"{rule} {operands.obstacle}.")
+    if dtypes and not can_narrow(plan, plans, operands, dtypes):
+        raise refuse(origin, f"{plan.name} is not a sum of products whose factors fit {', '.join(map(str, dtypes))}.")
     rows, columns, depth = (_Dimension(*each, definition) for each in zip("ijk", groups, tile, strict=True))
     batch = [axis for axis in definition.axes if axis not in (*groups[0], *groups[1])]
     i, j, k = rows.axis(), columns.axis(), replace(depth.axis(), kind="reduction")
@@ -92,11 +115,16 @@ def as_matmul(
         in_product[value] = Load(stage.outputs[0], [a.var for a in (*map(outer.get, used), *dimensions.values()) if a])
         return stage
 
+    sides, factors = operands.narrowest, (*operands.left, *operands.right) if dtypes else ()
+    for parts, factor, dtype in zip(sides, factors, dtypes, strict=False):
+        parts[0] = parts[0] if _is_widened(factor, dtype) else make.cast(factor.value, dtype)
     layouts = [(rows, i), (depth, k)], [(depth, k), (columns, j)]
     left, right = (
         [operand(name, part, dict(layout[::-1] if is_transposed else layout)) for part in parts]
-        for name, parts, layout, is_transposed in zip(names[1:], operands.narrowest, layouts, transposed, strict=True)
+        for name, parts, layout, is_transposed in zip(names[1:], sides, layouts, transposed, strict=True)
     )
+    for factor, parts in zip(factors, sides, strict=False):
+        in_product[factor.value] = make.cast(in_product.pop(parts[0]), factor.value.dtype)
     where = make.TRUE
     if not operands.is_sum_of_products:
         where = make.op("and", depth.holds(k.var), substitute(reduction.where, in_product))

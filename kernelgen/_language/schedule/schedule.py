@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen._core.arith.facts import Facts
+from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.schedule import dataflow, matmul
@@ -152,12 +153,15 @@ class Schedule:
         tile: Sequence[int] = (1, 1, 1),
         depth: Sequence[IterVar] | None = None,
         transposed: Sequence[bool] = (False, False),
+        dtypes: Sequence[str] | None = None,
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """Restates a reduction, such as a convolution, as `product[..., i, j] = sum(left[i, k] * right[k, j])`.
 
         `i`, `j` and `k` are `rows`, `columns` and the reduction axes in the order of `depth`, each fused and padded
         to a multiple of its `tile`. Other axes lead. `transposed` swaps the dimensions of either side. Gives the
         product and the operands of each side, which are zero in the padding. The old stage copies the product.
+
+        `dtypes` narrows the two factors of a sum of products, to types that hold all of their values.
         """
         origin = describe_call("s", "as_matmul", tensor, rows, columns)
         plan = self._plan(tensor, origin)
@@ -166,7 +170,10 @@ class Schedule:
         if len(sizes) != 3 or len(as_list(transposed)) != 2:
             raise refuse(origin, "tile= takes three sizes, and transposed= two flags.")
         names = [self._added_name(plan.name, role, role, origin) for role in ("product", "left", "right")]
-        product, left, right = matmul.as_matmul(plan, names, groups, sizes, transposed, origin)
+        with refusing(origin):
+            types = [parse_dtype(dtype) for dtype in as_list(dtypes or ())]
+        plans = self._planning.plans
+        product, left, right = matmul.as_matmul(plan, plans, names, groups, sizes, transposed, types, origin)
         made = {each: self._insert(self._position(plan), each)[0] for each in (*left, *right, product)}
         return made[product], [made[each] for each in left], [made[each] for each in right]
 

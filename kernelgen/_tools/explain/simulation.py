@@ -46,6 +46,7 @@ _UNKNOWN_TRIPS = 16
 _FOLLOWED = (
     *("max_num_threads", "max_block", "max_grid", "max_shared", "max_dynamic", "max_local"),
     *("matrix_depth", "supports_async_copy", "supports_float16_matrices", "supports_bfloat16_matrices"),
+    "supports_int8_matrices",
 )
 
 Values = Mapping[Var, Number]

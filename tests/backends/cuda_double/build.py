@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.backends.fibers.build import build_cuda_c, build_double, run
 
 HERE = Path(__file__).parent
-INLINE_PTX = re.compile(r'asm volatile\(((?:\s*"[^"]*")+)([^;]*)\);')
+INLINE_PTX = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)([^;]*)\);')
 PTX_OPERAND = re.compile(r'"([=+]?)[rfl]"\((.*?)\)(?=\s*(?:,\s*"|:|$))')
 # Four bytes of padding in an ELF header, where the double looks for the offset of the host build.
 HOST_BUILD_FIELD = slice(12, 16)

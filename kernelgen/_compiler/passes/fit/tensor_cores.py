@@ -1,33 +1,42 @@
 """Runs each loop that has the pragma "tensor_core" on matrix instructions.
 
-The loop must hold just `sums[...] += a * b`, for a tile of sums in each thread, and 16-bit `a` and `b` in shared
-memory. Lane `4*g + t` of a warp must read rows of `a` that depend on `g` alone, and columns of `b` that depend on `t`
-alone. The instructions then leave every sum where the plain loop would, so the code around it does not change.
+The loop must hold just `sums[...] += a * b`, for a tile of sums in each thread, and `a` and `b` in shared memory. Each
+lane of a warp must have the rows and the columns that one of the target's instructions gives it. The instructions then
+leave every sum where the plain loop would, so the code around it does not change.
+
+No layout is stated here. Each bit of an element's place is followed from the load that brings it, through the factor's
+fragment, to the sums' fragment. That tells which lane and iteration of the plain loop would have read the element.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kernelgen._compiler.passes.fit.launch import linear_index
+from kernelgen._compiler.passes.optimize.dots import unwidened
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.scoped import inner_facts, kernel_facts, with_scoped_bodies
 from kernelgen._core.arith.simplify import Simplifier
-from kernelgen._core.dtype import FLOAT32, INDEX, UINT32
+from kernelgen._core.dtype import INDEX, UINT32
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Load, Var, int_value, is_op
-from kernelgen._core.ir.instructions import MATRIX_LOADS, MATRIX_SIDE, WARP_LANES, Instruction
+from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.operations import FUSABLE
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
 from kernelgen._core.ir.walk import mentions, own_expressions, statements, substitute
 from kernelgen._core.target.capabilities import Capabilities
+from kernelgen._core.target.instructions import WARP_LOADS, Fragment, MatrixInstruction
 
-_DEPTH = 2 * MATRIX_SIDE
+_WORD_BITS = 32
+# A variable and the step that some bit adds to it.
+_Place = tuple[Var, int]
 
 
 class _UnsuitableError(Exception):
@@ -43,10 +52,14 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
         for stmt in body:
             if isinstance(stmt, For) and stmt.kind == "matrix":
                 try:
-                    result.append(_WarpProduct(stmt, _Warps(kernel, known, around), capabilities).build())
+                    result.append(_on_tensor_cores(stmt, kernel, known, around, capabilities))
                     continue
                 except _UnsuitableError as why:
                     stmt.origin.warn(f"{stmt.var.name} stays a plain loop, because {why}.")
+            if isinstance(stmt, Store) and stmt.buffer.scope == "shared":
+                # A factor that was widened and narrowed again is a plain copy.
+                result.append(replace(stmt, value=unwidened(stmt.value)))
+                continue
             plain = replace(stmt, kind="serial") if isinstance(stmt, For) and stmt.kind == "matrix" else stmt
             inside = functools.partial(visit, around=(*around, stmt))
             result.append(with_scoped_bodies(plain, inner_facts(stmt, known), inside))
@@ -55,24 +68,64 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
     return replace(kernel, body=visit(kernel.body, kernel_facts(kernel, facts), ()))
 
 
-class _Warps:
-    """Spells indices in terms of a thread's warp, and of the `g` and `t` of its lane."""
+def _on_tensor_cores(loop: For, kernel: Kernel, facts: Facts, around: Body, capabilities: Capabilities) -> Stmt:
+    tile, store = _nest(loop)
+    factors = _factors(store)
+    dtypes = [each.dtype for each in factors]
+    suited = [
+        each for each in capabilities.instructions if each.is_warp_product and each.dtypes[2] == store.buffer.dtype
+    ]
+    if not (suited := [each for each in suited if list(each.dtypes[:2]) in (dtypes, dtypes[::-1])]):
+        names = " and ".join(map(str, dict.fromkeys(dtypes)))
+        raise _UnsuitableError(f"the target has no matrix instructions for {names}")
+    is_shared = all(isinstance(e, Load) and e.buffer.scope == "shared" for e in factors)
+    if not is_shared or store.buffer.scope != "local" or not all(i.is_pure for e in factors for i in e.args):
+        raise _UnsuitableError("the factors must be plain reads of shared memory, and the sums local")
+    for instruction in suited:
+        warps = _Warps(kernel, facts, around, instruction)
+        for left, right in itertools.permutations(map(warps, factors)):
+            is_apart = not (mentions(left, warps.along("n")) or mentions(right, warps.along("m")))
+            if is_apart and (left.dtype, right.dtype) == instruction.dtypes[:2]:
+                return _WarpProduct(loop, tile, store, {"m": left, "n": right}, warps).build()
+    rows, columns = (_spelled(suited[0].sums, axis) for axis in "mn")
+    raise _UnsuitableError(f"a thread's rows must depend on its {rows} alone, and its columns on its {columns}")
 
-    def __init__(self, kernel: Kernel, facts: Facts, around: Sequence[Stmt]) -> None:
+
+def _spelled(sums: Fragment, axis: str) -> str:
+    """The part of a lane's number that moves it along an axis."""
+    bits = [place for place, bit in enumerate(sums.lanes.split()) if bit[0] == axis] or [0]
+    above = f" % {2 << bits[-1]}" if bits[-1] < len(sums.lanes.split()) - 1 else ""
+    return "lane" + above + (f" // {1 << bits[0]}" if bits[0] else "")
+
+
+class _Warps:
+    """Spells indices in terms of a thread's warp, and of the digits of its lane that choose rows and columns."""
+
+    def __init__(self, kernel: Kernel, facts: Facts, around: Body, instruction: MatrixInstruction) -> None:
+        self.instruction, lanes = instruction, instruction.threads
         self.thread, count = linear_index(kernel.thread_axes)
         threads = int_value(count)
-        if threads is None or threads % WARP_LANES:
-            raise _UnsuitableError(f"the threads of a block do not make whole warps of {WARP_LANES}")
+        if threads is None or threads % lanes:
+            raise _UnsuitableError(f"the threads of a block do not make whole warps of {lanes}")
         self.facts, self.simplify = facts, Simplifier()
-        self.warp = self.variable("warp", threads // WARP_LANES)
-        self.g, self.t = self.variable("g", MATRIX_SIDE), self.variable("t", 4)
-        number = (Poly.of(self.warp) * WARP_LANES + Poly.of(self.g) * 4 + self.t).expr()
+        self.warp = self.variable("warp", threads // lanes)
+        # For each bit of the sums that lanes tell apart.
+        self.places: dict[str, _Place] = {}
+        number = Poly.of(self.warp) * lanes
+        for axis, run in itertools.groupby(instruction.sums.lanes.split(), lambda bit: bit[0]):
+            digit = self.variable(axis, 1 << len(bits := list(run)))
+            number += Poly.of(digit) * (1 << len(self.places))
+            self.places |= {bit: (digit, 1 << place) for place, bit in enumerate(bits)}
         axes = kernel.thread_axes[::-1]
-        self._threads = dict(zip((a.var for a in axes), make.unflatten(number, [a.extent for a in axes]), strict=True))
+        indices = make.unflatten(number.expr(), [axis.extent for axis in axes])
+        self._threads = dict(zip((axis.var for axis in axes), indices, strict=True))
         for stmt in around:
-            is_uniform = all(e.is_pure and not mentions(self(e), {self.g, self.t}) for e in own_expressions(stmt))
+            is_uniform = all(e.is_pure and not mentions(self(e), self.along("mn")) for e in own_expressions(stmt))
             if not is_uniform or (isinstance(stmt, For) and stmt.kind in VECTOR_KINDS):
                 raise _UnsuitableError("the lanes of a warp do not reach it together")
+
+    def along(self, axes: str) -> set[Var]:
+        return {digit for bit, (digit, _) in self.places.items() if bit[0] in axes}
 
     def variable(self, name: str, extent: int) -> Var:
         self.facts = self.facts.within(var := Var(name, INDEX), make.ZERO, make.index(extent))
@@ -82,79 +135,120 @@ class _Warps:
         return self.simplify(substitute(expr, self._threads), self.facts)
 
 
+class _Operand(NamedTuple):
+    """One factor, in the registers of a warp."""
+
+    loading: Body
+    # How many instructions it feeds.
+    uses: int
+    # For the instruction that `which` counts: its words, and for each value of the sums, the loops of the plain tile.
+    which: Var
+    words: list[Expr]
+    tile: list[dict[Var, Expr]]
+
+
 class _WarpProduct:
-    def __init__(self, loop: For, warps: _Warps, capabilities: Capabilities) -> None:
-        self._loop, self._warps = loop, warps
-        tile, self._store = _nest(loop)
-        operands = [warps(operand) for operand in _operands(self._store, capabilities)]
-        self._a, self._b = sorted(operands, key=lambda operand: mentions(operand, {warps.t}))
-        if mentions(self._a, {warps.t}) or mentions(self._b, {warps.g}):
-            raise _UnsuitableError(
-                "a thread's rows must depend on its lane // 4 alone, and its columns on its lane % 4"
-            )
-        self._rows, self._columns = ([lp for lp in tile if mentions(e, {lp.var})] for e in (self._a, self._b))
-        sums = Load(self._store.buffer, self._store.indices)
-        is_tile = all(mentions(sums, {lp.var}) and (lp in self._rows) != (lp in self._columns) for lp in tile)
+    def __init__(self, loop: For, tile: list[For], store: Store, factors: dict[str, Expr], warps: _Warps) -> None:
+        self._loop, self._store, self._factors, self._warps = loop, store, factors, warps
+        self._instruction = warps.instruction
+        self._tile = {axis: [lp for lp in tile if mentions(e, {lp.var})] for axis, e in factors.items()}
+        sums = Load(store.buffer, store.indices)
+        is_tile = all(mentions(sums, {lp.var}) and (lp in self._tile["m"]) != (lp in self._tile["n"]) for lp in tile)
         if not is_tile or mentions(sums, {loop.var}):
             raise _UnsuitableError("each loop inside it must run over either the rows or the columns of the product")
-        if _count(self._rows) % 2 or _count(self._columns) % 4 or _count([loop]) % _DEPTH:
-            raise _UnsuitableError(f"its extent, and the rows and columns of a warp, must be multiples of {_DEPTH}")
-        self._step = warps.variable(f"{loop.var.name}.step", _count([loop]) // _DEPTH)
+        self._steps, left_over = divmod(_count([loop]), depth := self._instruction.shape[2])
+        if left_over:
+            raise _UnsuitableError(f"its extent must be a multiple of {depth}")
+        self._step = warps.variable(f"{loop.var.name}.step", self._steps)
 
     def build(self) -> Stmt:
-        rows, columns = _count(self._rows), _count(self._columns) // 2
-        a = Buffer("left.fragments", UINT32, (make.index(2 * rows),), "local")
-        b = Buffer("right.fragments", UINT32, (make.index(2 * columns),), "local")
-        i, j = Var("row", INDEX), Var("column", INDEX)
+        left = self._operand("left", "m", self._instruction.left)
+        right = self._operand("right", "n", self._instruction.right)
         sums = [
-            Address(self._store.buffer, [substitute(index, place) for index in self._store.indices], True)
-            for row in range(2)
-            for column in range(2)
-            for place in [_values(self._rows, Poly.of(i) * 2 + row) | _values(self._columns, Poly.of(j) * 2 + column)]
+            Address(self._store.buffer, [substitute(index, row | column) for index in self._store.indices], True)
+            for row, column in zip(left.tile, right.tile, strict=True)
         ]
-        registers = [
-            Load(buffer, [(Poly.of(var) * count + k).expr()])
-            for buffer, var, count in ((a, i, 4), (b, j, 2))
-            for k in range(count)
-        ]
-        product = Evaluate(Instruction.of(f"multiply_{self._a.dtype}", *sums, *registers), self._loop.origin)
-        body = (
-            *(Allocate(buffer, self._loop.origin) for buffer in (a, b)),
-            self._load(a, rows, True),
-            self._load(b, columns, False),
-            self._unrolled(i, rows // 2, self._unrolled(j, columns, product)),
-        )
-        return self._unrolled(self._step, _count([self._loop]) // _DEPTH, *body)
+        product = Evaluate(Instruction.of(self._instruction.name, *sums, *left.words, *right.words), self._loop.origin)
+        products = self._unrolled(left.which, left.uses, self._unrolled(right.which, right.uses, product))
+        return self._unrolled(self._step, self._steps, *left.loading, *right.loading, products)
 
-    def _load(self, registers: Buffer, matrices: int, is_a: bool) -> Stmt:
-        """Each load takes two matrices of eight rows of `a`, or eight columns of `b`, in both halves of a step."""
-        warps, operand = self._warps, self._a if is_a else self._b
-        assert isinstance(operand, Load)
-        pair, along = warps.variable("pair", matrices // 2), warps.variable("along", MATRIX_SIDE)
-        across, which, half = (warps.variable(*v) for v in (("across", MATRIX_SIDE), ("which", 2), ("half", 2)))
-        matrix, simplify = Poly.of(pair) * 2 + which, warps.simplify
-        for name, (line, k) in zip(MATRIX_LOADS, ((across, along), (along, across)), strict=True):
-            if is_a:
-                place = {warps.g: line} | _values(self._rows, matrix)
-            else:
-                place = {warps.t: make.op("floordiv", line, 2)}
-                place |= _values(self._columns, matrix * 2 + make.op("floormod", line, 2))
-            place[self._loop.var] = (Poly.of(self._step) * _DEPTH + Poly.of(half) * MATRIX_SIDE + k).expr()
-            indices = [simplify(substitute(index, place), warps.facts) for index in operand.args]
+    def _operand(self, name: str, axis: str, fragment: Fragment) -> _Operand:
+        """Tries the ways of loading it, until each lane points to an aligned run."""
+        warps, factor, origin = self._warps, self._factors[axis], self._loop.origin
+        assert isinstance(factor, Load)
+        sums, per_word = self._instruction.sums.values.split(), _WORD_BITS // factor.dtype.bits
+        for load, loaded, values, own in _ways(fragment, factor.dtype.bits, [bit for bit in sums if bit[0] == axis]):
+            shared, words = loaded.count // fragment.count, loaded.count // per_word
+            loads, left_over = divmod(_count(self._tile[axis]), 1 << len(own))
+            if left_over:
+                side = self._instruction.shape["mn".index(axis)] * shared
+                raise _UnsuitableError(f"the rows and columns of a warp must be multiples of {side}")
+            group, pointer = warps.variable("group", loads), warps.variable("pointer", self._instruction.threads)
+            along = warps.variable("along", loaded.count)
+            sources = f"{loaded.lanes} {loaded.values}".split()
+            targets = dict(zip(sources, [*fragment.lanes.split(), *values], strict=True))
+            place = self._reader(axis, targets, own, group, {"m": pointer, "k": along})
+            indices = [warps.simplify(substitute(index, place), warps.facts) for index in factor.args]
             first = [substitute(index, {along: make.ZERO}) for index in indices]
-            offset = make.op("floormod", make.flatten(first, operand.buffer.shape), MATRIX_SIDE)
-            is_line = first[:-1] == indices[:-1] and Poly.of(indices[-1]) - first[-1] == Poly.of(along)
-            if is_line and simplify(offset, warps.facts) is make.ZERO:
-                # An instruction wants the registers of `a` half by half, and those of `b` matrix by matrix.
-                parts = (warps.warp, *((half, which) if is_a else (which, half)), across)
-                lane = dict(zip(parts, make.unflatten(warps.thread, [*map(make.index, (1, 2, 2, 8))]), strict=True))
-                source = Address(operand.buffer, [substitute(index, lane) for index in first], False)
-                load = Instruction.of(name, Address(registers, [make.op("mul", pair, 4)], True), source)
-                return self._unrolled(pair, matrices // 2, Evaluate(load, self._loop.origin))
-        raise _UnsuitableError(f"a warp does not read {operand.buffer.name} in aligned runs of {MATRIX_SIDE} elements")
+            offset = make.op("floormod", make.flatten(first, factor.buffer.shape), loaded.count)
+            is_run = first[:-1] == indices[:-1] and Poly.of(indices[-1]) - first[-1] == Poly.of(along)
+            if not is_run or warps.simplify(offset, warps.facts) is not make.ZERO:
+                continue
+            registers = Buffer(f"{name}.fragments", UINT32, (make.index(loads * words),), "local")
+            parts = make.unflatten(warps.thread, [make.ONE, make.index(self._instruction.threads)])
+            lane = dict(zip((warps.warp, pointer), parts, strict=True))
+            source = Address(factor.buffer, [substitute(index, lane) for index in first], False)
+            call = Instruction.of(load, Address(registers, [make.op("mul", group, words)], True), source)
+            loading = Allocate(registers, origin), self._unrolled(group, loads, Evaluate(call, origin))
+
+            which = Var("row" if axis == "m" else "column", INDEX)
+            held = [_number(which, shared, values, fragment.values, v) for v in range(0, fragment.count, per_word)]
+            kept = [_number(which, shared, own, self._instruction.sums.values, v) for v in range(1 << len(sums))]
+            taken: list[Expr] = [Load(registers, [make.op("floordiv", value, per_word)]) for value in held]
+            return _Operand(loading, loads * shared, which, taken, [_values(self._tile[axis], each) for each in kept])
+        run = 4 * per_word
+        raise _UnsuitableError(f"a warp does not read {factor.buffer.name} in aligned runs of {run} elements")
+
+    def _reader(
+        self, axis: str, targets: dict[str, str], own: Sequence[str], group: Var, sources: dict[str, Var]
+    ) -> dict[Var, Expr]:
+        """The lane and the iteration of the plain loop that read an element. `targets` renames each bit of a load."""
+        kept, depth = Var("kept", INDEX), self._loop.var
+        places = self._warps.places | {bit: (kept, 1 << place) for place, bit in enumerate(own)}
+        totals = {kept: Poly.of(group) * (1 << len(own)), depth: Poly.of(self._step) * self._instruction.shape[2]}
+        for source, target in targets.items():
+            var, step = (depth, int(target[1:])) if target[0] == "k" else places[target]
+            bit = make.op("floormod", make.op("floordiv", sources[source[0]], int(source[1:])), 2)
+            totals[var] = totals.get(var, Poly.of(0)) + Poly.of(bit) * step
+        values = {var: self._warps.simplify(total.expr(), self._warps.facts) for var, total in totals.items()}
+        return _values(self._tile[axis], values.pop(kept)) | values
 
     def _unrolled(self, var: Var, extent: int, *body: Stmt) -> Stmt:
         return For(var, make.ZERO, make.index(extent), body, "unrolled", self._loop.origin)
+
+
+def _ways(fragment: Fragment, bits: int, kept: list[str]) -> Iterator[tuple[str, Fragment, list[str], Sequence[str]]]:
+    """A load; what each bit of a value that it gives a lane stands for; and the same for the lane's rows or columns.
+
+    One load may feed several instructions, which the bits x1, x2, ... tell apart. Those are free to go anywhere.
+    """
+    values = fragment.values.split()
+    for (name, size), loaded in WARP_LOADS.items():
+        if size == bits and loaded.count >= fragment.count:
+            spare = [f"x{1 << place}" for place in range(len(loaded.values.split()) - len(values))]
+            for cut in range(len(values), (_WORD_BITS // bits).bit_length() - 2, -1) if spare else [0]:
+                for own in itertools.permutations([*kept, *spare]):
+                    yield name, loaded, [*values[:cut], *spare, *values[cut:]], own
+
+
+def _number(which: Var, shared: int, bits: Sequence[str], names: str, value: int) -> Expr:
+    """Where a value of instruction `which` is among all of a lane's. Those of one load are numbered by `bits`."""
+    ones = {name for place, name in enumerate(names.split()) if value >> place & 1}
+    total = Poly.of(make.op("floordiv", which, shared)) * (1 << len(bits))
+    for place, bit in enumerate(bits):
+        is_set = make.op("floormod", make.op("floordiv", which, int(bit[1:])), 2) if bit[0] == "x" else int(bit in ones)
+        total += Poly.of(is_set) * (1 << place)
+    return total.expr()
 
 
 def _nest(loop: For) -> tuple[list[For], Store]:
@@ -166,25 +260,19 @@ def _nest(loop: For) -> tuple[list[For], Store]:
     return nest[1:], store
 
 
-def _operands(store: Store, capabilities: Capabilities) -> list[Expr]:
+def _factors(store: Store) -> list[Expr]:
     old, value = Load(store.buffer, store.indices), store.value
     is_sum = is_op(value, "add") and value.args[0] is old and is_op(value.args[1], "mul", FUSABLE)
-    operands = [factor.args[0] for factor in value.args[1].args if is_op(factor, "cast")] if is_sum else []
-    dtypes = {operand.dtype for operand in operands}
-    if len(operands) != 2 or len(dtypes) != 1 or old.dtype != FLOAT32 or not operands[0].dtype.is_small_float:
-        raise _UnsuitableError("it does not sum products of two float16 or two bfloat16 values")
-    if str(operands[0].dtype) not in capabilities.matrix_types:
-        raise _UnsuitableError(f"the target has no matrix instructions for {operands[0].dtype}")
-    is_shared = all(isinstance(e, Load) and e.buffer.scope == "shared" for e in operands)
-    if not is_shared or store.buffer.scope != "local" or not all(i.is_pure for e in operands for i in e.args):
-        raise _UnsuitableError("the factors must be plain reads of shared memory, and the sums local")
-    return operands
+    factors = [factor.args[0] for factor in value.args[1].args if is_op(factor, "cast")] if is_sum else []
+    if len(factors) != 2 or any(factor.dtype.bits >= _WORD_BITS for factor in factors):
+        raise _UnsuitableError("it does not sum products of two values of 8 or 16 bits")
+    return factors
 
 
 def _count(loops: Sequence[For]) -> int:
     return math.prod(int_value(loop.stop) or 0 for loop in loops)
 
 
-def _values(loops: Sequence[For], iteration: Poly) -> dict[Var, Expr]:
+def _values(loops: Sequence[For], iteration: Expr) -> dict[Var, Expr]:
     """The variables of a nest in one of its iterations."""
-    return dict(zip((lp.var for lp in loops), make.unflatten(iteration.expr(), [lp.stop for lp in loops]), strict=True))
+    return dict(zip((lp.var for lp in loops), make.unflatten(iteration, [lp.stop for lp in loops]), strict=True))

@@ -41,22 +41,22 @@ def tidy_words(kernel: Kernel) -> Kernel:
 
 
 def _tidy(node: Expr) -> Expr:
-    return _word(list(map(_unwidened, node.args))) if is_op(node, WORD) else node
+    return _word(list(map(unwidened, node.args))) if is_op(node, WORD) else node
 
 
-def _unwidened(node: Expr) -> Expr:
+def unwidened(node: Expr) -> Expr:
     if is_op(node, "select"):
-        return make.select(node.args[0], *map(_unwidened, node.args[1:]))
+        return make.select(node.args[0], *map(unwidened, node.args[1:]))
     if not is_op(node, "cast", "reinterpret"):
         return node
-    inner = _unwidened(node.args[0])
+    inner = unwidened(node.args[0])
     if is_op(inner, "select"):
-        return make.select(inner.args[0], *(_unwidened(rebuild(node, [arm])) for arm in inner.args[1:]))
+        return make.select(inner.args[0], *(unwidened(rebuild(node, [arm])) for arm in inner.args[1:]))
     if is_op(node, "cast") and is_op(inner, "cast"):
         source = inner.args[0].dtype
         keeps_bits = source.is_integer and inner.dtype.is_integer and node.dtype.is_integer
         if (keeps_bits and inner.dtype.bits >= node.dtype.bits) or (source == node.dtype and inner.dtype == FLOAT32):
-            return _unwidened(make.cast(inner.args[0], node.dtype))
+            return unwidened(make.cast(inner.args[0], node.dtype))
     return rebuild(node, [inner])
 
 

@@ -15,3 +15,11 @@ STAND_IN_SHUFFLE(__shfl_down_sync, down)
 STAND_IN_SHUFFLE(__shfl_xor_sync, butterfly)
 
 inline unsigned __cvta_generic_to_shared(const void* pointer) { return fibers::shared_address(pointer); }
+
+// Each digit of the selector picks one of the eight bytes of y and x.
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
+  unsigned long long bytes = (unsigned long long)y << 32 | x;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}

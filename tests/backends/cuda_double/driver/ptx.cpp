@@ -108,6 +108,48 @@ void multiply(const Statement& statement, const Operand* operands, unsigned dept
   }
 }
 
+int32_t byte_of(uint32_t word, unsigned i, bool is_signed) {
+  return is_signed ? int8_t(word >> 8 * i) : uint8_t(word >> 8 * i);
+}
+
+// mma.m16n8k32. Without .satfinite, its sums wrap.
+void multiply_bytes(const Statement& statement, const Operand* operands, bool is_a_signed, bool is_b_signed, int line) {
+  const auto &d = statement.arguments[0], &a = statement.arguments[1], &b = statement.arguments[2];
+  Registers own = {};
+  for (size_t i = 0; i < 4; ++i) own[i] = operands[a[i]].bits;
+  for (size_t i = 0; i < 2; ++i) own[4 + i] = operands[b[i]].bits;
+  const Registers* lanes = show_to_warp(own, line);
+  unsigned group = thread_number() % kWarpSize >> 2, own_member = thread_number() % 4;
+
+  // This lane needs the rows of A that its group holds, and the columns of B that two other groups hold.
+  int32_t rows[2][32], columns[2][32];
+  for (unsigned member = 0; member < 4; ++member) {
+    for (unsigned i = 0; i < 16; ++i) {
+      bool is_upper = i < 4 || (8 <= i && i < 12);
+      uint32_t word = lanes[group * 4 + member][i / 4];
+      rows[is_upper ? 0 : 1][member * 4 + (i & 3) + (i >= 8 ? 16 : 0)] = byte_of(word, i % 4, is_a_signed);
+    }
+    for (unsigned column = 0; column < 2; ++column) {
+      for (unsigned i = 0; i < 8; ++i) {
+        uint32_t word = lanes[(own_member * 2 + column) * 4 + member][4 + i / 4];
+        columns[column][member * 4 + (i & 3) + (i >= 4 ? 16 : 0)] = byte_of(word, i % 4, is_b_signed);
+      }
+    }
+  }
+  for (unsigned i = 0; i < 4; ++i) {
+    uint32_t sum = *static_cast<uint32_t*>(operands[statement.arguments[3][i]].output);
+    for (unsigned k = 0; k < 32; ++k) sum += rows[i >= 2][k] * columns[i & 1][k];
+    *static_cast<uint32_t*>(operands[d[i]].output) = sum;
+  }
+}
+
+void dot_bytes(const Statement& statement, const Operand* operands, bool is_a_signed, bool is_b_signed) {
+  auto operand = [&](int i) -> const Operand& { return operands[statement.arguments[i][0]]; };
+  uint32_t sum = *static_cast<uint32_t*>(operand(3).output);
+  for (unsigned i = 0; i < 4; ++i) sum += byte_of(operand(1).bits, i, is_a_signed) * byte_of(operand(2).bits, i, is_b_signed);
+  *static_cast<uint32_t*>(operand(0).output) = sum;
+}
+
 // A copy spoils its destination when it starts, and lands only when its thread waits.
 struct Copy {
   char* to;
@@ -154,6 +196,9 @@ void run_ptx(const char* text, const Operand* operands, int line) {
   else if (name == "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32") multiply(statement, operands, 8, false, line);
   else if (name == "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32") multiply(statement, operands, 16, false, line);
   else if (name == "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32") multiply(statement, operands, 16, true, line);
+  else if (name.starts_with("mma.sync.aligned.m16n8k32.row.col.s32.") && name.ends_with("8.s32"))
+    multiply_bytes(statement, operands, name.find(".s32.s8.") != name.npos, name.ends_with(".s8.s32"), line);
+  else if (name.starts_with("dp4a.")) dot_bytes(statement, operands, name.starts_with("dp4a.s32"), name.ends_with(".s32"));
   else if (name == "cp.async.cg.shared.global" || name == "cp.async.ca.shared.global") start_copy(statement, operands, line);
   else if (name == "cp.async.commit_group") commit_copies();
   else if (name == "cp.async.wait_all") commit_copies(), finish_copies(0);
