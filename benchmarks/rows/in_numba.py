@@ -28,7 +28,7 @@ def bytes_by_vector(x: Any, packed: Any, scales: Any, out: Any) -> None:
         for group in range(scales.shape[1]):
             weights, inputs, part = packed[i, group * size :], x[group * size :], ZERO
             for k in range(size):
-                part += (np.float32(weights[k]) - np.float32(128)) * inputs[k]
+                part += np.float32(weights[k]) * inputs[k]
             total += part * scales[i, group]
         out[i] = total
 

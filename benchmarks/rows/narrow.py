@@ -95,7 +95,7 @@ def quantized_matrix_vector(
     def spelled_out(library: Any, x: Any, packed: Any, scales: Any) -> Any:
         levels = library.stack([packed & 15, packed >> 4], -1) if bits == 4 else packed
         floats = levels.astype("float32") if library is np else levels.float()
-        weights = (floats.reshape(*scales.shape, group) - 2 ** (bits - 1)) * scales[:, :, None]
+        weights = (floats - 8 if bits == 4 else floats).reshape(*scales.shape, group) * scales[:, :, None]
         return weights.reshape(-1, columns) @ x
 
     def in_numpy(x: Array, packed: Array, scales: Array, out: Array) -> None:
@@ -106,7 +106,7 @@ def quantized_matrix_vector(
     @_packed_once
     def for_torch(torch: Any, packed: Any, scales: Any) -> Any:
         if bits == 8:
-            return (packed ^ 128).view(torch.int8), scales[:, 0].contiguous()
+            return packed, scales[:, 0].contiguous()
         levels = torch.stack([packed & 15, packed >> 4], -1).reshape(rows, columns).int()
         with_offsets = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).contiguous()
         return torch._convert_weight_to_int4pack_for_cpu(levels, 1), group, with_offsets
@@ -131,5 +131,5 @@ def quantized_matrix_vector(
             "torch.compile": spelled_out,
             "Numba": lambda loops: loops.nibbles_by_vector if bits == 4 else loops.bytes_by_vector,
         },
-        input_dtypes=("float32", "uint8", "float32"),
+        input_dtypes=("float32", "uint8" if bits == 4 else "int8", "float32"),
     )

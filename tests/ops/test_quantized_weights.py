@@ -6,7 +6,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import te
 from kernelgen.ops import nn
-from tests.ops.checking import Batch, integers, normal
+from tests.ops.checking import Batch, assert_close, integers, normal
 
 
 def unpacked(packed, scales, zeros, bits, group, inputs):
@@ -40,13 +40,49 @@ def test_any_width_group_and_number_of_rows(target):
         expect_dense(batch, (), 3, 128, bits=2, group=64, dtype="float16")
 
 
+def test_weights_that_are_streamed():
+    """Large enough for rows from far apart, prefetches and a packed input; with and without tails."""
+    with Batch("c") as batch:
+        expect_dense(batch, (), 128, 8192, bits=4, group=32, zeros="uint8")
+        expect_dense(batch, (5,), 131, 4131, bits=4, group=128, kind="int8")
+        expect_dense(batch, (2,), 130, 2100, bits=8, group=2100, kind="int8")
+        expect_dense(batch, (3,), 9, 200, bits=4, group=64, shape=(te.var("rows"), 200))
+        expect_dense(batch, (), 9, 203, bits=4, group=64, shape=(te.var("inputs"),))
+        w, x = normal(131, 2100, dtype="float16"), normal(2100, dtype="float16")
+        batch.expect("float16", batch.tensor(w) @ batch.tensor(x), (w.astype("float64") @ x).astype("float16"))
+
+
+SPELLINGS = {
+    "stack": lambda p: np.stack([p & 15, p >> 4], -1).reshape(len(p), -1),
+    "high first": lambda p: np.stack([p >> 4, p & 15], -1).reshape(len(p), -1),
+    "halves": lambda p: np.concatenate([p & 15, p >> 4], 1),
+    "halves of groups": lambda p: np.concatenate([(g := p.reshape(8, 8, 16)) & 15, g >> 4], 2).reshape(8, -1),
+    "shifts": lambda p: ((p[:, :, None] >> np.uint8([0, 4])) & 15).reshape(len(p), -1),
+    "repeat": lambda p: (np.repeat(p, 2, 1) >> (np.arange(256) % 2 * 4).astype("uint8")) & 15,
+    "three bits": lambda p: np.stack([p & 7, p >> 5], -1).reshape(len(p), -1),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_unpacking_that_is_spelled_out_stays_in_registers(name):
+    def product(packed, scales, x):
+        return ((SPELLINGS[name](packed).astype("float32") - 8) * np.repeat(scales, 32, 1)) @ x
+
+    packed, scales = integers(8, 128, low=0, high=256, dtype="uint8"), normal(8, 8)
+    for x in (normal(256), normal(256, 19)):
+        assert_close(kg.jit(product, "c")(packed, scales, x), product(packed, scales, x), name, 1e-5)
+        source = kg.jit(product, "c -mcpu=skylake-avx512").module(packed, scales, x).get_source()
+        assert "lookup_float32x16(" in source and "(const uint8x16_unaligned *)&packed[" in source
+
+
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_packing_loses_at_most_half_a_step(bits, symmetric):
     weight = normal(4, 37) * np.float32([[1], [0], [1e-20], [1e20]])
     weight[0, :8] = abs(weight[0, :8])
     packed, scales, zeros = nn.quantize_weights(weight, bits, 8, symmetric)
-    assert (packed.dtype, packed.shape, scales.shape) == (np.uint8, (4, -(-37 * bits // 8)), (4, 5))
+    kind = np.int8 if symmetric and bits == 8 else np.uint8
+    assert (packed.dtype, packed.shape, scales.shape) == (kind, (4, -(-37 * bits // 8)), (4, 5))
     assert (zeros is None) == symmetric
     error = abs(unpacked(packed, scales, zeros, bits, 8, 37) - weight)
     assert (error <= 0.5001 * scales[:, np.arange(37) // 8]).all()

@@ -11,6 +11,7 @@ from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.elements import schedule_elements
+from kernelgen._auto.cpu.fields import packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import (
     Loop,
     Part,
@@ -57,6 +58,13 @@ def schedule_contraction(part: Part) -> None:
 def _is_skinny(part: Part) -> bool:
     """Whether the larger operand is used so few times that it is best read where it lies."""
     unit = part.unit
+    # Panels would hold such weights as floats, and fields would be unpacked into them one by one.
+    if (words := unpacked_term(unit)) and (
+        packed_fields(unit)
+        or part.kernel.is_constant(words.buffer)
+        or part.size([axis for axis in part.axes if axis not in words.strides]) < costs.LEAST_UNPACKED_ROWS
+    ):
+        return True
     heavy = unit.heavy_term
     if heavy is None or part.kernel.is_constant(heavy.buffer) or heavy.bytes < part.machine.first_cache:
         return False

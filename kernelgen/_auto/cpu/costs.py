@@ -64,6 +64,11 @@ STRIP_TILE_ROWS, LEAST_STRIP_TILE_COLUMNS = 4, 8  # register tiles down and acro
 SWEEP_TERMS, SHARED_SWEEP_TERMS = 8, 16  # added in each sweep over a strip, and where rows share loads
 MAX_UNROLLED_OPERATIONS, MAX_UNROLLED_TERMS = 200, 16  # of a window, and along one of its axes
 
+# Measured on a Zen 5: rows of 8- and 16-bit elements, which take several instructions for each load.
+NARROW_STREAMS, MAX_LINE_STEPS = 4, 4  # rows that are read at once; steps along them that are unrolled
+LEAST_UNPACKED_ROWS = 48  # with fewer, 8-bit weights are best converted again for each tile
+LEAST_STREAMED_BYTES = 256 * KIB  # from which each of those rows is in a part of the matrix of its own
+
 # By hand: the tiles of fused stages.
 TILE_COLUMNS, LEAST_TILE_COLUMNS, COLUMN_MULTIPLE = 1024, 32, 16
 LEAST_TILE_POINTS = 2048  # short rows go several at a time, so that their chains of operations overlap

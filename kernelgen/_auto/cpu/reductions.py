@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from kernelgen._auto import dispatch
@@ -9,20 +10,23 @@ from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read, Unit, dimension_names
 from kernelgen._auto.cpu import costs
+from kernelgen._auto.cpu.fields import Fields, packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
+from kernelgen._core.ir.walk import loads
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, axis_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 
 def schedule_reduction(part: Part) -> None:
     unit = part.unit
     assert unit.core is not None and unit.core_definition is not None
     lanes = part.lanes(unit.core_definition.values)
-    heavy = unit.heavy_term
-    along = _contiguous_reduction(unit, heavy)
+    words = unpacked_term(unit)
+    heavy, fields = words or unit.heavy_term, packed_fields(unit) if words else None
+    along = unit.size(unit.reduced) // fields.per_word if fields else _contiguous_reduction(unit, heavy)
     long = [axis for axis in reversed(part.axes) if part.size([axis]) >= costs.LEAST_VECTOR_RUN]
     across = next((axis for axis in long if heavy and heavy.strides.get(axis) == 1), None)
     is_dot = along >= 2 * lanes and not (across and part.size([across]) >= lanes)
@@ -30,7 +34,9 @@ def schedule_reduction(part: Part) -> None:
     if unit.ragged or not unit.reduced:
         _one_by_one(part)
     elif not _split_over_cores(part, None if is_dot else across):
-        if is_dot:
+        if is_dot and heavy and (fields or _is_narrow(part, heavy) or (words and unit.is_contraction)):
+            _along_narrow_rows(part, heavy, lanes, fields)
+        elif is_dot:
             _along_reduction(part, heavy, lanes)
         else:
             _along_elements(part, heavy, across, lanes)
@@ -121,7 +127,78 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
         s[core].unroll(loop.var)
 
 
-def _dot_tile(part: Part, heavy: Read | None) -> dict[Axis, int]:
+def _is_narrow(part: Part, heavy: Read) -> bool:
+    """Whether a large matrix of 8- or 16-bit elements is streamed, with enough rows for each core to have several."""
+    rows = part.size([axis for axis in part.axes if axis in heavy.strides][-1:])
+    is_large = heavy.bytes >= costs.LEAST_STREAMED_BYTES and rows >= 2 * costs.NARROW_STREAMS * part.machine.cores
+    is_long = _contiguous_reduction(part.unit, heavy) >= costs.LEAST_STREAMED_TERMS
+    return part.tile is None and heavy.load.dtype.bits < 32 and is_large and is_long
+
+
+def _along_narrow_rows(part: Part, heavy: Read, lanes: int, fields: Fields | None) -> None:
+    """Instructions are scarce here, so a step takes a cache line of each row, and lanes are added up only once."""
+    s, unit, core = part.s, part.unit, part.unit.core
+    assert core is not None
+    tile = _dot_tile(part, heavy, costs.NARROW_STREAMS)
+    rows = [axis for axis in part.axes if axis in heavy.strides][-1:]
+    others = [term for term in unit.terms if rows and rows[0] not in term.strides]
+    tiles, inner = [part.loops[axis] for axis in part.axes if axis not in tile], list[Loop]()
+    for axis, name in zip(tile, ("row", "column"), strict=False):
+        loop, size = part.loops[axis], tile[axis]
+        is_streamed = axis in heavy.strides and heavy.bytes >= costs.LEAST_STREAMED_BYTES and part.tile is None
+        if is_streamed and loop.is_fixed and loop.extent % size == 0:
+            # With rows from far apart, each stream runs on from one tile into the next.
+            within, across = split(part.stage, loop, loop.extent // size, name, f"{name}_tile")
+        else:
+            across, within = split(part.stage, loop, size, f"{name}_tile", name)
+        tiles.append(across)
+        inner.append(within)
+    if len(tile) > 1 and sum(term.bytes for term in others) > part.machine.second_cache // 2:
+        tiles[-2:] = tiles[:-3:-1]  # the narrow operand is the cheaper one to fetch again
+    part.spread(tiles, inner)
+    place = part.place()
+    s[core].compute_at(*place)
+
+    (*loops, last), unrolled = fields.loops(unit, s[core]) if fields else (reduction_loops(part, core), [])
+    last, lane = split(s[core], last, lanes, "step", "lane")
+    steps = min(costs.LINE_BYTES // (lanes * heavy.load.dtype.itemsize), costs.MAX_LINE_STEPS)
+    if last.is_fixed and len(tile) == 1 and (steps := math.gcd(last.extent, max(steps, 1))) > 1:
+        last, step = split(s[core], last, steps, "line", "step")
+        unrolled.insert(0, step)
+    loops, terms = [*loops, last], MAX_CHAIN // size_of(unrolled)
+    levels = [first_tensor(s.rfactor(core, lane.var, factor_axis=-1, role="per_lane"))]
+    s[core].unroll(s[core].op.reduce_axis[0])
+    if rounds(part) and (size_of(loops) > terms or not all(loop.is_fixed for loop in loops)):
+        levels, loops = into_blocks(part, levels[0], loops, terms)
+    for level in levels:
+        stage, axes = s[level], level.op.axis
+        stage.compute_at(*place)
+        place = _reduce_outermost(stage)
+        for axis in tile:
+            stage.unroll(axes[unit.loops.index(axis) - len(unit.loops) - 1])
+        stage.vectorize(axes[-1])
+    for loop in unrolled:
+        stage.unroll(loop.var)
+    if part.tile is None and not unit.is_stepped and (len(tile) > 1 or heavy.bytes >= costs.LEAST_STREAMED_BYTES):
+        for term in others:
+            _pack_along_lanes(part, levels[-1], term, fields)
+
+
+def _pack_along_lanes(part: Part, product: Tensor, term: Read, fields: Fields | None) -> None:
+    """What all rows share is put once in the order of the lanes, unless it lies so already."""
+    unit, stride = part.unit, term.strides.get(part.unit.reduced[-1])
+    is_plain = not loads(*term.load.args) and None not in term.strides.values() and len(unit.reduced) == 1
+    is_alone = sum(other.buffer is term.buffer for other in unit.terms) == 1
+    if is_plain and is_alone and stride and (stride != 1 or (fields and fields.distance == 1)):
+        *axes, lane = product.op.axis
+        own = [axes[d - len(unit.loops)] for d, axis in enumerate(unit.loops) if axis in term.strides]
+        steps = [loop for loop in part.s[product].leaf_iter_vars if axis_of(loop).is_reduction]
+        loops = [*own, *axes[: -len(unit.loops)], *steps, lane]
+        packed = first_tensor(part.s.pack(tensor_of(term.buffer), "global", product, loops, role="packed"))
+        dispatch.hand_on(part.s, part.kernel.helper(packed, "packing"))
+
+
+def _dot_tile(part: Part, heavy: Read | None, most: int = 0) -> dict[Axis, int]:
     """How many results to compute together along some axes, the outer first."""
     axes, registers = part.axes, part.machine.vector_registers
     own = [axis for axis in axes if heavy and axis in heavy.strides][-1:]
@@ -129,7 +206,7 @@ def _dot_tile(part: Part, heavy: Read | None) -> dict[Axis, int]:
     if not shared:
         is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= costs.LEAST_STREAMED_TERMS
         # Memory delivers most when several rows are read at once.
-        most = costs.STREAMS if _is_light(part.unit) else costs.HEAVY_CHAINS
+        most = most or (costs.STREAMS if _is_light(part.unit) else costs.HEAVY_CHAINS)
         streams = max(min(most, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
         return {axis: part.choose("rows", streams, [1, 2, 4, 8]) for axis in own}
     reuse = even_size(part.size(shared), part.choose("columns", costs.SHARING_ROWS, [2, 3, 4, 6]))

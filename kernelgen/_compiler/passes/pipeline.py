@@ -28,6 +28,7 @@ from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
 from kernelgen._compiler.passes.optimize.panels import prefetch_panels
 from kernelgen._compiler.passes.optimize.partition import partition
 from kernelgen._compiler.passes.optimize.representation import represent
+from kernelgen._compiler.passes.optimize.tables import look_up_tables
 from kernelgen._compiler.passes.optimize.team import form_team
 from kernelgen._compiler.passes.optimize.vectorize import vectorize
 from kernelgen._compiler.passes.optimize.workspaces import share_workspaces
@@ -87,6 +88,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
+        kernel = after("look up tables", look_up_tables(kernel, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         kernel = after("use dot instructions", use_dot_instructions(kernel, capabilities))
         bounds += index_width.index_bounds(kernel, known, repeats)

@@ -10,6 +10,7 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     pack(a, b, ...)      a vector of scalars
     lane(vector, k)      one lane
     permute(a, b, k...)  the lanes k of a and then b, as if they were one vector
+    lookup(table, keys)  for each key, the lane of the table that its lowest bits name
     fma(a, b, c)         a * b + c, rounded once on a device that has the instruction, and else twice
     word(a, b, ...)      a uint32 of two or four narrow integers, the first in the lowest bits
     dot_uint8_int8(a, b) the sum of the products of two words' elements, as an int32 or a float32; see `DOT_PRODUCTS`.

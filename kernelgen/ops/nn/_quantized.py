@@ -11,8 +11,8 @@ from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._sizes import shape_of, tidy
-from kernelgen.ops.nn._layers import dense
+from kernelgen.ops._sizes import same, shape_of, tidy
+from kernelgen.ops.nn._layers import bias_add, dense
 
 
 def _per_byte(call: OpCall, bits: object) -> int:
@@ -23,11 +23,11 @@ def _per_byte(call: OpCall, bits: object) -> int:
 
 def quantize_weights(
     weight: ArrayLike, bits: int = 8, group_size: int | None = None, symmetric: bool = True
-) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.uint8] | None]:
+) -> tuple[NDArray[np.int8 | np.uint8], NDArray[np.float32], NDArray[np.uint8] | None]:
     """The packed weight, scales and zero points that `quantized_dense` takes, from an array (outputs, inputs).
 
     Each weight is rounded to the nearest step of its group, which is a whole row by default. Symmetric groups need no
-    zero points, and give None for them. This runs at once, in NumPy.
+    zero points, and give None for them. With 8 bits they are `int8`. This runs at once, in NumPy.
     """
     call = OpCall("quantize_weights")
     per_byte, values = _per_byte(call, bits), np.asarray(weight, np.float32)
@@ -43,6 +43,7 @@ def quantize_weights(
     levels = np.clip(np.rint(groups / steps) + zeros, 0, top).astype(np.uint8).reshape(outputs, -1)[:, :inputs]
     levels = np.pad(levels, [(0, 0), (0, -inputs % per_byte)])
     packed = np.bitwise_or.reduce([levels[:, field::per_byte] << field * bits for field in range(per_byte)])
+    packed = (packed ^ middle).view(np.int8) if symmetric and bits == 8 else packed
     return packed, scales[..., 0], None if symmetric else np.asarray(zeros, np.uint8)[..., 0]
 
 
@@ -85,15 +86,19 @@ def quantized_dense(
     inner, is_signed = types.working(types.type_of(data)), packed.dtype == "int8"
 
     def element(j: Any, k: Any) -> Any:
-        level = packed(j, k // per_byte).astype("int32")
+        level, group = packed(j, k // per_byte).astype("int32"), 0 if same(groups, 1) else k // size
         if per_byte > 1:
             level = (level >> (k % per_byte * bits).astype("int32")) & (2**bits - 1)
             level = (level ^ middle) - middle if is_signed else level
         if zeros is not None:
-            value = level.astype(inner) - zeros(j, k // size).astype(inner)
+            value = level.astype(inner) - zeros(j, group).astype(inner)
         else:
             value = (level if is_signed else level - middle).astype(inner)
-        return value * steps(j, k // size).astype(inner)
+        return value if same(groups, 1) else value * steps(j, group).astype(inner)
 
-    weights = call.compute([outputs, inputs], element, "weights")
-    return converted(dense(data, weights, bias), types.type_of(data))
+    result = sums = dense(data, call.compute([outputs, inputs], element, "weights"))
+    if same(groups, 1):  # one product for each result, and not for each weight
+        result = call.compute(shape_of(sums), lambda *i: sums(*i) * steps(i[-1], 0).astype(inner))
+    if bias is not None:
+        result = bias_add(result, converted(call.tensor(bias), inner), -1)
+    return converted(result, types.type_of(data))
