@@ -49,6 +49,7 @@ from kernelgen.graph._ir.expr import Call, Expr
 from kernelgen.graph._ir.function import Function, as_function, bind_arrays
 from kernelgen.graph._ir.lowering import lower_node, new_outputs, to_tensors
 from kernelgen.graph._ir.operator import leaves, placeholders
+from kernelgen.graph._ir.quantized import INTEGER_PADDING
 from kernelgen.graph._ir.regions import Region
 from kernelgen.graph._ir.types import TensorType
 from kernelgen.graph._passes.context import PassContext
@@ -121,6 +122,8 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     interface = _interface(function, inputs, outputs, planning_of(s).plans, stages)
 
     ends = {made_by(buffer) for buffer in stored_by_kernels(s, target, typical)}
+    # An integer product copies its input into words, and can pad it on the way.
+    ends -= {op for op in stages if op.name == INTEGER_PADDING}
     ends |= {op for op in stages if not isinstance(op, Computed)}
     for scan in (op for op in stages if isinstance(op, Recurrence)):
         ends -= set(map(made_by, (*scan.inputs, *scan.states)))

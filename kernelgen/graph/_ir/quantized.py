@@ -19,8 +19,8 @@ from kernelgen.ops._joining import padded
 from kernelgen.ops._sizes import Size, ceildiv, same, shape_of
 from kernelgen.ops.nn._windows import windows
 
-# The name of the stages that leave floats. A build looks for it, to choose what is stored.
-QUANTIZE = "quantize"
+# The names of two kinds of stage that a build looks for, to choose what is stored.
+QUANTIZE, INTEGER_PADDING = "quantize", "conv_codes"
 
 
 def _reader(call: OpCall, parameter: Any, x: Tensor, blocks: Sequence[int] | None, absent: int) -> Any:
@@ -125,5 +125,5 @@ def integer_conv(x: Any, w: Any, fill: Any, strides: Any, padding: Any, dilation
     """Sums in int32, over an input that is padded with `fill`, the integer that stands for zero."""
     call = OpCall("conv")
     slides = windows(call, shape_of(x)[2:], shape_of(w)[2:], strides, padding, dilation)
-    source = padded(call, x, [(0, 0), (0, 0), *((s.before, s.after) for s in slides)], fill, name="conv_pad")
+    source = padded(call, x, [(0, 0), (0, 0), *((s.before, s.after) for s in slides)], fill, name=INTEGER_PADDING)
     return ops.nn.conv(source, w, strides, 0, dilation, groups, out_dtype="int32")

@@ -26,6 +26,7 @@ from kernelgen.ops._sizes import same
 _TRANSPOSES = (ops.transpose, ops.matrix_transpose)
 _MOVES = (*_TRANSPOSES, ops.reshape, ops.squeeze, ops.expand_dims, ops.take, _part)
 _MAX_POOLS = (nn.max_pool1d, nn.max_pool2d, nn.max_pool3d)
+_EPILOGUES = (ops.add, nn.bias_add, ops.multiply, nn.relu)
 _WIDEST_DIFFERENCE = 255
 
 
@@ -44,7 +45,7 @@ class _Factor(NamedTuple):
 def use_integers(root: Expr) -> Expr:
     if not any(is_call(node, dequantize) for node in operands_first(root)):
         return root
-    for change in (_kept_narrow, _product):
+    for change in (_kept_narrow, _arithmetic):
 
         def changed(node: Expr, old: Expr, change: Any = change) -> Expr:
             if not isinstance(node, Call) or not node.args or not isinstance(node._type, TensorType):
@@ -86,10 +87,24 @@ def _kept_narrow(node: Call) -> Expr | None:
     return source._changed(**moved)  # type: ignore[no-any-return]
 
 
-def _product(node: Call) -> Expr | None:
+def _arithmetic(node: Call) -> Expr | None:
+    if is_call(node, quantize):
+        return _requantized(node)
     if not is_call(node, ops.matmul, nn.dense, *CONVOLUTIONS) or len(node.args) != 2:
         return None
     return _integer_product(node) or _weight_only(node)
+
+
+def _requantized(node: Call) -> Expr | None:
+    """A sum of scaled integers has been rounded already, so it may as well be multiplied by a rounded reciprocal."""
+    x, scale = node.attrs["x"], node.attrs["scale"]
+    if not _is_ordinary(scale) or scale.ndim or {x.dtype, scale.dtype, node.attrs["precision"]} != {"float32"}:
+        return None
+    source = x
+    while is_call(source, *_EPILOGUES) and source.args:
+        source = source.args[0]
+    is_from_integers = is_call(source, dequantize, ops.astype) and "int" in source.args[0].dtype
+    return node._changed(x=x * (1 / scale._values), scale=None) if is_from_integers and source is not x else None
 
 
 def _weight_only(node: Call) -> Expr | None:

@@ -53,7 +53,8 @@ def test_products_of_dequantised_tensors_are_exact_in_integers(name, left, right
         a = DequantizeLinear(x, xs, xz) b = DequantizeLinear<axis = {axis}>(w, ws, wz) y = {operator}(a, b) }}"""
     given = {"xs": scales(), "xz": codes(left), "ws": scales(*each), "wz": codes(right, *each)}
     proto = model(text, 21, w=codes(right, *weights), **given)
-    check(proto, *({"x": codes(left, n, *map(int, shape.split(",")[1:]))} for n in (1, 2)), target="c")
+    cases = ({"x": codes(left, n, *map(int, shape.split(",")[1:]))} for n in (1, 2))
+    check(proto, *cases, target="c" if name in ("padded", "matmul") else "sim")
     assert "dequantize" not in built_operators(proto)
 
 
