@@ -39,7 +39,7 @@ def test_what_the_quantiser_of_onnx_runtime_writes(form, kind, tmp_path):
     original = model(NETWORK, **{name: random.standard_normal(shape, "float32") / 4 for name, shape in shapes.items()})
     del original.opset_import[1]
     feeds, path, kind = (
-        {"x": random.standard_normal((2, 4, 6, 6), "float32")},
+        {"x": random.standard_normal((8, 4, 6, 6), "float32")},
         tmp_path / "q.onnx",
         quantization.QuantType[kind],
     )
@@ -50,7 +50,7 @@ def test_what_the_quantiser_of_onnx_runtime_writes(form, kind, tmp_path):
         quantization.quantize_static(
             original, path, reader, quantization.QuantFormat[form], per_channel=True, activation_type=kind
         )
-    mod, params = kg.graph.from_onnx(path, {"n": 2})
+    mod, params = kg.graph.from_onnx(path, {"n": 8})
     kg.graph.build(mod, "c", params=params).export_library(tmp_path / "libq.so")
     module = kg.graph.GraphModule(kg.runtime.load_module(tmp_path / "libq.so")["default"](kg.cpu()))
     [actual], [expected] = outputs(module, feeds), in_runtime(onnx.load(path), feeds)
