@@ -6,7 +6,7 @@ import pytest
 import kernelgen as kg
 from kernelgen import te
 from kernelgen.ops import nn
-from tests.ops.checking import Batch, assert_close, integers, normal
+from tests.ops.checking import Batch, assert_close, integers, like_numpy, normal
 
 
 def unpacked(packed, scales, zeros, bits, group, inputs):
@@ -73,6 +73,19 @@ def test_unpacking_that_is_spelled_out_stays_in_registers(name):
         assert_close(kg.jit(product, "c")(packed, scales, x), product(packed, scales, x), name, 1e-5)
         source = kg.jit(product, "c -mcpu=skylake-avx512").module(packed, scales, x).get_source()
         assert "lookup_float32x16(" in source and "(const uint8x16_unaligned *)&packed[" in source
+
+
+def test_fields_of_bytes_keep_their_values_when_widened():
+    like_numpy(
+        """
+        (p >> 4).astype("float32") / 3; ((p >> 2) & 15).astype("float32") * s; (p >> 9).astype("float32") + 1
+        (p & 200).astype("int32"); ((p >> n) & 3).astype("float32"); (p.astype("int8") >> 4).astype("float32")
+        """,
+        "c",
+        p=np.arange(256, dtype="uint8"),
+        s=np.array(0.3, "float32"),
+        n=np.array(40, "uint8"),
+    )
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])

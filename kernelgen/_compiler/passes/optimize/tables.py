@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelgen._core.dtype import FLOAT32, INT32, DType
+from kernelgen._core.dtype import FLOAT32, INT32, UINT8, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Op, int_value, is_op
 from kernelgen._core.ir.program import Kernel
-from kernelgen._core.ir.walk import map_expressions, postorder, substitute
+from kernelgen._core.ir.walk import map_expressions, postorder, rewrite, substitute
 from kernelgen._core.target.capabilities import Capabilities
 
 _BITS, _ENTRIES = 4, 16
@@ -21,9 +21,10 @@ _TABLE, _POSITIONS = FLOAT32.with_lanes(_ENTRIES), INT32.with_lanes(_ENTRIES)
 
 def look_up_tables(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     """The shuffles of OpenCL's drivers go through memory."""
-    if capabilities.has_blocks or capabilities.vector_bytes != _TABLE.itemsize:
+    if capabilities.has_blocks:
         return kernel
-    return replace(kernel, body=map_expressions(kernel.body, _with_tables))
+    body = map_expressions(kernel.body, _with_tables) if capabilities.vector_bytes == _TABLE.itemsize else kernel.body
+    return replace(kernel, body=map_expressions(body, lambda expr: rewrite(expr, _widening_first)))
 
 
 def _with_tables(expr: Expr) -> Expr:
@@ -64,10 +65,20 @@ def _position(node: Expr) -> Expr | None:
 
 
 def _widened(value: Expr) -> Expr:
-    """Bytes are widened before they are shifted, so that all their fields share that."""
-    if is_op(value, "shr") and value.dtype.kind == "uint" and value.dtype.bits < INT32.bits:
-        count = value.args[1]
-        if is_op(count, "broadcast"):
-            wide = make.broadcast(make.cast(count.args[0], INT32), _ENTRIES)
-            return Op("shr", _POSITIONS, make.cast(value.args[0], _POSITIONS), wide)
-    return make.cast(value, _POSITIONS)
+    """Bytes are widened before they are masked or shifted, so that all their fields share that."""
+    wide = INT32.with_lanes(value.dtype.lanes)
+    if not _is_field(value):
+        return make.cast(value, wide)
+    assert isinstance(value, Op)
+    amount = make.broadcast(make.cast(value.args[1].args[0], INT32), wide.lanes)
+    return Op(value.name, wide, _widened(value.args[0]), amount)
+
+
+def _is_field(value: Expr) -> bool:
+    return is_op(value, "shr", "bit_and") and value.dtype.scalar == UINT8 and is_op(value.args[1], "broadcast")
+
+
+def _widening_first(node: Expr) -> Expr:
+    """Without a table, too: compilers shift a short vector of bytes one lane at a time."""
+    is_widening = is_op(node, "cast") and node.dtype.bits == INT32.bits and _is_field(node.args[0])
+    return make.cast(_widened(node.args[0]), node.dtype) if is_widening else node
