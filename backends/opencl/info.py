@@ -56,7 +56,6 @@ def describe(device: cl.Device, stack_bytes: int = ROOMY_BYTES) -> DeviceInfo:
         "supports_int64": not is_embedded or "cles_khr_int64" in extensions,
         "supports_int64_atomics": "cl_khr_int64_base_atomics" in extensions,
         "supports_int64_extended_atomics": "cl_khr_int64_extended_atomics" in extensions,
-        "supports_integer_dot_product": "cl_khr_integer_dot_product" in extensions,
         "supports_subnormals": has_subnormals,
         # The embedded profile lets them flush subnormal halves too, which are far from small.
         "supports_half_conversions": has_subnormals or not is_embedded,
@@ -64,6 +63,9 @@ def describe(device: cl.Device, stack_bytes: int = ROOMY_BYTES) -> DeviceInfo:
     }
     if "cl_nv_device_attribute_query" in extensions:
         options["thread_warp_size"] = device.warp_size_nv
+    # It takes one word at a time, which would break up a processor's vectors.
+    if "cl_khr_integer_dot_product" in extensions and not device.type & cl.device_type.CPU:
+        options["supports_integer_dot_product"] = True
     cache_bytes = 0
     if device.type & cl.device_type.CPU:
         lanes = 8 if is_old_pocl(device) else 16
