@@ -12,7 +12,7 @@ from kernelgen._compiler.lower.imperative import check_is_self_contained
 from kernelgen._compiler.lower.nest import Nest
 from kernelgen._compiler.lower.placement import Site
 from kernelgen._compiler.lower.prefetch import prefetch
-from kernelgen._compiler.lower.stages import Pipeline
+from kernelgen._compiler.lower.stages import PipelinedLoop
 from kernelgen._compiler.lower.summary import summary
 from kernelgen._compiler.lower.tensorize import TensorizedNest
 from kernelgen._compiler.lower.unroll import expand_loops, mark_for_unrolling, mark_register_tiles
@@ -57,7 +57,7 @@ def _nests(bounds: KernelBounds) -> Body:
     """Producers first, so that each nest is ready when the stage that it is attached to needs it."""
     attached: dict[Site | None, dict[int, list[Stmt]]] = {}
     # For each stage, by the variable of a loop.
-    pipelines: dict[Site | None, dict[Expr, Pipeline]] = {}
+    pipelines: dict[Site | None, dict[Expr, PipelinedLoop]] = {}
     has_threads = any(axis.var in bounds.threads for axis in bounds.axes)
     for site, stage in reversed(bounds.stages.items()):
         inside = attached.pop(site, {})
@@ -72,7 +72,7 @@ def _nests(bounds: KernelBounds) -> Body:
         body = _apply_pragmas(body, stage)
         if loop := stage.filled_ahead_in:
             around = pipelines.setdefault(site.parent, {})
-            pipeline = around.setdefault(loop.var, Pipeline(loop, stage.stages, has_threads))
+            pipeline = around.setdefault(loop.var, PipelinedLoop(loop, stage.stages, has_threads))
             body = pipeline.add(body, stage.storage.values())
         attached.setdefault(site.parent, {}).setdefault(stage.slot, []).extend(body)
     return tuple(attached[None][0])

@@ -24,7 +24,7 @@ from kernelgen._core.ir.stmt import Allocate, Body, Evaluate, For, Stmt
 from kernelgen._core.ir.walk import substitute_in, used_buffers
 
 
-class Pipeline:
+class PipelinedLoop:
     def __init__(self, loop: NestLoop, stages: int, has_threads: bool) -> None:
         self._loop, self._stages, self._has_threads = loop, stages, has_threads
         self._declarations: list[Allocate] = []

@@ -135,7 +135,7 @@ class _Warps:
         return self.simplify(substitute(expr, self._threads), self.facts)
 
 
-class _Operand(NamedTuple):
+class _LoadedFactor(NamedTuple):
     """One factor, in the registers of a warp."""
 
     loading: Body
@@ -172,7 +172,7 @@ class _WarpProduct:
         products = self._unrolled(left.which, left.uses, self._unrolled(right.which, right.uses, product))
         return self._unrolled(self._step, self._steps, *left.loading, *right.loading, products)
 
-    def _operand(self, name: str, axis: str, fragment: Fragment) -> _Operand:
+    def _operand(self, name: str, axis: str, fragment: Fragment) -> _LoadedFactor:
         """Tries the ways of loading it, until each lane points to an aligned run."""
         warps, factor, origin = self._warps, self._factors[axis], self._loop.origin
         assert isinstance(factor, Load)
@@ -205,7 +205,9 @@ class _WarpProduct:
             held = [_number(which, shared, values, fragment.values, v) for v in range(0, fragment.count, per_word)]
             kept = [_number(which, shared, own, self._instruction.sums.values, v) for v in range(1 << len(sums))]
             taken: list[Expr] = [Load(registers, [make.op("floordiv", value, per_word)]) for value in held]
-            return _Operand(loading, loads * shared, which, taken, [_values(self._tile[axis], each) for each in kept])
+            return _LoadedFactor(
+                loading, loads * shared, which, taken, [_values(self._tile[axis], each) for each in kept]
+            )
         run = 4 * per_word
         raise _UnsuitableError(f"a warp does not read {factor.buffer.name} in aligned runs of {run} elements")
 
