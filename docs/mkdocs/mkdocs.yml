@@ -71,6 +71,7 @@ nav:
       - auto-schedule.md
       - tuning.md
       - gpus.md
+      - instructions.md
       - imperative.md
       - deployment.md
       - explain.md

@@ -21,3 +21,5 @@ FUSION_MARGIN = 2  # bytes that fusing a contraction must save, for each that it
 # By hand: dot instructions.
 LEAST_WORD_REUSE = 8  # results that each element of a factor has a part in, for packing it at every call to pay
 LEAST_WORD_FULLNESS = 0.6  # the share of an axis's words that is not padding
+MAX_STORED_FACTOR = 2  # elements of a bfloat16 factor that is packed, for each of the inputs and outputs
+LARGE_SIZE = 2**16  # elements, for a symbolic size in that comparison

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from kernelgen._auto import costs
 from kernelgen._auto.analysis.sizes import Sizes, ceildiv
 from kernelgen._auto.cpu.stored import as_stored
-from kernelgen._core.dtype import DType
+from kernelgen._core.dtype import UINT8, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, int_value, is_op
 from kernelgen._core.ir.operations import dot_name
@@ -17,6 +17,7 @@ from kernelgen._core.target.capabilities import Capabilities
 from kernelgen._language.schedule.operands import Factor, find_factors, fitting_types
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, planning_of
+from kernelgen._language.schedule.words import packable_axes
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import tensor_of
@@ -36,7 +37,9 @@ def use_dot_products(s: Schedule, sizes: Sizes, capabilities: Capabilities, cons
     note_constants()
     for plan in list(plans):
         factors = find_factors(plan, plans)
-        if not isinstance(factors, str) and (choice := _Product(plan, factors, sizes, fixed).choice(capabilities)):
+        if isinstance(factors, str) or not (choice := _Product(plan, factors, sizes, fixed).choice(capabilities)):
+            continue
+        if not (choice[1][0].is_float and any(_dwarfs_the_arguments(factor, plans) for factor in factors)):
             _store_windows(s, plan, factors)
             before = set(plans)
             s[tensor_of(plan.outputs[0])].tensorize(choice[0].public, dot_name(*choice[1]))
@@ -52,6 +55,18 @@ def _store_windows(s: Schedule, plan: Plan, factors: tuple[Factor, Factor]) -> N
         is_padded = factor.value.has_branch and len(factor.reads) == 1 and factor.buffers.isdisjoint(other.buffers)
         if is_padded and (dimensions := as_stored(factor, plan.definition)):
             s.pack(tensor_of(factor.reads[0].buffer), "global", tensor_of(plan.outputs[0]), dimensions, role="stored")
+
+
+def _narrowest(factor: Factor, dtype: DType) -> DType:
+    return next((each for each in (DType("int", 8), UINT8) if dtype.bits > 8 and factor.offset_in(each) == 0), dtype)
+
+
+def _dwarfs_the_arguments(factor: Factor, plans: Sequence[Plan]) -> bool:
+    """As the weights of attention do, which would never be stored whole but for the test of their magnitudes."""
+    arguments = [buffer for plan in plans if plan.is_input or plan.is_output for buffer in plan.outputs]
+    unknown = variables(*(size for buffer in arguments for size in buffer.shape))
+    sizes = Sizes(dict.fromkeys(unknown, costs.LARGE_SIZE))
+    return sum(map(sizes.elements, factor.buffers)) > costs.MAX_STORED_FACTOR * sum(map(sizes.elements, arguments))
 
 
 class _Product:
@@ -87,14 +102,19 @@ class _Product:
             return None
         dtypes = min(options, key=lambda types: (types[0].bits, self._summing(types)))
         depth = 32 // dtypes[0].bits
-        axes = [axis for axis in self._definition.reduction_axes if all(f.uses(axis) for f in self._factors)]
+        axes = [axis for axis in packable_axes(self._definition) if all(f.uses(axis) for f in self._factors)]
 
         def fullness(axis: Axis) -> float:
             return self._extents[axis] / max(ceildiv(self._extents[axis], depth) * depth, 1)
 
         axes = [axis for axis in axes if fullness(axis) >= costs.LEAST_WORD_FULLNESS]
         best = max(axes, key=lambda axis: (not self._slides(axis), fullness(axis), self._extents[axis]), default=None)
-        return (best, dtypes) if best else None
+        # Weights of 8 bits stay that small beside 16-bit words, and are widened as they are loaded.
+        left, right = (
+            _narrowest(factor, dtype) if is_constant and not capabilities.has_blocks else dtype
+            for factor, dtype, is_constant in zip(self._factors, dtypes, self._is_constant, strict=True)
+        )
+        return (best, (left, right) if max(left.bits, right.bits) == dtypes[0].bits else dtypes) if best else None
 
     def _summing(self, dtypes: tuple[DType, DType]) -> float:
         """An offset on one side costs sums of the other, here as a share of the products."""

@@ -60,7 +60,8 @@ def _split(program: Program, constants: Collection[Buffer]) -> tuple[Program | N
     The second takes the parameters and then those tensors.
     """
     known, early = set(constants), list[Kernel]()
-    writes = {kernel: set(written_buffers(kernel.body)) for kernel in program.kernels}
+    # What a kernel allocates for itself is not among its sources.
+    writes = {k: {b for b in written_buffers(k.body) if b in _sources([k])} for k in program.kernels}
     for kernel in program.kernels if program.control is None else ():
         own = writes[kernel]
         is_only_writer = all(own.isdisjoint(writes[other]) for other in program.kernels if other is not kernel)

@@ -102,6 +102,76 @@ def test_convolutions_are_exact(layout, channels, groups):
     np.testing.assert_array_equal(call(expected.transpose(order).shape), expected.transpose(order))
 
 
+def test_transposed_convolutions_are_exact():
+    def define(x, w):
+        return kg.ops.nn.conv1d_transpose(x.astype("int32") + 3, w.astype("int32") - 5, 2)
+
+    x, w = extremes((1, 7, 9), "int8"), extremes((7, 8, 3), "int8")
+    expected = np.zeros((1, 8, 19), "int32")
+    for tap in range(3):
+        expected[0, :, tap : tap + 18 : 2] += (w[:, :, tap].T.astype("int32") - 5) @ (x[0].astype("int32") + 3)
+    call, source = run(define, [x, w], VNNI)
+    assert "vpdpbusd" in source
+    np.testing.assert_array_equal(call(expected.shape), expected)
+
+
+def test_narrow_sums_wrap():
+    a, b = extremes((9, 21), "int8"), extremes((21, 16), "int8")
+    call, source = run(lambda a, b: a @ b, [a, b], VNNI)
+    assert "vpdpbusd" in source
+    np.testing.assert_array_equal(call((9, 16)), a @ b)
+
+
+def test_words_lie_as_their_elements_do():
+    a, b = te.placeholder((16, 64), "uint8"), te.placeholder((24, 64), "int8")
+    assert kg.auto_schedule(widened_product(a, b.T), VNNI).find("matmul.right").shape == (24, 16)
+
+
+def test_the_weights_of_attention_are_not_packed():
+    q = te.placeholder((te.var("n"), 64), "bfloat16")
+    assert str(kg.auto_schedule(kg.ops.nn.softmax(q @ q.T) @ q, BF16)).count("tensorize") == 1
+
+
+@pytest.mark.parametrize("options", [VNNI, f"{NO_VNNI} -supports_avx2=1", f"{NO_VNNI} -supports_avx2=0"])
+def test_constant_weights_are_packed_once_and_stay_small(options, tmp_path):
+    x, w = extremes((16, 1024), "int8"), extremes((256, 1024), "int8")
+    given = kg.graph.var("x", shape=x.shape, dtype="int8")
+    product = kg.graph.nn.dense(given, kg.graph.const(w), out_dtype="int32")
+    library = kg.graph.build(kg.graph.Function([given], product), options)
+    library.export_library(tmp_path / "model.so")
+    assert (tmp_path / "model.so").stat().st_size < 1.5 * w.nbytes
+    model = kg.graph.GraphModule(library["default"](kg.cpu()))
+    model.run(x=x)
+    np.testing.assert_array_equal(model.get_output(0).numpy(), widened_product(x, w.T))
+
+
+def test_automatic_schedules_are_exact_on_every_target(target):
+    a, b = extremes((9, 21), "uint8"), extremes((21, 16), "int8")
+    np.testing.assert_array_equal(run(widened_product, [a, b], target)[0]((9, 16)), widened_product(a, b))
+
+
+@pytest.mark.parametrize(
+    ("target_text", "features"),
+    [
+        ("c -mtriple=x86_64 -mcpu=x86-64", ""),
+        ("c -mtriple=x86_64 -mcpu=alderlake", "avx2 avx_vnni"),
+        ("c -mtriple=x86_64 -mcpu=cooperlake -mattr=-avx512bf16", "avx2 avx512_vnni"),
+        ("c -mtriple=aarch64 -mcpu=cortex-a53", ""),
+        ("c -mtriple=aarch64 -mcpu=neoverse-v1", "dotprod bf16"),
+        ("opencl -device_name=any", ""),
+    ],
+)
+def test_features_follow_from_the_processor(target_text, features):
+    known = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "dotprod", "bf16")
+    assert [name for name in known if kg.target.Target(target_text).attrs.get(f"supports_{name}")] == features.split()
+
+
+def test_an_instruction_must_hold_each_element_once():
+    word, repeating = kg.target.Fragment("int8", "k1 k2"), kg.target.Fragment("int8", "k1 k1")
+    with pytest.raises(kg.ArgumentError, match="must hold each element once"):
+        kg.target.MatrixInstruction("dot", "dot", word, repeating, kg.target.Fragment("int32"))
+
+
 def test_a_padding_may_be_spelled_in_the_sum():
     def define(x, w):
         tap, c = te.reduce_axis((0, 3)), te.reduce_axis((0, 8))
@@ -135,7 +205,7 @@ def test_bfloat16_keeps_subnormals():
 @pytest.mark.filterwarnings("ignore:(?s).*least is bound or parallel")
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("vpdpbusd", "int8"), ("vpmaddwd", "int16"), ("bfdot", "bfloat16"), ("dot_float16_float16", "float16")],
+    [("vpdpbusd", "int8"), ("dot_int16_uint8", "int8"), ("bfdot", "bfloat16"), ("dot_float16_float16", "float16")],
 )
 def test_every_target_runs_dot_products(target, name, dtype):
     def schedule(output):

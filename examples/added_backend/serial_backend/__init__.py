@@ -10,6 +10,9 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen.backends import Backend, BackendDevice, BackendKernel, DeviceInfo
+from kernelgen.target import Fragment, MatrixInstruction
+
+FOUR_BYTES = Fragment("int8", values="k1 k2")
 
 
 class SerialKernel(BackendKernel):
@@ -59,7 +62,10 @@ class SerialDevice(BackendDevice):
 
 class SerialBackend(Backend):
     dialect = "serial_backend:serial"
-    target_options = MappingProxyType({"max_num_threads": 1, "max_vector_lanes": 1, "supports_half_conversions": False})
+    target_options = MappingProxyType(
+        {"max_num_threads": 1, "max_vector_lanes": 1, "supports_half_conversions": False, "supports_dot_bytes": True}
+    )
+    instructions = (MatrixInstruction("dot_bytes", "dot_bytes", FOUR_BYTES, FOUR_BYTES, Fragment("int32")),)
 
     def devices(self):
         return [SerialDevice()]

@@ -12,7 +12,7 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     permute(a, b, k...)  the lanes k of a and then b, as if they were one vector
     lookup(table, keys)  for each key, the lane of the table that its lowest bits name
     fma(a, b, c)         a * b + c, rounded once on a device that has the instruction, and else twice
-    word(a, b, ...)      a uint32 of two or four narrow integers, the first in the lowest bits
+    word(a, b, ...)      the bits of two or four narrow integers as one, the first in the lowest bits
     dot_uint8_int8(a, b) the sum of the products of two words' elements, as an int32 or a float32; see `DOT_PRODUCTS`.
                          A third operand is true if no factor or sum can be subnormal
     shuffle_down(mask, a, k), shuffle(mask, a, k)
@@ -139,24 +139,21 @@ def dot_name(left: DType, right: DType) -> str:
 
 
 def _word(*elements: Any) -> Any:
-    bits = 32 // len(elements)
-    parts = (np.asarray(each).astype(f"uint{bits}").astype(np.uint32) << bits * k for k, each in enumerate(elements))
-    return functools.reduce(np.bitwise_or, parts)
+    lanes = np.stack([each.view(f"u{each.itemsize}") for each in np.broadcast_arrays(*elements)], axis=-1)
+    return np.ascontiguousarray(lanes).view(f"u{lanes.itemsize * len(elements)}")[..., 0]
 
 
 def _dot(dtypes: tuple[DType, DType], *words: Any) -> Any:
     total = np.float32 if dtypes[0].is_float else np.int32
-    a, b = (
-        np.array(word, "<u4")[..., None].view(t.numpy()).astype(total) for t, word in zip(dtypes, words, strict=False)
-    )
+    a, b = (np.array(word)[..., None].view(t.numpy()).astype(total) for t, word in zip(dtypes, words, strict=False))
     return (a * b).sum(axis=-1, dtype=total)
 
 
 WORD = "word"
-# The types of the elements of each side's word.
+# The types of the elements of each side's word. Both have as many, so bytes beside int16 take half a word.
 DOT_PRODUCTS: dict[str, tuple[DType, DType]] = {
     dot_name(left, right): (left, right)
-    for family in ((DType("int", 8), UINT8), (DType("int", 16),), (BFLOAT16,), (FLOAT16,))
+    for family in ((DType("int", 8), UINT8, DType("int", 16)), (BFLOAT16,), (FLOAT16,))
     for left, right in itertools.product(family, repeat=2)
 }
 

@@ -165,6 +165,8 @@ def implied_options(kind: TargetKind, stated: Mapping[str, Any]) -> dict[str, An
         implied |= {"vector_bytes": width, "max_vector_lanes": max(width // 4, 1)}
         implied |= {f"supports_{name}": True for name in processors.product_features(stated)}
         implied |= processors.host_caches() if processors.is_native(stated) and "device" not in stated else {}
+    if kind.name == "opencl":
+        implied |= {f"supports_{name}": True for name in processors.pocl_features(stated.get("device_name", ""))}
     if kind.name == "cuda":
         capability = int("".join(filter(str.isdigit, stated.get("arch", kind.defaults["arch"]))))
         implied["max_dynamic_shared_memory_per_block"] = _CUDA_SHARED_KIB.get(capability, 48) * KIB

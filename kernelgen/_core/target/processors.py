@@ -98,6 +98,15 @@ def product_features(options: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def pocl_features(device_name: str) -> list[str]:
+    """PoCL names a device after the processor that it compiles for, as in `pthread-skylake-avx512-AMD EPYC`."""
+    return [
+        feature
+        for feature, (_, _, names) in _PRODUCT_FEATURES.get(host_machine(), {}).items()
+        if re.match(rf"(pthread|basic|cpu)-({names})", device_name.partition(" ")[0].rpartition("-")[0])
+    ]
+
+
 @functools.cache
 def host_features() -> frozenset[str]:
     """This processor's extensions, as Linux names them. Other systems are asked about fewer: see `can_detect`."""

@@ -154,14 +154,19 @@ class Factor(Operand):
 def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[Factor, Factor] | str:
     """Of a sum of products in 32 bits, or else why the stage is none. It sees through `plans`, producers first."""
     definition = plan.definition
-    if definition is None or not _is_sum(definition) or definition.values[0].dtype not in (INT32, FLOAT32):
-        return "it is not a sum of int32 or float32 terms"
-    reduction, [term] = definition.reduction, definition.values
+    if definition is None or not _is_sum(definition):
+        return "it is not a sum"
+    reduction, [term], [output] = definition.reduction, definition.values, definition.outputs
+    # A narrower sum wraps to the low bits of an int32's.
+    keeps_low_bits = term.dtype.is_integer and output.dtype.is_integer and output.dtype.bits <= term.dtype.bits <= 32
+    if term.dtype not in (INT32, FLOAT32) and not keeps_low_bits:
+        return f"it is a sum in {term.dtype}"
     assert reduction is not None
     is_boxed = all(map(is_invariant, (*reduction.starts, *reduction.extents)))
-    if not is_boxed or reduction.where is not make.TRUE or definition.domain is not make.TRUE:
+    if not is_boxed or not reduction.where.is_pure or definition.domain is not make.TRUE:
         return "the range that it reduces differs from one element to the next"
-    product = term.args[0] if is_op(term, "cast") and term.dtype == INT32 and term.args[0].dtype.is_integer else term
+    is_widened = is_op(term, "cast") and term.dtype.is_integer and term.args[0].dtype.is_integer
+    product = term.args[0] if is_widened else term
     if not is_op(product, "mul") or has_effects([term]) or (reduction.init and term.dtype.is_float):
         return "its term is not a plain product, or it is a sum of floats with a first value"
     known = _values_behind(plan, plans)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -388,8 +389,9 @@ class Stage:
             self.pragma(var, "tensor_core")
         else:
             s, plan = self._schedule, self._plan
-            words = Words(plan, axis, lambda role: s._added_name(plan.name, role, role, origin), origin)  # noqa: SLF001
-            for added in words.restated(s._planning.plans, orders):  # noqa: SLF001
+            name = functools.partial(s._added_name, plan.name, "", origin=origin)  # noqa: SLF001
+            words = Words(plan, s._planning.plans, axis, name, origin)  # noqa: SLF001
+            for added in words.restated(orders):
                 s._insert(s._position(plan), added)  # noqa: SLF001
 
     def _keep_steps_in_order(self, axis: Axis, origin: Origin) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.scoped import ScopedRewriter
 from kernelgen._core.arith.simplify import simplify
-from kernelgen._core.dtype import BFLOAT16, INDEX, INT32, UINT32, DType
+from kernelgen._core.dtype import BFLOAT16, FLOAT32, INDEX, INT32, UINT32, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Load, Op, Var, int_value
 from kernelgen._core.ir.operations import DOT_PRODUCTS, WORD, dot_name
@@ -24,7 +24,7 @@ from kernelgen._core.ir.walk import loads, mentions, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._core.target.instructions import BUILT_IN
 from kernelgen._core.target.target import Target
-from kernelgen._language.schedule.operands import Factor, find_factors, fitting_types
+from kernelgen._language.schedule.operands import Factor, Operand, find_factors, fitting_types
 from kernelgen._language.schedule.packing import only_what_exists
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, data_axis
@@ -51,19 +51,25 @@ def word_types(name: object, origin: Origin) -> list[tuple[DType, DType]] | None
     return [(left, right), (right, left)] if instructions[name].is_dot_product else None
 
 
+def packable_axes(definition: Definition) -> list[Axis]:
+    where = definition.reduction.where if definition.reduction else make.TRUE
+    return [axis for axis in definition.reduction_axes if not mentions(where, {axis.var})]
+
+
 class Words:
-    def __init__(self, plan: Plan, axis: Axis, name: Callable[[str], str], origin: Origin) -> None:
-        self._plan, self._axis, self._name, self._origin = plan, axis, name, origin
+    def __init__(self, plan: Plan, plans: list[Plan], axis: Axis, name: Callable[[str], str], origin: Origin) -> None:
+        self._plan, self._plans, self._axis, self._name, self._origin = plan, plans, axis, name, origin
         self._definition = plan.computed(origin)
         self._added: list[Plan] = []
 
-    def restated(self, plans: Sequence[Plan], orders: Sequence[tuple[DType, DType]]) -> list[Plan]:
+    def restated(self, orders: Sequence[tuple[DType, DType]]) -> list[Plan]:
         """Redefines the stage, with the types that need the fewest offsets. Gives the new stages, producers first."""
-        name, factors = self._plan.name, find_factors(self._plan, plans)
+        name, factors = self._plan.name, find_factors(self._plan, self._plans)
         if isinstance(factors, str):
             raise refuse(self._origin, f"{name} cannot be made of dot products, because {factors}.")
-        if self._axis not in self._definition.reduction_axes:
-            raise refuse(self._origin, f"{self._axis.name} is not in s[{name}].op.reduce_axis.", "Split it afterwards.")
+        if self._axis not in packable_axes(self._definition):
+            rule = f"{self._axis.name} must be in s[{name}].op.reduce_axis, and no where= may test it."
+            raise refuse(self._origin, rule, "Split it afterwards.")
         if not (fitting := [pair for pair in fitting_types(factors, orders[0]) if pair in orders]):
             values = " and ".join(format_expr(factor.value) for factor in factors)
             raise refuse(self._origin, f"{orders[0][0]} and {orders[0][1]} do not hold every value of {values}.")
@@ -74,28 +80,39 @@ class Words:
         definition, old, reduction = self._definition, self._axis, self._definition.reduction
         assert reduction is not None
         offsets = [factor.offset_in(dtype) or 0 for factor, dtype in zip(factors, dtypes, strict=True)]
-        count = make.ceildiv(self._extent(old), 32 // dtypes[0].bits)
+        depth = 32 // max(dtype.bits for dtype in dtypes)
+        count = make.ceildiv(self._extent(old), depth)
         axis = replace(data_axis(old.name, simplify(count, definition.size_facts())), kind="reduction")
         rows = [(axis, make.ZERO, axis.extent) if a is old else (a, *definition.ranges[a]) for a in reduction.axes]
         axes, starts, extents = zip(*rows, strict=True)
-        summed = replace(reduction, axes=axes, starts=starts, extents=extents)
+        total = FLOAT32 if dtypes[0].is_float else INT32
+        init = tuple(make.cast(first, total) for first in reduction.init)
+        summed = Reduction(_combiner("sum", "add", 0, total), axes, starts, extents, reduction.where, init)
         sides = zip(("left", "right"), factors, dtypes, offsets, strict=True)
-        words = [self._words(side, factor.value, dtype, offset, axis) for side, factor, dtype, offset in sides]
+        words = [
+            self._words(side, factor.value, dtype.with_lanes(depth), offset, axis)
+            for side, factor, dtype, offset in sides
+        ]
 
         # (a + x) * (b + y) has three terms besides a * b.
-        terms = make.cast(make.product(map(self._extent, reduction.axes)), INT32)
-        extras = [make.op("mul", terms, offsets[0] * offsets[1])] if all(offsets) else []
+        extras = []
+        if all(offsets):
+            terms = make.op("min", make.op("sub", self._extent(old), make.op("mul", axis.var, depth)), depth)
+            count = self._sums(self._name("terms"), make.cast(terms, INT32), summed)
+            extras.append(make.op("mul", count, offsets[0] * offsets[1]))
         for side in (side for side in (0, 1) if offsets[1 - side]):
-            ones = make.constant(sum(1 << bit for bit in range(0, 32, dtypes[0].bits)), UINT32)
+            ones = _repeated(1, dtypes[1 - side].with_lanes(depth))
             term = Op(dot_name(*dtypes), INT32, *(words[side] if each == side else ones for each in (0, 1)))
-            extras.append(make.op("mul", self._sums(words[side], term, summed), offsets[1 - side]))
+            extras.append(
+                make.op("mul", self._sums(f"{words[side].buffer.name}.sums", term, summed), offsets[1 - side])
+            )
         for extra in extras:
             summed = replace(summed, init=(make.op("add", *summed.init, extra) if summed.init else extra,))
 
         checks = []
         if dtypes[0] == BFLOAT16:
             checks.append(make.op("ge", make.op("min", *map(self._least, words)), _LEAST_SAFE_BITS - 1))
-        value = Op(dot_name(*dtypes), definition.values[0].dtype, *words, *checks)
+        value = Op(dot_name(*dtypes), total, *words, *checks)
         self._plan.redefine(replace(definition, values=(value,), reduction=summed))
         self._plan.leaves[self._plan.leaves.index(old)] = axis
         self._plan.retired[old] = self._origin
@@ -105,15 +122,15 @@ class Words:
     def _extent(self, axis: Axis) -> Expr:
         return simplify(make.op("max", self._definition.ranges[axis][1], 0), self._definition.size_facts())
 
-    def _words(self, side: str, value: Expr, dtype: DType, offset: int, counter: Axis) -> Load:
-        """Gives the reader's read of a new stage."""
+    def _words(self, side: str, value: Expr, held: DType, offset: int, counter: Axis) -> Load:
+        """Gives the reader's read of a new stage, each of whose words has the lanes of `held`."""
         value, dimensions = self._dimensions(value, counter)
         facts, (start, _) = self._definition.size_facts(), self._definition.ranges[self._axis]
         for axis in dimensions:
             facts = facts.within(axis.var, make.ZERO, axis.extent)
         [own] = (axis for axis, index in dimensions.items() if index is counter.var)
         # Flipping the signs of whole words is cheaper than moving each element.
-        depth, flips = 32 // dtype.bits, offset % 256 == 128 and dtype.bits == 8
+        dtype, depth, flips = held.scalar, held.lanes, offset % 256 == 128 and held.bits == 8
         elements = []
         for position in (make.op("add", make.op("mul", own.var, depth), k) for k in range(depth)):
             element = substitute(value, {self._axis.var: make.op("add", start, position)})
@@ -122,9 +139,24 @@ class Words:
                 element = make.op("sub", make.cast(element, INT32), offset)
             element = make.select(is_inside, make.cast(element, dtype), make.constant(offset * flips, dtype))
             elements.append(make.reinterpret(element, DType("uint", 16)) if dtype.is_float else element)
-        word = ScopedRewriter(only_what_exists)(simplify(Op(WORD, UINT32, *elements), facts), facts)
-        word = make.op("bit_xor", word, 0x80808080) if flips else word
-        return self._add(self._name(side), dimensions, word, None)
+        word = ScopedRewriter(only_what_exists)(
+            simplify(Op(WORD, DType("uint", 8 * held.itemsize), *elements), facts), facts
+        )
+        word = make.op("bit_xor", word, _repeated(0x80, held)) if flips else word
+        # The words lie as the elements do, so that nothing is transposed before it is a word.
+        places = {var: place for place, index in enumerate(self._stored_at(elements[0])) for var in variables(index)}
+        ordered = sorted(dimensions, key=lambda axis: places.get(axis.var, -1))
+        return self._add(self._name(side), {axis: dimensions[axis] for axis in ordered}, word, None)
+
+    def _stored_at(self, value: Expr) -> Sequence[Expr]:
+        """The indices of its main read, behind any stages that only convert or rearrange."""
+        reads = Operand(value, True).reads
+        for plan in reversed(self._plans):
+            if reads and reads[0].buffer in plan.outputs and (view := plan.definition) and not view.reduction:
+                indices = {axis.var: index for axis, index in zip(view.axes, reads[0].args, strict=True)}
+                value = substitute(view.values[plan.outputs.index(reads[0].buffer)], indices)
+                reads = Operand(value, True).reads or reads
+        return reads[0].args if reads else ()
 
     def _dimensions(self, value: Expr, counter: Axis) -> tuple[Expr, dict[Axis, Expr]]:
         """The value in terms of new axes, and the reader's index on each. Windows go on overlapping."""
@@ -173,20 +205,22 @@ class Words:
         by_axes(packed)
         return value, dimensions
 
-    def _sums(self, read: Load, term: Expr, summed: Reduction) -> Load:
-        """Of one side's elements, for each result that it has a part in."""
-        kept = [axis for axis in self._definition.axes if mentions(read, {axis.var})]
-        axes = {data_axis(axis.name, axis.extent): axis.var for axis in kept}
-        term = substitute(term, {var: axis.var for axis, var in axes.items()})
-        return self._add(f"{read.buffer.name}.sums", dict(axes), term, replace(summed, init=()))
+    def _sums(self, name: str, term: Expr, summed: Reduction) -> Load:
+        """One for all the results that would add up the same terms."""
+        used = variables(term, summed.where)
+        axes = {data_axis(axis.name, axis.extent): axis.var for axis in self._definition.axes if axis.var in used}
+        own = {var: axis.var for axis, var in axes.items()}
+        reduction = replace(summed, where=substitute(summed.where, own), init=())
+        return self._add(name, dict(axes), substitute(term, own), reduction)
 
     def _least(self, read: Load) -> Load:
         """One less than the bits of the least magnitude in some words, zero apart."""
         axes = tuple(replace(data_axis(f"k{k}", size), kind="reduction") for k, size in enumerate(read.buffer.shape))
-        word, a, b = Load(read.buffer, [axis.var for axis in axes]), Var("a", UINT32), Var("b", UINT32)
+        word = Load(read.buffer, [axis.var for axis in axes])
         halves = (make.op("sub", make.op("bit_and", half, 0x7FFF), 1) for half in (word, make.op("shr", word, 16)))
-        least = Combiner("min", (a,), (b,), (make.op("min", a, b),), (make.constant(2**32 - 1, UINT32),))
-        reduction = Reduction(least, axes, (make.ZERO,) * len(axes), read.buffer.shape)
+        reduction = Reduction(
+            _combiner("min", "min", 2**32 - 1, UINT32), axes, (make.ZERO,) * len(axes), read.buffer.shape
+        )
         return self._add(f"{read.buffer.name}.least", {}, make.op("min", *halves), reduction)
 
     def _add(self, name: str, dimensions: dict[Axis, Expr], value: Expr, reduction: Reduction | None) -> Load:
@@ -194,3 +228,12 @@ class Words:
         origin = self._definition.origin._replace(action=name)
         self._added.append(Plan.derived(name, Definition((output,), tuple(dimensions), (value,), reduction, origin)))
         return Load(output, [make.cast(index, INDEX) for index in dimensions.values()])
+
+
+def _combiner(name: str, operation: str, identity: int, dtype: DType) -> Combiner:
+    a, b = Var("a", dtype), Var("b", dtype)
+    return Combiner(name, (a,), (b,), (make.op(operation, a, b),), (make.constant(identity, dtype),))
+
+
+def _repeated(element: int, held: DType) -> Expr:
+    return make.constant(sum(element << held.bits * k for k in range(held.lanes)), DType("uint", 8 * held.itemsize))

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from kernelgen._core.ir.artifact import Variant
 from kernelgen._core.ir.program import Kernel, Program
+from kernelgen._core.target.instructions import MatrixInstruction
 from kernelgen._core.target.target import Target
 from kernelgen.errors import CompileError, DeviceError
 
@@ -197,6 +198,8 @@ class Backend(ABC):
     dialect: str | None
     # For a back end from another package: how the defaults of its targets differ from OpenCL's.
     target_options: Mapping[str, Any] = MappingProxyType({})
+    # And the instructions that its template spells, besides kernelgen's own.
+    instructions: Sequence[MatrixInstruction] = ()
     # Whether a forked child may use devices that its parent has listed.
     survives_fork = False
     # Whether an exported library holds what `compile` gives, so that it loads where there is no compiler.

@@ -28,7 +28,11 @@ def export(target, dtype, folder, **options):
     for tensor in (P, C):
         s[tensor].parallel(tensor.op.axis[0])
         s[tensor].vectorize(s[tensor].split(tensor.op.axis[1], factor=4)[1])
-    kg.build(s, [A, B, C], target, name="f").export_library(folder / "libt.so", **options)
+    link(kg.build(s, [A, B, C], target, name="f"), folder, **options)
+
+
+def link(module, folder, **options):
+    module.export_library(folder / "libt.so", **options)
     program = Path(__file__).with_name("run_on_files.c")
     subprocess.run([CC, program, "-I.", "-L.", "-lt", "-Wl,-rpath,$ORIGIN", "-o", "run"], cwd=folder, check=True)
 
@@ -61,3 +65,28 @@ def test_other_processors_refuse_it(tmp_path):
     assert (done.returncode, done.stderr) == (2, b"This library needs a processor with atomics, which this one lacks.")
     with pytest.raises(kg.FormatError, match="needs a processor of the kind aarch64"):
         kg.runtime.load_module(tmp_path / "libt.so")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "dtype", "instruction", "feature"),
+    [
+        ("dotprod", np.int8, "sdot", "asimddp"),
+        ("dotprod", np.uint8, "udot", "asimddp"),
+        ("bf16", ml_dtypes.bfloat16, "bfdot", "bf16"),
+    ],
+)
+def test_dot_instructions(attribute, dtype, instruction, feature, tmp_path):
+    target = f"llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a55 -mattr=+{attribute}"
+    A, B = (te.placeholder((19, 19), np.dtype(dtype).name, name=name) for name in "AB")
+    C = A @ B
+    module = kg.build(kg.auto_schedule(C, target), [A, B, C], target, name="f")
+    link(module, tmp_path, cc=CC)
+    listing = subprocess.run(["aarch64-linux-gnu-objdump", "-d", tmp_path / "libt.so"], capture_output=True, text=True)
+    assert f"\t{instruction}\t" in listing.stdout
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 19, 19)).astype(dtype)
+    done = run(tmp_path, a, b)
+    assert (done.returncode, done.stderr) == (0, b"")
+    expected = a @ b if feature == "asimddp" else (a.astype(np.float32) @ b.astype(np.float32)).astype(dtype)
+    np.testing.assert_array_equal(np.frombuffer(done.stdout, dtype).reshape(a.shape), expected)
+    if feature == "bf16":
+        assert b"needs a processor with bf16" in run(tmp_path, a, b, processor="neoverse-n1").stderr

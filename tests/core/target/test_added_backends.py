@@ -57,6 +57,16 @@ assert b.numpy().tolist() == [2, 4, 6]
     assert "block_number[0]" in run(SOFTMAX, newer), "the cache must notice that the template has changed"
 
 
+def test_an_added_instruction_is_chosen(site):
+    script = """
+a = np.random.default_rng(0).integers(0, 256, (9, 21)).astype("uint8")
+gram = kg.jit(lambda a: a.astype("int32") @ a.T.astype("int32"), "serial")
+assert (gram(a) == a.astype("int32") @ a.T).all()
+print(gram.source(a))
+"""
+    assert run(script, site).count("dot_bytes(") > 1
+
+
 def test_a_broken_entry_point_is_named_and_harms_nothing_else(site, tmp_path):
     (info := tmp_path / "broken-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")

@@ -26,6 +26,7 @@ from kernelgen._core.target.capabilities import Capabilities
 
 # A processor has no dot product of less than its narrowest register.
 _LEAST_LANES = 4
+_INT16 = DType("int", 16)
 _PLAIN_LOOPS = ("serial", "unrolled", "rolled")
 
 
@@ -65,7 +66,11 @@ def _word(elements: Sequence[Expr]) -> Expr:
         return make.select(elements[0].args[0], *(_word([each.args[arm] for each in elements]) for arm in (1, 2)))
     # A word holds bits, whatever their sign.
     bits = [e.args[0] if is_op(e, "cast") and e.args[0].dtype.bits == e.dtype.bits else e for e in elements]
-    return Op(WORD, UINT32, *(bits if all(each.dtype.is_integer for each in bits) else elements))
+    return Op(
+        WORD,
+        DType("uint", sum(each.dtype.bits for each in elements)),
+        *(bits if all(each.dtype.is_integer for each in bits) else elements),
+    )
 
 
 def use_dot_instructions(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -108,6 +113,9 @@ def _only_multiplies(stmt: Stmt) -> bool:
 def _added(dot: Expr, total: Expr, words: list[Expr], capabilities: Capabilities, may_flush: bool) -> Expr:
     assert isinstance(dot, Op)
     dtypes, lanes = DOT_PRODUCTS[dot.name], dot.dtype.lanes
+    if dtypes[0].bits != dtypes[1].bits:
+        words = [_as_pairs(word, dtype, capabilities) for word, dtype in zip(words, dtypes, strict=True)]
+        dtypes = _INT16, _INT16
     for each in capabilities.instructions:
         is_usable = each.is_dot_product and (may_flush or not each.flushes_subnormals)
         if is_usable and each.dtypes[:2] in (dtypes, dtypes[::-1]):
@@ -124,6 +132,17 @@ def _added(dot: Expr, total: Expr, words: list[Expr], capabilities: Capabilities
     return total
 
 
+def _as_pairs(word: Expr, dtype: DType, capabilities: Capabilities) -> Expr:
+    """Widens two bytes to two int16."""
+    lanes = word.dtype.lanes
+    if dtype == _INT16:
+        return word
+    if capabilities.has_blocks or lanes < _LEAST_LANES:
+        return _joined([make.cast(_element(make.cast(word, UINT32), dtype, k), UINT16) for k in (0, 1)])
+    elements = make.cast(Op("reinterpret", dtype.with_lanes(2 * lanes), word), _INT16)
+    return Op("reinterpret", UINT32.with_lanes(lanes), elements)
+
+
 def _element(word: Expr, dtype: DType, position: int) -> Expr:
     """As an int32 or a float32."""
     lanes, above = word.dtype.lanes, 32 - dtype.bits * (position + 1)
@@ -138,8 +157,8 @@ def _element(word: Expr, dtype: DType, position: int) -> Expr:
 
 
 def _joined(elements: Sequence[Expr]) -> Expr:
-    bits = 32 // len(elements)
-    wide = [make.cast(make.cast(each, DType("uint", bits)), UINT32) for each in elements]
+    bits = elements[0].dtype.bits
+    wide = [make.cast(make.cast(each, DType("uint", bits)), DType("uint", bits * len(elements))) for each in elements]
     parts = [make.op("shl", each, bits * k) if k else each for k, each in enumerate(wide)]
     needed = [part for part in parts if not isinstance(part, Const) or part.value] or parts
     return functools.reduce(functools.partial(make.op, "bit_or"), needed)
