@@ -47,7 +47,7 @@ class Reducing:
         """`term` takes the indices of an element of the input."""
 
         def element(*outer: Any) -> Any:
-            inner = {d: te.reduce_axis((0, self.shape[d]), f"k{d}") for d in self.axes}
+            inner = {d: te.reduce_axis((0, self.shape[d]), f"term{d if self.axes[1:] else ''}") for d in self.axes}
             indices = dict(zip(self._kept, outer, strict=True)) | inner
             value = term(*(indices[d] for d in range(self.x.ndim)))
             return reducer(value, axis=list(inner.values())) if inner else value

@@ -300,8 +300,11 @@ def _is_unwatched(tensors: Sequence[Any]) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
             return False
+        if torch._is_functional_tensor(tensor):  # it is of the plain class, but its values are another tensor's
+            return False
     return not (
         torch.compiler.is_compiling()
+        or (torch.is_inference_mode_enabled() and torch.is_grad_enabled())
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()

@@ -80,6 +80,19 @@ def test_sizes_are_solved_from_shapes_and_scalars(target, ones):
         module(9, ones((7,)), b)
 
 
+def test_a_call_is_not_asked_for_an_array_of_negative_size(target, ones):
+    A = te.placeholder((te.var("n"),), name="A")
+    B = te.compute((A.shape[0] - 4,), lambda i: A[i + 4], name="B")
+    module = build([B], [A, B], target)
+    module(ones((4,)), ones((0,)))
+    with pytest.raises(
+        kg.ArgumentError, match=r"\(B\) would have a negative size, in the shape \(-2,\)\. n is 2, from"
+    ):
+        module(ones((2,)), ones((0,)))
+    with pytest.raises(kg.ArgumentError, match=r"\(B\) must have shape \(1,\), but has \(0,\)"):
+        module(ones((5,)), ones((0,)))
+
+
 def test_a_size_may_exceed_the_type_of_its_variable(target, device):
     A = te.placeholder((te.var("n", "int8"),), name="A")
     B = te.compute(A.shape, lambda i: A[i] + 1, name="B")

@@ -105,7 +105,7 @@ def test_two_modules_of_one_model_have_their_own_faults(other):
 def test_the_error_shows_the_read_as_it_was_written_and_the_bad_index(target):
     pick = kg.jit(lambda x, rows, columns: x[rows, columns], target)
     table, good = np.ones((3, 4), np.float32), np.int32([0, -1])
-    read = r"test_faults.py:\d+: slice read x\[rows\[i0\], columns\[i0\]\] out of range, in dimension "
+    read = r"test_faults.py:\d+: slice read x\[rows\[element\], columns\[element\]\] out of range, in dimension "
     for rows, columns, rest in [
         (np.int32([0, 3]), good, r"0 of x, which has 3 elements\. The index was 3\.$"),
         (good, np.int32([-9, 0]), r"1 of x, which has 4 elements\. The index was -9\.$"),

@@ -11,15 +11,9 @@ from kernelgen._auto import costs
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
-from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.axis import Axis, dimension_names
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor, producer_of
-
-
-def dimension_names(count: int) -> list[str]:
-    """What to call the loops over some dimensions, the outermost first."""
-    names = ["batch"] * count + ["plane", "row", "column"]
-    return names[len(names) - count :]
 
 
 @dataclass(frozen=True, eq=False)

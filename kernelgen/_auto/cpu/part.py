@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
-from kernelgen._auto.analysis.units import Unit, dimension_names
+from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
@@ -17,7 +17,7 @@ from kernelgen._core.ir.expr import Buffer, Expr
 from kernelgen._core.ir.walk import postorder
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import Stage, plan_of
-from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of, dimension_names
 from kernelgen._language.tensor.tensor import Tensor
 
 _MAX_SIZES_TRIED = 4096

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
-from kernelgen._auto.analysis.units import Read, Unit, dimension_names
+from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.fields import Fields, packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
@@ -16,7 +16,7 @@ from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_l
 from kernelgen._core.ir.walk import loads
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
-from kernelgen._language.tensor.axis import Axis, axis_of
+from kernelgen._language.tensor.axis import Axis, axis_of, dimension_names
 from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 

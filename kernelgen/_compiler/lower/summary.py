@@ -26,7 +26,7 @@ def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
         return name
 
     def text(*exprs: Expr) -> str:
-        exprs = tuple(convert(expr, _as_written) for expr in exprs)
+        exprs = tuple(convert(expr, _as_written, dict(renamed)) for expr in exprs)
         uses = collections.Counter(arg for node in postorder(exprs) for arg in node.args)
 
         def name_if_repeated(node: Expr, args: list[Expr]) -> Expr:
@@ -37,9 +37,20 @@ def summary(definitions: Sequence[Definition]) -> tuple[str, ...]:
         return ", ".join(format_as_code(convert(expr, name_if_repeated), own_line) for expr in exprs)
 
     for definition in definitions:
+        renamed = _told_apart(definition)
         lines.append(_formula(definition, text))
     left_out = [f"({len(lines) - _MOST_LINES} earlier steps are left out.)"] if lines[_MOST_LINES:] else []
     return (*left_out, *lines[-_MOST_LINES:])
+
+
+def _told_apart(definition: Definition) -> dict[Expr, Expr]:
+    """New variables for the axes whose name an earlier one has."""
+    seen, renamed = collections.Counter[str](), dict[Expr, Expr]()
+    for axis in definition.ranges:
+        if count := seen[name := identifier(axis.var.name)]:
+            renamed[axis.var] = Var(f"{name}_{count}", axis.var.dtype)
+        seen[name] += 1
+    return renamed
 
 
 def _as_written(node: Expr, args: list[Expr]) -> Expr:

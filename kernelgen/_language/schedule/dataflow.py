@@ -15,14 +15,14 @@ from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.schedule.relations import ByAxis
-from kernelgen._language.tensor.axis import Axis, data_axis
+from kernelgen._language.tensor.axis import Axis, data_axis, dimension_names
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.producers import new_buffer, output_names
 
 
-def cache_read(source: Buffer, name: str, scope: str, readers: Sequence[Plan], origin: Origin) -> Plan:
-    cache = new_buffer(name, source.dtype, source.shape)
-    axes = tuple(data_axis(f"ax{dimension}", extent) for dimension, extent in enumerate(source.shape))
+def cache_read(source: Buffer, name: str, scope: str, readers: Sequence[Plan], origin: Origin, has_role: bool) -> Plan:
+    cache, rank = new_buffer(name, source.dtype, source.shape), len(source.shape)
+    axes = tuple(map(data_axis, dimension_names(rank) if has_role else [f"ax{d}" for d in range(rank)], source.shape))
     copy = Definition((cache,), axes, (Load(source, [axis.var for axis in axes]),), None, origin._replace(action=name))
 
     def redirect(node: Expr) -> Expr:

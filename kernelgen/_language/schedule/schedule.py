@@ -98,7 +98,8 @@ class Schedule:
                 rule = f"{plan.name} does not read {source.name}." if plans else "No reader is given."
                 raise refuse(origin, rule, f"{source.name} is read by {listing(actual, 'and') or 'no stage'}.")
         scope = parse_scope(scope, origin)
-        cache = dataflow.cache_read(source, self._added_name(source.name, scope, role, origin), scope, plans, origin)
+        name = self._added_name(source.name, scope, role, origin)
+        cache = dataflow.cache_read(source, name, scope, plans, origin, has_role=role is not None)
         return self._insert(self._position(producer) + 1, cache)[0]
 
     @recorded

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelgen._core.dtype import INT32
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var
-from kernelgen._core.ir.printer import SYMBOLS
+from kernelgen._core.ir.printer import SYMBOLS, identifier
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._language.schedule.planning import Planning
 from kernelgen._language.schedule.stage import Stage, plan_of
@@ -87,8 +87,9 @@ class Script:
             return f"({items},)" if len(result) == 1 else f"({items})" if is_nested or not result else items
         if isinstance(result, IterVar):
             if (axis := axis_of(result)) not in self._names:
-                is_taken = _identifier(axis.name) in self._taken
-                self._names.setdefault(axis.var, self._declare(axis, f"{owner}_{axis.name}" if is_taken else axis.name))
+                name = identifier(axis.name)
+                name = f"{owner}_{name}" if _identifier(name) in self._taken else name
+                self._names.setdefault(axis.var, self._declare(axis, name))
                 self._live.append(axis)
             return self._names[axis]
         if isinstance(result, Tensor):

@@ -51,6 +51,12 @@ def data_axis(name: str, extent: Expr) -> Axis:
     return Axis(name, "data", Var(name, INDEX), extent)
 
 
+def dimension_names(count: int) -> list[str]:
+    """What to call the loops over some dimensions that nobody has named, the outermost first."""
+    names = [*(f"batch{number}" if count > 4 else "batch" for number in range(count - 3)), "plane", "row", "column"]
+    return names[len(names) - count :]
+
+
 class Range(NamedTuple):
     min: PrimExpr
     extent: PrimExpr

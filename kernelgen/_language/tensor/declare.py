@@ -16,7 +16,7 @@ from kernelgen._core.ir.size import MAX_EXPRESSION_NODES, is_too_large
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin, origin_of, user_origin
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.axis import data_axis
+from kernelgen._language.tensor.axis import data_axis, dimension_names
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of, node_of
 from kernelgen._language.tensor.one_or_many import as_list
@@ -124,10 +124,8 @@ def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]
         given = shown(fcompute) if signature is None else f"a function of {signature}"
         rule = f"{name} has {counted(rank, 'dimension')}, so it needs a function of {counted(rank, 'index')}"
         raise DefinitionError(f"{rule}, not {given}.") from None
-    names: list[str] = []
-    for parameter, positions in bound.arguments.items():
-        names.extend([f"i{position}" for position in positions] if isinstance(positions, tuple) else [parameter])
-    return names
+    named = [parameter for parameter, position in bound.arguments.items() if not isinstance(position, tuple)]
+    return named + (dimension_names(rank) if rank > 1 else ["element"] * rank)[len(named) :]
 
 
 def _unpack(results: list[Any], name: str) -> tuple[tuple[Expr, ...], Reduction | None, Sequence[DType]]:

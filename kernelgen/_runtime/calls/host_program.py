@@ -168,13 +168,16 @@ class _HostLowering:
             if buffer in program.outputs:
                 self._bind.append(_service("make_output", position, *expected))
             shape = given(buffer)
-            message = [f"{label(program, position)} must have shape ", *_as_tuple(expected)]
-            message += [", but has ", *_as_tuple(shape), "."]
+            name, reasons = label(program, position), list[str | Expr]()
             for var in variables(*buffer.shape):
                 exact = var if var in positions else make.cast(var, INDEX)
-                message += [f" {var.name} is ", exact, f", {sources[var]}."]
-            differences = (make.op("ne", a, b) for a, b in zip(shape, expected, strict=True) if a is not b)
-            self._refuse_if(make.any_of(differences), message)
+                reasons += [f" {var.name} is ", exact, f", {sources[var]}."]
+            differs = make.any_of(make.op("ne", a, b) for a, b in zip(shape, expected, strict=True) if a is not b)
+            is_negative = make.any_of(make.op("lt", each, 0) for each in expected if each not in self._sizes.values())
+            message = [f"{name} would have a negative size, in the shape ", *_as_tuple(expected), ".", *reasons]
+            self._refuse_if(make.all_of([differs, is_negative]), message)
+            message = [f"{name} must have shape ", *_as_tuple(expected), ", but has ", *_as_tuple(shape), ".", *reasons]
+            self._refuse_if(differs, message)
         for check in program.checks:
             self._refuse_if(make.op("not", check.condition), check.message)
 

@@ -122,7 +122,7 @@ def reduced(
         if not over:
             return tuple(map(placed, values))
         extents = {var: convert(extent, rebuild, memo) for var, extent in over.items()}
-        names = {var: f"k{position}" for position, var in enumerate(over)}
+        names = {var: f"term{position}" for position, var in enumerate(over)}
         inner = {var: Axis(name, "reduction", Var(name, INDEX), extents[var]).public for var, name in names.items()}
         memo |= {var: axis_of(axis).var for var, axis in inner.items()}
         sources = tuple(map(placed, values)) if len(values) > 1 else placed(values[0])

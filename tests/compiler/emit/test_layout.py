@@ -148,3 +148,31 @@ def test_masks_are_hexadecimal_and_temporaries_say_what_they_hold():
     source = kg.jit(lambda x, y: (((x - y) * (x - y)) & 0xFF00).sum(1), CUDA).source(*np.zeros((2, 64, 4096), "uint32"))
     assert "& 0xff00u" in source and "__shfl_down_sync(0xffffffffu," in source
     assert "x_difference * x_difference" in source
+
+
+def test_loops_that_nobody_has_named_are_named_for_their_role():
+    x = np.ones((6, 8, 40, 50), "float32")
+    for function in (kg.ops.nn.softmax, lambda x: x.transpose(3, 0, 1, 2).sum(0), lambda x: x.sum((0, 2))):
+        for jitted in (kg.jit(function, "c"), kg.jit(function, CUDA)):
+            assert not re.search(r"\b(i|k|ax)\d\b|_[cv]\b", f"{jitted.schedule(x)}{jitted.source(x)}")
+
+
+def test_a_comment_tells_two_axes_of_one_name_apart():
+    A, k = te.placeholder((4, 5), name="A"), te.reduce_axis((0, 5), name="i")
+    B = te.compute((4,), lambda i: te.sum(A[i, k], axis=k), name="B")
+    assert "B[i] = sum(A[i, i_1] for i_1 in range(5))" in build(spread(B), [A, B], "c").get_source()
+
+
+def test_a_gathers_comment_leaves_out_its_flags():
+    source = kg.jit(lambda x, ids: x[ids], "c").source(np.ones((5, 4)), np.arange(3))
+    assert "faults" in source and "// Computes slice:" in source
+
+
+def test_the_last_piece_of_a_dynamic_row_stops_at_its_end():
+    double = kg.jit(lambda x: x * 2, "c", dynamic={"x": [0]})
+    for size in (0, 3, 16, 37, 16384, 16384 + 35):
+        memory, x = np.zeros(size + 64, "float32"), np.arange(size, dtype="float32")
+        double(x, out=memory[:size])
+        assert (memory[:size] == x * 2).all() and not memory[size:].any()
+    # The only test is whether a piece is whole.
+    assert double.source(x).partition("// Computes")[2].count("if (") == 1

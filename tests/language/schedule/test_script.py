@@ -68,7 +68,7 @@ def test_chosen_names_reach_the_text_and_the_source_and_survive_a_replay():
     s[B].unroll(s[B].split(B.op.axis[0], factor=4, names=("row_block", "row"))[1])
     s[partial].parallel(s[partial].fuse(*partial.op.axis, name="row"))
     assert partial.name == "B.partial"
-    assert str(s).endswith('row = s[B_partial].fuse(slot, i_c, name="row")\ns[B_partial].parallel(row)\n')
+    assert str(s).endswith('row = s[B_partial].fuse(slot, i, name="row")\ns[B_partial].parallel(row)\n')
     assert all(f" {name} = 0" in source(s, [A, B]) for name in ("step", "row_block", "row"))
     assert source(replay(trace_to_json(s), [B]), [A, B]) == source(rerun(s), [A, B]) == source(s, [A, B])
     unnamed = replay(trace_to_json(s, with_names=False), [B])

@@ -135,6 +135,14 @@ def test_tensors_that_pytorch_has_left_unfinished(torch):
     assert cube(x).tolist() == [1, -8] and cube(x._neg_view()).tolist() == [-1, 8]
     # The gradient of sgn is a tensor of zeros that has no memory.
     assert torch.autograd.grad(cube(x).sgn().sum(), x)[0].tolist() == [0, 0]
+    assert torch._from_functional_tensor(cube(torch._to_functional_tensor(x.detach() * 3))).tolist() == [27, -216]
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled(torch):
+    cube, x = kg.torch.custom_op(kg.jit(lambda x: x**3)), torch.tensor([1.0, -2], requires_grad=True)
+    assert cube(x).requires_grad
+    with torch.inference_mode(), torch.enable_grad():
+        assert not cube(x).requires_grad and not (x**3).requires_grad
 
 
 def test_a_repeated_call_sees_what_has_changed(torch):

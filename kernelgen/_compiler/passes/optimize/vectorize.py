@@ -134,6 +134,7 @@ class _Vectorizer:
             return self.body((_unrolled_if_short(loop, extent.constant),), facts)
         if pieces := self._cut_at_padding(loop, facts):
             return self.body(pieces, facts)
+        loop = self._ended_by_guard(loop, facts)
         width, start = self._widest(loop.body), loop.start
         result: list[Stmt] = []
         while width > 1 and (left := Poly.of(loop.stop) - start).constant != 0:
@@ -142,6 +143,20 @@ class _Vectorizer:
             start = self.simplify(make.op("add", start, make.op("mul", vectors, width)), facts)
             width = 1 if left.constant is None else width // 2
         return (*result, *self.simplify.body((replace(loop, start=start, kind="serial"),), facts))
+
+    def _ended_by_guard(self, loop: For, facts: Facts) -> For:
+        """A CPU's long row stops where its guard would start to fail, and does not test every vector after that."""
+        guard = loop.body[0] if len(loop.body) == 1 and not self.capabilities.is_gpu else None
+        if (
+            not isinstance(guard, If)
+            or guard.otherwise
+            or (trip_count(loop) or 0) <= _SHORT_ROW * self._widest(guard.body)
+        ):
+            return loop
+        _, last = iterations_where(guard.condition, loop.var)
+        if last is None:
+            return loop
+        return replace(loop, stop=self.simplify(make.op("min", loop.stop, last), facts), body=guard.body)
 
     def _cut_at_padding(self, loop: For, facts: Facts) -> Body:
         """A CPU's short row, in pieces that no constant edge crosses. A vector that did would go lane by lane."""
