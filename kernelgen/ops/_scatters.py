@@ -99,7 +99,7 @@ def combined(
                 if is_private:
                     table[at] = reducer(table[at], given)
                 else:
-                    getattr(ib, f"atomic_{operation.removeprefix('bit_')}")(table[at], given)
+                    ib._atomic(operation, (table[at], given))  # noqa: SLF001 (products have no public method)
 
         with work_items(ib, [copies * wide(size)]) as (i,):
             table[i] = identity_of(reducer, dtype)

@@ -59,5 +59,6 @@ def test_an_index_from_data_is_flagged_as_on_any_device():
 def test_it_shares_no_logic_with_the_compiler():
     trees = [ast.parse(path.read_text()) for path in pathlib.Path(sim.__file__).parent.glob("*.py")]
     imported = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    layers = {name.split(".")[1] for name in imported if name.startswith("kernelgen.")}
-    assert layers == {"_dtype", "_ir", "_origin", "_runtime", "_target", "backends", "errors"}
+    paths = [name.removeprefix("kernelgen.") for name in imported if name.startswith("kernelgen.")]
+    layers = {path.removeprefix("_core.").split(".")[0] for path in paths}
+    assert layers == {"dtype", "ir", "origin", "printable", "target", "_runtime", "backends", "errors"}

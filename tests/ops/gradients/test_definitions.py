@@ -324,7 +324,7 @@ MISUSES = {
     "The head has a size of 4 where X has 3": lambda: te.gradient(X, X, te.placeholder((4,))),
     r"The head has the shape \(\)": lambda: te.gradient(X, X, 1.0),
     "2 outputs and 1 heads": lambda: te.gradient([X, X], X, [X]),
-    "2 gradients for 1 inputs": lambda: te.gradient(te.custom_gradient(X, X, lambda g: (g, g)), X),
+    "2 gradients for 1 input": lambda: te.gradient(te.custom_gradient(X, X, lambda g: (g, g)), X),
     "What backward gives has a size of 2": lambda: te.gradient(te.custom_gradient(X, X, lambda g: g[1:]), X, X),
     "a function of its gradient": lambda: te.custom_gradient(X, X, X.shape),
 }

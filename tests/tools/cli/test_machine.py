@@ -139,11 +139,11 @@ def test_doctor_names_the_packages_of_an_extra(cli, refused, monkeypatch):
 
 def test_demo(cli, tmp_path, monkeypatch):
     """NumPy is timed before any kernel has started threads, and each is followed by a pause."""
-    events, best, run = [], demo._best, ModuleFunction.run
+    events, best, bind = [], demo._best, ModuleFunction.bind
     monkeypatch.setattr(demo, "_TIMING_SECONDS", 0)
     monkeypatch.setattr(demo, "_best", lambda call: events.append(call.__name__) or best(call))
     monkeypatch.setattr(demo.time, "sleep", lambda seconds: events.append("pause"))
-    monkeypatch.setattr(ModuleFunction, "run", lambda *args: events.append("kernel") or run(*args))
+    monkeypatch.setattr(ModuleFunction, "bind", lambda *args: events.append("kernel") or bind(*args))
     done = cli("demo --target c --size 16 --json -o demo.c")
     assert events[:3] == ["in_numpy", "pause", "kernel"]
     assert done.data["matches_numpy"] and done.data["seconds"] > 0
