@@ -129,12 +129,14 @@ def test_the_number_of_scales_is_checked():
 @pytest.mark.parametrize(
     ("x", "operator", "dtype", "shape"),
     [
+        ("uint8[32, 128]", "MatMul", np.int8, (128, 128)),
         ("float[32, 128]", "MatMul", np.int8, (128, 128)),
         ("float[32, 128]", "MatMul", ml_dtypes.int4, (128, 128)),
         ("float[1, 32, 8, 8]", "Conv", ml_dtypes.int4, (64, 32, 2, 2)),
     ],
 )
 def test_weights_stay_as_small_as_in_the_file(x, operator, dtype, shape):
-    text = f"({x} x) => (y) {{ b = DequantizeLinear(w, s) y = {operator}(x, b) }}"
+    first = "Identity(x)" if "float" in x else "DequantizeLinear(x, s)"
+    text = f"({x} x) => (y) {{ a = {first} b = DequantizeLinear(w, s) y = {operator}(a, b) }}"
     proto = model(text, 21, w=codes(dtype, *shape), s=0.5)
     assert weight_bytes(proto) < 1.1 * proto.ByteSize()
