@@ -23,3 +23,4 @@ LEAST_WORD_REUSE = 8  # results that each element of a factor has a part in, for
 LEAST_WORD_FULLNESS = 0.6  # the share of an axis's words that is not padding
 MAX_STORED_FACTOR = 2  # elements of a bfloat16 factor that is packed, for each of the inputs and outputs
 LARGE_SIZE = 2**16  # elements, for a symbolic size in that comparison
+COLUMN_SUMS_SLOWDOWN = 2  # summing a factor down its columns, beside along its rows

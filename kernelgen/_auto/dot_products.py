@@ -119,7 +119,10 @@ class _Product:
     def _summing(self, dtypes: tuple[DType, DType]) -> float:
         """An offset on one side costs sums of the other, here as a share of the products."""
         moved = [factor.offset_in(dtype) for factor, dtype in zip(self._factors, dtypes, strict=True)]
-        return sum(1 / self._reuse[side] for side in (0, 1) if moved[1 - side] and not self._is_constant[side])
+        reduced = {axis.var for axis in self._definition.reduction_axes}
+        are_along = [any(mentions(i, reduced) for read in f.reads[:1] for i in read.args[-1:]) for f in self._factors]
+        summed = (side for side in (0, 1) if moved[1 - side] and not self._is_constant[side])
+        return sum((1 if are_along[side] else costs.COLUMN_SUMS_SLOWDOWN) / self._reuse[side] for side in summed)
 
     def _slides(self, axis: Axis) -> bool:
         """Whether it is added to another axis as it stands, as in a window, whose words would repeat elements."""

@@ -64,13 +64,7 @@ def unwidened(node: Expr) -> Expr:
 def _word(elements: Sequence[Expr]) -> Expr:
     if all(is_op(each, "select") and each.args[0] is elements[0].args[0] for each in elements):
         return make.select(elements[0].args[0], *(_word([each.args[arm] for each in elements]) for arm in (1, 2)))
-    # A word holds bits, whatever their sign.
-    bits = [e.args[0] if is_op(e, "cast") and e.args[0].dtype.bits == e.dtype.bits else e for e in elements]
-    return Op(
-        WORD,
-        DType("uint", sum(each.dtype.bits for each in elements)),
-        *(bits if all(each.dtype.is_integer for each in bits) else elements),
-    )
+    return Op(WORD, DType("uint", sum(each.dtype.bits for each in elements)), *elements)
 
 
 def use_dot_instructions(kernel: Kernel, capabilities: Capabilities) -> Kernel:

@@ -13,7 +13,7 @@ from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import INDEX, INT32, INT64, MAX_LANES
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value
+from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.operations import WORD
 from kernelgen._core.ir.walk import convert, mentions, postorder, solve, substitute
 from kernelgen._core.target.capabilities import Capabilities
@@ -77,11 +77,13 @@ class VectorValues:
 
     def _words(self, word: Op) -> Expr | None:
         """One load, where the elements of all lanes lie side by side."""
-        first, depth = word.args[0], len(word.args)
+        # A word holds bits, whatever their sign.
+        parts = [e.args[0] if is_op(e, "cast") and e.args[0].dtype.bits == e.dtype.bits else e for e in word.args]
+        first, depth = parts[0], len(parts)
         if self._capabilities.has_blocks or not isinstance(first, Load) or depth * self._width > MAX_LANES:
             return None
         base, stride = self._line(first.args[0]) or (make.ZERO, make.ZERO)
-        for position, each in enumerate(word.args):
+        for position, each in enumerate(parts):
             is_next = isinstance(each, Load) and each.buffer is first.buffer and int_value(stride) == depth
             if not is_next or (Poly.of(each.args[0]) - first.args[0]).constant != position:
                 return None
