@@ -122,6 +122,12 @@ def test_narrow_sums_wrap():
     np.testing.assert_array_equal(call((9, 16)), a @ b)
 
 
+def test_vector_types_are_left_alone():
+    a, k = te.placeholder((16, 16), "int8x4"), te.reduce_axis((0, 16))
+    c = te.compute((16, 16), lambda i, j: te.sum(a[i, k].astype("int32x4") * a[k, j].astype("int32x4"), axis=k))
+    assert "tensorize" not in str(kg.auto_schedule(c, VNNI))
+
+
 def test_words_lie_as_their_elements_do():
     a, b = te.placeholder((16, 64), "uint8"), te.placeholder((24, 64), "int8")
     assert kg.auto_schedule(widened_product(a, b.T), VNNI).find("matmul.right").shape == (24, 16)

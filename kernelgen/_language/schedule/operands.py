@@ -159,7 +159,7 @@ def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[Factor, Factor] | s
     reduction, [term], [output] = definition.reduction, definition.values, definition.outputs
     # A narrower sum wraps to the low bits of an int32's.
     keeps_low_bits = term.dtype.is_integer and output.dtype.is_integer and output.dtype.bits <= term.dtype.bits <= 32
-    if term.dtype not in (INT32, FLOAT32) and not keeps_low_bits:
+    if term.dtype not in (INT32, FLOAT32) and not (keeps_low_bits and term.dtype.lanes == 1):
         return f"it is a sum in {term.dtype}"
     assert reduction is not None
     is_boxed = all(map(is_invariant, (*reduction.starts, *reduction.extents)))
