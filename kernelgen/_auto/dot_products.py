@@ -37,7 +37,7 @@ def use_dot_products(s: Schedule, sizes: Sizes, capabilities: Capabilities, cons
     note_constants()
     for plan in list(plans):
         factors = find_factors(plan, plans)
-        if isinstance(factors, str) or not (choice := _Product(plan, factors, sizes, fixed).choice(capabilities)):
+        if isinstance(factors, str) or not (choice := _NarrowSum(plan, factors, sizes, fixed).choice(capabilities)):
             continue
         if not (choice[1][0].is_float and any(_dwarfs_the_arguments(factor, plans) for factor in factors)):
             _store_windows(s, plan, factors)
@@ -69,7 +69,7 @@ def _dwarfs_the_arguments(factor: Factor, plans: Sequence[Plan]) -> bool:
     return sum(map(sizes.elements, factor.buffers)) > costs.MAX_STORED_FACTOR * sum(map(sizes.elements, arguments))
 
 
-class _Product:
+class _NarrowSum:
     def __init__(self, plan: Plan, factors: tuple[Factor, Factor], sizes: Sizes, constants: Set[Buffer]) -> None:
         assert plan.definition is not None
         self._definition, self._factors = plan.definition, factors
