@@ -14,7 +14,7 @@ from kernelgen._core.ir.expr import Buffer, int_value, is_op
 from kernelgen._core.ir.operations import dot_name
 from kernelgen._core.ir.walk import mentions, postorder, substitute, variables
 from kernelgen._core.target.capabilities import Capabilities
-from kernelgen._language.schedule.operands import Factor, find_factors, fitting_types
+from kernelgen._language.schedule.operands import NarrowFactor, find_factors, fitting_types
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.schedule.words import packable_axes
@@ -48,7 +48,7 @@ def use_dot_products(s: Schedule, sizes: Sizes, capabilities: Capabilities, cons
     return {plan: plan.outputs[0] in fixed for plan in added}
 
 
-def _store_windows(s: Schedule, plan: Plan, factors: tuple[Factor, Factor]) -> None:
+def _store_windows(s: Schedule, plan: Plan, factors: tuple[NarrowFactor, NarrowFactor]) -> None:
     """A padding that is spelled in the sum itself gets a stage, whose words can keep its shape."""
     for factor, other in (factors, factors[::-1]):
         assert plan.definition is not None
@@ -57,11 +57,11 @@ def _store_windows(s: Schedule, plan: Plan, factors: tuple[Factor, Factor]) -> N
             s.pack(tensor_of(factor.reads[0].buffer), "global", tensor_of(plan.outputs[0]), dimensions, role="stored")
 
 
-def _narrowest(factor: Factor, dtype: DType) -> DType:
+def _narrowest(factor: NarrowFactor, dtype: DType) -> DType:
     return next((each for each in (DType("int", 8), UINT8) if dtype.bits > 8 and factor.offset_in(each) == 0), dtype)
 
 
-def _dwarfs_the_arguments(factor: Factor, plans: Sequence[Plan]) -> bool:
+def _dwarfs_the_arguments(factor: NarrowFactor, plans: Sequence[Plan]) -> bool:
     """As the weights of attention do, which would never be stored whole but for the test of their magnitudes."""
     arguments = [buffer for plan in plans if plan.is_input or plan.is_output for buffer in plan.outputs]
     unknown = variables(*(size for buffer in arguments for size in buffer.shape))
@@ -70,14 +70,16 @@ def _dwarfs_the_arguments(factor: Factor, plans: Sequence[Plan]) -> bool:
 
 
 class _NarrowSum:
-    def __init__(self, plan: Plan, factors: tuple[Factor, Factor], sizes: Sizes, constants: Set[Buffer]) -> None:
+    def __init__(
+        self, plan: Plan, factors: tuple[NarrowFactor, NarrowFactor], sizes: Sizes, constants: Set[Buffer]
+    ) -> None:
         assert plan.definition is not None
         self._definition, self._factors = plan.definition, factors
         self._extents = {axis: sizes(extent) for axis, (_, extent) in plan.definition.ranges.items()}
         self._is_constant = [factor.buffers <= constants for factor in factors]
         self._reuse = [math.prod(self._repeats(f, axis) for axis in plan.definition.axes) for f in factors]
 
-    def _repeats(self, factor: Factor, axis: Axis) -> int:
+    def _repeats(self, factor: NarrowFactor, axis: Axis) -> int:
         """How many results along an axis share an element of a factor: all, or the filters of one group."""
         if not factor.uses(axis):
             return self._extents[axis]
@@ -93,7 +95,7 @@ class _NarrowSum:
         options = [types for each, types in fitting if each.is_dot_product]
         # Tensor cores are faster, but take no offsets.
         on_warps = [types for each, types in fitting if each.is_warp_product]
-        if not options or any(not any(map(Factor.offset_in, self._factors, types)) for types in on_warps):
+        if not options or any(not any(map(NarrowFactor.offset_in, self._factors, types)) for types in on_warps):
             return None
         # Packing a factor takes a pass over it, unless that is done once for all calls.
         least = costs.LEAST_REUSE if options[0][0].is_float else 1

@@ -2,7 +2,7 @@
 
 An operand is a largest part of the term that reads memory, and does not depend on both a row and a column. `pack`
 stores one at a time, `as_matmul` all of them, and the rules of every device choose their tiles from them. Where it is a
-sum of products, its `Factor`s also say which narrow types hold them, and so which instructions can multiply them.
+sum of products, its `NarrowFactor`s also say which narrow types hold them, and so which instructions can multiply them.
 """
 
 from __future__ import annotations
@@ -139,7 +139,7 @@ class _Values(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Factor(Operand):
+class NarrowFactor(Operand):
     values: _Values
 
     def offset_in(self, dtype: DType) -> int | None:
@@ -151,7 +151,7 @@ class Factor(Operand):
         return offset if dtype.holds(low - offset, high - offset) else None
 
 
-def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[Factor, Factor] | str:
+def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[NarrowFactor, NarrowFactor] | str:
     """Of a sum of products in 32 bits, or else why the stage is none. It sees through `plans`, producers first."""
     definition = plan.definition
     if definition is None or not _is_sum(definition):
@@ -170,13 +170,13 @@ def find_factors(plan: Plan, plans: Sequence[Plan]) -> tuple[Factor, Factor] | s
     if not is_op(product, "mul") or has_effects([term]) or (reduction.init and term.dtype.is_float):
         return "its term is not a plain product, or it is a sum of floats with a first value"
     known = _values_behind(plan, plans)
-    left, right = (Factor(arg, True, known[arg]) for arg in product.args)
+    left, right = (NarrowFactor(arg, True, known[arg]) for arg in product.args)
     if product is not term and not product.dtype.holds(*_combined("mul", left.values, right.values)[:2]):
         return f"its products may wrap in {product.dtype}"
     return left, right
 
 
-def fitting_types(factors: Sequence[Factor], dtypes: Sequence[DType]) -> list[tuple[DType, DType]]:
+def fitting_types(factors: Sequence[NarrowFactor], dtypes: Sequence[DType]) -> list[tuple[DType, DType]]:
     """The ways to hold two factors in the first two of an instruction's types."""
     orders = dict.fromkeys([(dtypes[0], dtypes[1]), (dtypes[1], dtypes[0])])
     return [pair for pair in orders if all(f.offset_in(t) is not None for f, t in zip(factors, pair, strict=True))]

@@ -24,7 +24,7 @@ from kernelgen._core.ir.walk import loads, mentions, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._core.target.instructions import BUILT_IN
 from kernelgen._core.target.target import Target
-from kernelgen._language.schedule.operands import Factor, Operand, find_factors, fitting_types
+from kernelgen._language.schedule.operands import NarrowFactor, Operand, find_factors, fitting_types
 from kernelgen._language.schedule.packing import only_what_exists
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis, data_axis
@@ -73,10 +73,12 @@ class Words:
         if not (fitting := [pair for pair in fitting_types(factors, orders[0]) if pair in orders]):
             values = " and ".join(format_expr(factor.value) for factor in factors)
             raise refuse(self._origin, f"{orders[0][0]} and {orders[0][1]} do not hold every value of {values}.")
-        self._restate(factors, min(fitting, key=lambda pair: sum(map(bool, map(Factor.offset_in, factors, pair)))))
+        self._restate(
+            factors, min(fitting, key=lambda pair: sum(map(bool, map(NarrowFactor.offset_in, factors, pair))))
+        )
         return self._added
 
-    def _restate(self, factors: Sequence[Factor], dtypes: Sequence[DType]) -> None:
+    def _restate(self, factors: Sequence[NarrowFactor], dtypes: Sequence[DType]) -> None:
         definition, old, reduction = self._definition, self._axis, self._definition.reduction
         assert reduction is not None
         offsets = [factor.offset_in(dtype) or 0 for factor, dtype in zip(factors, dtypes, strict=True)]
