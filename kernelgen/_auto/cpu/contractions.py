@@ -227,7 +227,7 @@ class _Contraction:
             is_root = (is_constant or (is_repeated and not part.unit.is_stepped)) and not self._is_in_tile(operand)
             fixed = sum(axis in axes[:leading] for axis in loops)
             # Weights of 8 and 16 bits stay that small, and are widened as they are loaded.
-            is_narrow = is_constant and operand.reads[0].dtype.bits < 32 and len(loads(operand.value)) == 1
+            is_narrow = is_constant and operand.reads[0].dtype.itemsize <= 2 and len(loads(operand.value)) == 1
             packed = self._copy(operand, product, [axis.public for axis in loops], "panels", alone=is_narrow)
             self._schedule_copy(packed, None if is_root else task, dict.fromkeys(range(fixed), 1))
         for operand in self._operands(product, [row], column)[0] if self._tile.packs_rows else ():

@@ -51,7 +51,7 @@ def unpacked_term(unit: Unit) -> Read | None:
     words, fields = _integer_term(unit), packed_fields(unit)
     if words is None or unit.core_definition is None or not unit.core_definition.values[0].dtype.is_float:
         return None
-    is_along = fields or (words.strides.get(unit.reduced[0]) == 1 and words.load.dtype.bits == 8)
+    is_along = fields or (words.strides.get(unit.reduced[0]) == 1 and words.load.dtype.itemsize == 1)
     is_long = unit.size(unit.reduced) // (fields.per_word if fields else 1) >= costs.LEAST_STREAMED_RUN
     return words if is_along and is_long else None
 

@@ -132,7 +132,7 @@ def _is_narrow(part: Part, heavy: Read) -> bool:
     rows = part.size([axis for axis in part.axes if axis in heavy.strides][-1:])
     is_large = heavy.bytes >= costs.LEAST_STREAMED_BYTES and rows >= 2 * costs.NARROW_STREAMS * part.machine.cores
     is_long = _contiguous_reduction(part.unit, heavy) >= costs.LEAST_STREAMED_TERMS
-    return part.tile is None and heavy.load.dtype.bits < 32 and is_large and is_long
+    return part.tile is None and heavy.load.dtype.itemsize <= 2 and is_large and is_long
 
 
 def _along_narrow_rows(part: Part, heavy: Read, lanes: int, fields: Fields | None) -> None:

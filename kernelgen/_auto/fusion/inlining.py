@@ -105,7 +105,7 @@ def _pays(definition: Definition, places: Sequence[_Evaluation], cost: int, size
     if cost * (repeats - 1) <= STORING_OPERATIONS:
         return True
     # Under a condition, small integers are one field of packed weights, which is unpacked where it is multiplied.
-    is_field = all(value.dtype.is_integer and value.dtype.bits == 8 for value in definition.values)
+    is_field = all(value.dtype.is_integer and value.dtype.itemsize == 1 for value in definition.values)
     if is_field and cost <= STORING_OPERATIONS and all(p.conditions and _is_operand(p, sizes) for p in places):
         return True
     return len(places) == 1 and _is_packed_anyway(places[0], sizes)

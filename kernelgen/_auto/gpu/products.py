@@ -243,7 +243,8 @@ def _swizzle(stage: Stage, width: int, is_along_depth: bool) -> None:
     run, per_line = costs.VECTOR_BYTES // itemsize, costs.BANK_ROW_BYTES // costs.VECTOR_BYTES
     if (vectors := min(width // run, per_line)) > 1:
         # A transposed matrix of bytes has every other pair of 16 rows.
-        row = outer // 4 * 2 + outer % 2 if itemsize == 1 and not is_along_depth else outer
+        pair = outer // 2
+        row = pair // 2 * 2 + outer % 2 if itemsize == 1 and not is_along_depth else outer
         stage.storage_layout(*batch, outer, (inner // run ^ row // (per_line // vectors) % vectors) * run + inner % run)
 
 

@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelgen._compiler.passes.fit.launch import linear_index
-from kernelgen._compiler.passes.optimize.dots import unwidened
+from kernelgen._compiler.passes.fit.widening import unwidened
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.scoped import inner_facts, kernel_facts, with_scoped_bodies

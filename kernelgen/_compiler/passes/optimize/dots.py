@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kernelgen._compiler.passes.fit.widening import unwidened
 from kernelgen._core.dtype import BFLOAT16, FLOAT32, INT32, UINT16, UINT32, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Op, is_op
@@ -43,22 +44,6 @@ def tidy_words(kernel: Kernel) -> Kernel:
 
 def _tidy(node: Expr) -> Expr:
     return _word(list(map(unwidened, node.args))) if is_op(node, WORD) else node
-
-
-def unwidened(node: Expr) -> Expr:
-    if is_op(node, "select"):
-        return make.select(node.args[0], *map(unwidened, node.args[1:]))
-    if not is_op(node, "cast", "reinterpret"):
-        return node
-    inner = unwidened(node.args[0])
-    if is_op(inner, "select"):
-        return make.select(inner.args[0], *(unwidened(rebuild(node, [arm])) for arm in inner.args[1:]))
-    if is_op(node, "cast") and is_op(inner, "cast"):
-        source = inner.args[0].dtype
-        keeps_bits = source.is_integer and inner.dtype.is_integer and node.dtype.is_integer
-        if (keeps_bits and inner.dtype.bits >= node.dtype.bits) or (source == node.dtype and inner.dtype == FLOAT32):
-            return unwidened(make.cast(inner.args[0], node.dtype))
-    return rebuild(node, [inner])
 
 
 def _word(elements: Sequence[Expr]) -> Expr:
