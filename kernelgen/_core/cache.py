@@ -11,8 +11,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import platformdirs
-
 from kernelgen._core.files import replacing
 
 Value = TypeVar("Value")
@@ -55,6 +53,8 @@ class MemoryCache(Generic[Value]):
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERNELGEN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
+    import platformdirs
+
     try:
         return platformdirs.user_cache_path("kernelgen", appauthor=False, opinion=False)
     except RuntimeError:  # a user with no home keeps nothing

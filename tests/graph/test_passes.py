@@ -105,7 +105,9 @@ def test_mixed_precision_sums_in_32_bits_and_halves_the_weights(dtype, tolerance
     lib = graph.build(mod, "c", params={"w": w})
     assert_close(result := run(lib, "c", x=x), x @ w.T, tolerance)
     assert not np.allclose(result, x @ w.T, rtol=2e-6)
-    assert sum(weight.numpy().nbytes for weight in lib.get_params().values()) == w.nbytes // 2
+    *flags, packed = sorted(weight.numpy().nbytes for weight in lib.get_params().values())
+    assert packed == w.nbytes // 2
+    assert flags in ([], [4])  # with a bfloat16 instruction, one word says whether any weight is too small for it
 
 
 def test_equal_layers_share_their_code_and_their_memory():

@@ -28,7 +28,7 @@ def sources_of(row, target):
     if isinstance(row, Model):
         mod, params = row.imported()
         return [kg.graph.build(mod, target, params=params).get_source()]
-    inputs = [np.empty(shape, row.dtype) for shape in row.inputs]
+    inputs = [np.empty(shape, dtype) for shape, dtype in row.typed[:-1]]
     return [
         kg.build(*spelling(target), target).get_source()
         if isinstance(spelling, ByHand)
