@@ -149,7 +149,8 @@ def _parts_to_name(roots: Sequence[Expr], nodes: Iterable[Expr]) -> set[Expr]:
 
 def _is_trivial(node: Expr) -> bool:
     inner = node.args[0] if is_op(node, "broadcast", "lane", "cast") else node
-    return (not inner.args and not isinstance(inner, Extern)) or is_op(node, "ramp", "lane") or node.dtype == HANDLE
+    has_no_variable = is_op(node, "ramp", "narrow") or node.dtype == HANDLE  # none can have its type
+    return (not inner.args and not isinstance(inner, Extern)) or is_op(node, "lane") or has_no_variable
 
 
 class _Evaluated:
