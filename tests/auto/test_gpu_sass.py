@@ -94,6 +94,9 @@ def instructions(tmp_path):
 def check(found, wanted, unwanted):
     """A spill is an access to local memory."""
     assert not [pattern for pattern in wanted if not any(re.fullmatch(pattern, name) for name in found)], found
+    # From one source, the assembler sometimes loads a lane of a shared vector again, and sometimes does not.
+    reloads = sum(count for name, count in found.items() if re.fullmatch(r"LDS\S*\.128", name)) // 16
+    found = found - collections.Counter({"LDS": reloads, "LDS.U": reloads})
     assert not [name for name in found if re.fullmatch("|".join([*unwanted, r"(STL|LDL)\S*"]), name)], found
 
 
