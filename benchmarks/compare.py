@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.contestants import Contestant, Prepared, PyTorch
 from benchmarks.results import COMPILED, OWN, Comparison
+from benchmarks.roofline import plain_reads
 from benchmarks.timing import interleave
 from benchmarks.workload import Array, BenchmarkError, Workload
 
@@ -76,5 +77,7 @@ def compare(workload: Workload, contestants: Sequence[Contestant], rounds: int) 
             if contestant.name == OWN:
                 row.workspaces, row.sets = list(best.workspaces), best.sets
     samplers = {name: each.sampler() for name, each in chosen.items()}
-    row.timings = interleave(samplers, rounds, pauses=not all(each.clock for each in chosen.values()))
+    reads = plain_reads(row.bytes_read * row.sets) if workload.kind == "small weights" else {}
+    row.timings = interleave(samplers | reads, rounds, pauses=not all(each.clock for each in chosen.values()))
+    row.plain_read = min((row.timings.pop(name).median / row.sets for name in reads), default=None)
     return row

@@ -80,6 +80,13 @@ def goals(results: Results) -> Iterator[Goal]:
             yield goal("Aim: int8 and bfloat16, against the fastest peer", 1.1, Comparison.speedup, "narrow")
         if "small weights" in kinds:
             yield goal("Small weights, of read bandwidth", 0.8, share, "small weights", unit="{:.0%}")
+            yield goal(
+                "Small weights, of a plain read beside them",
+                0.8,
+                Comparison.share_of_plain_read,
+                "small weights",
+                unit="{:.0%}",
+            )
         yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
         yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
     if TUNED in results.contestants:

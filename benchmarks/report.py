@@ -41,6 +41,7 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
         **{heading: f"{speedup:.2f}x" if speedup else "" for heading, speedup in speedups.items()},
         "Rate": show_rate(row),
         "Of roofline": f"{share:.0%}" if share else "",
+        "Of a plain read": f"{row.share_of_plain_read():.0%}" if row.plain_read else "",
         "First call": f"{row.first_call:.2f} s" if row.first_call else "",
         "Warm": f"{row.warm_call:.2f} s" if row.warm_call else "",
         "Weights": show_bytes(row.weights) if row.weights else "",

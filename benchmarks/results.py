@@ -42,10 +42,15 @@ class Comparison:
     failure: str = ""
     # Of its arrays, used in rotation.
     sets: int = 1
+    # The seconds that merely reading as many bytes took, in the same rounds. Other users of a machine slow both alike.
+    plain_read: float | None = None
 
     @property
     def bytes(self) -> int:
         return self.bytes_read + self.bytes_written
+
+    def share_of_plain_read(self) -> float | None:
+        return self.plain_read / self.timings[OWN].median if self.plain_read else None
 
     def speedup(self, peers: tuple[str, ...] | None = None, own: str = OWN) -> float | None:
         """The fastest time of these peers, or of all, over kernelgen's. Above 1, kernelgen is the faster."""

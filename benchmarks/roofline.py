@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ FOOTPRINTS = tuple(2**power for power in range(19, 30))
 # The work in one sample: bytes moved, and steps of a chain of multiply-adds.
 TRAFFIC, STEPS = 2**29, 2**21
 GPU_UNROLLED, GPU_THREADS_PER_UNIT = 128, 8192
+# The values of `enum way` in roofline.c.
+_READS, _COPIES = (0, 1), (2, 3)
 
 
 def _best_rates(groups: Sequence[Sequence[Probe]], rounds: int) -> list[float]:
@@ -42,7 +44,8 @@ def _rate(work: Callable[..., float], *arguments: object) -> float:
     return work(*arguments) / (time.perf_counter() - start)
 
 
-def _on_cpu(rounds: int) -> Roofline:
+@cache
+def _cpu_probes() -> ctypes.CDLL:
     """In C, so that the limits do not depend on kernelgen's code."""
     host = kg.target.Target("c")
     source = f"#define BYTES {host.attrs['vector_bytes']}\n#pragma GCC visibility push(default)\n"
@@ -51,13 +54,26 @@ def _on_cpu(rounds: int) -> Roofline:
         (folder / "roofline.so").write_bytes(compiled)
         library = ctypes.CDLL(str(folder / "roofline.so"))
     library.multiply_add.restype = library.stream.restype = ctypes.c_double
-    data = np.ones(FOOTPRINTS[-1] // 4 + 16, np.float32)
-    start = ctypes.c_void_p(data.ctypes.data + -data.ctypes.data % 64)
+    return library
 
+
+def _aligned_memory(size: int) -> ctypes.c_void_p:
+    data = np.ones(size + 64, np.uint8)
+    return data[-data.ctypes.data % 64 :].ctypes.data_as(ctypes.c_void_p)
+
+
+def plain_reads(size: int) -> dict[str, timing.Sampler]:
+    """Ways for a CPU to read so many bytes, and do nothing with them."""
+    read = partial(_cpu_probes().stream, _aligned_memory(size), ctypes.c_size_t(size), ctypes.c_size_t(1))
+    return {f"plain read {way}": timing.batched(partial(read, way), lambda: None) for way in _READS}
+
+
+def _on_cpu(rounds: int) -> Roofline:
+    library, start = _cpu_probes(), _aligned_memory(FOOTPRINTS[-1])
     groups: list[list[Probe]] = [[partial(_rate, library.multiply_add, ctypes.c_size_t(STEPS))] * 16]
     for size in FOOTPRINTS:
         stream = partial(_rate, library.stream, start, ctypes.c_size_t(size), ctypes.c_size_t(max(1, TRAFFIC // size)))
-        groups += [[partial(stream, way) for way in ways] for ways in ((0, 1), (2, 3))]  # reads, then copies
+        groups += [[partial(stream, way) for way in ways] for ways in (_READS, _COPIES)]
     peak, *rates = _best_rates(groups, rounds)
     return Roofline(peak, list(map(Bandwidth, FOOTPRINTS, rates[::2], rates[1::2])))
 

@@ -352,7 +352,7 @@ def test_narrow_rows_have_goals_of_their_own():
     found = verdicts(
         results_of(
             timed("int8", "narrow", {"kernelgen": 2, "PyTorch": 3, "torch.compile": 2}),
-            timed("4 bits", "small weights", {"kernelgen": 1}, operations=10**6, read=70, written=0),
+            timed("4 bits", "small weights", {"kernelgen": 1}, operations=10**6, read=70, written=0, plain_read=0.9),
             timed("chain", "chain", {"kernelgen": 1, "PyTorch": 4, "Numba": 1}),
             roofline=Roofline(1e3, [Bandwidth(10, 100, 50)]),
         )
@@ -360,6 +360,7 @@ def test_narrow_rows_have_goals_of_their_own():
     assert found["int8 and bfloat16, against PyTorch"] == (1.5, True)
     assert found["Aim: int8 and bfloat16, against the fastest peer"] == (1, False)
     assert found["Small weights, of read bandwidth"] == (0.7, False)
+    assert found["Small weights, of a plain read beside them"] == (0.9, True)
     assert (found["Worst row"], found["The fused chain"]) == ((1, True), (4, True))
 
 
