@@ -75,6 +75,18 @@ def test_unpacking_that_is_spelled_out_stays_in_registers(name):
         assert "lookup_float32x16(" in source and "(const uint8x16_unaligned *)&packed[" in source
 
 
+def test_words_of_eight_weights_with_half_scales_read_the_vector_in_order():
+    def product(x, words, scales):
+        levels = (words[:, :, None] >> np.arange(0, 32, 4, dtype=np.uint32)) & 15
+        weights = (levels.reshape(-1, 4, 128).astype(np.float32) - 8) * scales[:, :, None].astype(np.float32)
+        return weights.reshape(-1, 512) @ x
+
+    arrays = normal(512), normal(1024, 64).view(np.uint32), normal(1024, 4).astype(np.float16)
+    jitted = kg.jit(product, "c")
+    np.testing.assert_allclose(jitted(*arrays), product(*arrays), atol=2e-3)
+    assert "x_packed" in jitted.source(*arrays)
+
+
 def test_fields_of_bytes_keep_their_values_when_widened():
     like_numpy(
         """

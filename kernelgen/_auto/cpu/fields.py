@@ -46,6 +46,11 @@ def _integer_term(unit: Unit) -> Read | None:
     return None if unit.ragged else max(integers, key=lambda term: term.bytes, default=None)
 
 
+def has_fields(unit: Unit) -> bool:
+    """Whether neighbouring terms may come from one integer, whichever way the integers lie."""
+    return _integer_term(unit) is not None and unit.reduced[0] in unit.irregular
+
+
 def unpacked_term(unit: Unit) -> Read | None:
     """The read of small integers that a reduction of floats finds side by side, in long enough rows."""
     words, fields = _integer_term(unit), packed_fields(unit)
@@ -61,7 +66,7 @@ def packed_fields(unit: Unit) -> Fields | None:
     if (words := _integer_term(unit)) is None or (definition := unit.core_definition) is None:
         return None
     (axis,), simplify = unit.reduced, Simplifier()
-    if definition.ranges[axis][0] is not make.ZERO or axis not in unit.irregular:
+    if definition.ranges[axis][0] is not make.ZERO or not has_fields(unit):
         return None
     tests = [node for node in postorder(definition.values) if is_op(node, "lt", "le", "floordiv", "floormod")]
     sizes = {int_value(arg) or 1 for node in tests if mentions(node, {axis.var}) for arg in node.args}

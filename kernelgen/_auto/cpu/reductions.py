@@ -10,7 +10,7 @@ from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.cpu import costs
-from kernelgen._auto.cpu.fields import Fields, packed_fields, unpacked_term
+from kernelgen._auto.cpu.fields import Fields, has_fields, packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
 from kernelgen._core.ir.walk import loads
@@ -179,8 +179,8 @@ def _along_narrow_rows(part: Part, heavy: Read, lanes: int, fields: Fields | Non
         stage.vectorize(axes[-1])
     for loop in unrolled:
         stage.unroll(loop.var)
-    if part.tile is None and not unit.is_stepped and (len(tile) > 1 or heavy.bytes >= costs.LEAST_STREAMED_BYTES):
-        for term in others:
+    if not unit.is_stepped and (len(tile) > 1 or heavy.bytes >= costs.LEAST_STREAMED_BYTES):
+        for term in (term for term in others if term.buffer not in part.in_tile):
             _pack_along_lanes(part, levels[-1], term, fields)
 
 
@@ -204,7 +204,8 @@ def _dot_tile(part: Part, heavy: Read | None, most: int = 0) -> dict[Axis, int]:
     own = [axis for axis in axes if heavy and axis in heavy.strides][-1:]
     shared = [axis for axis in axes if heavy and axis not in heavy.strides][-1:]
     if not shared:
-        is_streamed = part.tile is None and part.unit.size(part.unit.reduced) >= costs.LEAST_STREAMED_TERMS
+        is_own = part.tile is None or bool(most and heavy and heavy.buffer not in part.in_tile)
+        is_streamed = is_own and part.unit.size(part.unit.reduced) >= costs.LEAST_STREAMED_TERMS
         # Memory delivers most when several rows are read at once.
         most = most or (costs.STREAMS if _is_light(part.unit) else costs.HEAVY_CHAINS)
         streams = max(min(most, part.size(axes) // (2 * part.machine.cores)), 1) if is_streamed else 1
@@ -320,6 +321,8 @@ def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
 def _unroll_window(part: Part, stage: Stage, loops: Sequence[Loop], vectors: int) -> None:
     assert part.unit.core_definition is not None
     size = vectors * (1 + operations_in(part.unit.core_definition.values))
+    if has_fields(part.unit):
+        size //= 2  # the fields of a word share its load, and often its scale
     for loop in reversed(loops):
         if not loop.is_fixed or loop.extent > costs.MAX_UNROLLED_TERMS:
             break
