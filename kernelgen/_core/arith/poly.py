@@ -15,6 +15,7 @@ from typing import Any
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Load, Op, Var
+from kernelgen._core.ir.varying import Varying
 from kernelgen._core.ir.walk import postorder
 
 Monomial = tuple[Expr, ...]
@@ -36,6 +37,8 @@ def rank(expr: Expr) -> tuple[Any, ...]:
 
 
 def _rank(node: Expr, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    if isinstance(node, Varying):  # after the sizes and the outer loops, whatever is made of those
+        return -1, (node.serial + 1) << 32, node.name, node.serial, ()
     if isinstance(node, Var):
         return -1 if node.is_from_host else node.serial, 0, node.name, node.serial, ()
     if isinstance(node, Const):

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.ranges import within_ranges
 from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.stmt import Combiner
+from kernelgen._core.ir.varying import varyings
 from kernelgen._core.ir.walk import loads
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import Axis
@@ -79,8 +81,9 @@ class Definition:
         return {axis.var: (start, make.op("add", start, extent)) for axis, (start, extent) in self.ranges.items()}
 
     def size_facts(self) -> Facts:
-        """What holds of its sizes in any call."""
-        return call_facts(self.buffers)
+        """What holds of its sizes in any call, and in any pass of the loops that it follows."""
+        roots = (*self.outputs[0].shape, *self.inner_expressions, *self.outer_expressions)
+        return within_ranges(call_facts(self.buffers), varyings(*roots))
 
     def only_where(self, inside: Expr) -> Definition:
         """The definition, made to read nothing at the points where `inside` is false."""

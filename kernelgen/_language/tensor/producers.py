@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
+import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +13,14 @@ from kernelgen._core.dtype import DType
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.stmt import Allocate, Body
+from kernelgen._core.ir.varying import Varying, varyings
 from kernelgen._core.ir.walk import expressions, sources_first, statements, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.definition import Definition
+
+# The indices of the branches that are being defined, outermost first.
+open_arms = contextvars.ContextVar[tuple[Varying, ...]]("kernelgen_arms", default=())
+next_serial = itertools.count().__next__
 
 
 class TensorBuffer(Buffer):
@@ -43,6 +51,8 @@ class Producer:
         self.tag, self.attrs = tag, dict(attrs or {})
         # What a call's sizes must meet for the outputs to have a meaning.
         self.requirements: tuple[Check, ...] = ()
+        # The branches that it was defined in. It runs only where they are taken, unless it is used outside them.
+        self.arms, self.serial = open_arms.get(), next_serial()
         for output in outputs:
             # A stage that a schedule rewrites shares its outputs with the one that the user defined.
             vars(output).setdefault("producer", self)
@@ -55,6 +65,26 @@ class Producer:
     def expressions(self) -> list[Expr]:
         """All in which a size or a scalar may stand."""
         return [size for output in self.outputs for size in output.shape]
+
+    @property
+    def parts(self) -> list[Buffer]:
+        """The inputs that are computed wherever it is."""
+        return []
+
+    @property
+    def varyings(self) -> list[Varying]:
+        """The indices of loops, and the sizes from data, that it follows."""
+        required = [check.condition for check in self.requirements]
+        return varyings(*self._own_varyings, *required) if required else self._own_varyings
+
+    @functools.cached_property
+    def _own_varyings(self) -> list[Varying]:
+        return varyings(*self.expressions)
+
+    @property
+    def sources(self) -> list[Buffer]:
+        """Its inputs, and what gives their values to the sizes that are read from data."""
+        return [*self.inputs, *(var.source for var in self.varyings if var.source)]
 
 
 class Input(Producer):
@@ -133,7 +163,7 @@ def made_by(buffer: Buffer) -> Producer:
 
 def producers_first(last: Sequence[Producer], ends: Container[Producer] = ()) -> list[Producer]:
     """Some producers and all that they read, short of the `ends`, in an order that can run."""
-    return sources_first(last, lambda each: [source for source in map(made_by, each.inputs) if source not in ends])
+    return sources_first(last, lambda each: [source for source in map(made_by, each.sources) if source not in ends])
 
 
 def definitions_of(producers: Iterable[Producer]) -> list[Definition]:
@@ -142,4 +172,5 @@ def definitions_of(producers: Iterable[Producer]) -> list[Definition]:
 
 def host_variables(producers: Iterable[Producer]) -> list[Var]:
     """The sizes and scalars that some producers use, ordered by structure."""
-    return [var for var in variables(*(e for each in producers for e in each.expressions)) if var.is_from_host]
+    used = variables(*(e for each in producers for e in each.expressions))
+    return [var for var in used if var.is_from_host and not isinstance(var, Varying)]
