@@ -20,6 +20,7 @@ from kernelgen._language.tensor.expression import value_of
 from kernelgen._language.tensor.tensor import buffer_of, tensor_of
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._gradient.equations import Solution, longest, solve
+from kernelgen.ops._gradient.picking import picked
 from kernelgen.ops._gradient.scattering import scattered
 from kernelgen.ops._gradient.terms import Box, Term, box_of, ends_of, facts_within, linear_parts, stage, summed
 from kernelgen.ops._joining import padded
@@ -38,7 +39,7 @@ def gathered(call: OpCall, term: Term, targets: Box) -> Expr:
         return make.constant(0, term.value.dtype)
     term = _contracted(call, term, list(targets.values()))
     if (solution := solve(term.box, term.indices, targets)) is None:
-        return scattered(call, term, targets)
+        return picked(call, term, targets) or scattered(call, term, targets)
     return _sum_of_solutions(call, term, solution, targets)
 
 
@@ -63,6 +64,8 @@ def _is_dense(index: Expr, extent: Expr, box: Box) -> bool:
     """Whether an index is a whole axis, or a window whose places overlap and are one apart."""
     if isinstance(index, Var):
         return box[index] is extent
+    if index is make.ZERO:
+        return extent is make.ONE
     steps, rest = linear_parts(index, box)
     if len(steps) < 2 or not is_invariant(rest.expr()):
         return False

@@ -11,7 +11,8 @@ from typing import Any
 from kernelgen import ops, te
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load
-from kernelgen._core.ir.walk import sources_first
+from kernelgen._core.ir.walk import sources_first, variables
+from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.gradients import Rule, rule_of
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import Computed, Producer, made_by
@@ -27,11 +28,13 @@ from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._call import OpCall
+from kernelgen.ops._gradient.copies import through_copies
 from kernelgen.ops._gradient.gathering import gathered
 from kernelgen.ops._gradient.reducers import restated
 from kernelgen.ops._gradient.scans import Unrolled
 from kernelgen.ops._gradient.slopes import NoSlopeError, varying_reads
 from kernelgen.ops._gradient.stages import terms_of
+from kernelgen.ops._gradient.symmetries import shortcut
 from kernelgen.ops._gradient.terms import Box, Term, box_of, stage, total, widened
 from kernelgen.ops._sizes import shape_of
 
@@ -48,6 +51,8 @@ class _Pullback:
     outputs: Sequence[Buffer]
     sources: Sequence[Buffer]
     backward: Callable[[Heads, Container[Buffer]], Parts]
+    # What the gradient follows from, if that is a definition.
+    definition: Definition | None = None
 
 
 def gradient(output: Any, inputs: Any, head: Any) -> list[Tensor]:
@@ -122,11 +127,13 @@ class _Reverse:
     def __init__(self, lead: Box) -> None:
         self._lead = lead
         self._steps: dict[object, _Pullback] = {}
+        self._inputs: set[Buffer] = set()
 
     def pull(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradient of each input, or None where it is zero."""
-        order = self._sources_first([buffer_of(output) for output, _ in seeds])
-        wanted = {buffer_of(tensor) for tensor in inputs}
+        outputs, wanted = [buffer_of(output) for output, _ in seeds], {buffer_of(tensor) for tensor in inputs}
+        self._inputs |= wanted
+        order = self._sources_first(outputs)
         for step in order:
             if not wanted.isdisjoint(step.sources):
                 wanted.update(step.outputs)
@@ -134,8 +141,13 @@ class _Reverse:
         for output, head in seeds:
             parts[buffer_of(output)].append(head)
         found: dict[Buffer, Tensor | None] = {}
-        for step in reversed(order):
-            found |= {output: self._sum(output, parts.pop(output, [])) for output in step.outputs if output in wanted}
+        for position, step in reversed(list(enumerate(order, 1))):
+            for buffer in filter(wanted.__contains__, step.outputs):
+                own: Sequence[Tensor | Term] = parts.pop(buffer, [])
+                if _is_statistic(step, own):
+                    terms = shortcut(buffer, order[position:], outputs, found, self._lead)
+                    own = own if terms is None else terms
+                found[buffer] = self._sum(buffer, own)
             heads = [found.get(output) for output in step.outputs]
             if any(head is not None for head in heads) and not wanted.isdisjoint(step.sources):
                 with _blaming(made_by(step.outputs[0])):
@@ -172,7 +184,12 @@ class _Reverse:
             )
         return self._steps[key]
 
+    def _is_plain(self, buffer: Buffer) -> bool:
+        """Whether nothing would miss its gradient, or has given it a rule."""
+        return buffer not in self._inputs and rule_of(buffer) is None
+
     def _hold(self, tensor: Tensor) -> None:
+        self._inputs.add(buffer_of(tensor))
         self._steps[producer_of(tensor)] = _Pullback([buffer_of(tensor)], [], lambda heads, wanted: [])
 
     def _of_rule(self, tensor: Tensor, rule: Rule) -> _Pullback:
@@ -215,15 +232,28 @@ class _Reverse:
         except NoSlopeError as error:
             return _Pullback(outputs, varying_reads(definition.values), _refusal(str(error)))
         if equals is None:
+            direct = through_copies(definition, self._is_plain) if definition.reduction else definition
             return _Pullback(
                 outputs,
-                varying_reads(definition.values),
-                lambda heads, wanted: terms_of(definition, heads, self._lead, wanted),
+                varying_reads(direct.values),
+                lambda heads, wanted: terms_of(direct, heads, self._lead, wanted),
+                direct,
             )
         sources = [buffer_of(tensor) for tensor in equals]
         return _Pullback(
             outputs, sources, lambda heads, _: [(b, h) for b, h in zip(sources, heads, strict=True) if h is not None]
         )
+
+
+def _is_statistic(step: _Pullback, parts: Sequence[Tensor | Term]) -> bool:
+    """Whether a tensor with these parts of a gradient is a reduction, or is broadcast."""
+    terms = [part for part in parts if isinstance(part, Term)]
+    is_broadcast = any(
+        extent is not make.ONE and var not in variables(*term.indices)
+        for term in terms
+        for var, extent in term.box.items()
+    )
+    return bool(terms) and (is_broadcast or bool(step.definition and step.definition.reduction))
 
 
 def _refusal(reason: str) -> Callable[[Heads, Container[Buffer]], Parts]:

@@ -97,13 +97,13 @@ _SLOPES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _is_flat(node: Expr) -> bool:
+def is_flat(node: Expr) -> bool:
     return node.is_pure or not node.dtype.is_float or is_op(node, *_STEPS)
 
 
 def varying_reads(values: Iterable[Expr]) -> list[Buffer]:
     """The buffers that a gradient can reach. Conditions, indices and integers pass none on."""
-    return list(dict.fromkeys(node.buffer for node in postorder(values, _is_flat) if isinstance(node, Load)))
+    return list(dict.fromkeys(node.buffer for node in postorder(values, is_flat) if isinstance(node, Load)))
 
 
 def flows_to_reads(
@@ -117,7 +117,7 @@ def flows_to_reads(
     for root, flow in seeds:
         arriving.setdefault(root, []).append(flow)
     active: dict[Expr, None] = {}
-    for node in postorder(list(arriving), _is_flat):
+    for node in postorder(list(arriving), is_flat):
         is_active = (node.buffer in wanted) if isinstance(node, Load) else any(arg in active for arg in node.args)
         if is_active:
             active[node] = None

@@ -13,14 +13,15 @@ from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import FLOAT32, INDEX, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Load, Var
-from kernelgen._core.ir.walk import convert, loads, rebuild
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value
+from kernelgen._core.ir.walk import convert, loads, rebuild, substitute, variables
 from kernelgen._language.tensor.axis import Axis, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of, value_of
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 
 # Each variable runs from zero to below its extent.
 Box: TypeAlias = Mapping[Var, Expr]
+_LARGE_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ def total(values: Sequence[Expr]) -> Expr:
 
 def box_of(shape: Iterable[Expr]) -> dict[Var, Expr]:
     return {Var("i", INDEX): extent for extent in shape}
+
+
+def elements_in(buffer: Buffer) -> int:
+    """A guess where sizes are symbolic, which steers choices alone."""
+    size = make.product(buffer.shape)
+    guesses = {var: make.constant(_LARGE_SIZE, var.dtype) for var in variables(size)}
+    return int_value(substitute(size, guesses)) or 0
 
 
 def facts_within(box: Box, *evaluated: Expr) -> Facts:

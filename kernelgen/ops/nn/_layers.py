@@ -75,15 +75,10 @@ def _softmax(r: Reducing, dtype: object = None, allows_empty_rows: bool = False)
         return r.call.compute(r.shape, lambda *i: (shifted(*i) - r.at(log, i)).astype(result))
     powers = r.call.compute(r.shape, lambda *i: te.exp(shifted(*i)), f"{name}_exp")
     total = r.reduce(te.sum, powers, f"{name}_sum")
-
-    def element(*i: Any) -> Any:
-        # The greatest power is 1, so only the sum of a row that is all -inf is below that.
-        divisor = r.at(total, i)
-        return (powers(*i) / (te.if_then_else(divisor < 1, 1, divisor) if allows_empty_rows else divisor)).astype(
-            result
-        )
-
-    return r.call.compute(r.shape, element)
+    divisor = total
+    if allows_empty_rows:  # the greatest power is 1, so only the sum of a row that is all -inf is below that
+        divisor = r.finish(lambda *i: te.if_then_else(total(*i) < 1, 1, total(*i)), f"{name}_divisor")
+    return r.call.compute(r.shape, lambda *i: (powers(*i) / r.at(divisor, i)).astype(result))
 
 
 def softmax(x: object, axis: Axes = -1) -> Tensor:
