@@ -17,7 +17,7 @@ import numpy as np
 from kernelgen._core.origin import Origin
 from kernelgen._jit.mentions import DOTS, Mentions
 from kernelgen._language.tensor.scalars import HostScalar, example_of
-from kernelgen._language.tensor.tensor import Tensor, aliases_of
+from kernelgen._language.tensor.tensor import Tensor, memory_of
 from kernelgen._language.tensor.whole import Whole, held_type, is_array
 from kernelgen.errors import DefinitionError
 
@@ -93,8 +93,8 @@ def _on_line(frame: FrameType, event: str, argument: object) -> Any:
             raise DefinitionError(Origin(*place, f"{name}.dtype").explain(rule, "Compare it with ==, and not with is."))
     for first, second in line.pairs:
         a, b = values.get(first), values.get(second)
-        if isinstance(a, Tensor) and isinstance(b, Tensor) and aliases_of(b).argument:
-            aliases_of(a).told_from[aliases_of(b).argument] = Origin(*place, f"{first} is {second}")
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and memory_of(b).argument:
+            memory_of(a).told_from[memory_of(b).argument] = Origin(*place, f"{first} is {second}")
     return _on_line
 
 

@@ -30,19 +30,19 @@ from kernelgen._jit.signature import (
 )
 from kernelgen._jit.tape import Reader, Tape
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.constants import constant, held_values
 from kernelgen._language.tensor.declare import compute, placeholder, refuse_numpy_index, var
 from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node
+from kernelgen._language.tensor.memory import journal
 from kernelgen._language.tensor.producers import Input, Producer, host_variables, made_by
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import (
     Tensor,
-    aliases_of,
     buffer_of,
+    make_view,
+    memory_of,
     producer_of,
     producers_behind,
-    share_aliases,
     tensor_of,
 )
 from kernelgen._language.tensor.type_names import TypeName
@@ -87,7 +87,8 @@ class Traced:
         values = [_argument(argument, unplaced, objects) for argument in arguments]
         # PyTorch mixes types as the classic rules do.
         is_classic = any(isinstance(form, ArraySpec) and form.is_from_pytorch for form in forms)
-        with context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape)):
+        semantics = context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape))
+        with semantics, journal(is_outermost=True):
             # The function's result, with the position of an output in place of each tensor.
             self.result = self._collect(_run(function, name, values, keywords))
         if not self.outputs:
@@ -101,11 +102,11 @@ class Traced:
         positions = {tensor.name: position for position, tensor in enumerate(self.inputs)}
         # The inputs that the function has taken to be different arrays.
         self.told_apart = [
-            (positions[aliases_of(each).argument], positions[other], origin)
+            (positions[memory_of(each).argument], positions[other], origin)
             for each in stand_ins
-            if isinstance(each, Tensor) and aliases_of(each).argument in positions
-            for other, origin in aliases_of(each).told_from.items()
-            if other in positions and other != aliases_of(each).argument
+            if isinstance(each, Tensor) and memory_of(each).argument in positions
+            for other, origin in memory_of(each).told_from.items()
+            if other in positions and other != memory_of(each).argument
         ]
         given = {producer_of(tensor) for tensor in self.inputs}
         given |= {made_by(state) for op in stages if isinstance(op, Recurrence) for state in op.states}
@@ -154,17 +155,18 @@ class Traced:
             self._scalar_count += 1
             example = 1.0 if argument.dtype is None else argument.dtype.numpy().type(1)
             return from_the_host(self._tape, self._scalar_count - 1, example, argument.name)
-        tensor = self._input(argument)
-        share_aliases(tensor, Memory(argument.name, is_array=True))
-        return tensor
+        return self._input(argument)
 
     def _input(self, array: ArraySpec) -> Any:
         shape, order = [self.sizes[n.name] if isinstance(n, Size) else n for n in array.shape], array.order
         tensor = placeholder([shape[axis] for axis in order] if order else shape, array.dtype, array.name)
         self.inputs.append(tensor)
-        return (
-            compute(shape, lambda *i: tensor(*(i[axis] for axis in order)), f"{array.name}.view") if order else tensor
-        )
+        whole = Tensor(buffer_of(tensor))
+        memory_of(whole).argument, memory_of(whole).is_array = array.name, True
+        memory_of(whole).protection = f"This would change {array.name}, which belongs to the caller."
+        if not order:
+            return whole
+        return make_view(compute(shape, lambda *i: whole(*(i[axis] for axis in order)), f"{array.name}.view"), whole)
 
     def _collect(self, value: Any) -> Any:
         if is_group(value) or isinstance(value, dict):

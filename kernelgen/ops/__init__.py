@@ -1,6 +1,6 @@
 """Operators on whole tensors, with NumPy's names and meanings. Each gives ordinary `te` stages."""
 
-from kernelgen.ops import _indexing, _numpy, _updates, nn, random
+from kernelgen.ops import _in_place, _indexing, _numpy, _updates, nn, random
 from kernelgen.ops._creation import (
     arange,
     diag,
@@ -328,4 +328,5 @@ __all__ = [
 
 # What a tensor's own methods call, besides the public names.
 _select, _numpy_ufunc, _numpy_function = _indexing.select, _numpy.numpy_ufunc, _numpy.numpy_function
-_updated, _numpy_method = _updates.updated, _numpy.numpy_method
+_updated, _assign, _numpy_method = _updates.updated, _updates.assign, _numpy.numpy_method
+_flat, _sort_in_place = _in_place.Flat, _in_place.sort_in_place

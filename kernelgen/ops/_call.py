@@ -20,8 +20,8 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, whole_operation
-from kernelgen._language.tensor.tensor import Tensor, aliases_of, producer_of, share_aliases
-from kernelgen._language.tensor.whole import Whole, as_tensor
+from kernelgen._language.tensor.tensor import Tensor, make_view, producer_of
+from kernelgen._language.tensor.whole import Whole, as_tensor, is_array
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
@@ -33,9 +33,9 @@ Axes = int | Sequence[int] | None
 class OpCall:
     """A rule that symbolic sizes may or may not meet goes with the later stages, and is checked at each call."""
 
-    def __init__(self, name: str, gives_a_view: bool = False) -> None:
-        """NumPy's result may be a view of the first operand, which `+=` must know."""
-        self.name, self.gives_a_view = name, gives_a_view
+    def __init__(self, name: str, gives_a_view: bool = False, is_writable: bool = True) -> None:
+        """Where NumPy's result is a view of the first operand, ours shares its memory too."""
+        self.name, self.gives_a_view, self._is_writable = name, gives_a_view, is_writable
         self.origin = user_origin(name)
         self._operands: list[Tensor] = []
         self._open: list[Check] = []
@@ -186,10 +186,8 @@ class OpCall:
                 raise
             raise DefinitionError(self.origin.explain(str(error))) from None
         stage = self.guard(result[0] if isinstance(result, tuple) else result)
-        if self.gives_a_view and not name:
-            share_aliases(stage, aliases_of(self._operands[0]))
-            aliases_of(stage).is_array |= self._operands[0].ndim > 0
-        return stage
+        is_view = self.gives_a_view and not name and context.stands_for_arrays() and is_array(self._operands[0])
+        return make_view(stage, self._operands[0], self._is_writable) if is_view else stage
 
     def guard(self, stage: Tensor) -> Tensor:
         """Makes a new stage carry the rules that are still open."""

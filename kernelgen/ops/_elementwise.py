@@ -22,10 +22,11 @@ from kernelgen._language.tensor.expression import (
 )
 from kernelgen._language.tensor.gradients import differentiated_as
 from kernelgen._language.tensor.scalars import Element, HostScalar, is_known_now, unwrapped
-from kernelgen._language.tensor.tensor import Tensor, aliases_of, unshared
-from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type
+from kernelgen._language.tensor.tensor import Tensor, memory_of, unshared
+from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type, is_array
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
+from kernelgen.ops._masks import Masked, unmasked
 from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted
 from kernelgen.ops._sizes import broadcast_read, shape_of
 
@@ -41,6 +42,8 @@ def _is_bare(value: object) -> bool:
 
 def elementwise(name: str, function: Callable[..., Any], *operands: object) -> Any:
     """The tensor of `function` at each element of the broadcast operands. Scalars alone give an expression."""
+    if found := unmasked(operands):
+        return found[0].like(elementwise(name, function, *found[1]))
     are_scalars = all(is_scalar(x) or (isinstance(x, Whole) and not is_whole_beside(x, *operands)) for x in operands)
     if are_scalars and (not context.stands_for_arrays() or any(map(uses_an_axis, operands))):
         return function(*(PrimExpr(expr_of(x)) if isinstance(x, Whole) else x for x in operands))
@@ -127,12 +130,14 @@ def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
     if types.type_of(x).scalar == dtype.scalar:
         return x
     result = OpCall(name).compute(shape_of(x), lambda *i: x(*i).astype(dtype))
-    aliases_of(result).is_array = aliases_of(x).is_array
+    memory_of(result).is_array = is_array(x)
     return result
 
 
 def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
     """Converted to another type, as by NumPy. A float that is out of an integer's range gives an unspecified value."""
+    if isinstance(x, Masked):
+        return x.like(astype(x.full, dtype))
     if isinstance(x, Element):
         return Element(node_of(PrimExpr(held_node(x)).astype(types.parsed(dtype))))
     if is_scalar(x):
@@ -146,7 +151,7 @@ def copy(x: object) -> Tensor:
     call = OpCall("copy")
     tensor = call.tensor(x)
     result = call.compute(shape_of(tensor), lambda *i: tensor(*i))
-    aliases_of(result).is_array = aliases_of(tensor).is_array
+    memory_of(result).is_array = is_array(tensor)
     return result
 
 

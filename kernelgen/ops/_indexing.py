@@ -10,11 +10,12 @@ import numpy as np
 from kernelgen import te
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, held_node, value_type
-from kernelgen._language.tensor.tensor import Tensor
-from kernelgen._language.tensor.whole import Whole, selects_many
+from kernelgen._language.tensor.tensor import Tensor, unshared
+from kernelgen._language.tensor.whole import Whole, constant_array, held_type, is_array, selects_many
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
-from kernelgen.ops._shapes import ravel
+from kernelgen.ops._masks import Masked
+from kernelgen.ops._shapes import moveaxis, ravel
 from kernelgen.ops._sizes import (
     Shape,
     Size,
@@ -38,7 +39,7 @@ def index_tensor(call: OpCall, indices: object) -> Tensor:
         indices = np.zeros(0, np.int32)
     tensor = call.tensor(indices)
     if types.type_of(tensor).is_bool:
-        call.refuse("A mask cannot be an index, because the result's shape would depend on data.", "Use kg.ops.where.")
+        call.refuse("A mask cannot be an index here, as the result's shape would depend on data.", "Use kg.ops.where.")
     if not types.type_of(tensor).is_integer:
         call.refuse(f"Indices must be integers, not {tensor.dtype}.")
     return tensor
@@ -99,21 +100,67 @@ def _span(call: OpCall, part: slice, size: Size, shape: Shape) -> tuple[Size, in
     return tidy(start, shape), step, tidy(greatest(ceildiv(tidy(distance, shape), abs(step)), 0), shape)
 
 
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Whole) and held_type(part).is_bool
+
+
+def _axes_taken(part: Any) -> int:
+    return 0 if part is None or part is Ellipsis else part.ndim if _is_mask(part) or _is_known_mask(part) else 1
+
+
 def _spelled_out(call: OpCall, key: Sequence[Any], rank: int) -> list[Any]:
     """The key with a part for each axis. An ellipsis stays, with no axis of its own, since it separates arrays."""
     ellipses = [position for position, part in enumerate(key) if part is Ellipsis]
-    missing = rank - sum(part is not None and part is not Ellipsis for part in key)
+    missing = rank - sum(map(_axes_taken, key))
     if len(ellipses) > 1 or missing < 0:
         call.refuse("An index may hold one ellipsis." if missing >= 0 else f"{rank - missing} indices are too many.")
     place = ellipses[0] if ellipses else len(key)
     return [*key[:place], *[_EVERYTHING] * missing, *key[place:]]
 
 
-def select(x: Tensor, key: Sequence[Any]) -> Tensor:
-    """`x[key]`, by NumPy's rules."""
+def _require_fit(call: OpCall, mask: Sequence[Size], shape: Shape, first: int) -> None:
+    for axis, size in enumerate(mask, first):
+        call.require(size, "eq", shape[axis], f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
+
+
+def _is_known_mask(part: Any) -> bool:
+    return type(part) is np.ndarray and part.dtype == bool and part.ndim > 0
+
+
+def without_known_masks(call: OpCall, x: Tensor, key: Sequence[Any]) -> list[Any]:
+    """With a part for each axis, and the positions that a mask picks where its values are known."""
+    key = [constant_array(part) for part in key]
+    key = [np.array(p) if type(p) is list and p and all(isinstance(b, bool | np.bool_) for b in p) else p for p in key]
+    parts: list[Any] = []
+    for part in _spelled_out(call, key, x.ndim):
+        if _is_known_mask(part):
+            _require_fit(call, part.shape, shape_of(x), sum(map(_axes_taken, parts)))
+        parts += np.nonzero(part) if _is_known_mask(part) else [part]
+    return parts
+
+
+def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] | None:
+    """If a mask is the only array in a key: the view that the other parts give, the mask, and its first axis there."""
+    arrays = [k for k, part in enumerate(parts) if _is_mask(part) or np.ndim(part)]
+    if not (context.stands_for_arrays() and len(arrays) == 1 and _is_mask(parts[place := arrays[0]])):
+        return None
+    call, before = OpCall("slice"), parts[:place]
+    mask, axis = call.tensor(parts[place]), sum(part is None or isinstance(part, slice) for part in before)
+    _require_fit(call, shape_of(mask), shape_of(call.tensor(x)), sum(map(_axes_taken, before)))
+    part = select(x, [*before, *[_EVERYTHING] * mask.ndim, *parts[place + 1 :]], is_target=True)
+    picking = [k for k, each in enumerate(parts) if k == place or not selects_many(each)]
+    if picking[-1] - picking[0] >= len(picking):  # NumPy then puts the picked axis first
+        part, axis = moveaxis(part, range(axis, axis + mask.ndim), range(mask.ndim)), 0
+    return part, call.unchanged(mask), axis
+
+
+def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Any:
+    """`x[key]`, by NumPy's rules. The target of an assignment is a view, whatever the key."""
     call = OpCall("slice")
     old = shape_of(call.tensor(x))
-    parts = _spelled_out(call, key, x.ndim)
+    parts = without_known_masks(call, x, key)
+    if found := masked_part(x, parts):
+        return Masked(*found)
     shape: list[Size] = []
     # For each axis of x: a position, a tensor of them, or the result's axis with a start and a step.
     sources: list[Any] = []
@@ -131,12 +178,13 @@ def select(x: Tensor, key: Sequence[Any]) -> Tensor:
             sources.append(_positions(call, part, len(sources), old[len(sources)]))
     block = call.broadcast(*(shape_of(source) for source in sources if isinstance(source, Tensor)))
     is_scalar = not shape and not any(part is Ellipsis for part in key)
-    call.gives_a_view = not block and not is_scalar
+    is_copy = any(isinstance(part, np.ndarray) or (isinstance(part, Whole) and is_array(part)) for part in parts)
+    call.gives_a_view = is_target or not (block or is_scalar or is_copy)
     are_adjacent = bool(picking) and max(picking) - min(picking) < len(picking)
     first = picking[min(picking)] if are_adjacent else 0
     is_whole = not picking and len(shape) == x.ndim and all(map(same, shape, old))
     if is_whole and all(same(start, 0) and step == 1 for _, start, step in sources):
-        return x
+        return x if call.gives_a_view else unshared(x)
 
     def element(*i: Any) -> Any:
         picked, rest = i[first : first + len(block)], i[:first] + i[first + len(block) :]
@@ -151,15 +199,7 @@ def select(x: Tensor, key: Sequence[Any]) -> Tensor:
     return call.compute([*shape[:first], *block, *shape[first:]], element)
 
 
-def _is_known_mask(part: Any) -> bool:
-    is_vector = isinstance(part, list) or (type(part) is np.ndarray and part.ndim == 1)
-    return is_vector and len(part) > 0 and all(isinstance(item, bool | np.bool_) for item in part)
-
-
 def _positions(call: OpCall, part: Any, axis: int, size: Size) -> Any:
-    if _is_known_mask(part):
-        call.require(len(part), "eq", size, f"A mask of {{0}} elements does not fit axis {axis}, which has {{1}}.")
-        part = np.flatnonzero(part)
     if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not held_node(part).is_pure):
         chosen = index_tensor(call, part)
         _require_inside(call, _extremes(part), axis, size)

@@ -15,13 +15,18 @@ from kernelgen._core import hooks
 from kernelgen._core.dtype import FLOAT16
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, constant_of
+from kernelgen._language.tensor.memory import lies_in_rows, now, set_order
 from kernelgen._language.tensor.scalars import HostScalar, example_of
-from kernelgen._language.tensor.tensor import aliases_of
-from kernelgen._language.tensor.whole import Whole, as_tensor, held_type
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, unshared, view_in
+from kernelgen._language.tensor.whole import Whole, constant_array, held_type
 from kernelgen.ops import _numpy_formulas as formulas
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
-from kernelgen.ops._updates import updated, updated_array
+from kernelgen.ops._in_place import WRITERS
+from kernelgen.ops._masks import Masked
+from kernelgen.ops._rebinding import updated_array
+from kernelgen.ops._sizes import shape_of
+from kernelgen.ops._updates import at, store
 
 # Where NumPy's name is not ours, by module.
 _NAMES = {
@@ -39,7 +44,7 @@ _NAMES = {
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
 _DEFAULTS = {"out": None, "device": None, "where": True, "casting": "same_kind", "subok": True, "sorter": None}
-# The order of a new array's memory does not show.
+# The order of a new array's memory shows only in whether a reshape is a view.
 _ANY_ORDER = ("copy", "zeros_like", "ones_like", "full_like")
 # A NumPy scalar on the left of an operator arrives as one of these.
 _REFLECTED = {
@@ -56,6 +61,10 @@ _DEFAULT_TYPES = {"zeros": 1, "ones": 1, "full": 2, "eye": 3, "arange": 3, "lins
 _TAKE_ARRAYS = {"clip": 1, "dot": 2}
 # Even of no dimensions, where others give a scalar.
 _GIVE_AN_ARRAY = ("where", "select", "tensordot", "broadcast_to", "empty_like", *_ANY_ORDER)
+# All others give memory of their own, even where the operator needs no stage or is made of views.
+_GIVE_A_VIEW = {"reshape", "ravel", "transpose", "matrix_transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze"}
+_GIVE_A_VIEW |= {"flip", "fliplr", "flipud", "rot90", "atleast_1d", "atleast_2d", "atleast_3d", "diag", "diagonal"}
+_GIVE_A_VIEW |= {"broadcast_to", "sliding_window_view", "asarray", "astype", "real", "imag", "einsum", "diff"}
 # `np.resize` repeats elements, where ours interpolates.
 _DIFFERENT = ("resize",)
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
@@ -76,6 +85,8 @@ def _counterpart(call: OpCall, name: str | None, options: Mapping[str, Any]) -> 
     ops = hooks.operators()
     if name in formulas.WITH_OPTIONS and not formulas.WITH_OPTIONS[name][0].isdisjoint(options):
         return formulas.WITH_OPTIONS[name][1]
+    if name in WRITERS:
+        return WRITERS[name]
     if name in formulas.FUNCTIONS:
         return formulas.FUNCTIONS[name]
     if name not in ops.__all__ or name in _DIFFERENT:
@@ -96,11 +107,11 @@ def _by_keyword(name: str, ours: Any, args: Sequence[Any]) -> tuple[Sequence[Any
 
 def _apply(call: OpCall, name: str | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     args, named = _by_keyword(name := name or "", _counterpart(call, name, {}), args)
-    given = (named | dict(options)).items()
+    given, began = (named | dict(options)).items(), now()
+    args = [_as_positions(x) if k else x for k, x in enumerate(args)]
     options = {_KEYWORDS.get(key, key): value for key, value in given if not _changes_nothing(name, key, value)}
-    if "out" in options and (name == "clip" or isinstance(getattr(np, name, None), np.ufunc)):
-        out, where = options.pop("out"), options.pop("where", True)
-        return _stored(call, _apply(call, name, args, options), out, where)
+    if "out" in options:
+        return _stored(call, name, args, options)
     if "dtype" in options and isinstance(getattr(np, name, None), np.ufunc):
         return _computed_in(call, options.pop("dtype"), name, args, options)
     function = _counterpart(call, name, options)
@@ -110,17 +121,37 @@ def _apply(call: OpCall, name: str | None, args: Sequence[Any], options: Mapping
         parameters = ", ".join(inspect.signature(function).parameters)
         call.refuse(f"On tensors this is {name}({parameters}): {error}.", "Write it with those parameters alone.")
     try:
-        return function(*args, **options)
+        result = function(*args, **options)
     except formulas.UnsupportedError as error:
         call.refuse(str(error))
+    if not (isinstance(result, Tensor) and context.stands_for_arrays()):
+        return result
+    if name in _ANY_ORDER:
+        order = dict(given).get("order") or "K"
+        set_order(buffer_of(result), order == "C" or (order != "F" and lies_in_rows(buffer_of(asarray(args[0])))))
+    is_shared = view_in(result) or memory_of(result).born < began
+    return unshared(result) if is_shared and name not in _GIVE_A_VIEW else result
 
 
-def _stored(call: OpCall, result: Any, out: Any, where: Any) -> Any:
-    """As for `+=`, the array has its new values only under the name that is given the result."""
+def _as_positions(value: Any) -> Any:
+    """Integers that are known may be widths, counts or axes."""
+    return constant_array(value) if isinstance(value, Whole) and not held_type(value).is_float else value
+
+
+def _stored(call: OpCall, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """For `out=`. An element-wise function is broadcast to that array, and its `where=` says what is written."""
+    out, casting = options.pop("out"), options.pop("casting", "same_kind")
     out = out[0] if isinstance(out, tuple) else out
-    if not (isinstance(out, Whole) and context.stands_for_arrays()):
-        call.refuse("A tensor has no values yet, so it cannot be stored in this array.", "Use np.where, and no out=.")
-    return updated(as_tensor(out), result if where is True else np.where(where, result, out), "out=")
+    ufunc = getattr(np, name, None)
+    is_elementwise = name == "clip" or (isinstance(ufunc, np.ufunc) and not ufunc.signature)
+    where = options.pop("where", True) if is_elementwise else True
+    result = _apply(call, name, args, options)
+    if not is_elementwise and isinstance(out, Whole):
+        if np.ndim(result) != out.ndim:
+            call.refuse(f"The result has the shape {np.shape(result)}, but out= has {out.shape}.")
+        for size, wanted in zip(shape_of(asarray(result)), shape_of(asarray(out)), strict=True):
+            call.agree(size, wanted, "The sizes of the result and of out=")
+    return store(call, out, result, where, casting)
 
 
 def _computed_in(call: OpCall, dtype: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -135,7 +166,8 @@ def _computed_in(call: OpCall, dtype: Any, name: str, args: Sequence[Any], optio
 
 
 def numpy_method(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    return _apply(OpCall(name), name, args, options)
+    defaults = {"order": "C"} if name == "copy" and len(args) == 1 else {}
+    return _apply(OpCall(name), name, args, {**defaults, **options})
 
 
 def numpy_ufunc(
@@ -145,6 +177,8 @@ def numpy_ufunc(
     name, first, last = ufunc.__name__, inputs[0], inputs[-1]
     if list(options) in (["out"], ["out", "axes"]) and options["out"][0] is first and isinstance(first, np.ndarray):
         return updated_array(first, references, lambda: numpy_ufunc(ufunc, method, inputs, {}))
+    if method == "at":
+        return at(ufunc, *inputs)
     is_reflected = name in _REFLECTED and method == "__call__" and not options and promote.number(first) is not None
     if is_reflected and not isinstance(last, HostScalar):
         return getattr(last, f"__{_REFLECTED[name]}__")(first)
@@ -176,9 +210,9 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
         return _vector_norm(call, *args, **options)
     args = [call.tensor(x) if k < _TAKE_ARRAYS.get(name, 0) and is_scalar(x) else x for k, x in enumerate(args)]
     result = _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
-    if name in _GIVE_AN_ARRAY:
+    if name in _GIVE_AN_ARRAY and not isinstance(result, Masked):
         result = call.tensor(result)
-        aliases_of(result).is_array = True
+        memory_of(result).is_array = True
     return result
 
 

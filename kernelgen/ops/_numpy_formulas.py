@@ -294,7 +294,7 @@ def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @_numpys
 def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    call = OpCall("sliding_window_view", gives_a_view=True)
+    call = OpCall("sliding_window_view", gives_a_view=True, is_writable=False)
     x, widths = call.tensor(x), call.sizes(window_shape, "A window's size")
     shape, axes = list(shape_of(x)), [call.axis(d, x.ndim) for d in listed(range(x.ndim) if axis is None else axis)]
     if len(axes) != len(widths):

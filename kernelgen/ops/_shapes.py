@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelgen._core.ir import make
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.expression import value_of
+from kernelgen._language.tensor.memory import lies_in_rows
+from kernelgen._language.tensor.tensor import Tensor, memory_of, unshared, view_in
 from kernelgen._language.tensor.wording import counted
 from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._sizes import (
@@ -71,7 +74,35 @@ def reshape(x: object, shape: Any) -> Tensor:
             call.refuse(f"The shape {wanted} is ambiguous: only one size may be -1, and then no other may be 0.")
         new[unknown[0]] = _quotient(shape_of(tensor), [size for d, size in enumerate(new) if d != unknown[0]])
     call.require(count, "eq", product(new), f"{{0}} elements do not fit the shape {wanted}.")
-    return reshaped(call, tensor, new)
+    call.gives_a_view = bool(is_view := _merges_in_place(tensor, [old for old, _ in _runs(shape_of(tensor), (*new,))]))
+    return _shared(reshaped(call, tensor, new), tensor, is_view)
+
+
+def _merges_in_place(x: Tensor, runs: Sequence[Sequence[int]], is_dense: bool = False) -> bool | None:
+    """Whether NumPy can make one axis of each run without a copy. None if that depends on what is not known."""
+    pairs = [pair for run in runs for pair in itertools.pairwise(run)]
+    if not context.stands_for_arrays() or not any(len(run) > 1 - is_dense for run in runs):
+        return True
+    whole, window, shape = memory_of(x).first, view_in(x), shape_of(x)
+    if not lies_in_rows(whole):
+        return None
+    if window is None:
+        return True
+    if (found := window.steps(make.flatten(window.indices, whole.shape))) is None:
+        return None
+    strides = [tidy(value_of(step)) for step in found[1]]
+    gaps = [tidy(strides[a] - strides[b] * shape[b]) for a, b in pairs]
+    gaps += [tidy(strides[runs[-1][-1]] - 1)] if is_dense else []
+    if all(same(gap, 0) for gap in gaps):
+        return True
+    return False if is_known(*gaps, *shape) else None
+
+
+def _shared(result: Tensor, x: Tensor, is_view: bool | None) -> Tensor:
+    result = result if is_view else unshared(result)
+    if is_view is None:
+        memory_of(x).may_be(memory_of(result))
+    return result
 
 
 def _quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
@@ -89,7 +120,9 @@ def _quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
 
 def ravel(x: object) -> Tensor:
     """All the elements along one axis."""
-    return reshape(x, -1)
+    tensor = OpCall("reshape").tensor(x)
+    axes = [d for d, size in enumerate(shape_of(tensor)) if not same(size, 1)]
+    return _shared(reshape(tensor, -1), tensor, _merges_in_place(tensor, [axes], is_dense=True))
 
 
 def _permuted(call: OpCall, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -168,7 +201,7 @@ def squeeze(x: object, axis: Axes = None) -> Tensor:
 
 def broadcast_to(x: object, shape: Any) -> Tensor:
     """Repeated along new leading axes, and along those of size 1."""
-    call = OpCall("broadcast_to", gives_a_view=True)
+    call = OpCall("broadcast_to", gives_a_view=True, is_writable=False)
     tensor, new = call.tensor(x), call.sizes(shape, "A size")
     call.broadcast_to(shape_of(tensor), new, "The tensor")
     return tensor if same_shape(shape_of(tensor), new) else call.compute(new, lambda *i: broadcast_read(tensor, i))
@@ -224,7 +257,7 @@ def tile(x: object, reps: Any) -> Tensor:
 
 def diagonal(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements whose index along `axis2` is `offset` more than that along `axis1`, as a new last axis."""
-    call = OpCall("diagonal", gives_a_view=True)
+    call = OpCall("diagonal", gives_a_view=True, is_writable=False)
     tensor, offset = call.tensor(x), call.integer(offset, "The offset")
     shape, (a, b) = shape_of(tensor), call.axes((axis1, axis2), tensor.ndim)
     starts = {a: max(-offset, 0), b: max(offset, 0)}

@@ -205,31 +205,6 @@ def test_an_array_with_one_name_is_updated():
     same(accumulate, [F32, U8], dynamic={"x": [0]})
 
 
-UPDATES = {
-    "x -= 1": "belongs to the caller",
-    "y = x.T[1:]; y -= 1": "belongs to the caller",
-    "y = x * 2; z = y; z += 1": "another name or a view",
-    "y = x * 2; z = y.reshape(-1)[:2]; z += 1": "another name or a view",
-    "z = x * 2; y = z[None][0]; z += 1": "another name or a view",
-    "y = x * 2\n for row in y[None]: row += 1": "another name or a view",
-    "y = x[None] * 2; z = y[x.argmax() % 1]; z += 1": "another name or a view",
-    "y = z = np.zeros(3); z += x": "others may see",
-    "y = np.zeros(4); z = y[1:]; z += x": "others may see",
-    "y = np.zeros(3); np.add(y, x, out=y)": "others may see",
-    "y = F32; y += x": "others may see",
-    "y = x.astype(int); y += 0.5": "does not store in an array of int64",
-    "y = x[:1] * 2; y += x": "size of 3 where the array has 1",
-    "y = x * 2; y.sort()": "has no .sort",
-}
-
-
-@pytest.mark.parametrize("code", UPDATES)
-def test_an_update_that_could_be_seen_is_refused(code):
-    exec(f"def f(x):\n y = x\n {code}\n return y + x", names := {"np": np, "F32": F32})
-    with pytest.raises(kg.DefinitionError, match=rf"(?s)^<string>:[34]: .*{UPDATES[code]}"):
-        kg.jit(names["f"], "sim")(F32)
-
-
 def test_a_gradient_passes_through_an_update():
     def slope(x):
         y = ops.clip(x, 0, 1.5)

@@ -60,7 +60,7 @@ def test_like_numpy(function, x):
         assert_allclose(actual, np.asarray(wanted), rtol=1e-5, atol=1e-6, strict=True, err_msg=f"result {position}")
 
 
-def test_out_changes_an_array_only_under_the_name_of_the_result():
+def test_out_changes_an_array():
     def kept(x):
         y = -x
         y = np.exp(y, out=y)
@@ -71,10 +71,7 @@ def test_out_changes_an_array_only_under_the_name_of_the_result():
         return y
 
     assert_allclose(kg.jit(kept, "sim")(x := random(4)), kept(x), rtol=1e-6, strict=True)
-    with pytest.raises(kg.DefinitionError, match=r"(?s)test_numpy_functions.py:\d+: out=.*out=a"):
-        kg.jit(dropped, "sim")(x)
-    with pytest.raises(kg.DefinitionError, match="belongs to the caller"):
-        kg.jit(lambda x: np.exp(x, out=x), "sim")(x)
+    assert_allclose(kg.jit(dropped, "sim")(x), dropped(x), rtol=1e-6, strict=True)
 
 
 def test_a_copy_can_be_updated():

@@ -9,14 +9,14 @@ import numpy as np
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.origin import user_origin
 from kernelgen._core.subclasses import refuse_subclass
-from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.declare import placeholder
 from kernelgen._language.tensor.producers import Input, made_by
-from kernelgen._language.tensor.tensor import Tensor, producer_of, share_aliases
+from kernelgen._language.tensor.tensor import Tensor, memory_of, producer_of
 from kernelgen.errors import ArgumentError, DefinitionError
 
 # An array this small is written into the kernel's source. A larger one is an input that keeps its values.
 MOST_LITERALS = 16
+OUT_OF_REACH = "This would change a NumPy array that the jitted function cannot follow."
 
 
 def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
@@ -24,7 +24,7 @@ def constant(values: np.ndarray[Any, Any], name: str = "constant") -> Tensor:
     require_plain(values)
     tensor = placeholder(values.shape, values.dtype, name)
     hold_values(tensor, np.array(values, values.dtype.newbyteorder("="), order="C"))
-    share_aliases(tensor, Memory("a NumPy array", is_array=True))
+    memory_of(tensor).is_array, memory_of(tensor).protection = True, OUT_OF_REACH
     return tensor
 
 

@@ -10,6 +10,7 @@ from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.declare import compute
+from kernelgen._language.tensor.memory import as_of, now
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import TensorBuffer
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
@@ -31,7 +32,15 @@ def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
     """Marks a tensor that has just been made. An expression is left alone, and so is a second face of a tensor."""
     if isinstance(tensor, Tensor) and tensor_of(buffer := buffer_of(tensor)) is tensor:
         assert isinstance(buffer, TensorBuffer)
-        buffer.gradient_rule = context.changed(is_classic=context.current().is_classic)(make_rule)
+        moment = now()
+
+        @context.changed(is_classic=context.current().is_classic)
+        @as_of(moment)  # the arrays that it speaks of may be written before it is wanted
+        def made() -> Rule:
+            inputs, backward = make_rule()
+            return Rule([tensor_of(buffer_of(each)) for each in inputs], as_of(moment)(backward))
+
+        buffer.gradient_rule = made
     return tensor
 
 
@@ -60,9 +69,6 @@ def gradient(output: Any, inputs: Any, head: Any = None) -> list[Tensor]:
     the identity, which gives the plain gradient of a scalar and the Jacobian of anything else. `output` and `head` may
     be lists, whose gradients are added.
     """
-    for each in (*as_list(output), *as_list(head)):
-        if isinstance(each, Whole):
-            as_tensor(each)  # refuses one that `+=` has replaced
     with context.changed(trace=None):
         found: list[Tensor] = hooks.gradients().gradient(output, inputs, head)
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +11,6 @@ from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.aliases import Memory
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.context import is_in_element
 from kernelgen._language.tensor.expression import (
@@ -26,6 +24,7 @@ from kernelgen._language.tensor.expression import (
     value_of,
     whole_operation,
 )
+from kernelgen._language.tensor.memory import Memory, Window, window_for
 from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by, producers_first
 from kernelgen._language.tensor.reducers import Reduce, Reduced
 from kernelgen._language.tensor.scalars import Element, HostScalar, example_of
@@ -45,8 +44,20 @@ class Tensor(Whole):
     # What messages call it.
     _phrase = "the tensor {0.name}"
 
+    _window: Window | None = None
+
     def __init__(self, buffer: Buffer) -> None:
-        self._buffer = buffer
+        self._memory = Memory(buffer)
+
+    @property
+    def _buffer(self) -> Buffer:
+        """Its values now. They change only in a jitted function."""
+        return self._memory.buffer if self._window is None else self._window.on(self._memory.buffer)
+
+    @property
+    def _form(self) -> Buffer | Window:
+        """What has its name and shape, which never change."""
+        return self._window or self._memory.first
 
     @property
     def _producer(self) -> Producer:
@@ -65,16 +76,16 @@ class Tensor(Whole):
     @property
     def name(self) -> str:
         """What loops, source and messages call it."""
-        return self._buffer.name
+        return self._form.name
 
     @property
     def _type(self) -> DType:
-        return self._buffer.dtype
+        return self._memory.first.dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The size of each dimension: as Python ints in a jitted function, and elsewhere as expressions."""
-        extents, trace = self._buffer.shape, context.current().trace
+        extents, trace = self._form.shape, context.current().trace
         if trace is None or is_in_element():
             return _ClassicShape(map(value_of, extents))
         return tuple(trace.size(extent) if (fixed := int_value(extent)) is None else fixed for extent in extents)
@@ -82,7 +93,7 @@ class Tensor(Whole):
     @property
     def ndim(self) -> int:
         """The number of dimensions."""
-        return len(self._buffer.shape)
+        return len(self._form.shape)
 
     def __getitem__(self, indices: Any) -> Any:
         if isinstance(indices, list) and _lists_rows(self, indices):
@@ -118,7 +129,6 @@ class Tensor(Whole):
         return Element(held_node(self(*positions)))
 
     def __call__(self, *indices: object) -> PrimExpr:
-        self._check_is_current()
         if len(indices) != self.ndim:
             rule = (
                 f"{self.name} has {counted(self.ndim, 'dimension')}, but is read with {counted(len(indices), 'index')}"
@@ -141,29 +151,19 @@ class Tensor(Whole):
     def _as_node(self) -> Expr:
         if self.ndim:
             raise DefinitionError(f"{self.name} is a whole tensor. Read one element of it, inside a te.compute.")
-        self._check_is_current()
         return Load(self._buffer, ())
 
     def _as_tensor(self) -> Tensor:
-        self._check_is_current()
         return self
 
-    @functools.cached_property
-    def _memory(self) -> Memory:
-        return Memory()
-
-    def _check_is_current(self) -> None:
-        if context.current().trace is not None:
-            self._memory.check()
-
     def _is_array(self) -> bool:
-        return self.ndim > 0 or self._memory.is_array
+        return self.ndim > 0 or self._memory.is_array or self._window is not None
 
     def _unshared(self) -> Tensor:
         if not context.stands_for_arrays():
             return self
         twin = Tensor(self._buffer)
-        twin._memory = Memory(is_array=self._memory.is_array)
+        twin._memory.is_array = self._is_array()
         return twin
 
     def _compared(self, name: str, other: object) -> Any:
@@ -196,13 +196,13 @@ class _Equality(Tensor):
         self._question, self._context = (name, a, b), context.current()
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute != "_buffer":
+        if attribute != "_memory":
             return super().__getattr__(attribute)  # type: ignore[misc]
         name, a, b = self._question
         with context.changed(**self._context._asdict()):
-            self._buffer = buffer_of(whole_operation(name)(a, b))
-        vars(self._buffer)["face"] = self
-        return self._buffer
+            self._memory = Memory(buffer_of(whole_operation(name)(a, b)))
+        vars(self._memory.first)["face"] = self
+        return self._memory
 
     def __bool__(self) -> bool:
         name, a, b = self._question
@@ -376,16 +376,25 @@ def buffer_of(tensor: Tensor) -> Buffer:
     return tensor._buffer  # noqa: SLF001
 
 
-def aliases_of(tensor: Tensor) -> Memory:
+def memory_of(tensor: Tensor) -> Memory:
     return tensor._memory  # noqa: SLF001
 
 
-def share_aliases(tensor: Tensor, memory: Memory) -> None:
-    tensor._memory = memory  # noqa: SLF001
+def view_in(tensor: Tensor) -> Window | None:
+    """None if the tensor is all of its memory."""
+    return tensor._window  # noqa: SLF001
+
+
+def make_view(stage: Tensor, of: Tensor, is_writable: bool = True) -> Tensor:
+    """Gives a new stage, which only picks elements of a tensor, that tensor's memory."""
+    memory = memory_of(of)
+    stage._window = window_for(buffer_of(stage), memory.buffer, view_in(of), is_writable)  # noqa: SLF001
+    stage._memory = memory  # noqa: SLF001
+    return stage
 
 
 def unshared(tensor: Tensor) -> Tensor:
-    """What NumPy would copy. It takes no stage, but `+=` tells the two apart."""
+    """What NumPy would copy. It takes no stage, but a write to one leaves the other alone."""
     return tensor._unshared()  # noqa: SLF001
 
 
@@ -400,7 +409,10 @@ def producers_behind(faces: Iterable[Tensor | Operation]) -> list[Producer]:
 
 def tensor_of(buffer: Buffer) -> Tensor:
     assert isinstance(buffer, TensorBuffer)
-    return _face(buffer, Tensor)
+    face = _face(buffer, Tensor)
+    if memory_of(face).was_written:  # then it has gone on to stand for other values
+        face = buffer.face = Tensor(buffer)
+    return face
 
 
 def outputs_of(producer: Producer) -> list[Tensor]:

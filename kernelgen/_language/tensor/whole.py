@@ -41,7 +41,6 @@ class _ScalarError(TypeError, AttributeError):
 
 
 def as_tensor(value: Whole) -> Tensor:
-    """Refuses a tensor that `+=` has replaced."""
     return value._as_tensor()  # noqa: SLF001
 
 
@@ -52,6 +51,11 @@ def held_type(value: Whole | PrimExpr) -> DType:
 def is_array(value: Whole) -> bool:
     """Whether NumPy would have an array here, and not a scalar."""
     return value._is_array()  # noqa: SLF001
+
+
+def constant_array(value: Any) -> Any:
+    """The NumPy array that a value stands for, if its elements are known. Otherwise the value."""
+    return value._constant() if isinstance(value, Whole) else value  # noqa: SLF001
 
 
 def is_negative(index: object) -> bool:
@@ -104,7 +108,7 @@ def _in_place(plain: Callable[..., Any], symbol: str) -> Callable[..., Any]:
         result = plain(self, other)
         if result is NotImplemented or not context.stands_for_arrays() or isinstance(self, PrimExpr):
             return result
-        return whole_operation("_updated")(self._as_tensor(), result, f"{symbol}=")
+        return whole_operation("_updated")(self, result, f"{symbol}=")
 
     return apply
 
@@ -209,7 +213,20 @@ class Whole(ExprLike):
     cumsum, cumprod, argsort, dot, trace = map(_method, ["cumsum", "cumprod", "argsort", "dot", "trace"])
     clip, round, take, repeat, diagonal = map(_method, ["clip", "round", "take", "repeat", "diagonal"])
     squeeze, swapaxes, ravel, copy = map(_method, ["squeeze", "swapaxes", "ravel", "copy"])
-    searchsorted = _method("searchsorted")
+    searchsorted, fill, put = map(_method, ["searchsorted", "fill", "put"])
+
+    def sort(self, *args: Any, **options: Any) -> None:
+        """Sorts an array of a jitted function in place."""
+        whole_operation("_sort_in_place")(self, *args, **options)
+
+    @property
+    def flat(self) -> Any:
+        """The elements in row-major order. A jitted function may assign to them."""
+        return whole_operation("_flat")(self)
+
+    @flat.setter
+    def flat(self, value: object) -> None:
+        self.flat[:] = value
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """For `copy.copy` and `copy.deepcopy`."""
@@ -340,6 +357,9 @@ class Whole(ExprLike):
     def _is_array(self) -> bool:
         return self.ndim > 0
 
+    def _constant(self) -> Any:
+        return self
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, attribute: str) -> NoReturn:
@@ -351,10 +371,7 @@ class Whole(ExprLike):
             raise error(user_origin(self._spelling).explain(rule, remedy))
 
     def __setitem__(self, indices: object, value: object) -> None:
-        remedy = "Make a new one with kg.ops.where, concatenate, pad or scatter."
-        raise DefinitionError(
-            user_origin(self._spelling).explain("A tensor cannot be changed once it is defined.", remedy)
-        )
+        whole_operation("_assign")(self, indices if isinstance(indices, tuple) else (indices,), value)
 
     def __array__(self, *args: object, **options: object) -> Any:
         rule = "A tensor holds no values, so NumPy cannot make an array of it."
