@@ -329,4 +329,4 @@ __all__ = [
 # What a tensor's own methods call, besides the public names.
 _select, _numpy_ufunc, _numpy_function = _indexing.select, _numpy.numpy_ufunc, _numpy.numpy_function
 _updated, _assign, _numpy_method = _updates.updated, _updates.assign, _numpy.numpy_method
-_flat, _sort_in_place = _in_place.Flat, _in_place.sort_in_place
+_flat, _sort_in_place = _in_place.FlatIterator, _in_place.sort_in_place

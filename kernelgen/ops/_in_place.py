@@ -29,7 +29,7 @@ def _writer(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-class Flat(Whole):
+class FlatIterator(Whole):
     """`x.flat`: the elements in row-major order, which can be written however they lie in memory."""
 
     def __init__(self, array: Whole) -> None:
@@ -132,7 +132,7 @@ def _place(arr: Any, mask: Any, vals: Any) -> None:
 
 @_writer
 def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    flat = Flat(writable(OpCall("np.put"), a))
+    flat = FlatIterator(writable(OpCall("np.put"), a))
     flat[ind if mode == "raise" else take(arange(flat.shape[0]), ind, mode=mode)] = v
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -154,13 +154,13 @@ def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] |
     return part, call.unchanged(mask), axis
 
 
-def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Any:
+def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Tensor:
     """`x[key]`, by NumPy's rules. The target of an assignment is a view, whatever the key."""
     call = OpCall("slice")
     old = shape_of(call.tensor(x))
     parts = without_known_masks(call, x, key)
     if found := masked_part(x, parts):
-        return Masked(*found)
+        return cast(Tensor, Masked(*found))  # which stands for one
     shape: list[Size] = []
     # For each axis of x: a position, a tensor of them, or the result's axis with a start and a step.
     sources: list[Any] = []

@@ -55,9 +55,9 @@ class Masked(Whole):
 
     def beside(self, operand: Any) -> Any:
         """What to broadcast with `full` for an operand of this. None if the operand has a length of its own."""
-        after = self.ndim - self.axis - 1
+        after, ours = self.ndim - self.axis - 1, buffer_of(self.mask)
         if isinstance(operand, Masked):
-            is_alike = operand.ndim - operand.axis - 1 == after and _agree(*map(buffer_of, (self.mask, operand.mask)))
+            is_alike = operand.ndim - operand.axis - 1 == after and _agree(ours, buffer_of(operand.mask))
             return operand.full if is_alike else None
         if isinstance(operand, PrimExpr) or promote.number(operand) is not None:
             return operand
@@ -95,7 +95,7 @@ def _agree(a: Buffer, b: Buffer, depth: int = _MOST_STAGES_COMPARED) -> bool:
     if ours.reduction or theirs.reduction or len(ours.values) > 1 or len(ours.inputs) != len(theirs.inputs):
         return False
     inputs = dict(zip(theirs.inputs, ours.inputs, strict=True))
-    axes = {old.var: new.var for old, new in zip(theirs.axes, ours.axes, strict=True)}
+    axes: dict[Expr, Expr] = {old.var: new.var for old, new in zip(theirs.axes, ours.axes, strict=True)}
 
     def ours_for(node: Expr) -> Expr:
         return Load(inputs[node.buffer], node.args) if isinstance(node, Load) else axes.get(node, node)

@@ -83,12 +83,12 @@ def _merges_in_place(x: Tensor, runs: Sequence[Sequence[int]], is_dense: bool = 
     pairs = [pair for run in runs for pair in itertools.pairwise(run)]
     if not context.stands_for_arrays() or not any(len(run) > 1 - is_dense for run in runs):
         return True
-    whole, window, shape = memory_of(x).first, view_in(x), shape_of(x)
+    whole, view, shape = memory_of(x).first, view_in(x), shape_of(x)
     if not lies_in_rows(whole):
         return None
-    if window is None:
+    if view is None:
         return True
-    if (found := window.steps(make.flatten(window.indices, whole.shape))) is None:
+    if (found := view.steps(make.flatten(view.indices, whole.shape))) is None:
         return None
     strides = [tidy(value_of(step)) for step in found[1]]
     gaps = [tidy(strides[a] - strides[b] * shape[b]) for a, b in pairs]

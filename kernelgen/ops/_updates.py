@@ -13,7 +13,7 @@ from kernelgen._core.ir.expr import Fault
 from kernelgen._core.ir.walk import mentions
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of
-from kernelgen._language.tensor.memory import Window
+from kernelgen._language.tensor.memory import ArrayView
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, producer_of, tensor_of, view_in
 from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_array
 from kernelgen.ops import _types as types
@@ -46,7 +46,7 @@ def writable(call: OpCall, array: object) -> Tensor:
     if not is_array(array):
         call.refuse("For NumPy this is a scalar, which cannot be changed.")
     tensor = as_tensor(array)
-    if (window := view_in(tensor)) and not window.is_writable:
+    if (view := view_in(tensor)) and not view.is_writable:
         call.refuse("This view is read-only, as it is in NumPy.", "Write to a copy, or to the array that it is of.")
     if protection := memory_of(tensor).protection:
         call.refuse(protection, "Pass it as an argument, or write to a copy.")
@@ -55,21 +55,21 @@ def writable(call: OpCall, array: object) -> Tensor:
 
 def write(call: OpCall, x: Tensor, value: OfPoint, where: OfPoint | None = None, combine: str | None = None) -> None:
     """Gives the memory of `x` its next values. `value` and `where` see those from before."""
-    memory, window, shape = memory_of(x), view_in(x), shape_of(x)
+    memory, view, shape = memory_of(x), view_in(x), shape_of(x)
     whole, dtype = tensor_of(memory.buffer), types.type_of(x)
-    order = list(range(x.ndim)) if window is None else _order_in_memory(window)
+    order = list(range(x.ndim)) if view is None else _order_in_memory(view)
 
     def point(i: Sequence[Any]) -> list[Any]:
         return [i[order.index(d)] for d in range(x.ndim)]
 
     def place(*i: Any) -> list[Any]:
-        assert window is not None
-        return list(map(PrimExpr, window.at([index_of(each, "An index") for each in point(i)])))
+        assert view is not None
+        return list(map(PrimExpr, view.at([index_of(each, "An index") for each in point(i)])))
 
     def element(*i: Any) -> Any:
         return types.cast(value(*point(i)), dtype)
 
-    is_all = window is None or window.indices == tuple(window.axes[d] for d in order)
+    is_all = view is None or view.indices == tuple(view.axes[d] for d in order)
     extents = [shape[d] for d in order]
     if is_all and same_shape(extents, shape_of(whole)) and combine is None:
         chosen = element if where is None else lambda *i: te.if_then_else(where(*point(i)), element(*i), whole(*i))
@@ -78,17 +78,17 @@ def write(call: OpCall, x: Tensor, value: OfPoint, where: OfPoint | None = None,
         return
     else:
         inside = None if where is None else lambda *i: where(*point(i))
-        new = call.guard(te.update(whole, extents, element, window and place, inside, combine, whole.name))
-    producer_of(new).requirements += window.requirements if window else ()
+        new = call.guard(te.update(whole, extents, element, view and place, inside, combine, whole.name))
+    producer_of(new).requirements += view.requirements if view else ()
     memory.replace(buffer_of(new))
 
 
-def _order_in_memory(window: Window) -> list[int]:
+def _order_in_memory(view: ArrayView) -> list[int]:
     """The axes of a view, the outermost first. Where data may name an element twice, their order is what counts."""
-    axes, indices = list(range(len(window.axes))), window.indices
-    if any(not index.is_pure and mentions(index, window.axes) for index in indices):
+    axes, indices = list(range(len(view.axes))), view.indices
+    if any(not index.is_pure and mentions(index, view.axes) for index in indices):
         return axes
-    return sorted(axes, key=lambda d: next((k for k, i in enumerate(indices) if mentions(i, {window.axes[d]})), d))
+    return sorted(axes, key=lambda d: next((k for k, i in enumerate(indices) if mentions(i, {view.axes[d]})), d))
 
 
 def stored_as(call: OpCall, value: Any, dtype: DType) -> Any:

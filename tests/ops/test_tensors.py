@@ -98,7 +98,7 @@ REFUSED = {
     "1 if Scalar == 0 else 0": "cannot test a tensor",
     "np.asarray(A)": "holds no values",
     "np.unique(A)": "has no counterpart",
-    "np.add(A, A, out=np.zeros(1))": "cannot be stored in this array",
+    "np.add(A, A, out=np.zeros(1))": "cannot be stored in this NumPy array",
     "np.add(A, A, where=A > 0)": "On tensors this is add(x1, x2)",
     "np.linalg.norm(A, 2)": "only Frobenius's",
     "te.compute((3,), lambda i: A + i)": "cannot be mixed with a whole tensor",

@@ -1,7 +1,7 @@
 """Arrays that change, under `kg.jit`.
 
 A definition never changes. What a jitted function takes for an array is a `Memory`, which holds the latest definition
-of its values, and perhaps a `Window` on it. A write gives the memory a new definition, and so all its windows follow.
+of its values, and perhaps an `ArrayView` of it. A write gives the memory a new definition, and so all views follow.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.program import Check
+from kernelgen._core.ir.varying import Varying
 from kernelgen._core.ir.walk import loads, sources_first, substitute, variables
 from kernelgen._core.origin import Origin, setting, user_origin
 from kernelgen._language.tensor.axis import data_axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.producers import Computed, made_by, new_buffer
+from kernelgen._language.tensor.producers import Computed, made_by, new_buffer, open_arms
 from kernelgen.errors import DefinitionError
 
 now = itertools.count().__next__
@@ -123,7 +124,7 @@ def as_of(moment: int) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class ArrayView:
     """Which element of a memory each element of a view is."""
 
     name: str
@@ -133,16 +134,16 @@ class Window:
     indices: tuple[Expr, ...]
     requirements: tuple[Check, ...]
     is_writable: bool
-    # The view's values, by those of the memory.
-    _stages: dict[Buffer, Buffer] = field(default_factory=dict)
+    # The view's values, by those of the memory. What is defined in an arm of a branch exists only there.
+    _stages: dict[tuple[Buffer, tuple[Varying, ...]], Buffer] = field(default_factory=dict)
 
     def on(self, whole: Buffer) -> Buffer:
-        if whole not in self._stages:
+        if (key := (whole, open_arms.get())) not in self._stages:
             axes = tuple(data_axis(var.name, extent) for var, extent in zip(self.axes, self.shape, strict=True))
             value = Load(whole, self.at([axis.var for axis in axes]))
-            part = self._stages[whole] = new_buffer(self.name, whole.dtype, self.shape)
+            part = self._stages[key] = new_buffer(self.name, whole.dtype, self.shape)
             Computed(self.name, Definition((part,), axes, (value,), None, self.origin)).requirements = self.requirements
-        return self._stages[whole]
+        return self._stages[key]
 
     def at(self, position: Sequence[Expr]) -> tuple[Expr, ...]:
         """The memory's indices for some of the view's."""
@@ -165,14 +166,14 @@ class Window:
         return (rest.expr(), steps) if is_even else None
 
 
-def window_for(stage: Buffer, whole: Buffer, outer: Window | None, is_writable: bool) -> Window:
-    """For a stage that only picks elements of a memory that holds `whole`, or of an `outer` window on it."""
+def view_for(stage: Buffer, whole: Buffer, outer: ArrayView | None, is_writable: bool) -> ArrayView:
+    """For a stage that only picks elements of a memory that holds `whole`, or of an `outer` view on it."""
     producer = made_by(stage)
     assert isinstance(producer, Computed)
     [read] = producer.definition.values
     indices, requirements = tuple(read.args), producer.requirements
     if outer is not None:
-        # Data that is out of the outer window's range must be out of the memory's too.
+        # Data that is out of the outer view's range must be out of the memory's too.
         tests = [
             make.op("and", make.op("ge", index, 0), make.op("lt", index, extent))
             for index, extent in zip(indices, outer.shape, strict=True)
@@ -183,7 +184,8 @@ def window_for(stage: Buffer, whole: Buffer, outer: Window | None, is_writable: 
             indices = (make.select(make.all_of(tests), indices[0], make.index(-1)), *indices[1:])
         requirements, is_writable = outer.requirements + requirements, is_writable and outer.is_writable
     axes = tuple(axis.var for axis in producer.definition.axes)
-    return Window(stage.name, producer.origin, axes, stage.shape, indices, requirements, is_writable, {whole: stage})
+    stages = {(whole, open_arms.get()): stage}
+    return ArrayView(stage.name, producer.origin, axes, stage.shape, indices, requirements, is_writable, stages)
 
 
 def set_order(buffer: Buffer, is_in_rows: bool) -> None:

@@ -24,7 +24,7 @@ from kernelgen._language.tensor.expression import (
     value_of,
     whole_operation,
 )
-from kernelgen._language.tensor.memory import Memory, Window, window_for
+from kernelgen._language.tensor.memory import ArrayView, Memory, view_for
 from kernelgen._language.tensor.producers import Computed, Input, Producer, TensorBuffer, made_by, producers_first
 from kernelgen._language.tensor.reducers import Reduce, Reduced
 from kernelgen._language.tensor.scalars import Element, HostScalar, example_of
@@ -44,7 +44,7 @@ class Tensor(Whole):
     # What messages call it.
     _phrase = "the tensor {0.name}"
 
-    _window: Window | None = None
+    _view: ArrayView | None = None
 
     def __init__(self, buffer: Buffer) -> None:
         self._memory = Memory(buffer)
@@ -52,12 +52,12 @@ class Tensor(Whole):
     @property
     def _buffer(self) -> Buffer:
         """Its values now. They change only in a jitted function."""
-        return self._memory.buffer if self._window is None else self._window.on(self._memory.buffer)
+        return self._memory.buffer if self._view is None else self._view.on(self._memory.buffer)
 
     @property
-    def _form(self) -> Buffer | Window:
+    def _form(self) -> Buffer | ArrayView:
         """What has its name and shape, which never change."""
-        return self._window or self._memory.first
+        return self._view or self._memory.first
 
     @property
     def _producer(self) -> Producer:
@@ -157,7 +157,7 @@ class Tensor(Whole):
         return self
 
     def _is_array(self) -> bool:
-        return self.ndim > 0 or self._memory.is_array or self._window is not None
+        return self.ndim > 0 or self._memory.is_array or self._view is not None
 
     def _unshared(self) -> Tensor:
         if not context.stands_for_arrays():
@@ -380,15 +380,15 @@ def memory_of(tensor: Tensor) -> Memory:
     return tensor._memory  # noqa: SLF001
 
 
-def view_in(tensor: Tensor) -> Window | None:
+def view_in(tensor: Tensor) -> ArrayView | None:
     """None if the tensor is all of its memory."""
-    return tensor._window  # noqa: SLF001
+    return tensor._view  # noqa: SLF001
 
 
 def make_view(stage: Tensor, of: Tensor, is_writable: bool = True) -> Tensor:
     """Gives a new stage, which only picks elements of a tensor, that tensor's memory."""
     memory = memory_of(of)
-    stage._window = window_for(buffer_of(stage), memory.buffer, view_in(of), is_writable)  # noqa: SLF001
+    stage._view = view_for(buffer_of(stage), memory.buffer, view_in(of), is_writable)  # noqa: SLF001
     stage._memory = memory  # noqa: SLF001
     return stage
 
