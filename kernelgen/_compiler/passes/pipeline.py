@@ -38,7 +38,7 @@ from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import INT32, DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Fault, without_check
-from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program, Repeat, nested_steps
+from kernelgen._core.ir.program import Binding, FaultFlags, Kernel, Program
 from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.walk import expressions, map_expressions, postorder, rewrite
 from kernelgen._core.ir.watch import after
@@ -77,7 +77,6 @@ def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Pr
 def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Expr]:
     """Also gives a bound on the magnitude of its indices, as an expression of the call's sizes."""
     facts, simplify = _facts(program), Simplifier()
-    repeats = [step for step in nested_steps(program.steps) if isinstance(step, Repeat)]
     kernels, bounds = [], []
     for kernel in program.kernels:
         known = kernel_facts(kernel, facts)
@@ -91,7 +90,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("look up tables", look_up_tables(kernel, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         kernel = after("use dot instructions", use_dot_instructions(kernel, capabilities))
-        bounds += index_width.index_bounds(kernel, known, repeats)
+        bounds += index_width.index_bounds(kernel, known, program.steps)
         kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))
         kernel = after("keep loops rolled", keep_rolled(kernel, capabilities))

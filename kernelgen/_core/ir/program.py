@@ -140,6 +140,18 @@ class Repeat:
     start: Expr
     stop: Expr
     steps: tuple[Step, ...]
+    # A workspace of one bool. The host reads it before each pass, and ends the loop if it is false.
+    flag: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The host reads a workspace of one integer. The steps after this one may use `var`, as those in a loop do."""
+
+    var: Var
+    buffer: Buffer
+    # A bound on its magnitude, from the call's sizes.
+    reach: Expr
 
 
 @dataclass(frozen=True)
@@ -155,7 +167,7 @@ class HostCall:
     condition: Expr = TRUE
 
 
-Step = Launch | Repeat | HostCall
+Step = Launch | Repeat | Fetch | HostCall
 
 
 def nested_steps(steps: Iterable[Step]) -> Iterator[Step]:
@@ -163,6 +175,18 @@ def nested_steps(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         yield from nested_steps(step.steps if isinstance(step, Repeat) else ())
+
+
+def read_by_host(steps: Iterable[Step]) -> list[Buffer]:
+    """The buffers that the host reads, or hands to a Python function."""
+    used: list[object] = []
+    for step in nested_steps(steps):
+        match step:
+            case HostCall():
+                used += step.args
+            case Fetch(buffer=buffer) | Repeat(flag=buffer):
+                used.append(buffer)
+    return [each for each in used if isinstance(each, Buffer)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -97,7 +98,7 @@ class Executor:
         """With the size of each piece of scratch memory. None if the call needs the wide variant."""
         scratch_bytes: list[int] = []
         services = scratch_bytes.append, self._load, functools.partial(self._find, offload), self._upload
-        prepared = (python or self.python).bind(shapes, scalars, *services)
+        prepared = (python or self.python).bind(shapes, scalars, *services, self._fetch)
         return prepared and (prepared, scratch_bytes)
 
     def run(
@@ -173,6 +174,13 @@ class Executor:
 
     def _upload(self, memory: Memory, values: Sequence[np.generic]) -> None:
         self.device._driver().write(memory, np.array(values).view(np.uint8))
+
+    def _fetch(self, memory: Memory, nbytes: int) -> int:
+        driver, value = self.device._driver(), np.empty(nbytes, np.uint8)
+        if isinstance(queue := driver.current.queue, CapturedQueue):
+            raise queue.refusal("its data decide which kernels it launches", "Use a loop with a count, or np.where.")
+        driver.read(memory, value)
+        return int.from_bytes(value.tobytes(), sys.byteorder, signed=True)
 
     def _own_flags(self, driver: BackendDevice) -> Sequence[FaultMemory]:
         if isinstance(queue := driver.current.queue, CapturedQueue):

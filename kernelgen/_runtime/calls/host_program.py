@@ -17,6 +17,8 @@ What is not arithmetic is an `Extern`, which both languages provide:
     launch(loaded, number, *grid, *block, shared, *args)
     upload(memory, *values)
     call(found, *args)
+    fetch(memory, nbytes)                    the integer there, once the queue has run; of many, whether any is not 0
+    leave(condition)                         ends the loop
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import MAX_NARROW_INDEX
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Op, Var, is_op
 from kernelgen._core.ir.model import Invoke, Model, Offloaded
-from kernelgen._core.ir.program import FaultFlags, HostCall, Kernel, Launch, Program, Repeat, ScalarPack, Step
+from kernelgen._core.ir.program import FaultFlags, Fetch, HostCall, Kernel, Launch, Program, Repeat, ScalarPack, Step
 from kernelgen._core.ir.stmt import Body, Evaluate, For, If, Let, Stmt
 from kernelgen._core.ir.walk import expressions, postorder, rebuild, variables
 from kernelgen._core.origin import Origin
@@ -40,6 +42,7 @@ from kernelgen._runtime.calls.arguments import label
 from kernelgen._runtime.calls.scalars import scalar_carrier
 
 ORIGIN = Origin("", 0, "the host's program")
+_PASSES_BETWEEN_CHECKS = 64
 
 # A text in pieces, of which an expression stands for its value.
 Message = Sequence[str | Expr]
@@ -223,6 +226,9 @@ class _HostLowering:
                 self._launch(program.kernels[step.kernel], function)
             elif isinstance(step, Repeat):
                 self._repeat(step, function)
+            elif isinstance(step, Fetch):
+                fetched = self._fetch(self._homes[step.buffer], step.buffer.dtype.itemsize)
+                self._values = {**self._values, step.var: fetched}
             else:
                 written = {*program.outputs, *program.workspaces}
                 arrays = tuple((arg, arg in written) for arg in step.args if isinstance(arg, Buffer))
@@ -237,9 +243,28 @@ class _HostLowering:
             self._times = self._value(make.op("mul", self._times, make.op("max", length, 0)))
         self._block, self._values = [], {**self._values, loop.var: counter}
         self._changing.add(counter)
+        if loop.flag:
+            flag = self._fetch(self._homes[loop.flag], 1)
+            self._block.append(_service("leave", self._named(make.op("eq", flag, 0))))
         self._steps(loop.steps, function)
+        if loop.flag and (faults := self._programs[function].faults):
+            self._leave_after_a_fault(counter, faults)
         body, (self._block, self._values, self._times) = tuple(self._block), outer
         self._block.append(For(counter, start, stop, body, "serial", ORIGIN))
+
+    def _leave_after_a_fault(self, counter: Var, faults: FaultFlags) -> None:
+        """A read out of range gives zero, which could keep a loop going for ever."""
+        place = self._named(make.op("floormod", counter, _PASSES_BETWEEN_CHECKS))
+        is_due, outer, self._block = self._named(make.op("eq", place, _PASSES_BETWEEN_CHECKS - 1)), self._block, []
+        flags = self._fetch(self._flags.setdefault(faults, Var("faults", HANDLE)), 4 * len(faults.messages))
+        self._block.append(_service("leave", self._named(make.op("ne", flags, 0))))
+        body, self._block = tuple(self._block), outer
+        self._when(is_due, body)
+
+    def _fetch(self, memory: Var, nbytes: int) -> Var:
+        self._changing.add(var := Var("fetched", INDEX))
+        self._block.append(Let(var, Extern("fetch", INDEX, [memory, make.index(nbytes)])))
+        return var
 
     def _launch(self, kernel: Kernel, function: int) -> None:
         extents = list(map(self._value, (*kernel.grid, *kernel.block)))

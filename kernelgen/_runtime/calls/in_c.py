@@ -1,7 +1,8 @@
 """Runs a host program's launches as machine code, where that is to be had and pays.
 
 Compiling them takes as long as thousands of launches from Python do. So it waits until a function has made that
-many, and a first call is no slower for it. Without a C compiler, the launches stay in Python.
+many, and a first call is no slower for it. Only a loop is compiled at once, since one call may make any number of
+launches. Without a C compiler, the launches stay in Python.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import contextlib
 import functools
 import hashlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from kernelgen._core import hooks
@@ -39,11 +40,15 @@ def symbol_of(python: PythonProgram) -> str:
     return f"kg__launches_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
-def is_worth_compiling(host: HostProgram) -> bool:
-    """One launch costs no less from C."""
-    steps = list(statements(host.launches))
-    has_many = sum(isinstance(step, Evaluate) for step in steps) > 1 or any(isinstance(step, For) for step in steps)
-    return has_many and all(map(_is_the_same_in_c, postorder(expressions(host.launches))))
+def is_worth_compiling(host: HostProgram, kind: str = "cpu") -> bool:
+    """One launch costs no less from C, and neither does waiting for a device's answer."""
+    has_many = sum(isinstance(step, Evaluate) for step in statements(host.launches)) > 1 or _has_loop(host)
+    services = ("launch", "fetch", "leave") if kind == "cpu" else ("launch",)
+    return has_many and all(_is_the_same_in_c(node, services) for node in postorder(expressions(host.launches)))
+
+
+def _has_loop(host: HostProgram) -> bool:
+    return any(isinstance(step, For) for step in statements(host.launches))
 
 
 class CompiledProgram:
@@ -53,8 +58,8 @@ class CompiledProgram:
         self._python, self._kind = python, device.kind
         self._entry: NativeLaunches | None = None
         # How many more launches Python is to make.
-        self.patience = LAUNCHES_BEFORE_COMPILING
-        self._queue = device._driver()._native_queue() if is_worth_compiling(python.host) else None
+        self.patience = -1 if _has_loop(python.host) else LAUNCHES_BEFORE_COMPILING
+        self._queue = device._driver()._native_queue() if is_worth_compiling(python.host, device.kind) else None
 
     def look_in(self, code: Code) -> None:
         """An exported library may hold the launches beside its kernels."""
@@ -115,10 +120,10 @@ def _word_format(value: Expr) -> str:
     return "d" if value.dtype.is_float else "?7x" if kind == "bool" else "Q" if kind in ("uint", "handle") else "q"
 
 
-def _is_the_same_in_c(node: Expr) -> bool:
+def _is_the_same_in_c(node: Expr, services: Container[str]) -> bool:
     """Results must not change when a function is compiled, and compiled code never calls back."""
     if isinstance(node, Extern):
-        return node.name == "launch"
+        return node.name in services
     if is_op(node, "cast"):
         return node.dtype.is_float or not node.args[0].dtype.is_float
     return not isinstance(node, Op) or node.name in (*EXACT_OPERATIONS, "select")

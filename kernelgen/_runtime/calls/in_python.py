@@ -2,7 +2,7 @@
 
 For a sum of two vectors on a GPU, less its checks, it gives:
 
-    def bind(shapes, scalars, refuse, reserve, load, find, upload):
+    def bind(shapes, scalars, refuse, reserve, load, find, upload, fetch):
         v0 = shapes[0][0]
         v1 = v0 > 0
         v2 = load(0, v1, 1, 0)
@@ -88,7 +88,7 @@ def bind_sizes(
     ]
     absent = tuple(param for param in program.params if isinstance(param, Buffer) and param not in shapes)
     checks = lower_host(Model(replace(program, outputs=absent, workspaces=()), (), ()), ())
-    prepared = PythonProgram(checks, "cpu").bind(given, slots, None, None, None, None)
+    prepared = PythonProgram(checks, "cpu").bind(given, slots, None, None, None, None, None)
     assert prepared is not None
     return {**scalars, **{rule.var: size for rule, size in zip(program.sizes, prepared.sizes, strict=True)}}
 
@@ -110,7 +110,7 @@ class _PythonPrinter:
         bind += _block(f"def launches({', '.join(self._slots.values())})", launches)
         results = self._tuple(host.fixed), self._tuple(host.sizes), self._text(host.launch_count)
         bind.append(f"return launches, {', '.join(results)}")
-        return "\n".join(_block("def bind(shapes, scalars, refuse, reserve, load, find, upload)", bind))
+        return "\n".join(_block("def bind(shapes, scalars, refuse, reserve, load, find, upload, fetch)", bind))
 
     def _lines(self, body: Body) -> Iterator[str]:
         for stmt in body:
@@ -163,6 +163,8 @@ class _PythonPrinter:
                 return f"if shapes[{first}] is None: shapes[{first}] = {self._tuple(args[1:])}"
             case "begin":
                 return f"if {first}: return None"
+            case "leave":
+                return f"if {first}: break"
             case "launch" if self._is_on_host:
                 return f"{first}.entry({first}.pack({self._passed(args[9:])}))"
             case "launch":

@@ -36,11 +36,13 @@ from kernelgen._core.ir.walk import (
     always_evaluated,
     bound_variable,
     expressions,
+    map_statements,
     mentions,
     nesting,
     own_expressions,
     postorder,
     solve,
+    synchronizes,
     with_bodies,
     with_expressions,
 )
@@ -65,15 +67,26 @@ class Sequencer:
         self._functions: dict[HelperFunction, HelperFunction] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        body = self._opened(kernel.body, [axis.var for axis in kernel.axes], {}, kernel)
+        body = map_statements(kernel.body, self._ended_by_faults) if self._messages else kernel.body
+        body = self._opened(body, [axis.var for axis in kernel.axes], {}, kernel)
         if nesting(body) > _MAX_NESTING:
             rule = f"Loops and conditions are nested more than {_MAX_NESTING} deep."
             raise refuse(kernel.origin, rule, "Store some parts of the expression, with compute_root or compute_at.")
         return replace(kernel, body=body)
 
+    def _ended_by_faults(self, loop: Stmt) -> list[Stmt]:
+        """A read out of range gives zero, which could keep a loop going for ever."""
+        if not isinstance(loop, While) or synchronizes(loop.body):
+            return [loop]
+        slots = dict.fromkeys(self._slot(node) for node in postorder(expressions((loop,))) if isinstance(node, Fault))
+        are_clear = [make.op("eq", Load(self._flags, [slot]), 0) for slot in slots]
+        return [replace(loop, condition=make.all_of([loop.condition, *are_clear]))]
+
+    def _slot(self, fault: Fault) -> Expr:
+        return Const(self._messages.index(fault.message), self._flags.dtype)
+
     def report(self, fault: Fault, flag: Sequence[Expr], origin: Origin) -> Store:
-        slot = Const(self._messages.index(fault.message), self._flags.dtype)
-        return Store(self._flags, (slot,), flag[0] if flag else Const(1, self._flags.dtype), origin)
+        return Store(self._flags, (self._slot(fault),), flag[0] if flag else Const(1, self._flags.dtype), origin)
 
     def function(self, function: HelperFunction, kernel: Kernel) -> HelperFunction:
         if function not in self._functions:

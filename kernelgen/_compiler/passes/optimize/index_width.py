@@ -14,17 +14,19 @@ from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import MAX_NARROW_INDEX
 from kernelgen._core.ir.expr import Expr, Load, Var, is_op
-from kernelgen._core.ir.program import Kernel, Repeat
+from kernelgen._core.ir.program import Fetch, Kernel, Repeat, Step, nested_steps
 from kernelgen._core.ir.stmt import Access, For
 from kernelgen._core.ir.walk import own_expressions, solve
 
 _Task = tuple[Expr, Facts]
 
 
-def index_bounds(kernel: Kernel, facts: Facts, repeats: Iterable[Repeat]) -> list[Expr]:
+def index_bounds(kernel: Kernel, facts: Facts, steps: Iterable[Step]) -> list[Expr]:
     """Expressions of the call's sizes, one of which is at least the magnitude of any index."""
     finder = _Magnitudes({axis.var: (axis.extent, facts) for axis in kernel.axes})
-    finder.loops.update({loop.var: (_reach(loop), Facts()) for loop in repeats})
+    for step in nested_steps(steps):
+        if isinstance(step, Repeat | Fetch):
+            finder.loops[step.var] = step.reach if isinstance(step, Fetch) else _reach(step), Facts()
     for axis in kernel.axes:
         finder.visit(axis.extent, facts)
     for stmt, known in scoped_statements(kernel.body, facts):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.passes.fit.storage import size_in_bytes
 from kernelgen._core.ir.expr import Buffer
-from kernelgen._core.ir.program import Binding, HostCall, Launch, Program, nested_steps
+from kernelgen._core.ir.program import Binding, Launch, Program, nested_steps, read_by_host
 
 
 def groups_to_share(
@@ -37,7 +37,7 @@ def groups_to_share(
 def share_workspaces(program: Program) -> Program:
     """Lets a workspace take the memory of another, if that is large enough."""
     # A loop on the host counts as one step. A Python function needs a workspace in its own shape.
-    lent = {arg for step in nested_steps(program.steps) if isinstance(step, HostCall) for arg in step.args}
+    lent = set(read_by_host(program.steps))
     shareable = set(program.workspaces) - lent
     uses = [
         [
