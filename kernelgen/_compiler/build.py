@@ -145,10 +145,12 @@ def _lowered(schedule: Any, args: Any, name: object, binds: Any, origin: Origin)
     return lowered
 
 
-def _lower(schedule: object, args: object, name: object, binds: object, origin: Origin) -> Program:
+def _lower(
+    schedule: object, args: object, name: object, binds: object, origin: Origin, merged: Sequence[tuple[int, int]] = ()
+) -> Program:
     if not isinstance(schedule, Schedule):
         raise DefinitionError(origin.explain(f"Expected a schedule from te.create_schedule, not {shown(schedule)}."))
-    return lower_schedule(schedule, args, str(name), binds, origin)
+    return lower_schedule(schedule, args, str(name), binds, origin, merged)
 
 
 def _generate(program: Program, target: Target, check_indices: bool) -> Artifact:

@@ -57,6 +57,13 @@ class CachedBuild:
     def program(self) -> Program:
         return _lower(self.made_schedule(), self.args, self._name, None, self._origin)
 
+    def merged(self, pairs: Sequence[tuple[int, int]]) -> Module:
+        """The module in which each of some inputs is one array with an output. A pair has their positions."""
+        lowered = functools.cache(
+            lambda: _lower(self.made_schedule(), self.args, self._name, None, self._origin, pairs)
+        )
+        return self._module(repr(tuple(pairs)), lowered if pairs else lambda: self.program, self._target)
+
     def made_schedule(self) -> Schedule:
         return self._schedule if isinstance(self._schedule, Schedule) else self._schedule()
 
@@ -75,7 +82,10 @@ class CachedBuild:
         `elsewhere` is a target to generate the source for, in place of the one that the schedule is for.
         """
         target, variation = (elsewhere, f"{variation} on {elsewhere}") if elsewhere else (self._target, variation)
-        generated = functools.cache(lambda: _generate(change(self.program), target, True))
+        return self._module(variation, lambda: change(self.program), target)
+
+    def _module(self, variation: str, lowered: Callable[[], Program], target: Target) -> Module:
+        generated = functools.cache(lambda: _generate(lowered(), target, True))
 
         def stored(variant: Variant) -> tuple[Program, str]:
             return storable(variant.program, target), variant.source
@@ -93,7 +103,7 @@ class CachedBuild:
             return Variant(*self.remember(f"wide {variation}", make, _interface(program)))
 
         scheduled = Scheduled(self.made_schedule, self.args, self._name, self._origin)
-        recipe = Recipe(lambda: change(self.program), scheduled)
+        recipe = Recipe(lowered, scheduled)
         return Module([Artifact(Variant(program, source), largest_index, wide, recipe)], target)
 
     def remember(self, question: str, answer: Callable[[], tuple[Any, ...]], shared: Sequence[object] = ()) -> Any:

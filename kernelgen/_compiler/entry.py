@@ -13,17 +13,41 @@ from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor import pointers
 from kernelgen._language.tensor.expression import PrimExpr, node_of
-from kernelgen._language.tensor.producers import Input
+from kernelgen._language.tensor.producers import Input, first_version
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of, tensor_of
 from kernelgen._language.tensor.wording import shown
 from kernelgen.errors import DefinitionError
 
 
-def lower_schedule(schedule: Schedule, args: object, name: str, binds: object, origin: Origin) -> Program:
+def lower_schedule(
+    schedule: Schedule, args: object, name: str, binds: object, origin: Origin, merged: Sequence[tuple[int, int]] = ()
+) -> Program:
+    """`merged` are the positions of inputs and of outputs that are one array. The program takes only the output."""
     plans, declared = planning_of(schedule).plans, _declared_buffers(binds, origin)
     broadcast = [tensor for tensor, buffer in declared.items() if pointers.view_of(buffer).broadcasts]
-    return lower(plans, _parameters(args, declared, plans, origin), broadcast, name, origin)
+    params = _parameters(args, declared, plans, origin)
+    buffers = {position: param for position, param in enumerate(params) if isinstance(param, Buffer)}
+    in_place = {buffers[source]: buffers[output] for source, output in merged}
+    in_place |= _left_out_inputs(
+        plans, [each for each in buffers.values() if each not in in_place.values()], params, origin
+    )
+    return lower(plans, tuple(param for param in params if param not in in_place), broadcast, name, origin, in_place)
+
+
+def _left_out_inputs(
+    plans: Sequence[Plan], outputs: Sequence[Buffer], params: Sequence[Buffer | Var], origin: Origin
+) -> dict[Buffer, Buffer]:
+    """An input may be left out of the arguments if one of them is an update of it. That array is then both."""
+    states = {state for plan in plans if isinstance(plan.producer, Recurrence) for state in plan.producer.states}
+    found = {}
+    for plan in plans:
+        if plan.is_input and (source := plan.outputs[0]) not in params and source not in states:
+            updates = [output for output in outputs if first_version(output) is source]
+            if len(updates) != 1:
+                raise DefinitionError(origin.explain(f"The input {plan.name} is read, but is not among the arguments."))
+            found[source] = updates[0]
+    return found
 
 
 def _declared_buffers(binds: object, origin: Origin) -> dict[Buffer, pointers.Buffer]:
@@ -68,8 +92,4 @@ def _parameters(
             params[param] = None
             continue
         raise DefinitionError(origin.explain(rule))
-    states = {state for plan in plans if isinstance(plan.producer, Recurrence) for state in plan.producer.states}
-    for plan in plans:
-        if plan.is_input and plan.outputs[0] not in params and plan.outputs[0] not in states:
-            raise DefinitionError(origin.explain(f"The input {plan.name} is read, but is not among the arguments."))
     return tuple(params)

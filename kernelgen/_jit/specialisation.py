@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kernelgen._auto.logs.task import Task
 from kernelgen._compiler.cached_build import CachedBuild
@@ -16,7 +15,6 @@ from kernelgen._core.ir.walk import variables
 from kernelgen._core.locks import reentrant_lock
 from kernelgen._core.origin import user_origin
 from kernelgen._core.target.target import Target
-from kernelgen._jit import in_place
 from kernelgen._jit.tracing import Traced
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.producers import Input
@@ -43,7 +41,6 @@ class Specialisation:
                 user_origin(traced.name).explain(f"schedule= must return a schedule, not {self._chosen!r}.")
             )
         self._modules: dict[tuple[Pair, ...], Module] = {}
-        self._is_safe: dict[Pair, bool] = {}
         self._lock = reentrant_lock()
 
     def module(self, merged: tuple[Pair, ...] = ()) -> Module:
@@ -60,7 +57,7 @@ class Specialisation:
 
     def _built(self, merged: tuple[Pair, ...]) -> Module:
         try:
-            return self._build.module(repr(merged), lambda p: in_place.merge(p, merged))
+            return self._build.merged(merged)
         except CompileError as error:
             stages = producers_behind(self.task.outputs)
             first = next((op for op in stages if str(op.outputs[0].dtype) == "float64"), None)
@@ -72,13 +69,9 @@ class Specialisation:
             raise CompileError(f"{place}\n  {rule}\n  {remedy}") from None
 
     def can_merge(self, pairs: Sequence[Pair]) -> bool:
-        for pair in pairs:
-            if pair not in self._is_safe:
-                with self._lock:
-                    [self._is_safe[pair]] = self._build.remember(f"merge {pair}", functools.partial(self._prove, pair))
-            if not self._is_safe[pair]:
-                return False
-        return True
+        """Dynamic sizes that are equal in one call may differ in the next."""
+        buffers = ([buffer_of(self.task.args[position]) for position in pair] for pair in pairs)
+        return all((source.dtype, source.shape) == (result.dtype, result.shape) for source, result in buffers)
 
     @property
     def schedule(self) -> Schedule:
@@ -90,15 +83,12 @@ class Specialisation:
             return CachedBuild(schedule, self.task.args, target, self.task.name)
 
         def plain(built: CachedBuild) -> Artifact:
-            return built.module(repr(()))._artifacts[0]
+            return built.merged(())._artifacts[0]
 
         first, remake = build(self._chosen, self.target), planning_of(self._chosen).remaker()
         if remake is None:
             return first
         return within_driver_limits(first, lambda less: build(remake(less), less), plain, self.target, self.device)
-
-    def _prove(self, pair: Pair) -> tuple[Any, ...]:
-        return (in_place.is_safe(self._build.program, *pair),)
 
 
 def typical_sizes(traced: Traced) -> dict[Var, int]:

@@ -67,6 +67,7 @@ from kernelgen._language.tensor.gradients import custom_gradient, gradient, stop
 from kernelgen._language.tensor.reducers import comm_reducer, max, min, sum
 from kernelgen._language.tensor.scan import ScanOp, scan
 from kernelgen._language.tensor.tensor import ComputeOp, PlaceholderOp, Tensor
+from kernelgen._language.tensor.update import UpdateOp, update
 from kernelgen.te import schedule
 
 __all__ = [
@@ -77,6 +78,7 @@ __all__ = [
     "Schedule",
     "Stage",
     "Tensor",
+    "UpdateOp",
     "abs",
     "acos",
     "acosh",
@@ -151,5 +153,6 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "update",
     "var",
 ]

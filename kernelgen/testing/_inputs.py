@@ -39,7 +39,7 @@ class Data(enum.Enum):
 def graph_variables(graph: Definitions) -> list[Var]:
     roots: list[Expr] = [extent for buffer in graph.buffers for extent in buffer.shape]
     operands: set[Var] = set()
-    for definition in graph.definitions:
+    for definition in graph.indexing:
         roots += [*definition.inner_expressions, *definition.outer_expressions]
         if definition.reduction:
             combiner = definition.reduction.combiner
@@ -109,8 +109,8 @@ def index_limits(sized: SizedDefinitions) -> dict[Buffer, int]:
                 for part in [node.buffer] if isinstance(node, Load) else node.args:
                     limit(part, limits[node])
 
-    for definition in reversed(sized.graph.definitions):
-        for output, value in zip(definition.outputs, definition.values, strict=True):
+    for definition in reversed(sized.graph.indexing):
+        for output, value in zip(definition.outputs, definition.values, strict=False):
             if output in limits:
                 limit(value, limits[output])
         descend(definition.inner_expressions)

@@ -18,6 +18,7 @@ from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.producers import Computed, Input, Producer, made_by, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
+from kernelgen._language.tensor.update import Update, combination
 from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
@@ -42,6 +43,9 @@ class Definitions:
         self.nodes = {d: list(postorder([*d.inner_expressions, *d.outer_expressions])) for d in self.definitions}
         scans = [op for op in ops if isinstance(op, Recurrence)]
         self.scans = {output: scan for scan in scans for output in scan.outputs}
+        self.updates = {op.outputs[0]: op for op in ops if isinstance(op, Update)}
+        # All in which an index may stand, in an order that can run.
+        self.indexing = [d for op in ops if (d := op.stores if isinstance(op, Update) else meanings[op])]
         # What changes from one step of a scan to the next has no value as a whole.
         self.stepwise = {buffer for scan in scans for buffer in (*scan.states, *scan.updates)}
         for definition in self.definitions:
@@ -49,7 +53,7 @@ class Definitions:
                 self.stepwise.update(definition.outputs)
 
     def computes(self, buffer: Buffer) -> bool:
-        return buffer in self.producers or buffer in self.scans
+        return buffer in self.producers or buffer in self.scans or buffer in self.updates
 
 
 def _meanings(tensors: Sequence[Tensor], twins: Mapping[Producer, Producer]) -> dict[Producer, Definition | None]:
@@ -60,13 +64,13 @@ def _meanings(tensors: Sequence[Tensor], twins: Mapping[Producer, Producer]) -> 
         for op in producers_first(list(map(made_by, wanted))):
             if op in meanings:
                 continue
-            if isinstance(op, Computed | Recurrence | Input):
+            if isinstance(op, Computed | Recurrence | Input | Update):
                 meanings[op] = op.definition if isinstance(op, Computed) else None
                 continue
             twin = twins.get(op)
             if not isinstance(twin, Computed) or _layout(twin) != _layout(op):
                 raise DefinitionError(
-                    f"verify evaluates te.compute and te.scan only, so it has no reference for {op.name}. "
+                    f"verify evaluates te.compute, te.update and te.scan only, so it has no reference for {op.name}. "
                     f"Pass twins={{{op.name}: T}}, where T is a te.compute with the same shapes and types."
                 )
             if op in producers_first([twin]):
@@ -156,6 +160,7 @@ class Reference:
         self._sized, self._graph = sized, sized.graph
         self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.lanes)) for b, array in inputs.items()}
         self._known: dict[Definition, _Elements] = {}
+        self._places: dict[Update, tuple[Array, Array]] = {}
 
     def elements(self, buffer: Buffer, positions: Array) -> Bounds:
         """The elements at some row-major positions, with a last axis of lanes."""
@@ -178,6 +183,10 @@ class Reference:
             yield from self._scan(self._graph.scans[buffer])
         if buffer in self._stored:
             return self._stored[buffer].map(lambda end: end[positions].astype(_bounds.carrier(buffer.dtype)))
+        if buffer in self._graph.updates:
+            wanted = _distinct(positions)
+            found = yield from self._updated(self._graph.updates[buffer], wanted)
+            return found.map(lambda end: end[np.searchsorted(wanted, positions)])
         definition, size = self._graph.producers[buffer], math.prod(self._sized.shapes[buffer])
         known = self._known.get(definition)
         if known is None:
@@ -200,6 +209,47 @@ class Reference:
                 if width := math.prod(shapes[output][1:]):
                     row, stored = np.arange(step * width, (step + 1) * width), self._stored[output]
                     stored.low[row], stored.high[row] = yield ElementRequest(source, row)
+
+    def _places_of(self, update: Update) -> Reading[tuple[Array, Array]]:
+        """The positions that are written, in order, and the point that writes each. Equal ones keep their order."""
+        shapes, region = self._sized.shapes, update.region
+        points = np.arange(math.prod(shapes[update.patch]))
+        if not len(points):
+            return points, points
+        axes = map(Bounds.exactly, _unflatten(points.reshape(-1, 1, 1), shapes[update.patch]))
+        at = PointValues(self._sized.variables | {a.var: i for a, i in zip(region.axes, axes, strict=True)}, shapes)
+        (where,) = yield from at.read([region.where])
+        indices = yield from at.read(region.indices, where.low)
+        if any(each.is_open.any() for each in (where, *indices)):
+            raise UnmetDefinitionError(f"Rounding decides which elements {update.name} writes.")
+        is_written, *ends = (np.broadcast_to(each.low[:, 0, 0], points.shape) for each in (where, *indices))
+        positions = np.zeros(np.count_nonzero(is_written), np.int64)
+        for index, extent in zip(ends, shapes[update.base], strict=True):
+            if ((index[is_written] < 0) | (index[is_written] >= extent)).any():
+                raise UnmetDefinitionError(f"{update.name} writes out of range.")
+            positions = positions * extent + index[is_written]
+        order = np.argsort(positions, kind="stable")
+        return positions[order], points[is_written][order]
+
+    def _updated(self, update: Update, positions: Array) -> Reading[Bounds]:
+        if update not in self._places:
+            self._places[update] = yield from self._places_of(update)
+        places, points = self._places[update]
+        first, stop = (np.searchsorted(places, positions, side) for side in ("left", "right"))
+        old = yield ElementRequest(update.base, positions)
+        result = Bounds(*(np.array(np.broadcast_to(end, (len(positions), update.base.dtype.lanes))) for end in old))
+        is_exact, counts = old.is_exact, stop - first if update.combine else np.minimum(stop - first, 1)
+        left, right = Var("old", update.base.dtype), Var("new", update.base.dtype)
+        for count in _distinct(counts[counts > 0]):
+            rows = np.flatnonzero(counts == count)
+            new = yield ElementRequest(update.patch, points[stop[rows, None] - count + np.arange(count)])
+            if update.combine:
+                terms = _bounds.joined([Bounds(old.low[rows, None], old.high[rows, None]), new], np.hstack)
+                combiner = Combiner("", (left,), (right,), (combination(update.combine, left, right),), ())
+                [new] = self._fold(combiner, [terms])
+            result.low[rows], result.high[rows] = new.low[:, 0], new.high[:, 0]
+            is_exact &= new.is_exact
+        return Bounds.exactly(result.low) if is_exact else result
 
     def _batch(self, definition: Definition) -> int:
         return max(_BATCH_VALUES // len(self._graph.nodes[definition]), 64)

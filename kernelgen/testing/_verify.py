@@ -18,6 +18,7 @@ from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.target.target import TargetLike
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.tensor.expression import node_of
+from kernelgen._language.tensor.producers import Input, first_version, made_by
 from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
@@ -96,6 +97,7 @@ class _Verification:
         buffers = [param for param in self._params if isinstance(param, Buffer)]
         self._outputs = [buffer for buffer in buffers if self._graph.computes(buffer)]
         placeholders = [buffer for buffer in buffers if not self._graph.computes(buffer)]
+        placeholders += _starts(self._outputs, self._params).values()
         scalars = [param for param in self._params if isinstance(param, Var)]
         variables = list(dict.fromkeys([*scalars, *_inputs.graph_variables(self._graph)]))
 
@@ -175,8 +177,10 @@ class _Round:
                     self._reference.elements(buffer, np.arange(size))
 
     def run(self, module: Module, device: Device, params: Sequence[Buffer | Var]) -> _Outcome:
+        starts = _starts([param for param in params if isinstance(param, Buffer)], params)
+        arrays = self._arrays | {output: self._arrays[start] for output, start in starts.items()}
         on_device = {
-            param: nd.array(self._arrays[param] if param in self._arrays else self._poisoned(param), device)
+            param: nd.array(arrays[param] if param in arrays else self._poisoned(param), device)
             for param in params
             if isinstance(param, Buffer)
         }
@@ -236,6 +240,14 @@ def _or_flushed(bounds: Bounds) -> Bounds:
 
 def _parameter(arg: Any) -> Any:
     return buffer_of(arg) if isinstance(arg, Tensor) else node_of(arg)
+
+
+def _starts(outputs: Sequence[Buffer], params: Sequence[Buffer | Var]) -> dict[Buffer, Buffer]:
+    """The outputs that are updated in place, each with the input that its array holds at first."""
+    firsts = {output: first_version(output) for output in outputs}
+    return {
+        output: first for output, first in firsts.items() if isinstance(made_by(first), Input) and first not in params
+    }
 
 
 def _find(key: Any, choices: Sequence[Any], keyword: str) -> Any:

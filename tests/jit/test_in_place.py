@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelgen as kg
 from kernelgen import te
-from kernelgen._jit import in_place
+from kernelgen._compiler.lower.plain_kernels import PlainKernel
+from kernelgen._core.origin import user_origin
 from kernelgen._runtime.calls.module import Module
 from kernelgen.backends import resolve_target
 from tests.jit.helpers import mapped, may_be_serial, numpy_softmax, random, softmax
@@ -18,8 +19,13 @@ from tests.jit.helpers import mapped, may_be_serial, numpy_softmax, random, soft
 pytestmark = may_be_serial
 
 
+def copies_back(program):
+    return isinstance(program.kernels[-1], PlainKernel)
+
+
 def ran_in_place(function, *args):
-    return any(function._specialisation(args, {})._modules)
+    [module] = [module for pairs, module in function._specialisation(args, {})._modules.items() if pairs]
+    return not copies_back(module._artifacts[0].recipe.program())
 
 
 def by_rows(outputs):
@@ -204,19 +210,21 @@ def random_case(rng):
     for stage in s.stages[:-1]:
         if isinstance(stage.op, te.ComputeOp):
             stage.compute_at(s[y], rng.choice(s[y].leaf_iter_vars))
-    return kg.lower(s, [x, y])._programs[0], np.arange(n * n, dtype=np.int32).reshape(n, n) ** 2
+    programs = [
+        kg._compiler.build._lower(s, [x, y], "main", None, user_origin("lower"), pairs) for pairs in ([], [(0, 1)])
+    ]
+    return programs, np.arange(n * n, dtype=np.int32).reshape(n, n) ** 2
 
 
 def test_what_is_proved_safe_has_no_race_and_the_same_answer():
     verdicts, target = [], resolve_target("sim")
     for seed in range(100):
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(kg.ScheduleError):
-            program, values = random_case(choices.Random(seed))
-            verdicts.append(in_place.is_safe(program, 0, 1))
+            programs, values = random_case(choices.Random(seed))
+            verdicts.append(not copies_back(programs[1]))
             if verdicts[-1]:
                 apart, merged = (
-                    Module([kg._compiler.build._generate(in_place.merge(program, pairs), target, True)], target)
-                    for pairs in ([], [(0, 1)])
+                    Module([kg._compiler.build._generate(program, target, True)], target) for program in programs
                 )
                 x, y = kg.nd.array(values, "sim"), kg.nd.array(values, "sim")
                 apart(x, y)

@@ -22,6 +22,7 @@ from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
+from kernelgen._language.tensor.update import Update
 
 _MAX_LOOPS = 12
 
@@ -46,6 +47,8 @@ class Analysis:
     def __init__(self, schedule: Schedule, sizes: Sizes, time_dimensions: Mapping[Buffer, int]) -> None:
         self.schedule, self.sizes, self._time_dimensions = schedule, sizes, time_dimensions
         self._simplify = Simplifier()
+        updates = [plan.producer for plan in planning_of(schedule).plans if isinstance(plan.producer, Update)]
+        self._places = {op.patch: Load(op.outputs[0], op.region.indices) for op in updates if op.region.is_one_to_one}
         self._expand = Inliner([plan for plan in planning_of(schedule).plans if plan.inlined_by], (), Facts())
 
     def expanded(self, tensor: Tensor) -> Definition:
@@ -108,10 +111,16 @@ class Analysis:
         loose.update(variables(*(n for n in postorder(loads(*roots)) if is_op(n, "min", "max", "select"))))
         irregular = {axis for axis in extents if axis.var in loose}
         irregular.update(axis for read in (*reads, *terms) for axis, stride in read.strides.items() if stride is None)
-        return Unit(tensor, loops, definition.values, reads, core, inner, terms, extents, irregular, time is not None)
+        unit = Unit(tensor, loops, definition.values, reads, core, inner, terms, extents, irregular, time is not None)
+        if place := self._places.get(buffer_of(tensor)):
+            unit.stores = [
+                self._read(load, extents, facts) for load in loads(self._in_loops(tensor, place)[0].values[0])[-1:]
+            ]
+        return unit
 
-    def _in_loops(self, tensor: Tensor) -> tuple[Definition, Facts]:
+    def _in_loops(self, tensor: Tensor, instead: Expr | None = None) -> tuple[Definition, Facts]:
         plan, definition = plan_of(self.schedule[tensor]), self.expanded(tensor)
+        definition = replace(definition, values=(instead,)) if instead else definition
         extents, facts = loop_extents(plan, definition), definition.size_facts()
         positions = relations.positions_from_leaves(plan.relations, extents, {axis: axis.var for axis in plan.leaves})
         for axis in plan.leaves:

@@ -59,6 +59,8 @@ class Unit:
     irregular: set[Axis]
     # It runs in each step of a scan.
     is_stepped: bool
+    # If it is the patch of an update: how its stores move through the updated tensor.
+    stores: Sequence[Read] = ()
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -137,7 +139,9 @@ class Unit:
         """Cuts axes, given outermost first, into runs that every read walks as if each were one axis."""
         runs: list[list[Axis]] = []
         for axis in axes:
-            if runs and self._continues(runs[-1][-1], axis, [*self.reads, *self.terms] if reads is None else reads):
+            if runs and self._continues(
+                runs[-1][-1], axis, [*self.reads, *self.terms, *self.stores] if reads is None else reads
+            ):
                 runs[-1].append(axis)
             else:
                 runs.append([axis])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgen._compiler.lower import arguments
@@ -11,6 +11,8 @@ from kernelgen._compiler.lower.kernel import lower_kernel
 from kernelgen._compiler.lower.placement import Site, place
 from kernelgen._compiler.lower.scans import ScanLowering
 from kernelgen._compiler.lower.steps import Work, number_kernels
+from kernelgen._compiler.lower.storage import assign_storage
+from kernelgen._compiler.lower.updates import lower_update
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.ir import make
@@ -22,23 +24,38 @@ from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.tensor.producers import Imperative
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.update import Update
 
 
 def lower(
-    plans: Sequence[Plan], params: tuple[Buffer | Var, ...], broadcast: Collection[Buffer], name: str, origin: Origin
+    plans: Sequence[Plan],
+    params: tuple[Buffer | Var, ...],
+    broadcast: Collection[Buffer],
+    name: str,
+    origin: Origin,
+    in_place: Mapping[Buffer, Buffer],
 ) -> Program:
-    """`broadcast` are the parameters whose dimensions of size 1 stand for any size."""
+    """`broadcast` are the parameters whose dimensions of size 1 stand for any size.
+
+    `in_place` has inputs that are not among the parameters, each with the output whose array holds it at the start.
+    """
     checks = arguments.call_checks(plans, broadcast, call_facts(params))
     facts = call_facts(params, checks)
     given = {param for param in params if isinstance(param, Buffer)}
     roots = place(plans, given, broadcast, facts)
-    kernels, steps = number_kernels(_work(plans, roots, given, facts), name)
+    homes = {output: source for source, output in in_place.items()}
+    twins = {source: homes[output] for source, output in in_place.items() if source is not homes[output]}
+    computed = [output for plan in plans if not plan.is_input for output in plan.outputs if output in given]
+    finals = {homes.get(output, output): output for output in (*computed, *homes)}
+    params = tuple(homes.get(param, param) if isinstance(param, Buffer) else param for param in params)
+    work = assign_storage(_work(plans, roots, given, facts), facts, finals, origin, twins)
+    kernels, steps = number_kernels(work, name)
     is_plain = all(isinstance(step, Launch) for step in steps)
     sizes, imports = arguments.size_rules(params), _imports(plans)
     program = bind_parameters(
         Program(name, params, (), sizes, checks, (), kernels, None, None if is_plain else steps, imports)
     )
-    program = _with_memory(program, [output for plan in plans if not plan.is_input for output in plan.outputs])
+    program = _with_memory(program, list(finals))
     shapes = [
         extent
         for buffer in (*params, *(p.outputs[0] for p in plans), *program.workspaces)
@@ -53,10 +70,14 @@ def _work(plans: Sequence[Plan], roots: Sequence[Site], given: Collection[Buffer
     scans = {plan: ScanLowering(plan.producer, roots, given) for plan in plans if isinstance(plan.producer, Recurrence)}
     taken = {root for scan in scans.values() for root in scan.roots}
     alone = {root.plan: root for root in roots if root not in taken and make.ZERO not in root.plan.outputs[0].shape}
+    patches = {plan.producer.patch for plan in plans if isinstance(plan.producer, Update)}
+    sites = {root.plan.outputs[0]: root for root in roots}
     work: list[Work] = []
     for plan in plans:
-        if plan in alone:
+        if plan in alone and plan.outputs[0] not in patches:
             work.append(lower_kernel(alone[plan], facts))
+        elif isinstance(update := plan.producer, Update):
+            work.append(lower_update(plan, sites[update.patch], facts, is_patch_needed=update.patch in given))
         elif plan in scans:
             work += scans[plan].lower(facts)
         elif isinstance(plan.producer, Imperative):

@@ -1,13 +1,17 @@
-"""Numbers and names the kernels of a program, and lists the steps of a call."""
+"""The work of a program while it still holds its kernels, which are at last numbered and named."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Var
-from kernelgen._core.ir.program import HostCall, Kernel, Launch, Repeat, Step
+from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.program import Binding, HostCall, Kernel, Launch, Repeat, Step
+from kernelgen._core.ir.walk import relocate, used_buffers, written_buffers
+from kernelgen._core.origin import Origin
+from kernelgen._language.tensor.producers import Input
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,56 @@ class HostLoop:
     body: Sequence[Work]
 
 
-Work = Kernel | HostCall | HostLoop
+@dataclass(frozen=True, eq=False)
+class Overwrite:
+    """Work that changes some tensors, each of which must start with the values of its base. See `storage.py`."""
+
+    bases: Mapping[Buffer, Buffer]
+    body: Sequence[Work]
+    origin: Origin
+
+
+Work = Kernel | HostCall | HostLoop | Overwrite
+
+
+class Uses(NamedTuple):
+    """The device memory that some work needs, and the part of it that it may write."""
+
+    all: set[Buffer]
+    written: set[Buffer]
+
+
+def uses_of(item: Work) -> Uses:
+    if isinstance(item, HostCall):
+        lent = {arg for arg in item.args if isinstance(arg, Buffer)}
+        return Uses(lent, {buffer for buffer in lent if not isinstance(getattr(buffer, "producer", None), Input)})
+    if isinstance(item, Kernel):
+        sources = {b.param: b.source for b in item.bindings if isinstance(b.source, Buffer)}
+        used, written = used_buffers(item.body), written_buffers(item.body)
+        return Uses(*({sources.get(b, b) for b in each if b.scope == "global"} for each in (used, written)))
+    inner, bases = list(map(uses_of, item.body)), item.bases if isinstance(item, Overwrite) else {}
+    return Uses({*bases, *bases.values()}.union(*(u.all for u in inner)), set(bases).union(*(u.written for u in inner)))
+
+
+def map_kernels(item: Work, change: Callable[[Kernel], Kernel]) -> Work:
+    if isinstance(item, Kernel | HostCall):
+        return change(item) if isinstance(item, Kernel) else item
+    return replace(item, body=[map_kernels(inner, change) for inner in item.body])
+
+
+def relocated(item: Work, moved: Mapping[Buffer, Buffer]) -> Work:
+    """With some buffers in the memory of others of their shape. Two pointers to it would break `restrict`."""
+    if not moved:
+        return item
+    if isinstance(item, HostCall):
+        return replace(item, args=tuple(moved.get(arg, arg) if isinstance(arg, Buffer) else arg for arg in item.args))
+    if isinstance(item, Kernel):
+        views = [
+            Binding(b.param, moved.get(b.source, b.source)) if isinstance(b.source, Buffer) else b
+            for b in item.bindings
+        ]
+        return replace(item, bindings=tuple(views), body=relocate(item.body, moved, lambda _, indices: indices))
+    return replace(item, body=[relocated(inner, moved) for inner in item.body])
 
 
 def number_kernels(work: Sequence[Work], name: str) -> tuple[tuple[Kernel, ...], tuple[Step, ...]]:
@@ -31,11 +84,12 @@ def number_kernels(work: Sequence[Work], name: str) -> tuple[tuple[Kernel, ...],
             return Repeat(item.var, item.start, item.stop, steps(item.body))
         if isinstance(item, HostCall):
             return item
+        assert isinstance(item, Kernel)
         kernels.append(item)
         return Launch(len(kernels) - 1)
 
     def steps(items: Sequence[Work]) -> tuple[Step, ...]:
-        return tuple(step(item) for item in items if isinstance(item, HostLoop) or item.condition is not make.FALSE)
+        return tuple(step(item) for item in items if getattr(item, "condition", None) is not make.FALSE)
 
     numbered = steps(work)
     names = [f"{name}_kernel_{k}" if len(kernels) > 1 else f"{name}_kernel" for k in range(len(kernels))]

@@ -17,6 +17,7 @@ from kernelgen._language.tensor.axis import VIRTUAL_TAG, Axis, axis_of
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Input, Producer
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.update import Update
 from kernelgen._language.tensor.views import Intrinsic
 from kernelgen._language.tensor.wording import listing, shown
 from kernelgen.errors import DefinitionError, ScheduleError
@@ -113,6 +114,8 @@ class Plan:
         plan = Plan(producer, is_output)
         if isinstance(producer, Recurrence):
             plan.leaves = [producer.time]
+        if isinstance(producer, Update):
+            plan.reads = CheckedReads(producer.stores)
         if isinstance(producer, Computed):
             plan.reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)))
             plan.definition = plan.reads.definition
@@ -153,6 +156,10 @@ class Plan:
         self.prefetches, self.pipelines, self.intrinsic = [], {}, None
 
     def computed(self, origin: Origin) -> Definition:
+        if isinstance(self.producer, Update):
+            raise refuse(
+                origin, f"{self.name} only puts its new values in place.", f"Schedule {self.producer.patch.name}."
+            )
         if self.definition is None and not self.is_input:
             kind, place = ("scan", "its init and update") if self.leaves else ("extern", "the stages around it")
             raise refuse(

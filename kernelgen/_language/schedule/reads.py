@@ -40,6 +40,7 @@ class CheckedReads:
         self.checks: list[tuple[Check, Buffer, int]] = []
         self.violation: str | None = None
         self._origin, self._simplify = definition.origin, Simplifier()
+        self._written = definition.outputs
         self._sizes, self._ranges = definition.size_facts(), definition.bounds
         definition = definition.map(exact_comparisons(definition.buffers, self._ranges))
         guard = ScopedRewriter(self._guard)
@@ -83,7 +84,8 @@ class CheckedReads:
         read = format_expr(rewrite(Load(load.buffer, given), without_check))
         size = format_expr(load.buffer.shape[dimension])
         place = f"dimension {dimension} of {name}, which has {size} elements"
-        return Fault(f"{self._origin} read {read} out of range, in {place}.", load.dtype, [given[dimension]])
+        verb = "wrote" if load.buffer in self._written else "read"
+        return Fault(f"{self._origin} {verb} {read} out of range, in {place}.", load.dtype, [given[dimension]])
 
     def _settle_at_corner(self, load: Load, dimension: int, is_upper: bool, path: Sequence[Expr]) -> bool:
         """Decides a bound whose worst case lies at a corner of a box of axes."""
@@ -110,7 +112,7 @@ class CheckedReads:
         if condition is not make.TRUE:
             message = self._describe(load, dimension, worst)
             if holds is make.FALSE and not conditions:
-                self._refuse(message)
+                self._refuse(load, message)
             self.checks.append((Check(condition, message), load.buffer, dimension))
         return True
 
@@ -133,12 +135,12 @@ class CheckedReads:
         outside = np.asarray(evaluate_arrays(is_outside, points))
         if all(domains.values()) and outside.any():
             index = np.broadcast_to(evaluate_arrays(load.args[dimension], points), outside.shape)[outside][0]
-            self._refuse(self._describe(load, dimension, make.index(int(index))))
+            self._refuse(load, self._describe(load, dimension, make.index(int(index))))
         return is_exhaustive
 
     def _describe(self, load: Load, dimension: int, index: Expr) -> tuple[str | Expr, ...]:
-        name = load.buffer.name
-        rule = f"{self._origin}\n  {format_expr(rewrite(load, without_check))} is out of range: it reads index "
+        name, verb = load.buffer.name, "writes" if load.buffer in self._written else "reads"
+        rule = f"{self._origin}\n  {format_expr(rewrite(load, without_check))} is out of range: it {verb} index "
         return (
             rule,
             index,
@@ -147,9 +149,14 @@ class CheckedReads:
             " elements.",
         )
 
-    def _refuse(self, message: Sequence[str | Expr]) -> None:
+    def _refuse(self, load: Load, message: Sequence[str | Expr]) -> None:
         text = "".join(piece if isinstance(piece, str) else format_expr(piece) for piece in message)
-        self.violation = self.violation or f"{text}\n  Guard the read with te.if_then_else, or change the shapes."
+        guard = (
+            "Leave those points out with where="
+            if load.buffer in self._written
+            else "Guard the read with te.if_then_else"
+        )
+        self.violation = self.violation or f"{text}\n  {guard}, or change the shapes."
 
 
 def _box(ranges: _Ranges, path: Sequence[Expr]) -> tuple[_Ranges, list[Expr]] | None:

@@ -29,6 +29,7 @@ from kernelgen._language.tensor.tensor import (
     producer_of,
     tensor_of,
 )
+from kernelgen._language.tensor.update import Update
 from kernelgen._language.tensor.wording import counted, listing, shown
 
 
@@ -55,7 +56,8 @@ class Schedule:
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         plan = self._planning.by_buffer.get(_buffer_of(key))  # type: ignore[arg-type]
-        return self._stages[plan or self._plan(key, user_origin(f"s[{getattr(key, 'name', None) or shown(key)}]"))]
+        plan = plan or self._plan(key, user_origin(f"s[{getattr(key, 'name', None) or shown(key)}]"))
+        return self._stages[self._with_loops(plan)]
 
     def __contains__(self, key: object) -> bool:
         return _buffer_of(key) in self._planning.by_buffer
@@ -89,7 +91,7 @@ class Schedule:
         With `role="tile"`, a copy of `A` is called `A.tile`. `cache_write`, `rfactor` and `pack` take a role too.
         """
         origin = describe_call("s", "cache_read", tensor, scope, readers)
-        producer, source = self._plan(tensor, origin), _buffer_of(tensor)
+        producer, source = self._storing(tensor, origin), _buffer_of(tensor)
         assert source is not None
         plans = [self._plan(reader, origin) for reader in as_list(readers)]
         for plan in plans or [producer]:
@@ -203,7 +205,7 @@ class Schedule:
         definition, reduction included, and does not copy it.
         """
         origin = describe_call("s", "pack", tensor, scope, reader, loops, recompute=recompute or None)
-        producer, plan = self._plan(tensor, origin), self._plan(reader, origin)
+        producer, plan = self._storing(tensor, origin), self._plan(reader, origin)
         source, known_scope = _buffer_of(tensor), parse_scope(scope, origin)
         assert source is not None
         expand = Inliner(
@@ -239,7 +241,14 @@ class Schedule:
     def _position(self, plan: Plan) -> int:
         return self._planning.plans.index(plan)
 
+    def _with_loops(self, plan: Plan) -> Plan:
+        """The loops of an update are those of its patch."""
+        return self._planning.by_buffer[plan.producer.patch] if isinstance(plan.producer, Update) else plan
+
     def _plan(self, key: object, origin: Origin) -> Plan:
+        return self._with_loops(self._storing(key, origin))
+
+    def _storing(self, key: object, origin: Origin) -> Plan:
         buffer = _buffer_of(key)
         if buffer is None:
             remedies = [f"To go by name, use s.find({key!r})."] if isinstance(key, str) else []

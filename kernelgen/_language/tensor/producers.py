@@ -86,6 +86,11 @@ class Producer:
         """Its inputs, and what gives their values to the sizes that are read from data."""
         return [*self.inputs, *(var.source for var in self.varyings if var.source)]
 
+    @property
+    def overwrites(self) -> Mapping[Buffer, Buffer]:
+        """The outputs that are changed versions of an input, and those inputs."""
+        return {}
+
 
 class Input(Producer):
     """A `te.placeholder`."""
@@ -159,6 +164,13 @@ def output_names(name: str, count: int) -> list[str]:
 def made_by(buffer: Buffer) -> Producer:
     assert isinstance(buffer, TensorBuffer)
     return buffer.producer
+
+
+def first_version(buffer: Buffer) -> Buffer:
+    """The tensor that became this one by being changed, again and again."""
+    while earlier := made_by(buffer).overwrites.get(buffer):
+        buffer = earlier
+    return buffer
 
 
 def producers_first(last: Sequence[Producer], ends: Container[Producer] = ()) -> list[Producer]:

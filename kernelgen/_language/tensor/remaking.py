@@ -21,6 +21,7 @@ from kernelgen._language.tensor.producers import (
     producers_first,
 )
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.update import Update
 
 # An array, or a scalar.
 Value = Buffer | Expr
@@ -101,6 +102,16 @@ class _Remaker:
                 reduction = replace(reduction, axes=tuple(map(self._axis, reduction.axes)))
             axes = tuple(map(self._axis, definition.axes))
             return Computed(old.name, replace(definition, outputs=tuple(outputs), axes=axes, reduction=reduction))
+        if isinstance(old, Update):
+            # Each update has a patch of its own, even one that has not changed.
+            patch = made_by(self.buffer(old.patch))
+            assert isinstance(patch, Computed)
+            if patch.outputs[0] is old.patch:
+                twin = new_buffer(old.patch.name, old.patch.dtype, old.patch.shape)
+                patch = Computed(patch.name, replace(patch.definition, outputs=(twin,)))
+                patch.arms = old.arms
+            region = replace(old.region.map(self.expr), shape=outputs[0].shape, axes=patch.definition.axes)
+            return Update(old.name, outputs, old.origin, self.buffer(old.base), patch.outputs[0], region, old.combine)
         if isinstance(old, Loop):
             index = self.expr(old.index)
             assert isinstance(index, Varying)

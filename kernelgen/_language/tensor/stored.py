@@ -20,6 +20,7 @@ from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
 from kernelgen._language.tensor.producers import Code, Computed, Imperative, Input, Producer, TensorBuffer, new_buffer
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.region import Region
 from kernelgen._language.tensor.tensor import (
     Tensor,
     buffer_of,
@@ -28,6 +29,7 @@ from kernelgen._language.tensor.tensor import (
     producers_behind,
     tensor_of,
 )
+from kernelgen._language.tensor.update import Update
 from kernelgen._language.tensor.views import BufferView, Intrinsic
 from kernelgen.errors import FormatError
 
@@ -121,6 +123,15 @@ def _extern(inputs: Sequence[Tensor], **fields: Any) -> Imperative:
     return Imperative(inputs=list(map(buffer_of, inputs)), **fields)
 
 
+def _update_fields(op: Update) -> dict[str, Any]:
+    own = {"outputs": op.outputs, "origin": op.origin, "region": op.region, "combine": op.combine}
+    return {"inputs": list(map(tensor_of, op.inputs)), **own}
+
+
+def _update(inputs: Sequence[Tensor], **fields: Any) -> Update:
+    return Update(base=buffer_of(inputs[0]), patch=buffer_of(inputs[1]), **fields)
+
+
 def _key(field: str) -> str:
     """What the format calls a field of a view or of an intrinsic."""
     return field if field in ("name", "offset_factor") else "_buffers" if field == "views" else f"_{field}"
@@ -142,7 +153,7 @@ def _intrinsic(name: str, _definition: Any, _buffers: Any, _body: Any, _reset: A
 
 CODEC = Codec(
     IR.forms
-    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall)}
+    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall, Region)}
     | {
         ir.Var: Form("Var", _variable_fields, _variable),
         PrimExpr: Form("PrimExpr", lambda value: {"node": held_node(value)}, PrimExpr),
@@ -154,6 +165,7 @@ CODEC = Codec(
         Computed: _producer_form("ComputeOp", lambda op: {"definition": op.definition}, Computed),
         Recurrence: _producer_form("ScanOp", _scan_fields, _scan),
         Imperative: _producer_form("ExternOp", _extern_fields, _extern),
+        Update: _producer_form("UpdateOp", _update_fields, _update),
         Code: Form("Stmt", lambda code: _keyed(vars(code)), lambda _body, _imports: Code(_body, _imports)),
         BufferView: Form("View", lambda view: _keyed(vars(view)), _view),
         TensorIntrin: Form("TensorIntrin", lambda face: _keyed(vars(intrinsic_of(face))), _intrinsic),

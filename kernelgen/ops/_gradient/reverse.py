@@ -24,6 +24,7 @@ from kernelgen._language.tensor.tensor import (
     producers_behind,
     tensor_of,
 )
+from kernelgen._language.tensor.update import Update
 from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
@@ -36,6 +37,7 @@ from kernelgen.ops._gradient.slopes import NoSlopeError, varying_reads
 from kernelgen.ops._gradient.stages import terms_of
 from kernelgen.ops._gradient.symmetries import shortcut
 from kernelgen.ops._gradient.terms import Box, Term, box_of, stage, total, widened
+from kernelgen.ops._gradient.updates import rule_of_update
 from kernelgen.ops._sizes import shape_of
 
 _REMEDY = "State its gradient with te.custom_gradient, or make it a constant with te.stop_gradient."
@@ -220,6 +222,8 @@ class _Reverse:
                 scan.sources,
                 lambda heads, _: zip(scan.sources, scan.backward(heads, self._lead, self.pull), strict=True),
             )
+        if isinstance(op, Update):
+            return self._of_rule(tensor_of(outputs[0]), rule_of_update(op))
         if not isinstance(op, Computed):
             return _Pullback(
                 outputs,

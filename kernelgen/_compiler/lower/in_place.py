@@ -1,7 +1,7 @@
-"""Proves that an output can be written over an input, and rewrites a program to do so.
+"""Proves that a kernel can write its result over a tensor that it reads.
 
-It can if every element of the input is read for the last time before that element of the output is first
-written. The proof is made on the lowered program, so it covers the schedule. One that fails says nothing.
+It can if every element of that tensor is read for the last time before that element of the result is first
+written. The proof is made on the lowered loops, so it covers the schedule. One that fails says nothing.
 """
 
 from __future__ import annotations
@@ -14,19 +14,16 @@ from typing import NamedTuple
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.interval import UNBOUNDED, intersect
 from kernelgen._core.arith.poly import Poly
-from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Var, int_value, is_op
-from kernelgen._core.ir.program import HostCall, Kernel, Launch, Program, Step, nested_steps
-from kernelgen._core.ir.signature import bind_parameters
+from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Barrier, Body, For, If, Stmt, Store
 from kernelgen._core.ir.walk import (
     inner_statements,
     loads,
     own_expressions,
     postorder,
-    relocate,
     statements,
     used_buffers,
     variables,
@@ -34,54 +31,25 @@ from kernelgen._core.ir.walk import (
 )
 
 
-def is_safe(program: Program, input: int, output: int) -> bool:
-    """For two parameters, by position."""
-    source, result = program.params[input], program.params[output]
-    assert isinstance(source, Buffer) and isinstance(result, Buffer)
-    if (source.dtype, source.shape) != (result.dtype, result.shape) or source in program.outputs:
-        return False
-    if any(isinstance(step, HostCall) and source in step.args for step in nested_steps(program.steps)):
-        return False
-    used = [_buffers(program, step) for step in program.steps]
-    last_read = max((position for position, buffers in enumerate(used) if source in buffers), default=-1)
-    first_write = min((position for position, buffers in enumerate(used) if result in buffers), default=len(used))
-    if last_read != first_write:
-        return last_read < first_write
-    step = program.steps[last_read]
-    if not isinstance(step, Launch) or (kernel := program.kernels[step.kernel]).is_imperative:
+def may_overwrite(kernel: Kernel, source: Buffer, result: Buffer, facts: Facts) -> bool:
+    if kernel.is_imperative or kernel.bindings:
         return False
     # Blocks and threads are loops whose iterations run in any order, which the proof assumes of every loop.
     body = kernel.body
     for axis in sorted(kernel.axes, key=lambda axis: (axis.tag.startswith("block"), axis.tag)):
         body = (For(axis.var, make.ZERO, axis.extent, body, "parallel", axis.origin),)
-    is_plain = all(binding.param is binding.source for binding in kernel.bindings if binding.source in (source, result))
-    fenced = [axis.var for axis in kernel.thread_axes] if _fence(kernel.body, source, result) is not None else []
-    return is_plain and _Proof(source, result, fenced).holds(
-        body, frozenset(), call_facts(program.params, program.checks)
+    threads = [axis.var for axis in kernel.thread_axes] if _fence(kernel.body, source, result) is not None else []
+    return _Proof(source, result, threads).holds(body, frozenset(), facts)
+
+
+def fenced(kernel: Kernel, source: Buffer, result: Buffer) -> Kernel:
+    """The barrier that the proof relied on, if any, must then order device memory too."""
+    fence = _fence(kernel.body, source, result)
+    body = (
+        replace(s, covers_global=True) if isinstance(s, Barrier) and k == fence else s
+        for k, s in enumerate(kernel.body)
     )
-
-
-def merge(program: Program, pairs: Sequence[tuple[int, int]]) -> Program:
-    """Reads each input from its output. Two pointers to one array would break the promise of `restrict`."""
-    if not pairs:
-        return program
-    buffers = {position: param for position, param in enumerate(program.params) if isinstance(param, Buffer)}
-    moved = {buffers[input]: buffers[output] for input, output in pairs}
-
-    def redirect(kernel: Kernel) -> Kernel:
-        views = [b for b in kernel.bindings if isinstance(b.source, Buffer) and b.param is not b.source]
-        others = [b for b in kernel.bindings if not isinstance(b.source, Buffer)]
-        bindings = [replace(b, source=moved.get(b.source, b.source)) for b in views]  # type: ignore[arg-type]
-        fences = {_fence(kernel.body, source, result) for source, result in moved.items()}
-        body = tuple(
-            replace(s, covers_global=True) if isinstance(s, Barrier) and k in fences else s
-            for k, s in enumerate(kernel.body)
-        )
-        return replace(kernel, bindings=(*bindings, *others), body=relocate(body, moved, lambda _, at: at))
-
-    params = tuple(param for param in program.params if param not in moved)
-    sizes = tuple(replace(rule, buffer=moved.get(rule.buffer, rule.buffer)) for rule in program.sizes)
-    return bind_parameters(replace(program, params=params, sizes=sizes, kernels=tuple(map(redirect, program.kernels))))
+    return replace(kernel, body=tuple(body))
 
 
 def _fence(body: Body, source: Buffer, result: Buffer) -> int | None:
@@ -90,16 +58,6 @@ def _fence(body: Body, source: Buffer, result: Buffer) -> int | None:
     writes = [position for position, stmt in enumerate(body) if result in written_buffers((stmt,))]
     between = range(reads[-1] + 1, writes[0]) if reads and writes else ()
     return next((position for position in between if isinstance(body[position], Barrier)), None)
-
-
-def _buffers(program: Program, step: Step) -> set[object]:
-    found: set[object] = set()
-    for each in nested_steps([step]):
-        if isinstance(each, Launch):
-            found.update(binding.source for binding in program.kernels[each.kernel].bindings)
-        elif isinstance(each, HostCall):
-            found.update(each.args)
-    return found
 
 
 class _Subscript(NamedTuple):

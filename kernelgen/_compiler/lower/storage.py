@@ -1,0 +1,176 @@
+"""Gives each tensor its memory.
+
+Up to here each tensor is written once, and has memory of its own. An update would rather have that of its base, and so
+would a loop. Here it gets it, if the old values are not needed afterwards, or can be kept for less than a whole copy.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+
+from kernelgen._compiler.lower import in_place
+from kernelgen._compiler.lower.plain_kernels import copy_kernel
+from kernelgen._compiler.lower.steps import Overwrite, Uses, Work, relocated, uses_of
+from kernelgen._compiler.lower.updates import Patching
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.ir.expr import Buffer
+from kernelgen._core.ir.program import Kernel
+from kernelgen._core.origin import Origin
+
+
+def assign_storage(
+    work: Sequence[Work],
+    facts: Facts,
+    finals: Mapping[Buffer, Buffer],
+    origin: Origin,
+    twins: Mapping[Buffer, Buffer] | None = None,
+) -> list[Work]:
+    """Work with no `Overwrite` left in it, after which each memory among `finals` holds the tensor given for it.
+
+    No other buffer from outside is written. `twins` are inputs that lie in the memory of another input.
+    """
+    twins = twins or {}
+    if not twins and all(a is b for a, b in finals.items()) and not any(isinstance(item, Overwrite) for item in work):
+        return list(work)
+    storage = _StorageAssignment(work, facts, finals, {*finals.values(), *twins, *twins.values()})
+    storage.run()
+    memory = {**storage.memory, **twins}
+    placed = [relocated(item, memory) for item in storage.done]
+    return _brought_home(placed, {home: memory.get(b, b) for home, b in finals.items()}, storage.made, facts, origin)
+
+
+class _StorageAssignment:
+    def __init__(self, work: Sequence[Work], facts: Facts, homes: Collection[Buffer], kept: Collection[Buffer]) -> None:
+        self._facts, self._kept = facts, kept
+        self._pending = dict(enumerate(work))
+        self._uses = {position: uses_of(item) for position, item in self._pending.items()}
+        self.made = {buffer for uses in self._uses.values() for buffer in uses.written}
+        self._writable = {*self.made, *homes}
+        # The positions of the pending work that uses each buffer.
+        self._users = collections.defaultdict[Buffer, set[int]](set)
+        for position, uses in self._uses.items():
+            for buffer in uses.all:
+                self._users[buffer].add(position)
+        self.done: list[Work] = []
+        # For each tensor that has taken another's memory, the first that was in it.
+        self.memory: dict[Buffer, Buffer] = {}
+
+    def run(self) -> None:
+        """In the given order, except that work which would overwrite a tensor lets its other readers go first."""
+        while self._pending:
+            ready = (position for position in self._pending if self._is_ready(position))
+            position = next(filter(self._disturbs_nobody, ready), next(iter(self._pending)))
+            item = self._pending.pop(position)
+            for buffer in self._uses[position].all:
+                self._users[buffer].remove(position)
+            if isinstance(item, Patching):
+                self._patch(item)
+            elif isinstance(item, Overwrite):
+                self._overwrite(item)
+            else:
+                self.done.append(item)
+
+    def _is_ready(self, position: int) -> bool:
+        uses = self._uses[position]
+        return not any(
+            other < position and (buffer in uses.written or buffer in self._uses[other].written)
+            for buffer in uses.all
+            for other in self._users[buffer]
+        )
+
+    def _disturbs_nobody(self, position: int) -> bool:
+        item = self._pending[position]
+        bases = item.bases.values() if isinstance(item, Overwrite) else ()
+        return all(self._users[base] == {position} for base in filter(self._may_overwrite, bases))
+
+    def _may_overwrite(self, base: Buffer) -> bool:
+        return base in self._writable and base not in self._kept
+
+    def _share(self, result: Buffer, base: Buffer) -> None:
+        self.memory[result] = self.memory.get(base, base)
+
+    def _overwrite(self, item: Overwrite) -> None:
+        taken, shared = {buffer for inner in item.body for buffer in uses_of(inner).all}, []
+        for result, base in item.bases.items():
+            if self._may_overwrite(base) and not self._users[base] and base not in taken:
+                taken.add(base)
+                shared.append((result, base))
+            else:
+                self.done.append(copy_kernel(result, base, self._facts, item.origin))
+        for result, base in shared:
+            self._share(result, base)
+        self.done += item.body
+
+    def _patch(self, item: Patching) -> None:
+        [(result, base)] = item.bases.items()
+        work = self._in_place(item) if self._may_overwrite(base) else None
+        if work is not None and self._users[base]:
+            saving = None if item.is_most_of_the_tensor else self._save(item)
+            work = None if saving is None else [*saving, *work]
+        if work is None:
+            work = [
+                copy_kernel(result, base, self._facts, item.origin, item.box),
+                *([item.direct] if item.direct else item.body),
+            ]
+        else:
+            self._share(result, base)
+        self.done += work
+
+    def _in_place(self, item: Patching) -> list[Work] | None:
+        if item.direct and (direct := item.in_base(item.direct, self._facts)):
+            return [direct]
+        if item.direct and item.is_most_of_the_tensor:
+            return None
+        computing, placing = item.body
+        assert isinstance(placing, Kernel)
+        return [computing, placed] if (placed := item.in_base(placing, self._facts)) else None
+
+    def _save(self, item: Patching) -> list[Work] | None:
+        """Lets the base's later readers do without it. Gives the work that they need for that."""
+        base, positions = item.update.base, sorted(self._users[item.update.base])
+        saving, readers = item.saved_for([self._pending[p] for p in positions], self._facts) or (None, [])
+        uses = list(map(uses_of, readers))
+        if saving is None or any(base in each.all for each in uses):
+            return None
+        for position, reader, new in zip(positions, readers, uses, strict=True):
+            for buffer in self._uses[position].all:
+                self._users[buffer].remove(position)
+            for buffer in new.all:
+                self._users[buffer].add(position)
+            self._pending[position], self._uses[position] = reader, new
+        return [saving] if any(self._users[buffer] for buffer in uses_of(saving).written) else []
+
+
+def _brought_home(
+    work: list[Work], finals: dict[Buffer, Buffer], made: Collection[Buffer], facts: Facts, origin: Origin
+) -> list[Work]:
+    """Has each tensor made in the memory where it must end, if that is free by then. The others are copied there."""
+    moves = {home: source for home, source in finals.items() if home is not source}
+    local = {source for source in moves.values() if source in made and source not in finals}
+    for home, source in moves.items():
+        if source in moves:  # it is about to be overwritten
+            moves[home] = spare = Buffer(source.name, source.dtype, source.shape)
+            work.append(copy_kernel(spare, source, facts, origin))
+            local.add(spare)
+    uses, moved, copies = list(map(uses_of, work)), dict[Buffer, Buffer](), []
+    for home, source in moves.items():
+        if source in local and source not in moved and _make_room(work, uses, home, source, facts):
+            moved[source] = home
+        else:
+            copies.append(copy_kernel(home, source, facts, origin))
+    return [relocated(item, moved) for item in (*work, *copies)]
+
+
+def _make_room(work: list[Work], uses: Sequence[Uses], home: Buffer, tensor: Buffer, facts: Facts) -> bool:
+    """Whether each element of `home` is used for the last time before that of `tensor` is first written."""
+    last = max((position for position, each in enumerate(uses) if home in each.all), default=-1)
+    first = min((position for position, each in enumerate(uses) if tensor in each.all), default=len(uses))
+    if last != first:
+        return last < first
+    kernel = work[first]
+    if not isinstance(kernel, Kernel) or home in uses[first].written:
+        return False
+    if is_safe := in_place.may_overwrite(kernel, home, tensor, facts):
+        work[first] = in_place.fenced(kernel, home, tensor)
+    return is_safe
