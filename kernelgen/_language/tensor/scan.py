@@ -9,7 +9,7 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.declare import current_tag
 from kernelgen._language.tensor.one_or_many import as_list, one_or_list
-from kernelgen._language.tensor.producers import definitions_of
+from kernelgen._language.tensor.producers import Computed, definitions_of
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import (
     ComputeOp,
@@ -75,6 +75,10 @@ def scan(
     first, later, state = (list(map(buffer_of, each)) for each in (inits, updates, states))
     recurrence = Recurrence(str(name), first, later, state, origin)
     recurrence.tag, recurrence.attrs = tag or current_tag(), dict(attrs or {})
-    for definition, timing in recurrence.cell(definitions_of(producers_behind(updates))).items():
+    behind = producers_behind(updates)
+    for whole in (each for each in behind if not isinstance(each, Computed) and set(each.inputs) & set(state)):
+        rule = f"{whole.name} takes the state of {name} as a whole, but a step reads only earlier rows."
+        raise DefinitionError(whole.origin.explain(rule, "Use te.loop for steps that are more than a te.compute."))
+    for definition, timing in recurrence.cell(definitions_of(behind)).items():
         recurrence.check_reads_the_past(definition, timing)
     return one_or_list(outputs_of(recurrence))

@@ -34,9 +34,10 @@ def move_channels_last(outputs: Sequence[Tensor], sizes: Sizes) -> None:
     if any(isinstance(op, Recurrence) for op in stages):
         return
     mover = _Mover(sizes)
+    patches = {part for op in stages for part in op.parts}
     for op in stages:
         if isinstance(op, Computed):
-            mover.visit(op)
+            mover.visit(op, may_move=op.outputs[0] not in patches)
 
 
 def _last(items: Sequence[Expr], position: int) -> list[Expr]:
@@ -54,12 +55,12 @@ class _Mover:
         self._moved: dict[Buffer, tuple[Buffer, int]] = {}
         self._weights: dict[tuple[Buffer, int], Buffer] = {}
 
-    def visit(self, op: Computed) -> None:
+    def visit(self, op: Computed, may_move: bool) -> None:
         definition = op.definition
         channel = self._filter_axis(definition)
         if channel is None:
             channel = self._inherited_axis(definition)
-        is_moving = channel is not None and channel != len(definition.axes) - 1
+        is_moving = may_move and channel is not None and channel != len(definition.axes) - 1
         reads = dict(self._moved_reads(definition))
         if channel is not None and is_moving:
             reads |= self._filters_by_channel(definition, definition.axes[channel].var)

@@ -125,6 +125,7 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     # An integer product copies its input into words, and can pad it on the way.
     ends -= {op for op in stages if op.name == INTEGER_PADDING}
     ends |= {op for op in stages if not isinstance(op, Computed)}
+    ends -= {made_by(part) for op in stages for part in op.parts}
     for scan in (op for op in stages if isinstance(op, Recurrence)):
         ends -= set(map(made_by, (*scan.inputs, *scan.states)))
     copies = Counter(op for end in ends for op in producers_first([end], ends))

@@ -1,18 +1,19 @@
 """Spreads over the device the kernels that lowering made by itself, to copy and to scatter.
 
-A CPU cuts the outermost loop into tasks, if its iterations are free. A GPU gives each point a thread. Where points may
-name one element, they combine their values atomically, or else agree on the last of them before it stores.
+A CPU cuts a free loop into tasks. If there is none, and many values are combined into few elements, each task gets a
+table of its own. A GPU gives each point a thread. Where points may name one element, they combine their values
+atomically, or else agree on the last of them before it stores.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple
 
 from kernelgen._compiler.lower.plain_kernels import PlainKernel
-from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.facts import Facts, negate
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.arith.scoped import kernel_facts
 from kernelgen._core.arith.simplify import Simplifier, guarded, simplify
@@ -22,10 +23,13 @@ from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, Var, int_value
 from kernelgen._core.ir.program import Kernel, Launch, LaunchAxis, Program, Repeat, Step
 from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.stmt import Atomic, Body, For, If, Stmt, Store
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._core.ir.walk import loads, map_statements, statements, substitute_in
 from kernelgen._core.target.capabilities import Capabilities
 
 _THREADS, _MOST_TASKS, _LEAST_TASK_POINTS = 256, 32, 2**15
+# Tasks that cut a row share no more than the cache lines at its ends. Tables are this far apart too.
+_LEAST_TASK_ROW, _MOST_TABLES = 64, 16
 
 
 class _FreeNest(NamedTuple):
@@ -36,6 +40,34 @@ class _FreeNest(NamedTuple):
     @property
     def extents(self) -> list[Expr]:
         return [make.op("max", make.op("sub", loop.stop, loop.start), 0) for loop in self.loops]
+
+    @property
+    def store(self) -> Store:
+        return next(stmt for stmt in statements(self.body) if isinstance(stmt, Store))
+
+    @property
+    def combination(self) -> Op | None:
+        """What it stores, if that is an operation on the old element and a new value."""
+        value = self.store.value
+        return value if isinstance(value, Op) and value.args[0] is Load(self.store.buffer, self.store.indices) else None
+
+    def instead(self, *body: Stmt) -> _FreeNest:
+        """With something else in place of its store."""
+        return self._replace(body=map_statements(self.body, lambda stmt: body if isinstance(stmt, Store) else (stmt,)))
+
+    def whole(self) -> Body:
+        body = self.body
+        for loop in reversed(self.loops):
+            body = (replace(loop, body=body),)
+        return guarded(self.condition, body)
+
+    def share(self, position: int, task: Expr, count: Expr) -> Body:
+        """What one of some tasks does, if they cut one of the loops."""
+        loop, length = self.loops[position], make.ceildiv(self.extents[position], count)
+        start, var = make.op("add", loop.start, make.op("mul", task, length)), Var(loop.var.name, INDEX)
+        cut = replace(loop, var=var, start=make.ZERO, stop=make.op("min", length, make.op("sub", loop.stop, start)))
+        body = substitute_in(self.body, {loop.var: make.op("add", start, var)})
+        return _FreeNest(self.condition, [cut if each is loop else each for each in self.loops], body).whole()
 
 
 def spread_free_loops(program: Program, facts: Facts, capabilities: Capabilities) -> Program:
@@ -63,18 +95,15 @@ def spread_free_loops(program: Program, facts: Facts, capabilities: Capabilities
 def _spread(plain: PlainKernel, facts: Facts, capabilities: Capabilities, tables: list[Buffer]) -> list[Kernel]:
     free, nests = set(plain.free_loops), list(map(_taken_apart, plain.body))
     kernel = Kernel(**{field.name: getattr(plain, field.name) for field in fields(Kernel)})
-    if not capabilities.is_gpu:
-        made = [_in_tasks(kernel, nests, free, facts)]
-    elif all(loop.var in free for nest in nests for loop in nest.loops):
-        made = [_in_threads(kernel, nests, facts, capabilities)]
+    if capabilities.is_gpu:
+        is_free = all(loop.var in free for nest in nests for loop in nest.loops)
+        rounds = [nests] if is_free else [[each] for each in _without_order(nests[0], free, capabilities, tables)]
+        made = [_in_threads(kernel, each, facts, capabilities) for each in rounds]
+    elif len(nests) == 1 and nests[0].loops and nests[0].loops[0].var not in free and nests[0].combination:
+        made = _in_tables(kernel, nests[0], free, facts, tables)
     else:
-        [nest] = nests
-        rounds = _without_order(nest, free, capabilities, tables)
-        names = [f"{kernel.name}_{k}" if len(rounds) > 1 else kernel.name for k in range(len(rounds))]
-        made = [
-            _in_threads(replace(kernel, name=n), [each], facts, capabilities)
-            for n, each in zip(names, rounds, strict=True)
-        ]
+        made = [_in_tasks(kernel, nests, free, facts)]
+    made = [replace(each, name=f"{kernel.name}_{k}") for k, each in enumerate(made)] if len(made) > 1 else made
     return [replace(each, body=Simplifier().body(each.body, kernel_facts(each, facts))) for each in made]
 
 
@@ -94,23 +123,47 @@ def _taken_apart(stmt: Stmt) -> _FreeNest:
 
 
 def _in_tasks(kernel: Kernel, nests: Sequence[_FreeNest], free: set[Var], facts: Facts) -> Kernel:
-    if not all(nest.loops and nest.loops[0].var in free for nest in nests):
+    cuts = [next((k for k, loop in enumerate(nest.loops) if loop.var in free), -1) for nest in nests]
+    if -1 in cuts:
         return kernel
     points = functools.reduce(functools.partial(make.op, "add"), (make.product(nest.extents) for nest in nests))
     count = make.op("min", make.op("floordiv", points, _LEAST_TASK_POINTS), _MOST_TASKS)
+    if cuts[0]:
+        count = make.op("min", count, make.op("floordiv", nests[0].extents[cuts[0]], _LEAST_TASK_ROW))
     if (count := simplify(make.op("max", count, 1), facts)) is make.ONE:
         return kernel
-    task, body = Var("task", INDEX), list[Stmt]()
-    for nest in nests:
-        (first, *others), inner = nest.loops, nest.body
-        for loop in reversed(others):
-            inner = (replace(loop, body=inner),)
-        share = make.ceildiv(nest.extents[0], count)
-        start, var = make.op("add", first.start, make.op("mul", task, share)), Var(first.var.name, INDEX)
-        length = make.op("min", share, make.op("sub", first.stop, start))
-        inner = substitute_in(inner, {first.var: make.op("add", start, var)})
-        body += guarded(nest.condition, (replace(first, var=var, start=make.ZERO, stop=length, body=inner),))
-    return replace(kernel, body=(For(task, make.ZERO, count, tuple(body), "parallel", kernel.origin),))
+    task = Var("task", INDEX)
+    body = tuple(stmt for nest, cut in zip(nests, cuts, strict=True) for stmt in nest.share(cut, task, count))
+    return replace(kernel, body=(For(task, make.ZERO, count, body, "parallel", kernel.origin),))
+
+
+def _in_tables(kernel: Kernel, nest: _FreeNest, free: set[Var], facts: Facts, tables: list[Buffer]) -> list[Kernel]:
+    store, combination, origin = nest.store, nest.combination, kernel.origin
+    target, plain, size = store.buffer, _in_tasks(kernel, [nest], free, facts), make.product(store.buffer.shape)
+    count = make.op("floordiv", make.product(nest.extents), make.op("max", make.op("mul", size, 2), _LEAST_TASK_POINTS))
+    count = simplify(make.op("min", count, _MOST_TABLES), facts)
+    pays = simplify(make.op("gt", count, 1), facts)
+    if combination is None or pays is make.FALSE or is_varying(count) or target.dtype.is_small_float:
+        return [plain]
+    table = Buffer(f"{target.name}.tables", target.dtype, (count, make.op("add", size, _LEAST_TASK_ROW)))
+    tables.append(table)
+    task, element = Var("task", INDEX), Var("element", INDEX)
+    at, own = tuple(make.unflatten(element, target.shape)), (task, make.flatten(store.indices, target.shape))
+    identity = {"add": -0.0, "mul": 1}.get(combination.name)
+    first = Load(target, at) if identity is None else make.constant(identity, target.dtype)
+    start = For(element, make.ZERO, size, (Store(table, (task, element), first, origin),), "serial", origin)
+    each = nest.instead(Store(table, own, combination.with_args([Load(table, own), combination.args[1]]), origin))
+    fill = For(task, make.ZERO, count, (start, *each.share(0, task, count)), "parallel", origin)
+    merged = Store(target, at, combination.with_args([Load(target, at), Load(table, (task, element))]), origin)
+    merging = _FreeNest(make.TRUE, [replace(fill, kind="serial"), start], (merged,))
+    with_tables = replace(kernel, condition=make.op("and", kernel.condition, pays))
+    made = [
+        replace(with_tables, body=(fill,)),
+        _in_tasks(replace(with_tables, body=merging.whole()), [merging], {element}, facts),
+    ]
+    return (
+        made if pays is make.TRUE else [*made, replace(plain, condition=make.op("and", kernel.condition, negate(pays)))]
+    )
 
 
 def _in_threads(kernel: Kernel, nests: Sequence[_FreeNest], facts: Facts, capabilities: Capabilities) -> Kernel:
@@ -134,31 +187,20 @@ def _without_order(
     nest: _FreeNest, free: set[Var], capabilities: Capabilities, tables: list[Buffer]
 ) -> list[_FreeNest]:
     """Nests of free loops that do the same, one after another."""
-    [store] = [stmt for stmt in statements(nest.body) if isinstance(stmt, Store)]
-    value, dtype, origin = store.value, store.buffer.dtype, store.origin
-
-    def instead(make_body: Callable[[], Body]) -> _FreeNest:
-        return nest._replace(body=map_statements(nest.body, lambda s: make_body() if isinstance(s, Store) else (s,)))
-
-    ordered = [loop for loop in nest.loops if loop.var not in free]
+    store, combination, ordered = nest.store, nest.combination, [loop for loop in nest.loops if loop.var not in free]
+    dtype, at, origin = store.buffer.dtype, store.indices, store.origin
+    is_wide = dtype.bits == 32 or (dtype.bits == 64 and capabilities.has_int64_atomics)
+    if combination and is_wide and dtype.lanes == 1 and (dtype.is_float or dtype.is_integer):
+        return [nest.instead(Atomic(combination.name, store.buffer, at, combination.args[1], None, origin))]
     is_box = not any(isinstance(stmt, For) for stmt in statements(nest.body))
-    if isinstance(value, Op) and value.args[0] is Load(store.buffer, store.indices):
-        is_wide = dtype.bits == 32 or (dtype.bits == 64 and capabilities.has_int64_atomics)
-        if is_wide and dtype.lanes == 1 and (dtype.is_float or dtype.is_integer):
-            return [instead(lambda: (Atomic(value.name, store.buffer, store.indices, value.args[1], None, origin),))]
-    elif is_box and all(load.buffer is not store.buffer for load in loads(value)):
-        own = nest._replace(loops=ordered).extents
-        number = make.flatten([make.op("sub", loop.var, loop.start) for loop in ordered], own)
-        counter = INT64 if (int_value(make.product(own)) or 0) >= 2**31 else INT32
+    if is_box and all(load.buffer is not store.buffer for load in loads(store.value)):
+        extents = nest._replace(loops=ordered).extents
+        number = make.flatten([make.op("sub", loop.var, loop.start) for loop in ordered], extents)
+        counter = INT64 if (int_value(make.product(extents)) or 0) >= 2**31 else INT32
         # Only the entries that are named are ever touched, so the size of the table costs no time.
         tables.append(table := Buffer(f"{store.buffer.name}.last", counter, store.buffer.shape))
-        mine, at = make.cast(number, counter), store.indices
-        return [
-            instead(lambda: (Atomic("exchange", table, at, mine, None, origin),)),
-            instead(lambda: (Atomic("max", table, at, mine, None, origin),)),
-            instead(lambda: guarded(make.op("eq", Load(table, at), mine), (store,))),
-        ]
-    body = nest.body
-    for loop in reversed(ordered):
-        body = (replace(loop, body=body),)
-    return [nest._replace(loops=[loop for loop in nest.loops if loop.var in free], body=body)]
+        mine = make.cast(number, counter)
+        agreeing = [nest.instead(Atomic(name, table, at, mine, None, origin)) for name in ("exchange", "max")]
+        return [*agreeing, nest.instead(If(make.op("eq", Load(table, at), mine), (store,)))]
+    in_order = _FreeNest(make.TRUE, ordered, nest.body).whole()
+    return [_FreeNest(nest.condition, [loop for loop in nest.loops if loop.var in free], in_order)]
