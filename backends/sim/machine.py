@@ -248,4 +248,4 @@ def _pairs(points: Points, trips: Value, piece: range) -> tuple[Value | None, Va
 
 def _zero(dtype: DType) -> Value:
     """For a pointer, or the result of a function that has none, an integer."""
-    return (dtype if dtype.is_float or dtype.is_integer or dtype.is_bool else INT64).numpy().type(0)
+    return (dtype if dtype.is_inexact or dtype.is_integer or dtype.is_bool else INT64).numpy().type(0)

@@ -13,7 +13,7 @@ from kernelgen.errors import DeviceError
 
 # What a value that is undefined is made of. In a float it gives NaN.
 UNDEFINED_BYTE = 0xFF
-_WIDEST_ELEMENT = 8
+_WIDEST_ELEMENT = 16
 
 
 class SimMemory:
@@ -44,8 +44,8 @@ class Storage:
         itemsize, elements = buffer.dtype.itemsize, max(owners * self.size, 1)
         memory = memory or SimMemory(elements * itemsize)
         self.values = memory.data[: elements * itemsize].view(buffer.dtype.numpy())
-        self._written = memory.written[: elements * itemsize].view(f"u{itemsize}")
-        self._whole_element = int.from_bytes(b"\1" * itemsize)
+        self._written = memory.written[: elements * itemsize].view(f"u{itemsize}" if itemsize <= 8 else f"c{itemsize}")
+        self._whole_element = np.frombuffer(b"\1" * itemsize, self._written.dtype)[0]
         self._is_all_written = bool(self._written.all())
         # Which elements an asynchronous copy may still write, once there has been one.
         self.in_flight: Value | None = None

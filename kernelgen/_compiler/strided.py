@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgen import te, tir
 from kernelgen._compiler.build import build
-from kernelgen._core.dtype import DType
+from kernelgen._core.dtype import UINT64, DType
 from kernelgen._runtime.calls.module import Module
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import NDArray, _shared_layout
@@ -23,7 +23,7 @@ def copy(view: View, dense: NDArray, is_into_view: bool) -> None:
     device, itemsize = view.form.device, view.form.dtype.itemsize
     axes = [(size, stride) for size, stride in zip(view.form.shape, view.form.strides, strict=True) if size != 1]
     # Elements that are not even aligned to their own size go in pieces.
-    unit = math.gcd(itemsize, view.offset, *(stride for _, stride in axes))
+    unit = math.gcd(itemsize, UINT64.itemsize, view.offset, *(stride for _, stride in axes))
     axes += [(itemsize // unit, unit)] if unit < itemsize or not axes else []
     reaches = [(size - 1) * stride for size, stride in axes]
     low = view.offset + sum(reach for reach in reaches if reach < 0)

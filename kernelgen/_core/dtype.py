@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgen.errors import DefinitionError
 
-Kind = Literal["bool", "int", "uint", "float", "bfloat", "index", "handle"]
+Kind = Literal["bool", "int", "uint", "float", "bfloat", "complex", "index", "handle"]
 Number = bool | int | float
 
 MAX_LANES = 64
@@ -43,6 +43,29 @@ class DType(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.kind in ("float", "bfloat")
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.kind in ("float", "bfloat", "complex")
+
+    @property
+    def part(self) -> DType:
+        """The type of the real part."""
+        return DType("float", self.bits // 2, self.lanes) if self.is_complex else self
+
+    @property
+    def as_complex(self) -> DType:
+        """The complex type whose parts hold this float."""
+        return DType("complex", max(2 * self.part.bits, 64), self.lanes)
+
+    @property
+    def as_lanes(self) -> DType:
+        """A complex type as the vector of its two parts, which lies in memory alike."""
+        return self.part.with_lanes(2) if self.is_complex else self
 
     @property
     def is_small_float(self) -> bool:
@@ -89,6 +112,9 @@ class DType(NamedTuple):
             return bool(value)
         if self.is_float:
             return _round_float(value, *_FLOAT_FORMATS[self.kind, self.bits])
+        if self.is_complex:
+            both: Any = complex(self.part.convert(value.real), self.part.convert(value.imag))
+            return both  # type: ignore[no-any-return]
         if self.is_index:
             return int(value)
         least = int(self.limits[0])
@@ -103,9 +129,10 @@ INT32, INT64 = DType("int", 32), DType("int", 64)
 UINT8, UINT16, UINT32, UINT64 = (DType("uint", bits) for bits in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (DType("float", bits) for bits in (16, 32, 64))
 BFLOAT16 = DType("bfloat", 16)
+COMPLEX64, COMPLEX128 = DType("complex", 64), DType("complex", 128)
 
 _INTEGERS = [DType(kind, bits) for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-_BY_NAME = {str(t): t for t in (BOOL, *_INTEGERS, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+_BY_NAME = {str(t): t for t in (BOOL, *_INTEGERS, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)}
 # As in the classic API, a bare "int" or "float" has 32 bits.
 _ALIASES = {"int": INT32, "uint": UINT32, "float": FLOAT32, "uint1": BOOL}
 
@@ -139,13 +166,13 @@ def parse_dtype(spec: object) -> DType:
     if isinstance(spec, DType):
         return spec
     name = spec.strip().lower() if isinstance(spec, str) else _library_name(spec)
-    match = re.fullmatch(r"([a-z]+?\d*)(?:x(\d{1,3}))?", name)
+    match = re.fullmatch(r"(complex\d+|[a-z]+?\d*)(?:x(\d{1,3}))?", name)
     scalar = match and (_BY_NAME.get(match[1]) or _ALIASES.get(match[1]))
-    if match and scalar and 1 <= int(match[2] or 1) <= MAX_LANES:
+    if match and scalar and 1 <= int(match[2] or 1) <= (1 if scalar.is_complex else MAX_LANES):
         return scalar.with_lanes(int(match[2] or 1))
     raise DefinitionError(
         f"{spec.__name__ if isinstance(spec, type) else spec!r} is not a dtype. Use one of {', '.join(_BY_NAME)}, "
-        f"or a vector of up to {MAX_LANES} of them, such as float32x4."
+        f"or a vector of up to {MAX_LANES} real ones, such as float32x4."
     )
 
 

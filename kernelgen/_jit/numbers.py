@@ -22,6 +22,7 @@ from kernelgen._core.arith.exact import as_index
 from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, Var
+from kernelgen._core.ir.operations import PARTS
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._jit.mentions import is_making_output
 from kernelgen._jit.tape import Tape
@@ -66,6 +67,11 @@ def from_the_host(tape: Tape, position: int, example: Any, name: str) -> Runtime
         tape.variables[var := Var(name, dtype, is_from_host=True)] = position
         return var
 
+    if isinstance(example, complex | np.complexfloating):
+        tape.complex_numbers.add(position)
+        steps = {part: tape.add(operator.attrgetter(part), [position]) for part in PARTS}
+        parts = [from_the_host(tape, steps[part], getattr(example, part), f"{name}.{part}") for part in PARTS]
+        return RuntimeNumber(tape, position, example, make.pair(*(part._node for part in parts)))
     if type(example) is int:
         tape.integers.add(position)
     if not isinstance(example, float):
@@ -88,7 +94,7 @@ def _derived(function: Callable[..., Any], operands: Sequence[Any], symbolic: Ca
         fits = tape.add(lambda value: INT64.holds(value, value), [position])
         if (fits not in tape.known or tape.pin(fits)) and (expression := symbolic()) is not None:
             return RuntimeNumber(tape, position, example, expression._node)
-    if position in tape.known and not isinstance(example, float | np.floating):
+    if position in tape.known and not isinstance(example, float | complex | np.inexact):
         return tape.pin(position)
     name = next((x.name for x in runtime if not x._is_size), "size")
     return from_the_host(tape, position, example, name)
@@ -136,7 +142,7 @@ def _binary(name: str, reflected: bool = False) -> Any:
         runtime = [x for x in operands if isinstance(x, RuntimeNumber)]
         if compares and all(x._is_size for x in runtime) and (context.is_in_element() or not self._is_known):
             return inherited(self, other)
-        if context.is_in_element() and not all(x._is_size or isinstance(x._example, float) for x in runtime):
+        if context.is_in_element() and not all(x._is_size or isinstance(x._example, float | complex) for x in runtime):
             return inherited(self, other)
         return _derived(function, operands, lambda: _of_sizes(name, *operands))
 
@@ -149,7 +155,7 @@ def _both_ways(name: str) -> tuple[Any, Any]:
 
 def _unary(function: Any) -> Any:
     def apply(self: RuntimeNumber) -> Any:
-        if context.is_in_element() and not isinstance(self._example, float):
+        if context.is_in_element() and not isinstance(self._example, float | complex):
             return function(PrimExpr(self._as_node()))
         return _derived(
             function, [self], lambda: None if function is operator.invert else function(PrimExpr(self._node))
@@ -180,7 +186,7 @@ class RuntimeNumber(HostScalar):
         super().__init__(node)
         self._tape, self._position, self._is_known = tape, position, position in tape.known
         self._example = tape.known[position] if self._is_known else type(example)(1)
-        self._is_size = node not in tape.variables
+        self._is_size = node not in tape.variables and not node.dtype.is_complex
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")
@@ -198,6 +204,10 @@ class RuntimeNumber(HostScalar):
     __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, abs, operator.invert))
     __bool__, __int__, __float__, __index__ = map(_conversion, (bool, int, float, operator.index))
     __floor__, __ceil__, __trunc__ = map(_conversion, (math.floor, math.ceil, math.trunc))
+
+    real, imag = (property(_unary(operator.attrgetter(part))) for part in PARTS)
+    conjugate = _unary(operator.methodcaller("conjugate"))
+    __complex__ = _conversion(complex)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -234,6 +244,10 @@ class RuntimeNumber(HostScalar):
     def __class__(self) -> Any:
         """`isinstance` asks this where the real class does not match."""
         return type(self._example if context.is_asked_by_traced_code() else self)
+
+    @property
+    def name(self) -> str:
+        return PrimExpr(self._node.args[0]).name.removesuffix(".real") if self._node.dtype.is_complex else super().name
 
     @property
     def dtype(self) -> Any:

@@ -21,6 +21,7 @@ from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray, numpy
 from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, ArrayLibrary, library_of
 from kernelgen._runtime.interop.views import View, ViewForm
 from kernelgen.errors import ArgumentError, DefinitionError
+from kernelgen.ops._sparse import CompressedMatrix
 
 # By parameter and axis, the name of a size. Sizes without a name are not tied to any other.
 Dynamic = Mapping[str, Mapping[int, str | None]]
@@ -44,8 +45,9 @@ class ArraySpec(NamedTuple):
 
 class Scalar(NamedTuple):
     name: str
-    # None for a Python float.
+    # None for a Python float or complex number.
     dtype: DType | None
+    is_complex: bool = False
 
 
 class GroupSpec(NamedTuple):
@@ -164,7 +166,7 @@ def _by_stride(strides: tuple[int, ...]) -> tuple[int, ...]:
 def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: list[Any]) -> Any:
     cls: type = type(value)
     if isinstance(value, np.generic):
-        if not isinstance(value, np.floating) and value.dtype.name != "bfloat16":
+        if not isinstance(value, np.inexact) and value.dtype.name != "bfloat16":
             return cls, value
         scalars.append(value)
         return (value.dtype,)
@@ -175,9 +177,15 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
         if isinstance(seen, View):
             return _describe_view(library, seen, arrays)
         return _describe_host(library, seen, arrays)
-    if isinstance(value, float):
-        scalars.append(float(value))
-        return float
+    if isinstance(value, float | complex):
+        kind = float if isinstance(value, float) else complex
+        scalars.append(kind(value))  # type: ignore[arg-type]
+        return kind
+    if cls.__module__.startswith("scipy.sparse.") and hasattr(value, "tocsr"):
+        if value.format not in ("csr", "csc") or value.ndim != 2:
+            raise ArgumentError(f"A jitted function cannot take a {cls.__name__}. Pass a matrix's .tocsr().")
+        fields = value.data, value.indices, value.indptr, value.shape, value.format, cls.__name__.endswith("array")
+        return GroupSpec(CompressedMatrix, None, describe(fields, arrays, scalars, roots))
     if cls is slice:
         return GroupSpec(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))
     if is_group(value):
@@ -294,8 +302,10 @@ class Signature:
                 self.borrows = True
             dtype, shape = _dtype(described.dtype, name), self._shape(described.shape, name, axes)
             return ArraySpec(name, dtype, shape, described.order, described.library is PYTORCH)
-        if described is float or len(described) == 1:
-            return Scalar(name, None if described is float else _dtype(described[0], name))
+        if described is float or described is complex:
+            return Scalar(name, None, described is complex)
+        if len(described) == 1:
+            return Scalar(name, _dtype(described[0], name))
         return Fixed(*described)
 
     def _shape(self, shape: tuple[int, ...], name: str, axes: Mapping[int, str | None]) -> tuple[int | Size, ...]:
@@ -319,5 +329,5 @@ def _dtype(dtype: np.dtype[Any], name: str) -> DType:
         return parse_dtype(dtype)
     except DefinitionError:
         raise ArgumentError(
-            f"{name} has the dtype {dtype}. Kernels take booleans, integers and floats of up to 64 bits."
+            f"{name} has the dtype {dtype}. Kernels take booleans, integers, floats of up to 64 bits and complex pairs."
         ) from None

@@ -40,6 +40,7 @@ class Tape:
         self._pinned: set[int] = set()
         # The positions of the values that kernels take as Python's integers.
         self.integers: set[int] = set()
+        self.complex_numbers: set[int] = set()
         self._origins: dict[int, Origin] = {}
         # The position of each variable's value.
         self.variables: dict[Var, int] = {}
@@ -104,7 +105,7 @@ class Tape:
                         raise
                     remedy = "The function cannot catch that. Test the float before the call, or use np.where."
                     raise type(error)(self._origins[position].explain(f"{error}.", remedy)) from None
-                if isinstance(value, complex):
+                if isinstance(value, complex) and position not in self.complex_numbers:
                     rule = f"With these floats the function computes {value}, which is not real."
                     raise ArgumentError(self._origins[position].explain(rule, "Use np.power, which gives NaN."))
                 if type(value) is float and position in self.integers:

@@ -153,7 +153,7 @@ class Traced:
     def _stand_in(self, argument: ArraySpec | Scalar) -> Any:
         if isinstance(argument, Scalar):
             self._scalar_count += 1
-            example = 1.0 if argument.dtype is None else argument.dtype.numpy().type(1)
+            example = (1j if argument.is_complex else 1.0) if argument.dtype is None else argument.dtype.numpy().type(1)
             return from_the_host(self._tape, self._scalar_count - 1, example, argument.name)
         return self._input(argument)
 
@@ -176,7 +176,7 @@ class Traced:
         if isinstance(value, TypeName | np.dtype):
             value = np.dtype(value)
         if not isinstance(value, ExprLike):
-            if not isinstance(value, int | float | str | np.generic | np.dtype | None):
+            if not isinstance(value, int | float | complex | str | np.generic | np.dtype | None):
                 rule = f"{self.name} returns a {type(value).__name__}, which a call cannot make anew."
                 raise DefinitionError(
                     user_origin(self.name).explain(rule, "Return tensors, in tuples, lists or dicts.")

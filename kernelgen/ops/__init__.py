@@ -1,6 +1,7 @@
 """Operators on whole tensors, with NumPy's names and meanings. Each gives ordinary `te` stages."""
 
-from kernelgen.ops import _in_place, _indexing, _numpy, _updates, nn, random
+from kernelgen.ops import _in_place, _indexing, _numpy, _updates, fft, linalg, nn, random
+from kernelgen.ops._calculus import gradient, interp
 from kernelgen.ops._creation import (
     arange,
     diag,
@@ -26,6 +27,7 @@ from kernelgen.ops._math import (
     acos,
     acosh,
     add,
+    angle,
     arccos,
     arccosh,
     arcsin,
@@ -45,6 +47,9 @@ from kernelgen.ops._math import (
     bitwise_xor,
     cbrt,
     ceil,
+    complex,
+    conj,
+    conjugate,
     copysign,
     cos,
     cosh,
@@ -63,6 +68,7 @@ from kernelgen.ops._math import (
     greater,
     greater_equal,
     hypot,
+    imag,
     invert,
     isclose,
     isfinite,
@@ -93,6 +99,7 @@ from kernelgen.ops._math import (
     pow,
     power,
     rad2deg,
+    real,
     reciprocal,
     reinterpret,
     remainder,
@@ -114,7 +121,7 @@ from kernelgen.ops._math import (
     trunc,
     trunc_divide,
 )
-from kernelgen.ops._products import dot, einsum, matmul, outer, tensordot, trace
+from kernelgen.ops._products import cross, dot, einsum, kron, matmul, outer, tensordot, trace
 from kernelgen.ops._reductions import (
     all,
     any,
@@ -151,6 +158,7 @@ from kernelgen.ops._shapes import (
     transpose,
 )
 from kernelgen.ops._sorting import argsort, searchsorted, sort, topk
+from kernelgen.ops._statistics import corrcoef, cov, histogram, histogram2d, percentile, quantile
 
 __all__ = [
     "abs",
@@ -159,6 +167,7 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "angle",
     "any",
     "arange",
     "arccos",
@@ -190,12 +199,18 @@ __all__ = [
     "cbrt",
     "ceil",
     "clip",
+    "complex",
     "concatenate",
+    "conj",
+    "conjugate",
     "copy",
     "copysign",
+    "corrcoef",
     "cos",
     "cosh",
     "count_nonzero",
+    "cov",
+    "cross",
     "cummax",
     "cummin",
     "cumprod",
@@ -214,6 +229,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "flip",
     "floor",
     "floor_divide",
@@ -222,19 +238,26 @@ __all__ = [
     "fmod",
     "full",
     "full_like",
+    "gradient",
     "greater",
     "greater_equal",
+    "histogram",
+    "histogram2d",
     "hstack",
     "hypot",
+    "imag",
+    "interp",
     "invert",
     "isclose",
     "isfinite",
     "isinf",
     "isnan",
+    "kron",
     "ldexp",
     "left_shift",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",
@@ -268,13 +291,16 @@ __all__ = [
     "ones_like",
     "outer",
     "pad",
+    "percentile",
     "positive",
     "pow",
     "power",
     "prod",
+    "quantile",
     "rad2deg",
     "random",
     "ravel",
+    "real",
     "reciprocal",
     "reinterpret",
     "remainder",

@@ -67,7 +67,7 @@ class OpCall:
             if isinstance(value, list | tuple) and any(isinstance(item, ExprLike | list | tuple) for item in value):
                 return self._stacked(value)
             array = np.asarray(None)
-        if array.dtype.kind in "OUSc":
+        if array.dtype.kind in "OUS":
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
         if array.dtype == np.float64 and not isinstance(value, np.ndarray) and context.current().is_classic:
             array = array.astype(np.float32)

@@ -24,7 +24,7 @@ def full(shape: Any, fill_value: Any, dtype: object = None) -> Tensor:
         return unshared(broadcast_to(asarray(fill_value, dtype), shape))
     call = OpCall("full")
     kind = kind_of(fill_value)
-    own = types.type_of(fill_value if kind is float else alone(fill_value))
+    own = types.type_of(fill_value if kind in (float, complex) else alone(fill_value))
     result = types.chosen(dtype, INT64 if kind is int else own)
     return call.compute(call.sizes(shape, "A size"), lambda *i: types.cast(fill_value, result))
 
@@ -87,7 +87,7 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
 
     def element(i: Any) -> Any:
         value = te.if_then_else(te.all(endpoint, i > 0, i == count - 1), last, i * ((last - first) / steps) + first)
-        return (value if result.is_float else te.floor(value)).astype(result)
+        return (value if result.is_inexact else te.floor(value)).astype(result)
 
     return call.compute([count], element)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._core.dtype import BOOL, FLOAT32, DType, Number
+from kernelgen._core.dtype import BOOL, FLOAT32, DType
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import (
     PrimExpr,
@@ -37,7 +37,7 @@ def is_scalar(value: object) -> bool:
 
 def _is_bare(value: object) -> bool:
     """Whether a scalar takes the type of what it meets."""
-    return isinstance(operand(value), Number | promote.WeakFloat)
+    return promote.bare_number(operand(value)) is not None
 
 
 def elementwise(name: str, function: Callable[..., Any], *operands: object) -> Any:
@@ -73,7 +73,7 @@ def _of_numbers(name: str, function: Callable[..., Any], operands: Sequence[Any]
     ):
         return function(*operands)
     result = getattr(np, name)(*operands)
-    is_bare = all(kind_of(x) in (int, float, BOOL) for x in operands)
+    is_bare = all(kind_of(x) in (int, float, complex, BOOL) for x in operands)
     return result.item() if is_bare else result
 
 

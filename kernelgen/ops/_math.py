@@ -69,7 +69,7 @@ def _library(name: str, function: Callable[[Any], Any]) -> Unary:
 
 def _true_quotient(a: Any, b: Any) -> Any:
     dtypes = [types.type_of(value) for value in (a, b)]
-    if not any(dtype.is_float for dtype in dtypes):
+    if not any(dtype.is_inexact for dtype in dtypes):
         dtype = FLOAT32 if all(node_of(value).is_pure for value in (a, b)) else types.quotient(dtypes[0])
         a, b = types.cast(a, dtype), types.cast(b, dtype)
     return operator.truediv(*unified(a, b))
@@ -101,6 +101,9 @@ def _power(base: PrimExpr, exponent: PrimExpr) -> Any:
 
 
 def _sign(x: Any) -> Any:
+    if types.type_of(x).is_complex:
+        size = te.if_then_else(x == 0, 1, te.abs(x))
+        return te.complex(x.real / size, x.imag / size)
     one = te.const(1, x.dtype)
     below = te.if_then_else(x < 0, -one, te.abs(x)) if types.type_of(x).limits[0] < 0 else x
     return te.if_then_else(x > 0, one, below)
@@ -165,6 +168,8 @@ def round(x: object, decimals: int = 0) -> UsuallyTensor:
 
     def element(value: Any) -> Any:
         value = _expression(value)
+        if types.type_of(value).is_complex:
+            return te.complex(element(value.real), element(value.imag))
         if decimals == 0 or (decimals > 0 and not types.type_of(value).is_float):
             return te.round(value)
         real = value.astype(types.quotient(types.type_of(value)))
@@ -179,6 +184,8 @@ def nan_to_num(
     """With numbers in place of NaN and the infinities: by default zero and the ends of the finite range."""
 
     def element(value: Any) -> Any:
+        if types.type_of(value).is_complex:
+            return te.complex(element(value.real), element(value.imag))
         if not types.type_of(value).is_float:
             return value
         high = te.max_value(value.dtype) if posinf is None else types.cast(posinf, value.dtype)
@@ -205,6 +212,27 @@ def ldexp(x1: object, x2: object) -> UsuallyTensor:
     return elementwise("ldexp", te.ldexp, x1, x2)
 
 
+def complex(real: object, imag: object = 0.0) -> UsuallyTensor:
+    """The complex numbers that have these real and imaginary parts."""
+    return elementwise("complex", lambda *parts: te.complex(*(_as_float(x) for x in unified(*parts))), real, imag)
+
+
+def _as_float(value: PrimExpr) -> PrimExpr:
+    return value.astype(types.quotient(types.type_of(value)))
+
+
+def angle(z: object, deg: bool = False) -> UsuallyTensor:
+    """The angle of each element from the positive real axis, in radians or in degrees."""
+
+    def element(value: Any) -> Any:
+        value = _expression(value)
+        dtype = types.floating(types.type_of(value)).part
+        found = te.atan2(value.imag.astype(dtype), value.real.astype(dtype))
+        return found * (180 / math.pi) if deg else found
+
+    return elementwise("angle", element, z)
+
+
 def reinterpret(x: object, dtype: object) -> UsuallyTensor:
     """The same bits as another type of the same size."""
     return elementwise("reinterpret", lambda value: te.reinterpret(parse_dtype(dtype), value), x)
@@ -226,6 +254,8 @@ logical_and, logical_or = _logical("logical_and", operator.and_), _logical("logi
 logical_xor, logical_not = _logical("logical_xor", operator.xor), _unary("logical_not", lambda x: ~x.astype("bool"))
 negative, positive = _unary("negative", operator.neg), _unary("positive", operator.pos)
 abs, sign, signbit = _unary("abs", te.abs), _unary("sign", _sign), _unary("signbit", _signbit)
+real, imag = _unary("real", lambda z: z.real), _unary("imag", lambda z: z.imag)
+conjugate = _unary("conjugate", lambda z: z.conjugate())
 square, reciprocal = _unary("square", lambda x: x * x), _unary("reciprocal", lambda x: te.div(1, x))
 floor, ceil = _unary("floor", te.floor), _unary("ceil", te.ceil)
 trunc, rint = _unary("trunc", te.trunc), _library("rint", te.round)
@@ -246,5 +276,5 @@ copysign, nextafter = _binary("copysign", te.copysign, in_floats), _binary("next
 logaddexp = _binary("logaddexp", logaddexp_of, in_floats)
 
 # NumPy's other spellings.
-absolute, true_divide, mod, pow, bitwise_not = abs, divide, remainder, power, invert
+absolute, true_divide, mod, pow, bitwise_not, conj = abs, divide, remainder, power, invert, conjugate
 arcsin, arccos, arctan, arcsinh, arccosh, arctanh, arctan2 = asin, acos, atan, asinh, acosh, atanh, atan2

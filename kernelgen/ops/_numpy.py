@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from kernelgen._language.tensor.scalars import HostScalar, example_of
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, unshared, view_in
 from kernelgen._language.tensor.whole import Whole, constant_array, held_type
 from kernelgen.ops import _numpy_formulas as formulas
+from kernelgen.ops import fft, linalg
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
 from kernelgen.ops._in_place import WRITERS
@@ -36,10 +38,13 @@ _NAMES = {
         "around": "round",
         "degrees": "rad2deg",
         "empty_like": "zeros_like",
+        "expit": "sigmoid",
         "fix": "trunc",
         "radians": "deg2rad",
     },
-    "numpy.linalg": {"matmul": "matmul", "matrix_transpose": "matrix_transpose", "vecdot": "vecdot"},
+    "numpy.linalg": {name: name for name in ("matmul", "matrix_transpose", "vecdot", "cross", "tensordot", "multi_dot")}
+    | {name: f"linalg.{name}" for name in linalg.__all__},
+    "numpy.fft": {name: f"fft.{name}" for name in fft.__all__},
     "numpy.lib.stride_tricks": {"sliding_window_view": "sliding_window_view"},
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
@@ -56,7 +61,7 @@ _REFLECTED = {
 _PROPERTIES = ("shape", "ndim", "size")
 _OF_TYPES = ("result_type", "can_cast", "common_type", "iscomplexobj", "isrealobj")
 # The position of `dtype` among the arguments.
-_DEFAULT_TYPES = {"zeros": 1, "ones": 1, "full": 2, "eye": 3, "arange": 3, "linspace": 5}
+_DEFAULT_TYPES = {"zeros": 1, "ones": 1, "full": 2, "eye": 3, "arange": 3}
 # How many of the first arguments become arrays, so that a Python number has a type of its own.
 _TAKE_ARRAYS = {"clip": 1, "dot": 2}
 # Even of no dimensions, where others give a scalar.
@@ -89,9 +94,9 @@ def _counterpart(call: OpCall, name: str | None, options: Mapping[str, Any]) -> 
         return WRITERS[name]
     if name in formulas.FUNCTIONS:
         return formulas.FUNCTIONS[name]
-    if name not in ops.__all__ or name in _DIFFERENT:
+    if str(name).partition(".")[0] not in ops.__all__ or name in _DIFFERENT:
         call.refuse("This NumPy function has no counterpart for tensors.", "Write it with kg.ops or te.compute.")
-    return getattr(ops, str(name))
+    return operator.attrgetter(str(name))(ops)
 
 
 def _by_keyword(name: str, ours: Any, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -232,14 +237,20 @@ def _with_numpys_type(name: str, args: Sequence[Any], options: Mapping[str, Any]
     if options.get("dtype") is not None or len(args) > _DEFAULT_TYPES[name]:
         return options
     given = {key: _sample(value) for key, value in options.items() if key in ("start", "stop", "fill_value")}
-    numbers = [*map(_sample, {"linspace": args[:2], "arange": args, "full": args[1:]}.get(name, ())), *given.values()]
+    numbers = [*map(_sample, {"arange": args, "full": args[1:]}.get(name, ())), *given.values()]
     dtype = np.result_type(*numbers, *[1.0][: name not in ("arange", "full")])
     return {**options, "dtype": dtype}
 
 
 def _vector_norm(call: OpCall, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord not in (None, "fro") and len(call.axes(axis, x.ndim)) != 1:
-        call.refuse("Of the norms of a matrix, tensors have only Frobenius's.", "kg.ops.norm gives those of vectors.")
+    axes = call.axes(axis, x.ndim)
+    if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
+        sums = _apply(call, "norm", (x, 1, axes[abs(ord) != 1], True), {})
+        return _apply(
+            call, "squeeze", ((sums.max if ord > 0 else sums.min)(axes, keepdims=True), () if keepdims else axes), {}
+        )
+    if ord not in (None, "fro") and len(axes) != 1:
+        call.refuse("This norm of a matrix needs singular values, which tensors lack.", "Use 'fro', 1 or np.inf.")
     ord = 2 if ord in (None, "fro") else ord
     if held_type(x) != FLOAT16 or ord in (0, 1, math.inf, -math.inf):
         return _apply(call, "norm", (x, ord, axis, keepdims), {})

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen._core.dtype import INT64
+from kernelgen._language.tensor.scalars import HostScalar, example_of
 from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.ops import _creation, _joining, _math, _reductions, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
-from kernelgen.ops._elementwise import asarray
+from kernelgen.ops._elementwise import asarray, is_scalar
 from kernelgen.ops._sizes import shape_of, tidy
 
 Formula = Callable[..., Any]
@@ -40,6 +42,10 @@ def _array(value: Any) -> Any:
 def _real(value: Any) -> Any:
     """In the type of a mean."""
     return asarray(value, types.quotient(held_type(asarray(value))))
+
+
+def _at_least(value: Any, dtype: str) -> Any:
+    return asarray(value, types.common(held_type(asarray(value)), types.parsed(dtype)))
 
 
 def _last(a: Any, axis: Any) -> Any:
@@ -94,25 +100,25 @@ def _moment(power: float, skips_nan: bool = False) -> Formula:
     ) -> Any:
         a = _array(a)
         result = types.chosen(dtype, types.quotient(held_type(a)))
-        if not result.is_float:
+        if not result.is_inexact:
             raise UnsupportedError("dtype= must be a float. Use .astype on the result.")
         where = _shapes.broadcast_to(np.logical_and(where, ~np.isnan(a)) if skips_nan else where, a.shape)
-        a = asarray(a, inner := types.working(result))
+        a, part = asarray(a, types.working(result)), types.working(result).part
 
         def mean(values: Any, lost: Any, keep: bool) -> Any:
-            count = _array(_reductions.count_nonzero(where, axis, keepdims=keep)).astype(inner) - asarray(lost, inner)
-            least = asarray(math.nan if skips_nan else 0, inner)
+            count = _array(_reductions.count_nonzero(where, axis, keepdims=keep)).astype(part) - asarray(lost, part)
+            least = asarray(math.nan if skips_nan else 0, part)
             return _or(values, where, 0).sum(axis, keepdims=keep) / np.where(count > 0, count, least)
 
-        found = mean((a - mean(a, 0, True)) ** 2, ddof, keepdims) ** power if power else mean(a, 0, keepdims)
-        return found.astype(result)
+        found = mean(abs(a - mean(a, 0, True)) ** 2, ddof, keepdims) ** power if power else mean(a, 0, keepdims)
+        return found.astype(result.part if power else result)
 
     return moment
 
 
 def _without_nan(reduce: Formula, identity: float) -> Formula:
     def apply(a: Any, axis: Any = None, **options: Any) -> Any:
-        return reduce(_or(a, ~np.isnan(a), identity) if held_type(a).is_float else a, axis, **options)
+        return reduce(_or(a, ~np.isnan(a), identity) if held_type(a).is_inexact else a, axis, **options)
 
     return apply
 
@@ -173,9 +179,10 @@ FUNCTIONS |= {
     ).all(),
     "isposinf": lambda x: np.isinf(x) & (x > 0),
     "isneginf": lambda x: np.isinf(x) & (x < 0),
-    "real": lambda val: val,
-    "conjugate": lambda x: x.astype("int8" if held_type(x).is_bool else x.dtype),
-    "float_power": lambda x1, x2: asarray(x1, "float64") ** asarray(x2, "float64"),
+    "real": lambda val: val.real,
+    "isreal": lambda x: x.imag == 0,
+    "iscomplex": lambda x: x.imag != 0,
+    "float_power": lambda x1, x2: _at_least(x1, "float64") ** _at_least(x2, "float64"),
     "flipud": lambda m: m[::-1],
     "fliplr": lambda m: m[:, ::-1],
     "atleast_1d": lambda a: _shapes.expand_dims(a, range(max(1 - _array(a).ndim, 0))),
@@ -187,10 +194,25 @@ FUNCTIONS |= {
     "dstack": lambda tup: _joining.concatenate(map(_atleast_3d, tup), 2),
     "hsplit": lambda ary, indices_or_sections: _joining.split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
     "vsplit": lambda ary, indices_or_sections: _joining.split(ary, indices_or_sections, 0),
-    "vdot": lambda a, b: _array(a).ravel() @ _array(b).ravel(),
-    "vecdot": lambda x1, x2, axis=-1: (_last(_array(x1), axis)[..., None, :] @ _last(_array(x2), axis)[..., None])[
-        ..., 0, 0
+    "vdot": lambda a, b: _array(a).ravel().conj() @ _array(b).ravel(),
+    "vecdot": lambda x1, x2, axis=-1: (
+        _last(_array(x1).conj(), axis)[..., None, :] @ _last(_array(x2), axis)[..., None]
+    )[..., 0, 0],
+    "matvec": lambda x1, x2: (x1 @ _array(x2)[..., None])[..., 0],
+    "vecmat": lambda x1, x2: (_array(x1).conj()[..., None, :] @ x2)[..., 0, :],
+    "multi_dot": lambda arrays: functools.reduce(np.dot, map(_array, arrays)),
+    "correlate": lambda a, v, mode="valid": _correlate(_array(a), _array(v), mode),
+    "array_equal": lambda a1, a2: np.shape(a1) == np.shape(a2) and np.equal(a1, a2).all(),
+    "divmod": lambda x1, x2: (np.floor_divide(x1, x2), np.remainder(x1, x2)),
+    "modf": lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(_real(x))),
+    "logaddexp2": lambda x1, x2: np.logaddexp(x1 * math.log(2), x2 * math.log(2)) / math.log(2),
+    "ediff1d": lambda ary: np.diff(ary.ravel()),
+    "diagflat": lambda v, k=0: _creation.diag(v.ravel(), k),
+    "nancumprod": _without_nan(np.cumprod, 1),
+    "vander": lambda x, N=None, increasing=False: _vander(_array(x), len(x) if N is None else N)[
+        :, :: 1 if increasing else -1
     ],
+    "logspace": lambda start, stop, num=50, endpoint=True, base=10.0: base ** _linspace(start, stop, num, endpoint),
     "isin": lambda element, test_elements: np.equal(_array(element)[..., None], _array(test_elements).ravel()).any(-1),
 }
 
@@ -231,14 +253,6 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 def _inner(a: Any, b: Any) -> Any:
     a, b = _array(a), _array(b)
     return np.dot(a, np.swapaxes(b, -1, -2) if a.ndim and b.ndim > 1 else b)
-
-
-@_numpys
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = _last(_array(a), axis), _last(_array(b), axis)
-    if a.shape[-1] != 3 or b.shape[-1] != 3:
-        raise UnsupportedError("The vectors must have 3 elements. Write other products out.")
-    return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
 @_numpys
@@ -323,19 +337,102 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return _or(terms, is_inside, 0).sum(-1, terms.dtype)
 
 
+def _correlate(a: Any, v: Any, mode: str) -> Any:
+    if v.shape[0] > a.shape[0]:
+        return _correlate(v, a, mode)[::-1].conj()
+    return _convolve(a, v[::-1].conj(), mode)
+
+
+def _vander(x: Any, count: int) -> Any:
+    return np.cumprod(
+        np.where(_creation.arange(count) == 0, 1, asarray(x, types.common(held_type(x), INT64))[:, None]), 1
+    )
+
+
 @_numpys
-def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
-    f, axes = _real(f), OpCall("np.gradient").axes(axis, f.ndim)
-    if len(spacings) not in (0, 1, len(axes)) or any(isinstance(step, Whole) or np.ndim(step) for step in spacings):
-        raise UnsupportedError("Give the spacing as one number, or as one for each axis.")
-    slopes = []
-    for d, step in zip(axes, (spacings or (1.0,)) * len(axes), strict=False):
-        if f.shape[d] < 2:
-            raise UnsupportedError(f"Axis {d} needs at least 2 elements.")
-        g = np.moveaxis(f, d, 0)
-        parts = [(g[1:2] - g[:1]) / step, (g[2:] - g[:-2]) / (2.0 * step), (g[-1:] - g[-2:-1]) / step]
-        slopes.append(np.moveaxis(np.concatenate(parts), 0, d).astype(f.dtype))
-    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+def _linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    """The ends may be arrays."""
+    inner = np.result_type(*(example_of(x) if isinstance(x, HostScalar) else x for x in (start, stop)), 1.0)
+    first, last = asarray(start, inner), asarray(stop, inner)
+    step = (last - first) / (num - endpoint)
+    values: Any
+    if first.ndim or last.ndim:
+        counts = _creation.arange(num, dtype=held_type(first).part).reshape(-1, *[1] * step.ndim)
+        values = np.moveaxis(
+            np.where(counts == 0, first, np.where(endpoint & (counts == num - 1), last, counts * step + first)), 0, axis
+        )
+        values = (
+            values if dtype is None else (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(dtype)
+        )
+    else:
+        ends = [x if is_scalar(x) else _array(x)() for x in (start, stop)]
+        values = _creation.linspace(ends[0], ends[1], num, endpoint, dtype=inner if dtype is None else dtype)
+    return (values, step) if retstep else values
+
+
+@_numpys
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    grids = _creation.meshgrid(*(_array(x).ravel() for x in xi), indexing=indexing)
+    if not copy:
+        raise UnsupportedError("The grids cannot be views. Leave out copy=False.")
+    axes = [1 - d if indexing == "xy" and d < 2 <= len(xi) else d for d in range(len(xi))]
+    keys = (tuple(slice(None if d == own else 1) for d in range(len(xi))) for own in axes)
+    return tuple(grid[key] for grid, key in zip(grids, keys, strict=True)) if sparse else grids
+
+
+@_numpys
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    side: Any = "left" if right else "right"
+    bins = _array(bins)
+    return np.where(
+        bins[0] > bins[-1], bins.size - np.searchsorted(bins[::-1], x, side), np.searchsorted(bins, x, side)
+    )
+
+
+@_numpys
+def _unravel_index(indices: Any, shape: Any) -> Any:
+    flat, sizes = (
+        _creation.arange(math.prod(listed(shape)))[np.where(indices < 0, 2**62, indices.astype("int64"))],
+        listed(shape),
+    )
+    return tuple(flat // math.prod(sizes[d + 1 :]) % size for d, size in enumerate(sizes))
+
+
+@_numpys
+def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Any:
+    if not held_type(p).is_float:
+        raise UnsupportedError("The angles must be floats. Convert with .astype.")
+    p = np.moveaxis(p, axis, -1)
+    steps = np.diff(p, prepend=p[..., :1])
+    wrapped = (steps + period / 2) % period - period / 2
+    wrapped = np.where((wrapped == -period / 2) & (steps > 0), period / 2, wrapped)
+    corrections = np.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
+    return np.moveaxis(p + corrections.cumsum(-1), -1, axis)
+
+
+@_numpys
+def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    if isinstance(obj, Whole):
+        raise UnsupportedError("The places must be known before the call. Select what stays with a mask.")
+    return np.take(arr, np.delete(np.arange(int(arr.size if axis is None else arr.shape[axis])), obj), axis)
+
+
+@_numpys
+def _block(arrays: Any) -> Any:
+    def depth(nest: Any) -> int:
+        return 1 + depth(nest[0]) if isinstance(nest, list) else 0
+
+    def rank(nest: Any) -> int:
+        return max(depth(nest), *map(rank, nest)) if isinstance(nest, list) else _array(nest).ndim
+
+    def joined(nest: Any) -> Any:
+        if isinstance(nest, list):
+            return _joining.concatenate(map(joined, nest), -depth(nest))
+        return _shapes.expand_dims(nest, range(rank(arrays) - rank(nest)))
+
+    return joined(arrays)
 
 
 @_numpys

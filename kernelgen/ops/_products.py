@@ -18,7 +18,8 @@ from kernelgen.ops import _math, _reductions
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._elementwise import converted
-from kernelgen.ops._shapes import diagonal, ravel
+from kernelgen.ops._joining import stack
+from kernelgen.ops._shapes import diagonal, expand_dims, moveaxis, ravel
 from kernelgen.ops._sizes import Size, is_known, same, shape_of
 
 # What a symbolic size is taken to be, to choose an order of products.
@@ -37,7 +38,7 @@ def product_types(operands: Sequence[Tensor], out_dtype: object) -> tuple[DType,
     """The type of a contraction's stage and that of its result. A narrow result does not narrow the operands."""
     natural = types.common(*map(types.type_of, operands))
     result = types.chosen(out_dtype, natural)
-    return (types.common(natural, result) if natural.is_float else result), result
+    return (types.common(natural, result) if natural.is_inexact else result), result
 
 
 class Labelled(NamedTuple):
@@ -136,6 +137,27 @@ def outer(a: object, b: object) -> Tensor:
     return tensordot(ravel(a), ravel(b), 0)
 
 
+def kron(a: object, b: object) -> UsuallyTensor:
+    """A block for each element of `a`, which is that element times `b`."""
+    call = OpCall("kron")
+    rank = max(call.tensor(x).ndim for x in (a, b))
+    left, right = (expand_dims(x, range(rank - x.ndim)) for x in map(call.tensor, (a, b)))
+    blocks = expand_dims(left, range(1, 2 * rank, 2)) * expand_dims(right, range(0, 2 * rank, 2))
+    return blocks.reshape([m * n for m, n in zip(shape_of(left), shape_of(right), strict=True)])
+
+
+def cross(a: object, b: object, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+    """The cross product of vectors of 3 elements, or its one component for vectors of 2. `axis` sets all three."""
+    call = OpCall("cross")
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    u, v = moveaxis(call.tensor(a), axisa, -1), moveaxis(call.tensor(b), axisb, -1)
+    if u.shape[-1] != v.shape[-1] or u.shape[-1] not in (2, 3):
+        call.refuse("The vectors must both have 3 elements, or both 2.")
+    planes = [(0, 1)] if u.shape[-1] == 2 else [(1, 2), (2, 0), (0, 1)]
+    parts = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in planes]
+    return stack(parts, axisc) if parts[1:] else call.tensor(parts[0])
+
+
 def trace(x: object, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The sum of a `diagonal`."""
     return _reductions.sum(diagonal(x, offset, axis1, axis2), -1)
@@ -202,5 +224,5 @@ def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimiz
     while len(terms) > 2:
         pairs = itertools.combinations(range(len(terms)), 2)
         merge(min(pairs, key=lambda p: volume([*terms[p[0]].labels, *terms[p[1]].labels]) + volume(surviving(p))))
-    inner = types.common(inner, *(types.type_of(term.tensor) for term in terms)) if inner.is_float else inner
+    inner = types.common(inner, *(types.type_of(term.tensor) for term in terms)) if inner.is_inexact else inner
     return converted(contract(call, terms, kept, sizes, inner), result)

@@ -17,7 +17,7 @@ from kernelgen.ops import _types as types
 from kernelgen.ops._sizes import tidy
 
 # A type, or the class of a Python number, which takes the type of what it meets if that is of its kind.
-Kind = DType | type[int] | type[float]
+Kind = DType | type[int] | type[float] | type[complex]
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
@@ -29,7 +29,9 @@ def kind_of(value: Any) -> Kind:
         return held_type(value).scalar
     if isinstance(value, np.generic | np.ndarray):
         return parse_dtype(value.dtype)
-    return BOOL if isinstance(value, bool) else int if isinstance(value, int) else float
+    return (
+        BOOL if isinstance(value, bool) else next((kind for kind in (int, complex) if isinstance(value, kind)), float)
+    )
 
 
 def alone(value: Any) -> Any:
@@ -46,14 +48,14 @@ def is_plain_expression(value: Any) -> bool:
 
 def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType | None]]:
     """The operands, and the type to which each is to be converted, if any."""
-    meets_floats = any(isinstance(x, Whole) and held_type(x).is_float for x in operands)
+    meets_floats = any(isinstance(x, Whole) and held_type(x).is_inexact for x in operands)
     values, kinds = map(list, zip(*(_as_number(x, meets_floats) for x in operands), strict=True))
     if name == "where":
         return values, [None, *[_common(kinds[1:])] * 2]
     ufunc = getattr(np, name, None)
     loop: list[Any] = _loop(ufunc, kinds) if isinstance(ufunc, np.ufunc) else [_common(kinds)] * len(kinds)
     if name == "isclose":
-        loop = [_common([kinds[0], float if kinds[1] in (int, float) else types.quotient(kinds[1])])] * 2
+        loop = [_common([*kinds, types.quotient(kinds[1]) if isinstance(kinds[1], DType) else float])] * 2
     if name in _COMPARISONS and int in kinds and loop[0].is_integer:
         # These are exact even where the integer does not fit the other's type.
         values = [PrimExpr(unwrapped(expr_of(x))) if isinstance(x, HostScalar) else x for x in values]
@@ -80,7 +82,9 @@ def _as_number(value: Any, meets_floats: bool) -> tuple[Any, Kind]:
 
 def _common(kinds: Sequence[Kind]) -> DType:
     dtype = types.common(BOOL, *(kind for kind in kinds if isinstance(kind, DType)))
-    if float in kinds and not dtype.is_float:
+    if complex in kinds:
+        return types.quotient(dtype).as_complex
+    if float in kinds and not dtype.is_inexact:
         return FLOAT64
     return INT64 if int in kinds and dtype.is_bool else dtype
 

@@ -25,6 +25,11 @@ def identity_of(reducer: Any, dtype: DType) -> Any:
     return types.cast(identity_value(reducer, dtype), dtype)
 
 
+def _squared(value: Any) -> Any:
+    """The square of the magnitude."""
+    return value.real**2 + value.imag**2 if types.type_of(value).is_complex else value * value
+
+
 def _flat_at_zero(r: Reducing, total: Tensor, root: Callable[[Any], Any]) -> Tensor:
     """A root of a sum of powers has a kink where the sum is zero, and no slope there."""
     stage = r.finish(lambda *i: root(total(*i)))
@@ -69,7 +74,7 @@ class Reducing:
         """The mean, and the sum of the squares of the distances from it."""
         mean = self.mean(lambda *i: self.x(*i).astype(dtype), f"{self.call.name}_mean")
         squares = self.reduce(
-            te.sum, lambda *i: (self.x(*i).astype(dtype) - self.at(mean, i)) ** 2, f"{self.call.name}_squares"
+            te.sum, lambda *i: _squared(self.x(*i).astype(dtype) - self.at(mean, i)), f"{self.call.name}_squares"
         )
         return mean, squares
 
@@ -128,7 +133,7 @@ def count_nonzero(x: object, axis: Axes = None, *, keepdims: bool = False) -> Te
 
 def _quotient_type(r: Reducing, dtype: object) -> DType:
     result, rules = types.chosen(dtype, types.quotient(r.dtype)), context.current()
-    if not result.is_float and rules.trace is not None and not rules.is_classic:
+    if not result.is_inexact and rules.trace is not None and not rules.is_classic:
         r.call.refuse(
             f"NumPy would add in {result}, which may wrap.", "Leave out dtype=, and use .astype on the result."
         )
@@ -147,8 +152,8 @@ def _spread(r: Reducing, dtype: object, ddof: float, is_root: bool) -> Tensor:
     result = _quotient_type(r, dtype)
     inner = types.working(types.quotient(result))
     _, squares = r.squared_deviations(inner)
-    freedom = types.cast(r.count, inner)
-    freedom = te.max(freedom - types.cast(ddof, inner), 0) if not isinstance(ddof, int) or ddof else freedom
+    freedom, result = types.cast(r.count, inner.part), result.part if dtype is None else result
+    freedom = te.max(freedom - types.cast(ddof, inner.part), 0) if not isinstance(ddof, int) or ddof else freedom
     if is_root:
         return _flat_at_zero(r, squares, lambda total: te.sqrt(total / freedom).astype(result))
     return r.finish(lambda *i: (squares(*i) / freedom).astype(result))
@@ -184,7 +189,7 @@ def norm(x: object, ord: float = 2, axis: Axes = None, keepdims: bool = False) -
     def term(*i: Any) -> Any:
         value = r.x(*i).astype(types.working(result))
         if ord in (0, 2):
-            return value * value if ord else (value != 0).astype(value.dtype)
+            return _squared(value) if ord else (value != 0).astype(types.working(result).part)
         if ord in (1, math.inf, -math.inf):
             return te.abs(value)
         # A zero is a constant, since the slope of a low power is infinite there.
@@ -194,7 +199,7 @@ def norm(x: object, ord: float = 2, axis: Axes = None, keepdims: bool = False) -
         return total if ord in (0, 1, math.inf, -math.inf) else te.sqrt(total) if ord == 2 else total ** (1 / ord)
 
     powers = r.reduce(reducer, term, "norm_powers")
-    return _flat_at_zero(r, powers, lambda total: root(total).astype(result))
+    return _flat_at_zero(r, powers, lambda total: root(total).astype(result.part))
 
 
 def position_reducer(name: str, largest: bool, last: bool = False) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from kernelgen._language.tensor.builder import IRBuilder
 from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.gradients import differentiated_as
 from kernelgen._language.tensor.tensor import Tensor
+from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import converted
@@ -46,6 +47,8 @@ def _flipped(bits: Any) -> Any:
 def _key(value: Any, descending: bool = False, nan_first: bool = False, joins_zeros: bool = True) -> Any:
     """An integer that is less for a value that comes earlier. Those compare without a branch."""
     dtype = types.type_of(value)
+    if dtype.is_complex:
+        raise DefinitionError("Complex numbers have no order. Use their .real, .imag or abs().")
     if not dtype.is_float:
         whole = value.astype("uint8") if dtype.is_bool else value
         return ~whole if descending else whole

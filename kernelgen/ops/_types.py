@@ -23,6 +23,8 @@ def cast(value: Any, dtype: object) -> PrimExpr:
 
 def common(*dtypes: DType) -> DType:
     """As `np.result_type`: an integer with a float gives a float that holds it. The classic rule gives that float."""
+    if any(dtype.is_complex for dtype in dtypes):
+        return common(*(dtype.part for dtype in dtypes)).as_complex
     floats = [dtype for dtype in dtypes if dtype.is_float]
     if floats and not context.current().is_classic:
         wide = [floating(dtype) for dtype in dtypes if dtype.is_integer and dtype.bits > 8]
@@ -32,17 +34,17 @@ def common(*dtypes: DType) -> DType:
 
 def floating(dtype: DType) -> DType:
     """The type of a math function's result: a float that holds every value of a small integer."""
-    return dtype if dtype.is_float else (FLOAT32 if dtype.bits <= 16 else FLOAT64).with_lanes(dtype.lanes)
+    return dtype if dtype.is_inexact else (FLOAT32 if dtype.bits <= 16 else FLOAT64).with_lanes(dtype.lanes)
 
 
 def quotient(dtype: DType) -> DType:
     """The type of a true quotient or a mean."""
-    return dtype if dtype.is_float else FLOAT64.with_lanes(dtype.lanes)
+    return dtype if dtype.is_inexact else FLOAT64.with_lanes(dtype.lanes)
 
 
 def total(dtype: DType) -> DType:
     """The type of a sum or a product of many."""
-    return dtype if dtype.is_float else (UINT64 if dtype.kind == "uint" else INT64).with_lanes(dtype.lanes)
+    return dtype if dtype.is_inexact else (UINT64 if dtype.kind == "uint" else INT64).with_lanes(dtype.lanes)
 
 
 def working(dtype: DType) -> DType:

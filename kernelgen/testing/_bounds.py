@@ -59,7 +59,7 @@ class Bounds(NamedTuple):
 
 def carrier(dtype: DType) -> np.dtype[Any]:
     """The NumPy type that holds a value while it is worked on."""
-    return (FLOAT32 if dtype.is_small_float else dtype).numpy()
+    return (FLOAT32 if dtype.is_small_float else dtype.part).numpy()
 
 
 def rounded(values: Array, dtype: DType) -> Array:
@@ -84,7 +84,7 @@ def unknown_where(mask: Array, bounds: Bounds, dtype: DType) -> Bounds:
 
 def hull(candidates: Sequence[Array], dtype: DType) -> Bounds:
     low, high = functools.reduce(np.minimum, candidates), functools.reduce(np.maximum, candidates)
-    if not dtype.is_float:
+    if not dtype.is_inexact:
         return Bounds.exactly(low) if (low == high).all() else Bounds(low, high)
     may_be_number = ~np.isnan(functools.reduce(np.fmin, candidates))
     return unknown_where(np.isnan(low) & may_be_number, Bounds(low, high), dtype)

@@ -90,7 +90,9 @@ class PointValues:
                 lanes = Bounds.exactly(np.arange(dtype.lanes, dtype=dtype.numpy()).reshape(1, 1, -1))
                 steps = _bounds.apply("mul", [operands[1], lanes], source, dtype)
                 return _bounds.apply("add", [operands[0], steps], source, dtype)
-            case "pack":
+            case "real" | "imag":
+                return operands[0].map(lambda parts: parts[..., [-(node.name == "imag")]])
+            case "pack" | "complex":
                 return _bounds.joined(operands, lambda lanes: np.concatenate(np.broadcast_arrays(*lanes), axis=2))
             case "lane":
                 return operands[0].map(lambda vector: vector[..., [operands[1].low.item() % vector.shape[2]]])

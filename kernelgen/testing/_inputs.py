@@ -74,7 +74,7 @@ def propose_scalars(
 
 
 def random_array(shape: tuple[int, ...], dtype: DType, data: Data, rng: np.random.Generator) -> Array:
-    shape = with_lanes(shape, dtype)
+    shape, dtype = with_lanes(shape, dtype), dtype.part
     if dtype.is_bool:
         values = rng.integers(0, 2, shape, np.uint8)
     elif data is Data.WHOLE:
@@ -90,7 +90,13 @@ def random_array(shape: tuple[int, ...], dtype: DType, data: Data, rng: np.rando
 
 
 def with_lanes(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
-    return (*shape, dtype.lanes) if dtype.lanes > 1 else shape
+    """The two parts of a complex number count as lanes."""
+    return (*shape, lanes) if (lanes := dtype.as_lanes.lanes) > 1 else shape
+
+
+def in_lanes(values: object, dtype: DType) -> Array:
+    array = np.asarray(values).astype(dtype.numpy())
+    return np.stack([array.real, array.imag], -1) if dtype.is_complex else array
 
 
 def index_limits(sized: SizedDefinitions) -> dict[Buffer, int]:
@@ -136,6 +142,6 @@ def _held(values: range, dtype: DType) -> range:
 
 
 def random_indices(shape: tuple[int, ...], dtype: DType, values: range, rng: np.random.Generator) -> Array:
-    shape = with_lanes(shape, dtype)
+    shape, dtype = with_lanes(shape, dtype), dtype.part
     drawn = rng.uniform(values[0], values[-1], shape) if dtype.is_float else rng.integers(values[0], values.stop, shape)
     return np.asarray(drawn).astype(dtype.numpy())

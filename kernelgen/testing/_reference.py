@@ -158,7 +158,7 @@ class Reference:
 
     def __init__(self, sized: SizedDefinitions, inputs: Mapping[Buffer, Array]) -> None:
         self._sized, self._graph = sized, sized.graph
-        self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.lanes)) for b, array in inputs.items()}
+        self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.as_lanes.lanes)) for b, array in inputs.items()}
         self._known: dict[Definition, _Elements] = {}
         self._places: dict[Update, tuple[Array, Array]] = {}
 
@@ -201,7 +201,7 @@ class Reference:
         """Fills the outputs row by row. Each shares its storage with its state."""
         shapes = self._sized.shapes
         for output, state in zip(scan.outputs, scan.states, strict=True):
-            ends = np.zeros((2, math.prod(shapes[output]), output.dtype.lanes), _bounds.carrier(output.dtype))
+            ends = np.zeros((2, math.prod(shapes[output]), output.dtype.as_lanes.lanes), _bounds.carrier(output.dtype))
             self._stored[output] = self._stored[state] = Bounds(*ends)
         for step in range(shapes[scan.outputs[0]][0]):
             sources = scan.inits if step < shapes[scan.inits[0]][0] else scan.updates
@@ -237,7 +237,9 @@ class Reference:
         places, points = self._places[update]
         first, stop = (np.searchsorted(places, positions, side) for side in ("left", "right"))
         old = yield ElementRequest(update.base, positions)
-        result = Bounds(*(np.array(np.broadcast_to(end, (len(positions), update.base.dtype.lanes))) for end in old))
+        result = Bounds(
+            *(np.array(np.broadcast_to(end, (len(positions), update.base.dtype.as_lanes.lanes))) for end in old)
+        )
         is_exact, counts = old.is_exact, stop - first if update.combine else np.minimum(stop - first, 1)
         left, right = Var("old", update.base.dtype), Var("new", update.base.dtype)
         for count in _distinct(counts[counts > 0]):
@@ -266,7 +268,7 @@ class Reference:
             else:
                 values = yield from PointValues(variables, self._sized.shapes).read(definition.values)
             batches.append([
-                _spread(value, (len(batch), 1, output.dtype.lanes))
+                _spread(value, (len(batch), 1, output.dtype.as_lanes.lanes))
                 for value, output in zip(values, definition.outputs, strict=True)
             ])  # fmt: skip
         return [_bounds.joined(parts, lambda ends: np.concatenate(ends)[:, 0]) for parts in zip(*batches, strict=True)]
@@ -295,7 +297,9 @@ class Reference:
             columns.append((iteration.size, terms))
 
         terms = [
-            _bounds.joined([_spread(column[k], (rows, width, dtype.lanes)) for width, column in columns], np.hstack)
+            _bounds.joined(
+                [_spread(column[k], (rows, width, dtype.as_lanes.lanes)) for width, column in columns], np.hstack
+            )
             for k, dtype in enumerate(dtypes)
         ]
         results = self._fold(reduction.combiner, terms)

@@ -102,7 +102,7 @@ class _Verification:
         variables = list(dict.fromkeys([*scalars, *_inputs.graph_variables(self._graph)]))
 
         given = {_find(key, placeholders, "inputs"): value for key, value in inputs.items()}
-        self._arrays = {buffer: np.asarray(value).astype(buffer.dtype.numpy()) for buffer, value in given.items()}
+        self._arrays = {buffer: _inputs.in_lanes(value, buffer.dtype) for buffer, value in given.items()}
         self._scalars = _sizes_of(self._arrays)
         for key, value in sizes.items():
             var = _find(key, variables, "sizes")
@@ -189,7 +189,7 @@ class _Round:
         outcome, keeps_subnormals = _Outcome(), device._target().attrs.get("supports_subnormals", True)
         # Producers first, so that the failure that is named is the nearest to its cause.
         for buffer in filter(self._positions.__contains__, self._sized.graph.buffers):
-            actual = on_device[buffer].numpy().reshape(-1, buffer.dtype.lanes)
+            actual = on_device[buffer].numpy().reshape(-1, buffer.dtype.as_lanes.lanes)
             for positions, expected in self._expectations(buffer, actual):
                 expected = expected if keeps_subnormals else _or_flushed(expected)
                 self._compare(buffer, positions, actual[positions].astype(carrier(buffer.dtype)), expected)
@@ -200,7 +200,7 @@ class _Round:
     def _poisoned(self, buffer: Buffer) -> Array:
         """An output that is wrong everywhere until it is written."""
         shape, poison = self._sized.shapes[buffer], _poison(buffer.dtype)
-        array = np.full((math.prod(shape), buffer.dtype.lanes), poison)
+        array = np.full((math.prod(shape), buffer.dtype.as_lanes.lanes), poison)
         if buffer in self._positions:
             would_pass = self._expected[buffer].admits(poison.astype(carrier(buffer.dtype)))
             array[self._positions[buffer]] = np.where(would_pass, np.zeros_like(poison), poison)
@@ -218,7 +218,9 @@ class _Round:
             return
         row, lane = wrong[0]
         index = ", ".join(map(str, np.unravel_index(positions[row], self._sized.shapes[buffer] or (1,))))
-        element = buffer.name + f"[{index}]" * bool(buffer.shape) + f" (lane {lane})" * (buffer.dtype.lanes > 1)
+        element = (
+            buffer.name + f"[{index}]" * bool(buffer.shape) + f" (lane {lane})" * (buffer.dtype.as_lanes.lanes > 1)
+        )
         found, low, high = actual[row, lane], expected.low[row, lane], expected.high[row, lane]
         right = f"{low / 2 + high / 2!s} (from {low!s} to {high!s}, given rounding)" if low < high else str(low)
         lines = [f"{element} is {found!s}, but its definition gives {right}."]
@@ -270,7 +272,11 @@ def _sizes_of(arrays: Mapping[Buffer, Array]) -> dict[Var, Number]:
 
 def _poison(dtype: DType) -> Array:
     """Huge in every numeric type. NaN would not do, since it can be the right answer."""
-    return np.ones(1, bool) if dtype.is_bool else np.full(dtype.scalar.itemsize, 0x7B, np.uint8).view(dtype.numpy())
+    return (
+        np.ones(1, bool)
+        if dtype.is_bool
+        else np.full(dtype.part.scalar.itemsize, 0x7B, np.uint8).view(dtype.part.numpy())
+    )
 
 
 def _sample(sized: SizedDefinitions, buffer: Buffer, rng: np.random.Generator, work: int = _WORK_BUDGET) -> Array:

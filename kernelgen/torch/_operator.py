@@ -81,7 +81,7 @@ class _PassChoice:
 
     def __init__(self, forward: TracedPass, wanted: Mask, may_save: Saving) -> None:
         self.forward, self.wanted = forward, wanted
-        is_needed = any(wanted) and any(buffer_of(output).dtype.is_float for output in forward.traced.outputs)
+        is_needed = any(wanted) and any(buffer_of(output).dtype.is_inexact for output in forward.traced.outputs)
         self.backward = Backward(forward, wanted, may_save) if is_needed else None
         self.running = self.backward.saving if self.backward else forward
         # Raises if the function no longer reads what it did. Derivatives have no need of it.

@@ -35,7 +35,9 @@ class Rig:
 
     def __init__(self, oracle: Oracle, where: Device) -> None:
         self.oracle, self.device, self.has_witness = oracle, where, False
-        self._arrays = {buffer: nd.empty(shape, str(buffer.dtype), where) for buffer, shape in oracle.shapes.items()}
+        self._arrays = {
+            buffer: nd.empty(shape, str(buffer.dtype.as_lanes), where) for buffer, shape in oracle.shapes.items()
+        }
         # Those that have passed the check.
         self.runners: MemoryCache[Runner] = MemoryCache(_KEPT_RUNNERS)
         recipe = oracle.recipe
@@ -50,7 +52,7 @@ class Rig:
             runner.prepare()
             runner.call()
             self.device.sync()
-            outputs = {b: self._arrays[b].numpy().reshape(-1, b.dtype.lanes) for b in self.oracle.outputs}
+            outputs = {b: self._arrays[b].numpy().reshape(-1, b.dtype.as_lanes.lanes) for b in self.oracle.outputs}
             self.oracle.judge(case, outputs)
             results.append({} if self.has_witness else outputs)
         return results[::-1]

@@ -57,7 +57,7 @@ class Oracle:
         self._inputs = [buffer_of(tensor) for tensor in tensors if not is_computed(tensor)]
         self.shapes = {buffer_of(t): shape_of(buffer_of(t), recipe.values) for t in tensors}
         given = {
-            buffer: np.frombuffer(stored, buffer.dtype.numpy()).reshape(self.host_shape(buffer))
+            buffer: np.frombuffer(stored, buffer.dtype.part.numpy()).reshape(self.host_shape(buffer))
             for buffer, stored in zip(self._inputs, examples or (), strict=False)
         }
         self._sized: SizedDefinitions | None = None
@@ -94,7 +94,7 @@ class Oracle:
                     self._compare(case, buffer, actual)
 
     def _compare(self, case: Case, buffer: Buffer, actual: Array) -> None:
-        dtype, witness = buffer.dtype, case.witness[buffer]
+        dtype, witness = buffer.dtype.as_lanes, case.witness[buffer]
         usual = _usual_size(witness, dtype)
         positions = _farthest(actual, witness, dtype, usual)
         if not len(positions):

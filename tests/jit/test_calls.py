@@ -305,7 +305,7 @@ MISUSES = {
     "missing a required argument: 'y'": lambda: add(X),
     "unexpected keyword argument 'z'": lambda: add(X, X, z=1),
     "cannot take a set, which is not hashable": lambda: add(X, {1}),
-    "y has the dtype complex64": lambda: add(X, X.astype(np.complex64)),
+    "y has the dtype object": lambda: add(X, X.astype(object)),
     "mask of a masked array": lambda: add(X, np.ma.array(X)),
     r"out must be float32 of shape \(64,\), but is float64": lambda: add(X, X, out=np.empty(64)),
     r"but is float32 of shape \(3,\)": lambda: add(X, X, out=kg.nd.empty(3)),

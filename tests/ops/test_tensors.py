@@ -100,7 +100,7 @@ REFUSED = {
     "np.unique(A)": "has no counterpart",
     "np.add(A, A, out=np.zeros(1))": "cannot be stored in this NumPy array",
     "np.add(A, A, where=A > 0)": "On tensors this is add(x1, x2)",
-    "np.linalg.norm(A, 2)": "only Frobenius's",
+    "np.linalg.norm(A, 2)": "needs singular values",
     "te.compute((3,), lambda i: A + i)": "cannot be mixed with a whole tensor",
     "ops.exp('A')": "Expected a tensor, not str",
     "ops.sum([A, [A]])": "kg.ops.stack",

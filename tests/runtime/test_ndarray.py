@@ -75,7 +75,7 @@ def test_defaults_and_spellings_of_shapes():
         (lambda: kg.nd.empty((1.5,)), "whole numbers from 0"),
         (lambda: kg.nd.empty((te.var("n"),)), "known whole numbers"),
         (lambda: kg.nd.empty((1,), "float7"), "'float7' is not a dtype"),
-        (lambda: kg.nd.array([1j]), "not complex128"),
+        (lambda: kg.nd.array(["a"]), "not <U1"),
         (lambda: kg.nd.array([[1], [1, 2]]), "not an array of numbers"),
         (lambda: kg.nd.empty((6, 4)).copyfrom(GRID), r"shape \(4, 6\) cannot fill"),
         (lambda: kg.nd.empty((4, 6)).copyto(GRID), "takes an NDArray or a Device"),

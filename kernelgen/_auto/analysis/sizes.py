@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from kernelgen._auto import costs
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Load, Op, Var, int_value
-from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
+from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS, PARTS
 from kernelgen._core.ir.walk import postorder, substitute, variables
 
 # Rules leave an axis of one iteration alone, which a symbolic one must not be taken for.
@@ -49,7 +49,7 @@ def _cost(node: Expr) -> int:
         return costs.EXTERN_CALL_OPERATIONS
     if isinstance(node, Load):
         return costs.GATHER_OPERATIONS * sum(not index.is_pure for index in node.args)
-    if not isinstance(node, Op):
+    if not isinstance(node, Op) or node.name in (*PARTS, "complex"):
         return 0
     if node.name in _SLOW_OPERATIONS:
         return costs.DIVISION_OPERATIONS

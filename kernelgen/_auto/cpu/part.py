@@ -144,7 +144,7 @@ class Part:
     def lanes(self, values: Sequence[Expr]) -> int:
         """How many elements a vector holds of the widest type in some values. 16-bit floats are widened."""
         dtypes = {node.dtype for node in postorder(values, lambda node: node.dtype.is_index)} or {FLOAT32}
-        widest = max(dtype.itemsize * (2 if dtype.is_small_float else 1) for dtype in dtypes)
+        widest = max(dtype.part.itemsize * (2 if dtype.is_small_float else 1) for dtype in dtypes)
         return max(self.machine.vector_bytes // max(widest, 2), 1)
 
     def choose(self, name: str, default: int, options: Sequence[int]) -> int:

@@ -25,7 +25,7 @@ from kernelgen._runtime.devices.limits import static_bytes
 from kernelgen.templates.loader import render
 
 # C programs are compiled against this order, so it may only grow at its end.
-_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
+_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
 _OWN_FUNCTIONS = ("error", "open", "allocate", "free", "copy")
 
 

@@ -26,6 +26,7 @@ from kernelgen._compiler.passes.optimize import index_width
 from kernelgen._compiler.passes.optimize.atomics import expand_atomics
 from kernelgen._compiler.passes.optimize.dots import tidy_words, use_dot_instructions
 from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
+from kernelgen._compiler.passes.optimize.pairs import lower_pairs
 from kernelgen._compiler.passes.optimize.panels import prefetch_panels
 from kernelgen._compiler.passes.optimize.partition import partition
 from kernelgen._compiler.passes.optimize.representation import represent
@@ -89,6 +90,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
+        kernel = after("lower complex numbers", lower_pairs(kernel, capabilities))
         kernel = after("look up tables", look_up_tables(kernel, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         kernel = after("use dot instructions", use_dot_instructions(kernel, capabilities))

@@ -128,7 +128,7 @@ class Const(Expr):
 
     def __new__(cls, value: Number, dtype: DType) -> Const:
         value = dtype.convert(value)
-        bits = struct.pack("d", value) if dtype.is_float else value
+        bits = struct.pack("dd", value.real, value.imag) if dtype.is_inexact else value
         return cls._intern(bits, dtype, (), True, value=value)
 
 
@@ -256,4 +256,4 @@ def strict_operands(node: Expr) -> Sequence[Expr]:
 
 def int_value(node: Expr) -> int | None:
     """The value of an integer constant, or None for anything else."""
-    return int(node.value) if isinstance(node, Const) and not node.dtype.is_float else None
+    return int(node.value) if isinstance(node, Const) and not node.dtype.is_inexact else None

@@ -11,7 +11,8 @@ import numpy as np
 
 from kernelgen._core.dtype import BOOL, FLOAT32, INDEX, DType, Number
 from kernelgen._core.ir.expr import Const, Expr, Op, is_op
-from kernelgen._core.ir.operations import COMPARISONS, EXACT_OPERATIONS
+from kernelgen._core.ir.operations import COMPARISONS, EXACT_OPERATIONS, PARTS
+from kernelgen.errors import DefinitionError
 
 TRUE: Expr = Const(True, BOOL)
 FALSE: Expr = Const(False, BOOL)
@@ -40,6 +41,8 @@ def _index_constant(value: int) -> Expr:
 
 
 def constant(value: Number, dtype: DType) -> Expr:
+    if dtype.is_complex:
+        return pair(constant(value.real, dtype.part), constant(value.imag, dtype.part))
     return index(int(value)) if dtype == INDEX else broadcast(Const(value, dtype.scalar), dtype.lanes)
 
 
@@ -48,8 +51,43 @@ def op(name: str, *args: Expr | Number) -> Expr:
     first, last = args[0], args[-1]
     dtype = first.dtype if isinstance(first, Expr) else last.dtype if isinstance(last, Expr) else INDEX
     operands = [arg if isinstance(arg, Expr) else constant(arg, dtype) for arg in args]
+    if dtype.is_complex:
+        return _on_pairs(name, *(part for operand in operands for part in parts(operand)))
     result = BOOL.with_lanes(dtype.lanes) if name in COMPARISONS else dtype
     return _folded(name, result, operands) or Op(name, result, *operands)
+
+
+def pair(real: Expr, imag: Expr) -> Expr:
+    """A complex number, from two floats of one type."""
+    return fold(Op("complex", real.dtype.as_complex, real, imag))
+
+
+def parts(value: Expr) -> Sequence[Expr]:
+    return [fold(Op(name, value.dtype.part, value)) for name in PARTS]
+
+
+def _on_pairs(name: str, a: Expr, b: Expr, *other: Expr) -> Expr:
+    c, d = other or (a, b)
+    match name:
+        case "add" | "sub":
+            return pair(op(name, a, c), op(name, b, d))
+        case "neg":
+            return pair(op(name, a), op(name, b))
+        case "mul":
+            return pair(op("sub", op(name, a, c), op(name, b, d)), op("add", op(name, a, d), op(name, b, c)))
+        case "eq" | "ne":
+            return op("and" if name == "eq" else "or", op(name, a, c), op(name, b, d))
+    lack = "no order" if name in (*COMPARISONS, "min", "max") else f"no operation `{name}`"
+    raise DefinitionError(f"Complex numbers have {lack}. Use their .real, .imag or abs().")
+
+
+def _cast_pair(value: Expr, dtype: DType) -> Expr:
+    if dtype.is_complex:
+        given = parts(value) if value.dtype.is_complex else (value, constant(0, dtype.part))
+        return pair(*(cast(part, dtype.part) for part in given))
+    if dtype.is_bool:
+        return op("ne", value, 0)
+    raise DefinitionError(f"As {dtype}, a {value.dtype} would lose its imaginary part. Use its .real, .imag or abs().")
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
@@ -151,6 +189,15 @@ def _folded(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
         return args[1] if args[1] is args[2] else None
     if name in ("cast", "reinterpret") and first.dtype == dtype:
         return first
+    if name == "cast" and (dtype.is_complex or first.dtype.is_complex):
+        return _cast_pair(first, dtype)
+    if name in PARTS:
+        if isinstance(first, Const):
+            return constant(getattr(first.value, name), dtype)
+        return first.args[PARTS.index(name)] if is_op(first, "complex") else None
+    if name == "complex":
+        is_whole = is_op(first, "real") and is_op(args[1], "imag") and first.args == args[1].args
+        return first.args[0] if is_whole else None
     values = [arg.value for arg in args if isinstance(arg, Const)]
     if len(values) == len(args):
         value = _fold_constants(name, first.dtype, dtype, values)

@@ -5,6 +5,7 @@ Operands of an arithmetic, bitwise or comparing operation have one type. Besides
     select(c, a, b)      evaluates only the side that is taken; `and` and `or` are lazy too
     cast(a)              converts to the node's type
     reinterpret(a)       keeps the bits
+    complex(a, b)        a + bi. Complex values are only moved and chosen: real(z) and imag(z) are computed with
     broadcast(a)         a in every lane
     ramp(base, stride)   base + stride * lane
     pack(a, b, ...)      a vector of scalars
@@ -34,6 +35,7 @@ from kernelgen._core.dtype import BFLOAT16, FLOAT16, UINT8, DType
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # A `mul` that is to become part of an `fma`, if an addition reads it.
 FUSABLE = "fusable_mul"
+PARTS = ("real", "imag")
 SHUFFLES = ("shuffle", "shuffle_down")
 
 
@@ -143,6 +145,11 @@ def _word(*elements: Any) -> Any:
     return np.ascontiguousarray(lanes).view(f"u{lanes.itemsize * len(elements)}")[..., 0]
 
 
+def _complex(real: Any, imag: Any) -> Any:
+    parts = np.ascontiguousarray(np.stack(np.broadcast_arrays(real, imag), axis=-1))
+    return parts.view(f"c{2 * parts.itemsize}")[..., 0]
+
+
 def _dot(dtypes: tuple[DType, DType], *words: Any) -> Any:
     total = np.float32 if dtypes[0].is_float else np.int32
     a, b = (np.array(word)[..., None].view(t.numpy()).astype(total) for t, word in zip(dtypes, words, strict=False))
@@ -158,4 +165,5 @@ DOT_PRODUCTS: dict[str, tuple[DType, DType]] = {
 }
 
 MEANINGS: dict[str, Callable[..., Any]] = {**EXACT_OPERATIONS, **LIBRARY_FUNCTIONS, FUSABLE: np.multiply, WORD: _word}
+MEANINGS |= {"complex": _complex, "real": np.real, "imag": np.imag}
 MEANINGS |= {name: functools.partial(_dot, dtypes) for name, dtypes in DOT_PRODUCTS.items()}

@@ -9,6 +9,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Op
 from kernelgen._core.ir.operations import COMPARISONS
 from kernelgen._core.ir.printer import SYMBOLS, format_expr
+from kernelgen._language.tensor import complex_math
 from kernelgen._language.tensor.promote import Operand, convert, typed, unify
 from kernelgen.errors import DefinitionError
 
@@ -37,6 +38,8 @@ def binary(name: str, a: Operand, b: Operand) -> Expr:
         a, b = make.cast(a, wider), make.cast(b, wider)
     if name in _BITWISE and a.dtype.is_float:
         raise DefinitionError(f"`{SYMBOLS[name]}` needs one integer type, and none holds both uint64 and a signed one.")
+    if a.dtype.is_complex:
+        return complex_math.apply(name, a, b)
     if name == "div" and not a.dtype.is_float:
         if not spelling.slash_truncates:
             raise DefinitionError(
@@ -60,7 +63,7 @@ def unary(name: str, operand: Operand) -> Expr:
     value = typed(operand)
     _require_integers(name, value)
     if not value.dtype.is_bool:
-        return make.op(name, value)
+        return complex_math.apply(name, value)
     if name == "neg":
         rule = f"`{format_expr(value)}` is a bool, which cannot be negated with `-`."
         raise DefinitionError(f"{rule} Use `~` for its opposite, or .astype first.")

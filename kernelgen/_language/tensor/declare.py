@@ -37,6 +37,8 @@ def var(name: str = "tindex", dtype: object = "int32") -> PrimExpr:
     parsed = parse_dtype(dtype)
     if parsed.lanes > 1:
         raise DefinitionError(f"A variable is a scalar, but {name} is declared {parsed}.")
+    if parsed.is_complex:
+        raise DefinitionError(f"A variable is real, but {name} is declared {parsed}. Join two with te.complex.")
     return PrimExpr(Var(str(name), parsed, is_from_host=True))
 
 

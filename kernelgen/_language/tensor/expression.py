@@ -139,6 +139,28 @@ class PrimExpr(ExprLike):
             raise AttributeError(f"{self} is not a constant, so it has no value.")
         return value
 
+    @property
+    def real(self) -> Any:
+        """The real part. A real number is its own."""
+        return PrimExpr(make.parts(self._node)[0]) if self._node.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Any:
+        """The imaginary part. That of a real number is zero."""
+        node = self._node
+        return PrimExpr(make.parts(node)[1] if node.dtype.is_complex else make.constant(0, node.dtype))
+
+    def conjugate(self) -> Any:
+        """With the imaginary part negated."""
+        if not self._node.dtype.is_complex:
+            return self
+        real, imag = make.parts(promote.typed(self._node))
+        return PrimExpr(make.pair(real, make.op("neg", imag)))
+
+    def conj(self) -> Any:
+        """`conjugate()`."""
+        return self.conjugate()
+
     def __int__(self) -> int:
         return int(self._required_constant())
 
@@ -146,7 +168,7 @@ class PrimExpr(ExprLike):
         return float(self._required_constant())
 
     def __index__(self) -> int:
-        if self._node.dtype.is_float:
+        if self._node.dtype.is_inexact:
             raise TypeError(f"{self} is not an integer.")
         return int(self)
 
@@ -235,7 +257,7 @@ def index_of(value: object, role: str) -> Expr:
     found = operand(value)
     if isinstance(found, Const):
         found = found.value
-    if isinstance(found, Expr) and not found.dtype.is_float and found.dtype.lanes == 1:
+    if isinstance(found, Expr) and not found.dtype.is_inexact and found.dtype.lanes == 1:
         return as_index(found)
     if isinstance(found, int) or (isinstance(found, float) and found.is_integer()):
         return make.index(int(found))

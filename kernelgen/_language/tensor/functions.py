@@ -11,7 +11,7 @@ import numpy as np
 from kernelgen._core.dtype import BFLOAT16, FLOAT32, INT32, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr
-from kernelgen._language.tensor import arithmetic, promote
+from kernelgen._language.tensor import arithmetic, complex_math, promote
 from kernelgen._language.tensor.expression import PrimExpr, named, node_of, operand
 from kernelgen.errors import DefinitionError
 
@@ -29,7 +29,16 @@ def const(value: object, dtype: object = None) -> PrimExpr:
     return PrimExpr(promote.convert(bool(given) if target.is_bool and not isinstance(given, Expr) else given, target))
 
 
+def complex(real: object, imag: object = 0.0) -> PrimExpr:
+    """The complex number that has these two real parts: complex128 if one is float64, and else complex64."""
+    a, b = map(_floating, promote.unify(operand(real), operand(imag)))
+    dtype = a.dtype.as_complex
+    return PrimExpr(promote.convert(make.pair(make.cast(a, dtype.part), make.cast(b, dtype.part)), dtype))
+
+
 def _finite_limits(dtype: DType) -> tuple[float, float]:
+    if dtype.is_complex:
+        raise DefinitionError("Complex numbers have no order, and so no least or greatest value.")
     if not dtype.is_float:
         return dtype.limits
     greatest = _BFLOAT16_MAX if dtype.scalar == BFLOAT16 else float(np.finfo(dtype.numpy()).max)
@@ -80,7 +89,7 @@ power = _binary("power", "pow", "`a` to the power of `b`. On integers, a negativ
 def div(a: object, b: object) -> PrimExpr:
     """Division as in C: true for floats, and rounded towards zero for integers."""
     x, y = promote.unify(operand(a), operand(b))
-    return PrimExpr(arithmetic.binary("div" if x.dtype.is_float else "truncdiv", x, y))
+    return PrimExpr(arithmetic.binary("div" if x.dtype.is_inexact else "truncdiv", x, y))
 
 
 def ceildiv(a: object, b: object) -> PrimExpr:
@@ -95,11 +104,11 @@ def abs(x: object) -> PrimExpr:
 
 
 def _floating(value: Expr) -> Expr:
-    return value if value.dtype.is_float else make.cast(value, FLOAT32)
+    return value if value.dtype.is_inexact else make.cast(value, FLOAT32)
 
 
 def _math(name: str, what: str) -> Callable[..., PrimExpr]:
-    return named(name, lambda x: PrimExpr(make.op(name, _floating(node_of(x)))), f"The {what} of `x`.")
+    return named(name, lambda x: PrimExpr(complex_math.apply(name, _floating(node_of(x)))), f"The {what} of `x`.")
 
 
 def _math_of_two(name: str, doc: str) -> Callable[..., PrimExpr]:
@@ -111,7 +120,7 @@ def _math_of_two(name: str, doc: str) -> Callable[..., PrimExpr]:
 def _rounding(name: str, operation: str, direction: str) -> Callable[..., PrimExpr]:
     def apply(x: object) -> PrimExpr:
         value = node_of(x)
-        return PrimExpr(make.op(operation, value) if value.dtype.is_float else value)
+        return PrimExpr(complex_math.apply(operation, value) if value.dtype.is_inexact else value)
 
     return named(name, apply, f"`x` rounded {direction}, in its own type.")
 
@@ -163,14 +172,19 @@ def isnan(x: object) -> PrimExpr:
     return PrimExpr(make.op("ne", value, value))
 
 
+def _sizes_of_parts(x: object) -> list[Expr]:
+    value = _floating(node_of(x))
+    return [make.op("abs", part) for part in (make.parts(value) if value.dtype.is_complex else [value])]
+
+
 def isinf(x: object) -> PrimExpr:
-    """Whether `x` is an infinity."""
-    return PrimExpr(make.op("eq", make.op("abs", _floating(node_of(x))), math.inf))
+    """Whether `x`, or a part of it, is an infinity."""
+    return any(*(PrimExpr(size).equal(math.inf) for size in _sizes_of_parts(x)))
 
 
 def isfinite(x: object) -> PrimExpr:
     """Whether `x` is neither an infinity nor NaN."""
-    return PrimExpr(make.op("lt", make.op("abs", _floating(node_of(x))), math.inf))
+    return all(*(PrimExpr(size) < math.inf for size in _sizes_of_parts(x)))
 
 
 def _bit_count(name: str, doc: str) -> Callable[..., PrimExpr]:
@@ -190,8 +204,8 @@ clz = _bit_count("clz", "How many zero bits lead `x`; its whole width if it is z
 def reinterpret(dtype: object, value: object) -> PrimExpr:
     """The same bits as another type of the same size. Lanes are in little-endian order."""
     source, target = node_of(value), parse_dtype(dtype)
-    if source.dtype.itemsize != target.itemsize or source.dtype.is_bool or target.is_bool:
-        raise DefinitionError(f"{source.dtype} cannot be reinterpreted as {target}: use numbers of the same size.")
+    if source.dtype.itemsize != target.itemsize or {source.dtype.kind, target.kind} & {"bool", "complex"}:
+        raise DefinitionError(f"{source.dtype} cannot be reinterpreted as {target}: use real numbers of the same size.")
     if source.dtype.lanes == target.lanes:
         return PrimExpr(make.reinterpret(source, target))
     old, new = DType("uint", source.dtype.bits), DType("uint", target.bits)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -76,9 +76,7 @@ def selects_many(index: object) -> bool:
 
 
 def _is_operand(value: object) -> bool:
-    return (
-        isinstance(value, ExprLike | np.ndarray | list | tuple | range | complex) or promote.number(value) is not None
-    )
+    return isinstance(value, ExprLike | np.ndarray | list | tuple | range) or promote.number(value) is not None
 
 
 def _operator(special: str, name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -183,7 +181,12 @@ class Whole(ExprLike):
     __neg__, __pos__ = _operator("__neg__", "negative"), _operator("__pos__", "positive")
     __abs__, __invert__ = _operator("__abs__", "abs"), _operator("__invert__", "invert")
     __eq__, __ne__ = _equality("__eq__", "equal"), _equality("__ne__", "not_equal")
-    __matmul__ = _method("matmul")
+    _matmul = _method("matmul")
+
+    def __matmul__(self, other: object) -> UsuallyTensor:
+        # As in NumPy, this is how an operand asks to do the work itself.
+        return NotImplemented if getattr(other, "__array_ufunc__", True) is None else self._matmul(other)
+
     __imatmul__ = _in_place(__matmul__, "@")
 
     def __hash__(self) -> int:
@@ -282,11 +285,21 @@ class Whole(ExprLike):
         """The bytes of all the elements."""
         return self.size * self.itemsize
 
-    def conj(self) -> Self:
-        """The tensor itself, which is real."""
-        return self
+    def conjugate(self) -> Any:
+        """`kg.ops.conjugate` of this tensor. A real one is its own."""
+        return whole_operation("conjugate")(self) if self._type.is_complex else self
 
-    real = property(conj)
+    conj = conjugate
+
+    @property
+    def real(self) -> Any:
+        """`kg.ops.real` of this tensor. A real one is its own."""
+        return whole_operation("real")(self) if self._type.is_complex else self
+
+    @property
+    def imag(self) -> Any:
+        """`kg.ops.imag` of this tensor."""
+        return whole_operation("imag")(self)
 
     def __round__(self, digits: int | None = None) -> Any:
         return self._required_constant() if digits is None else self.round(digits)

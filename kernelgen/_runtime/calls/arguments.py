@@ -79,10 +79,11 @@ def check_arrays(program: Program, kind: str, layouts: Sequence[Layout]) -> tupl
 
 def _shape_in_elements(program: Program, param: Buffer, arg: Layout) -> tuple[int, ...]:
     dtype, shape = arg.dtype, arg.shape
-    # An array that came from NumPy has a vector's lanes as its last axis.
-    if param.dtype.lanes > 1 and dtype == param.dtype.scalar and shape[-1:] == (param.dtype.lanes,):
+    # An array that came from NumPy has a vector's lanes as its last axis. A complex number's parts may be so too.
+    vector = param.dtype.as_lanes
+    if vector.lanes > 1 and dtype == vector.scalar and shape[-1:] == (vector.lanes,):
         dtype, shape = param.dtype, shape[:-1]
-    if dtype != param.dtype:
+    if dtype not in (param.dtype, vector):
         raise ArgumentError(f"{label(program, param)} must have dtype {param.dtype}, but has {arg.dtype}.")
     if len(shape) != len(param.shape):
         raise ArgumentError(f"{label(program, param)} must have rank {len(param.shape)}, but has shape {shape}.")

@@ -15,6 +15,10 @@ from kernelgen._runtime.devices.backend import BackendDevice
 from kernelgen.errors import ArgumentError
 
 
+class _MatrixError(ArgumentError, np.linalg.LinAlgError):
+    """Also what NumPy raises for a matrix that has no solution."""
+
+
 class FaultMemory:
     """One program's flags on one device, for one caller."""
 
@@ -71,7 +75,8 @@ class Faults:
                 messages += flags.collect(clears=is_own)
             unread.clear()
         if messages:
-            raise ArgumentError("\n".join(dict.fromkeys(messages)))
+            text = "\n".join(dict.fromkeys(messages))
+            raise (_MatrixError if "\n  The matrix is " in text else ArgumentError)(text)
 
     def ended_threads(self) -> list[threading.Thread]:
         return [thread for thread in list(self.by_thread) if not thread.is_alive()]

@@ -118,6 +118,8 @@ class NDArray:
                 f"Values of shape {values.shape} cannot fill a {self.dtype} array of shape {self.shape}, "
                 f"which needs the shape {layout.host_shape}."
             )
+        if values.dtype.kind == "c" and not layout.dtype.is_complex:
+            raise ArgumentError(f"In a {self.dtype} array, complex values would lose their imaginary parts.")
         if values.dtype == np.bool_:
             values = values.view(np.uint8)  # casting this makes every true byte a 1
         if values.size:
@@ -265,8 +267,8 @@ def _host_array(source: NDArray | ArrayLike) -> HostArray:
         values = np.asarray(source)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"This {type(source).__name__} is not an array of numbers: {error}") from None
-    if values.dtype.kind not in "biuf" and values.dtype.name != "bfloat16":
-        raise ArgumentError(f"Arrays hold booleans, integers or floats, not {values.dtype}.")
+    if values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16":
+        raise ArgumentError(f"Arrays hold booleans, integers, floats or complex numbers, not {values.dtype}.")
     return values
 
 

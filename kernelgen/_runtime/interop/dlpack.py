@@ -139,7 +139,7 @@ def capsule_of(
     # NumPy makes the capsule, for a deleter that is not Python code and so can run at any time. It reads no element.
     stand_in = array_at(
         _handed_over(shared, stream),
-        np.dtype(f"u{dtype.itemsize}"),
+        dtype.numpy() if dtype.is_complex else np.dtype(f"u{dtype.itemsize}"),
         layout.host_shape,
         None,
         layout.is_writable,

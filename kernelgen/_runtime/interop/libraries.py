@@ -69,8 +69,8 @@ def _view_of_tensor(tensor: Any) -> HostArray | View:
 
 
 def _view_of_cuda_tensor(torch: Any, tensor: Any) -> View:
-    if tensor.is_neg():
-        raise TypeError("It is negated lazily. Pass tensor.resolve_neg().")
+    if tensor.is_neg() or tensor.is_conj():
+        raise TypeError("It is negated or conjugated lazily. Pass tensor.resolve_neg().resolve_conj().")
     index = tensor.get_device()
     # `torch.cuda.current_stream` gives the same handle, inside an object that takes microseconds to make.
     queue = cuda.queue_of(torch._C._cuda_getCurrentRawStream(index))

@@ -121,5 +121,5 @@ def element_type(spec: Hashable, kind_of_array: str) -> DType:
     except DefinitionError:
         raise ArgumentError(
             f"This {kind_of_array} has the dtype {spec}. "
-            "Kernels take booleans, integers and floats of up to 64 bits, in the machine's byte order."
+            "Kernels take booleans, integers, floats of up to 64 bits and complex pairs, in the machine's byte order."
         ) from None

@@ -90,7 +90,7 @@ def _what_it_is(opening: bytes) -> str:
 def _numeric(array: object, what: str) -> HostArray:
     if not isinstance(array, np.ndarray):
         raise FormatError(f"{what} is not an array. {_REMEDY}")
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         remedy = " NumPy does not record bfloat16: save it as float32." if array.dtype.str == "|V2" else ""
         raise FormatError(f"{what} has the dtype {array.dtype}, and not booleans, integers or floats.{remedy}")
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
@@ -99,7 +99,7 @@ def _numeric(array: object, what: str) -> HostArray:
 def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
     """NumPy's files cannot name bfloat16, so it is stored as float32."""
     stored = io.BytesIO()
-    plain = {name: each if each.dtype.kind in "biuf" else each.astype(np.float32) for name, each in arrays.items()}
+    plain = {name: each if each.dtype.kind in "biufc" else each.astype(np.float32) for name, each in arrays.items()}
     if suffix_of(path) == ".npy":
         [only] = plain.values()
         np.save(stored, only, allow_pickle=False)

@@ -127,7 +127,8 @@ def _summary(name: str, array: HostArray) -> dict[str, Any]:
         number = value.item()
         return number if math.isfinite(number) else str(number)
 
-    values = array if array.dtype.kind in "biuf" else array.astype(np.float32)
+    # Complex numbers are summed up by their magnitudes.
+    values = array if array.dtype.kind in "biuf" else abs(array) if array.dtype.kind == "c" else array.astype("float32")
     with np.errstate(all="ignore"):
         spread = [values.min(), values.mean(dtype=np.float64), values.max()] if values.size else []
     return {

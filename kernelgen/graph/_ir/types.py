@@ -51,6 +51,8 @@ class TensorType(Type):
         self._set(parse_shape([Any() if n is None else n for n in sizes], "a tensor"), str(parse_dtype(dtype)))
 
     def _set(self, extents: Sequence[Node], dtype: str) -> None:
+        if dtype.startswith("complex"):
+            raise DefinitionError(f"A graph cannot hold {dtype}. Give the parts an axis of their own, or use kg.jit.")
         self._extents, self.dtype = tuple(extents), dtype
         # An int where a size is known, and else an expression.
         self.shape: tuple[Anything, ...] = tuple(value_of(n) if int_value(n) is None else int_value(n) for n in extents)

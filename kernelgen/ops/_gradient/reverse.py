@@ -33,7 +33,7 @@ from kernelgen.ops._gradient.copies import through_copies
 from kernelgen.ops._gradient.gathering import gathered
 from kernelgen.ops._gradient.reducers import restated
 from kernelgen.ops._gradient.scans import Unrolled
-from kernelgen.ops._gradient.slopes import NoSlopeError, varying_reads
+from kernelgen.ops._gradient.slopes import THROUGH_COMPLEX, NoSlopeError, varying_reads
 from kernelgen.ops._gradient.stages import terms_of
 from kernelgen.ops._gradient.symmetries import shortcut
 from kernelgen.ops._gradient.terms import Box, Term, box_of, stage, total, widened
@@ -171,7 +171,7 @@ class _Reverse:
 
     def _sources_first(self, outputs: Sequence[Buffer]) -> list[_Pullback]:
         def sources(step: _Pullback) -> list[_Pullback]:
-            return [self._step(source) for source in step.sources if source.dtype.is_float][::-1]
+            return [self._step(source) for source in step.sources if source.dtype.is_inexact][::-1]
 
         return sources_first([self._step(output) for output in outputs][::-1], sources)
 
@@ -212,6 +212,8 @@ class _Reverse:
 
     def _of_operation(self, op: Producer) -> _Pullback:
         outputs = op.outputs
+        if any(output.dtype.is_complex for output in outputs):
+            return _Pullback(outputs, op.inputs, _refusal(THROUGH_COMPLEX))
         if isinstance(op, Recurrence):
             try:
                 scan = Unrolled(op, self._hold)

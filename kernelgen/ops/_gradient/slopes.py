@@ -10,6 +10,7 @@ from kernelgen import te
 from kernelgen._core.arith.facts import negate
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, is_op
+from kernelgen._core.ir.operations import PARTS
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.walk import always_evaluated, postorder
 from kernelgen._language.tensor.expression import PrimExpr, held_node
@@ -18,6 +19,8 @@ from kernelgen.ops._gradient.terms import only_if, total, widened, working
 _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv")
 # Each fork doubles the code, since a value that only branches use is computed in each of them.
 _MOST_FORKS = 3
+
+THROUGH_COMPLEX = "No gradient passes through complex numbers."
 
 
 class NoSlopeError(Exception):
@@ -98,7 +101,7 @@ _SLOPES: dict[str, Callable[..., Any]] = {
 
 
 def is_flat(node: Expr) -> bool:
-    return node.is_pure or not node.dtype.is_float or is_op(node, *_STEPS)
+    return node.is_pure or not node.dtype.is_inexact or is_op(node, *_STEPS)
 
 
 def varying_reads(values: Iterable[Expr]) -> list[Buffer]:
@@ -136,6 +139,8 @@ def flows_to_reads(
 
 def _passed_on(node: Expr, flow: Flow, result: Expr) -> list[tuple[Expr, Flow]]:
     conditions, value = flow.conditions, flow.value
+    if is_op(node, *PARTS):
+        raise NoSlopeError(THROUGH_COMPLEX)
     if is_op(node, "select"):
         test, then, otherwise = node.args
         return [

@@ -166,7 +166,7 @@ def test_misuse_names_its_cause(torch):
         "already named": lambda: [kg.torch.custom_op(double, name="tests::twice") for _ in range(2)],
         "needs a tensor": lambda: kg.torch.custom_op(double)(2.0),
         "x is a ndarray": lambda: kg.torch.custom_op(double)(torch.ones(2).numpy()),
-        "dtype torch.complex64": lambda: kg.torch.custom_op(double)(torch.ones(2, dtype=torch.complex64)),
+        "dtype torch.float8_e5m2": lambda: kg.torch.custom_op(double)(torch.ones(2).to(torch.float8_e5m2)),
     }
     for message, attempt in attempts.items():
         with pytest.raises(kg.ArgumentError, match=message):

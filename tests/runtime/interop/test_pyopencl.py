@@ -162,7 +162,7 @@ def test_misuse_names_its_cause(context, queue):
         "y is on opencl": lambda: add(x, kg.nd.array(GRID, "opencl")),
         "read-only": lambda: increment("opencl")(x, frozen),
         "the module runs on cpu": lambda: increment("c")(x, x),
-        "dtype complex64": lambda: add(x, cla.to_device(queue, GRID.astype("complex64"))),
+        "dtype >f4": lambda: add(x, cla.to_device(queue, GRID.astype(">f4"))),
         "out of range": lambda: pick(x, np.int32([1, 32])),
         "only arrays on opencl": lambda: kg.nd.array(GRID).to_pyopencl(),
     }

@@ -91,10 +91,10 @@ def check_memory(kernel: Kernel, capabilities: Capabilities) -> None:
 def check_types(kernel: Kernel, capabilities: Capabilities) -> None:
     optional = {FLOAT64: capabilities.has_float64, INT64: capabilities.has_int64, UINT64: capabilities.has_int64}
     nodes = () if all(optional.values()) else postorder(expressions(kernel.body))
-    lacking = [str(node.dtype.scalar) for node in nodes if not optional.get(node.dtype.scalar, True)]
+    lacking = [str(node.dtype.part.scalar) for node in nodes if not optional.get(node.dtype.part.scalar, True)]
     if not capabilities.has_int64_atomics:
         atomics = [stmt.value.dtype for stmt in statements(kernel.body) if isinstance(stmt, Atomic)]
-        lacking += [f"atomic operations on {dtype}" for dtype in atomics if dtype.bits == 64]
+        lacking += [f"atomic operations on {dtype}" for dtype in atomics if dtype.part.bits == 64]
     if lacking:
         raise CompileError(kernel.origin.explain(f"This kernel uses {lacking[0]}, which the target does not have."))
 

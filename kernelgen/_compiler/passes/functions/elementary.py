@@ -18,7 +18,7 @@ from kernelgen._core.dtype import FLOAT64, UINT32, DType
 from kernelgen._core.ir import make
 
 LOG2_E = 1 / math.log(2)
-# Up to here an angle has under 2^13 quadrants, whose products with the 11-bit terms of pi / 2 are exact.
+# Up to here an angle has under 2^13 quadrants, whose products with the short terms of pi / 2 are exact.
 LARGEST_ANGLE = 12000.0
 
 
@@ -158,6 +158,8 @@ _ON_FLOATS: dict[str, tuple[str, Callable[..., Value]]] = {
     "log": ("logarithm", _log),
     "log2": ("binary_logarithm", _log2),
     "log1p": ("logarithm_of_one_plus", _log1p),
+    "sin": ("sine", functools.partial(_circular, "sin")),
+    "cos": ("cosine", functools.partial(_circular, "cos")),
     "tanh": ("hyperbolic_tangent", _tanh),
     "erf": ("error_function", _erf),
     "rsqrt": ("reciprocal_root", lambda x: 1 / x.apply("sqrt")),
@@ -167,15 +169,9 @@ _ON_FLOATS: dict[str, tuple[str, Callable[..., Value]]] = {
     "min": ("minimum", lambda a, b: a.at_most(b).where(b.differs(b), b)),
     "max": ("maximum", lambda a, b: a.at_least(b).where(b.differs(b), b)),
 }
-_ON_FLOAT32: dict[str, tuple[str, Callable[..., Value]]] = {
-    "sin": ("sine", functools.partial(_circular, "sin")),
-    "cos": ("cosine", functools.partial(_circular, "cos")),
-    "pow": ("power", _power),
-}
 
 
 def helper(name: str, dtype: DType, has_float64: bool) -> Helper | None:
-    table = _ON_FLOATS | _ON_FLOAT32 if dtype.bits == 32 else _ON_FLOATS
-    if name not in table or (name == "pow" and not has_float64):
-        return None
-    return on_values(*table[name])
+    if name == "pow" and dtype.bits == 32 and has_float64:
+        return on_values("power", _power)
+    return on_values(*_ON_FLOATS[name]) if name in _ON_FLOATS else None

@@ -14,20 +14,25 @@ from kernelgen._core.target.capabilities import Capabilities
 
 
 def expand_atomics(kernel: Kernel, capabilities: Capabilities) -> Kernel:
+    """Those on complex numbers are left to `pairs.py`."""
+
     def expand(stmt: Stmt) -> Body:
-        if not isinstance(stmt, Atomic):
-            return (stmt,)
-        is_float = stmt.value.dtype.is_float
-        is_extended = stmt.value.dtype.bits == 64 and stmt.operation not in ("add", "exchange", "compare_exchange")
-        if stmt.operation == "mul" or (is_extended and not capabilities.has_all_int64_atomics):
-            return _retry(stmt)
-        if stmt.operation in ("min", "max"):
-            return (stmt,) if capabilities.has_atomic_min_max and not is_float else _retry(stmt)
-        if stmt.operation == "add" and is_float:
-            return (stmt,) if capabilities.has_float_atomic_add else _retry(stmt)
-        return _on_bits(stmt) if is_float or stmt.value.dtype.bits == 64 else (stmt,)
+        is_real = isinstance(stmt, Atomic) and not stmt.value.dtype.is_complex
+        return expand_atomic(stmt, capabilities) if isinstance(stmt, Atomic) and is_real else (stmt,)
 
     return replace(kernel, body=map_statements(kernel.body, expand))
+
+
+def expand_atomic(stmt: Atomic, capabilities: Capabilities) -> Body:
+    is_float = stmt.value.dtype.is_float
+    is_extended = stmt.value.dtype.bits == 64 and stmt.operation not in ("add", "exchange", "compare_exchange")
+    if stmt.operation == "mul" or (is_extended and not capabilities.has_all_int64_atomics):
+        return _retry(stmt)
+    if stmt.operation in ("min", "max"):
+        return (stmt,) if capabilities.has_atomic_min_max and not is_float else _retry(stmt)
+    if stmt.operation == "add" and is_float:
+        return (stmt,) if capabilities.has_float_atomic_add else _retry(stmt)
+    return _on_bits(stmt) if is_float or stmt.value.dtype.bits == 64 else (stmt,)
 
 
 def _bits(value: Expr) -> Expr:

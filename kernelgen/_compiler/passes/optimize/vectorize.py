@@ -73,7 +73,7 @@ def _accesses(body: Body) -> list[Load]:
 def _is_wide(node: Expr, capabilities: Capabilities) -> bool:
     """A CPU computes a power of floats in float64."""
     is_power = is_op(node, "pow") and node.dtype.is_float and not capabilities.is_gpu
-    return is_power or (node.dtype.bits == 64 and not node.dtype.is_index)
+    return is_power or (node.dtype.part.bits == 64 and not node.dtype.is_index)
 
 
 def _is_narrow(body: Body) -> bool:
