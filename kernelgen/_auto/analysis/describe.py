@@ -41,6 +41,17 @@ def body_of(definition: Definition) -> tuple[Expr, ...]:
     return (*definition.inner_expressions, *definition.outer_expressions)
 
 
+def _interleaves(read: Load, core: Definition) -> bool:
+    """Whether neighbours come from different slabs of a window's sum, as from a transposed convolution's phases.
+
+    In the reader's order, neighbours would share no operand.
+    """
+    rows = {node.args: d for d, index in enumerate(read.args) for node in postorder([index]) if is_op(node, "floordiv")}
+    phases = {core.axes[d].var for d, i in enumerate(read.args) if is_op(i, "floormod") and rows.get(i.args, 0) > d}
+    reduced = {axis.var for axis in core.reduction_axes}
+    return any(mentions(i, phases) and mentions(i, reduced) for load in loads(*core.values) for i in load.args)
+
+
 class Analysis:
     """`time_dimensions` are those of the stages that run in a scan's steps."""
 
@@ -74,6 +85,8 @@ class Analysis:
         if reader.outputs[0] in self._time_dimensions or core.outputs[0] in self._time_dimensions:
             same_time = len({self._time_dimensions.get(each.outputs[0]) for each in (reader, core)}) == 1
             return same_time and reads[0].args == tuple(axis.var for axis in reader.axes)
+        if _interleaves(reads[0], core):
+            return False
         used, certain = variables(reads[0]), always_evaluated(reader.values, lambda node: node.is_pure)
         return (
             any(read in certain for read in reads)

@@ -12,6 +12,7 @@ from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.part import Part
 from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir.expr import int_value
+from kernelgen._core.ir.walk import variables
 from kernelgen._language.tensor.axis import Axis
 
 
@@ -56,7 +57,12 @@ def best_tiles(part: Part, lanes: int) -> list[RegisterTile]:
         column_choices = _suffixes(part, n) if n[-1:] == [axis] and axis not in part.cut else ()
         for column_axes, row_axes in itertools.product(column_choices, _suffixes(part, m)):
             tiles += _tiles(part, tuple(a for a in m if a not in row_axes), row_axes, column_axes, lanes)
-    return sorted(tiles, key=lambda tile: tile.cycles)
+    # A short axis that decides which terms count, as a phase does, can skip them only in a loop outside the tile.
+    assert part.unit.core_definition is not None and part.unit.core_definition.reduction is not None
+    tested = variables(part.unit.core_definition.reduction.where)
+    phases = {axis for axis in part.axes if axis.var in tested and part.size([axis]) <= costs.SHORT_STRIDE}
+    whole = [tile for tile in tiles if phases.isdisjoint((*tile.row_axes, *tile.column_axes))]
+    return sorted(whole or tiles, key=lambda tile: tile.cycles)
 
 
 def chosen_tile(part: Part, tiles: Sequence[RegisterTile]) -> RegisterTile:

@@ -21,11 +21,14 @@ def permute(a: Expr, b: Expr, positions: Sequence[int]) -> Expr:
     return Op("permute", a.dtype, a, b, *map(make.index, positions))
 
 
-def strided_load(buffer: Buffer, base: Expr, stride: int, lanes: int) -> Expr:
-    """Reads nothing before the first lane's element or after the last's."""
-    offsets = [stride * lane for lane in range(lanes)]
-    low, high = min(offsets), max(offsets)
-    starts = [min(start, high + 1 - lanes) for start in range(low, high + 1, lanes)]
+def picked_load(buffer: Buffer, base: Expr, offsets: Sequence[int]) -> Expr | None:
+    """If a few whole vectors hold all the lanes. It reads nothing before the first element or after the last."""
+    lanes, low, high = len(offsets), min(offsets), max(offsets)
+    starts = [low]
+    for offset in sorted(offsets):
+        starts += [min(offset, high + 1 - lanes)] * (offset >= starts[-1] + lanes)
+    if high + 1 - low < lanes or len(starts) > min(MAX_STRIDE, lanes // 2):
+        return None
     vectors = [Load(buffer, [make.ramp(make.op("add", base, start), make.ONE, lanes)]) for start in starts]
     result: Expr = vectors[0]
     # Where each wanted element is in the result so far; None until it has been loaded.

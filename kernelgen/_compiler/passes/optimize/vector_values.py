@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 
-from kernelgen._compiler.passes.optimize.permutes import MAX_STRIDE, strided_load
+from kernelgen._compiler.passes.optimize.permutes import picked_load
 from kernelgen._core.arith.facts import Facts, compares_indices
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
@@ -69,11 +69,10 @@ class VectorValues:
         return make.pack([self.at(node, lane) for lane in range(self._width)])
 
     def _gathered(self, load: Load) -> Expr:
-        base, step = self._line(load.args[0]) or (None, make.ZERO)
-        stride = int_value(step) or 0
-        if self._capabilities.is_gpu or base is None or not 0 < abs(stride) <= min(MAX_STRIDE, self._width // 2):
-            return self._lane_by_lane(load)
-        return strided_load(load.buffer, base, stride, self._width)
+        indices = [] if self._capabilities.is_gpu else [self.at(load.args[0], lane) for lane in range(self._width)]
+        offsets = [n for index in indices if (n := (Poly.of(index) - indices[0]).constant) is not None]
+        picked = picked_load(load.buffer, indices[0], offsets) if len(offsets) == self._width else None
+        return picked or self._lane_by_lane(load)
 
     def _words(self, word: Op) -> Expr | None:
         """One load, where the elements of all lanes lie side by side."""
