@@ -19,6 +19,7 @@ from kernelgen._auto.kernel import Assignment, Context
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike, capabilities_of, run_in_force
+from kernelgen._language.schedule.phases import find_phases
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
 from kernelgen._language.tensor.expression import PrimExpr, expr_of
@@ -80,6 +81,9 @@ def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -
 
 
 def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
+    plans = planning_of(s).plans
+    for plan in () if _time_dimensions(plans) else find_phases(plans):
+        s[tensor_of(plan.outputs[0])].split_phases()
     words = use_dot_products(s, sizes, capabilities_of(Target.current(allow_none=False)), constants)
     analysis, groups = _groups(s, sizes, words)
     context = Context(analysis, decisions, constants | {plan.outputs[0] for plan in words if words[plan]})

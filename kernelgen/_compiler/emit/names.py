@@ -20,6 +20,8 @@ class Names:
         self._reserved = re.compile("|".join([*dialect.reserved_patterns, *dialect.extra_reserved_patterns]))
         self._given: dict[object, str] = {}
         self._next_number: dict[str, int] = {}
+        # Each declaration, with the name that it hides: a copy of a loop's body may declare an item again.
+        self._declared: list[tuple[object, str | None]] = []
 
     def __getitem__(self, item: object) -> str:
         return self._given[item]
@@ -35,6 +37,7 @@ class Names:
             # No pattern matches both a lower-case start and a numbered end.
             name = f"v_{stem}_{number}" if self._reserved.fullmatch(f"{stem}_{number}") else f"{stem}_{number}"
         self._taken.add(name)
+        self._declared.append((item, self._given.get(item)))
         self._given[item] = name
         return name
 
@@ -48,8 +51,10 @@ class Names:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Names that are declared inside are free again afterwards."""
-        count, numbers = len(self._given), dict(self._next_number)
+        count, numbers = len(self._declared), dict(self._next_number)
         yield
-        while len(self._given) > count:
-            self._taken.remove(self._given.popitem()[1])
+        while len(self._declared) > count:
+            item, hidden = self._declared.pop()
+            self._taken.remove(self._given.pop(item))
+            self._given.update({} if hidden is None else {item: hidden})
         self._next_number = numbers

@@ -17,6 +17,7 @@ from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.printer import format_access
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin, user_origin
+from kernelgen._language.schedule.phases import find_phases, split_phases
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, refuse, refusing
 from kernelgen._language.schedule.relations import Fuse, Relation, Split, split_extents
 from kernelgen._language.schedule.trace import recorded
@@ -393,6 +394,28 @@ class Stage:
             words = Words(plan, s._planning.plans, axis, name, origin)  # noqa: SLF001
             for added in words.restated(orders):
                 s._insert(s._position(plan), added)  # noqa: SLF001
+
+    @recorded
+    def split_phases(self) -> Tensor:
+        """Restates a reduction whose terms test `(y - r) % stride == 0`, so that it visits only the `r` that pass.
+
+        ```text
+        C[y] = sum(A[(y - r) // 2] * W[r] if (y - r) % 2 == 0)   ->   C.phases[p, q] = sum(A[q - k] * W[2*k + p])
+                                                                      C[y] = C.phases[y % 2, y // 2]
+        ```
+
+        The test may be in a stage that inserts zeros. Gives the new stage, and the loops of this one start afresh.
+        """
+        origin, s, plan = self._call("split_phases"), self._schedule, self._plan
+        plan.computed(origin)
+        if (found := find_phases(s._planning.plans).get(plan)) is None:  # noqa: SLF001
+            rule = f"No test of a remainder, such as (y - r) % 2 == 0, decides which terms of {plan.name} matter."
+            raise refuse(origin, rule, "The terms that fail the test must not depend on y.")
+        names = [s._added_name(plan.name, "", role, origin) for role in ("phases", "skipped")]  # noqa: SLF001
+        made = [s._insert(s._position(plan), each)[0] for each in split_phases(plan, found, names)]  # noqa: SLF001
+        plan.restart_loops(origin)
+        phases: Tensor = made[0]
+        return phases
 
     def _keep_steps_in_order(self, axis: Axis, origin: Origin) -> None:
         if axis.kind == "scan":
