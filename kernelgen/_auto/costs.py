@@ -24,3 +24,7 @@ LEAST_WORD_FULLNESS = 0.6  # the share of an axis's words that is not padding
 MAX_STORED_FACTOR = 2  # elements of a bfloat16 factor that is packed, for each of the inputs and outputs
 LARGE_SIZE = 2**16  # elements, for a symbolic size in that comparison
 COLUMN_SUMS_SLOWDOWN = 2  # summing a factor down its columns, beside along its rows
+
+# By hand: streams.
+LEAST_STREAMED_SCORES = 2**12  # fewer stay in the first cache anyway
+MAX_TILE_OPERAND_OPERATIONS = 2  # in a stage that every tile computes again, as it does a scaling or a cast

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from kernelgen._auto.fusion.grouping import Limits
 from kernelgen._auto.kernel import Assignment, Kernel, assignment_of
+from kernelgen._auto.streams import Choose, Streamable
 from kernelgen._core.target.dispatch import GenericFunction, generic_func
 from kernelgen._core.target.target import Target
 from kernelgen._language.schedule.schedule import Schedule
+from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.errors import ScheduleError
 
 
@@ -66,6 +68,11 @@ def register(
     @rule.register(keys)
     def unwrapping(s: Schedule, kernel: Kernel) -> None:
         built_in(s, assignment_of(kernel))
+
+
+@generic_func
+def stream(found: Streamable, choose: Choose, kernel_of: Callable[[Tensor], Assignment]) -> None:
+    """May stream a chain, and schedule the kernel that holds it. `kernel_of` describes a stage as it then is."""
 
 
 @generic_func

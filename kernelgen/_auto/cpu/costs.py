@@ -79,3 +79,11 @@ MAX_BAND_ROWS, BAND_START_ROWS = 96, 2  # in a tile with contractions; what star
 # Found by the tuner.
 STENCIL_ROWS, MAX_STENCIL_OPERATIONS = 4, 32  # advance together, for 1.1 to 1.2 times the speed
 SMALL_WINDOW_TERMS, SMALL_WINDOW_ROWS, SMALL_WINDOW_VECTORS = 9, 2, 4  # a depthwise convolution gains a quarter
+
+# Measured on a Zen 5: streams.
+STREAM_TERMS = 64  # in a tile, whose scores and weights then stay in the first cache beside the queries and the sums
+STREAM_TILE_ROWS, MAX_STREAM_TILE_ROWS = 4, 8  # of a register tile; they divide the usual numbers of features
+NARROW_BLOCK_VECTORS = 0.5  # what a block of rows costs besides its own vectors
+MAX_SHARING_ROWS = 32  # in a task whose lanes run along the terms
+LEAST_PIECE_TILES = 4  # where cores share the terms
+MAX_OPERAND_STEP_BYTES = 512  # between the terms of an operand that is read where it lies

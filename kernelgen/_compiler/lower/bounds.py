@@ -93,7 +93,10 @@ class StageBounds:
         self.slot: int = self.parent.slot_at(site.depth) if self.parent else 0
         outside: Facts = self.parent.scopes[self.slot] if self.parent else kernel.facts
         shape = site.definition.outputs[0].shape
-        self.windows = region.cover(list(self._uses()), shape, outside) if self.parent else region.whole(shape)
+        # The stage with whose storage this one's is made.
+        self._home: StageBounds = self.parent if self.parent and site.follows else self
+        made_in = outside if self._home is self else self._home.scopes[0]
+        self.windows = region.cover(list(self._uses()), shape, made_in) if self.parent else region.whole(shape)
         if site.rows:
             self.windows[site.rows.dimensions.start] = site.rows
 
@@ -147,6 +150,11 @@ class StageBounds:
         """The extents of the threads, real and virtual."""
         return self.threads | {var: loop.extent for var, loop in self.virtual.items()}
 
+    @property
+    def tile_variable(self) -> Expr:
+        """For a carry: the counter of its stream's tiles."""
+        return self._leaves[self.site.plan.leaves[0]]
+
     def slot_at(self, depth: int) -> int:
         around = {self._leaves[axis] for axis in self.site.plan.leaves[:depth]}
         own = set(self._leaves.values())
@@ -178,7 +186,7 @@ class StageBounds:
         last = self.site.definition.axes[window.dimensions[-1]]
         return make.op("add", window.base, make.op("mul", positions[last], window.step))
 
-    def _data_values(self, positions: ByAxis) -> dict[Var, Expr]:
+    def data_values(self, positions: ByAxis) -> dict[Var, Expr]:
         axes, values = self.site.definition.axes, []
         for window in self.windows:
             shape = [axes[dimension].extent for dimension in window.dimensions]
@@ -187,7 +195,7 @@ class StageBounds:
 
     def _values(self, positions: ByAxis) -> dict[Var, Expr]:
         """The value of each of the definition's axes."""
-        values = self._data_values(positions)
+        values = self.data_values(positions)
         for axis, (start, _) in self.site.definition.ranges.items():
             if axis.is_reduction:
                 values[axis.var] = make.op("add", substitute(start, values), positions[axis])
@@ -252,14 +260,19 @@ class StageBounds:
         roots.update({axis: extent for axis, (_, extent) in definition.ranges.items() if axis.is_reduction})
         self.extents = relations.all_extents(plan.relations, roots, lambda extent: simplify(extent, self.scopes[0]))
         for axis in plan.leaves:
-            self._leaves[axis] = self._leaf_variable(axis, site.marks.get(axis))
+            is_shared = site.follows and axis.is_reduction
+            self._leaves[axis] = (
+                self._home.tile_variable if is_shared else self._leaf_variable(axis, site.marks.get(axis))
+            )
 
         # The range of a reduction may depend on the output's indices, which only now have values.
-        values = self._data_values(relations.positions_from_leaves(plan.relations, self.extents, self._leaves))
+        values = self.data_values(relations.positions_from_leaves(plan.relations, self.extents, self._leaves))
         self.extents = {axis: substitute(extent, values) for axis, extent in self.extents.items()}
         for axis, var in self._leaves.items():
             mark, extent = site.marks.get(axis), self.extents[axis]
             if not isinstance(var, Var) or var in self.threads or var in self.virtual:
+                continue
+            if site.follows and axis.is_reduction:
                 continue
             if mark and mark.is_block:
                 self.scopes = [facts.within(var, make.ZERO, extent) for facts in self.scopes]
@@ -328,12 +341,13 @@ class StageBounds:
 
     def _uses(self) -> Iterator[Access]:
         """The reads of this stage, as they vary while one copy of it lives."""
-        assert self.parent is not None
+        around, slot = self._home.parent, self._home.slot
+        assert around is not None
         for consumer in map(self._kernel.stages.__getitem__, self.site.consumers):
             sharing = list(consumer.spread) if self.site.scope == "shared" else []
             if self.site.declared_scope == "warp":
                 sharing = [var for var in sharing if var not in self._kernel.threads[1:]]
-            for access, load in consumer.reads(self.site.definition.outputs, self.parent, self.slot, sharing):
+            for access, load in consumer.reads(self.site.definition.outputs, around, slot, sharing):
                 self._check_in_reach(consumer, load)
                 yield access
 

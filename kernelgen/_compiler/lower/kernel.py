@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.barriers import place_barriers
 from kernelgen._compiler.lower.bounds import KernelBounds, StageBounds
+from kernelgen._compiler.lower.carries import skip_tiles
 from kernelgen._compiler.lower.imperative import check_is_self_contained
 from kernelgen._compiler.lower.nest import Nest
 from kernelgen._compiler.lower.placement import Site
@@ -67,9 +68,13 @@ def _nests(bounds: KernelBounds) -> Body:
             stage, bounds, {slot: tuple(b) for slot, b in inside.items()}
         )
         body = nest.build()
+        if site.follows:
+            attached.setdefault(site.parent, {}).setdefault(0, [])[:0] = nest.opening()
+        else:
+            body = (*nest.opening(), *body)
         for pipeline in pipelines.pop(site, {}).values():
             body = map_statements(body, pipeline.around)
-        body = _apply_pragmas(body, stage)
+        body = _apply_pragmas(skip_tiles(body, stage, bounds) if site.plan.carry else body, stage)
         if loop := stage.filled_ahead_in:
             around = pipelines.setdefault(site.parent, {})
             pipeline = around.setdefault(loop.var, PipelinedLoop(loop, stage.stages, has_threads))

@@ -18,7 +18,7 @@ from kernelgen._core.arith.scoped import ScopedRewriter
 from kernelgen._core.arith.simplify import at_least_zero, guarded
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Var, int_value
-from kernelgen._core.ir.stmt import Allocate, Body, Combiner, For, Store, ThreadReduce
+from kernelgen._core.ir.stmt import Allocate, Body, Combiner, For, Stmt, Store, ThreadReduce
 from kernelgen._core.ir.walk import convert, mentions, postorder, rebuild, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
@@ -113,14 +113,27 @@ class Nest:
         self._loops = [self._with_safe_extent(position) for position in range(len(self._loops))]
         self._drop_needless_guards()
 
+    def opening(self) -> Body:
+        """The declarations of its storage, and the first values of a carry."""
+        site, reduction = self._bounds.site, self._definition.reduction
+        declarations = [Allocate(buffer, site.placed_by) for buffer in self._buffers if buffer.scope != "global"]
+        if not (site.plan.carry and reduction):
+            return tuple(declarations)
+        loops = [loop for loop in self._loops if not loop.is_reduction]
+        return (*declarations, *wrap(loops, self._write(reduction.combiner.identities)))
+
     def build(self) -> Body:
-        declarations = [
-            Allocate(buffer, self._bounds.site.placed_by) for buffer in self._buffers if buffer.scope != "global"
-        ]
-        return (*declarations, *self._attached.get(0, ()), *self._loop_nest())
+        return (*self._attached.get(0, ()), *self._loop_nest())
 
     def _loop_nest(self) -> Body:
         reduction = self._definition.reduction
+        if reduction and self._bounds.site.plan.carry:
+            address, combiner = self._bounds.own_address, reduction.combiner
+            so_far = {var: Load(buffer, address) for var, buffer in zip(combiner.left, self._buffers, strict=True)}
+            values = [substitute(value, so_far) for value in self._definition.values]
+            step = combine_into(combiner, self._buffers, address, values, self._origin)
+            step = guarded(make.all_of([*self._in_storage, *self._in_tensor]), step)
+            return self._wrap(self._loops, step, 0, self._in_storage)
         outer = next((k for k, loop in enumerate(self._loops) if loop.is_reduction), len(self._loops))
         body = self._reduce(reduction, outer) if reduction else self._write(self._definition.values)
         return self._wrap(self._loops[:outer], body, 0, self._in_storage)
@@ -215,7 +228,16 @@ class Nest:
                 for value in values
             ]
         condition = make.all_of([*guards, *self._in_storage, make.TRUE if self._is_padded else in_tensor])
-        return guarded(condition, _stores(self._buffers, self._bounds.own_address, values, self._origin))
+        address, stores = self._bounds.own_address, list[Stmt]()
+        for buffer, value in zip(self._buffers, values, strict=True):
+            # An output of a stream may have one element along an axis, which the first iteration writes.
+            own = [
+                i if n is full else make.ZERO
+                for i, n, full in zip(address, buffer.shape, self._buffers[0].shape, strict=True)
+            ]
+            is_first = make.all_of(make.op("lt", i, 1) for i, j in zip(address, own, strict=True) if i is not j)
+            stores += guarded(is_first, _stores([buffer], own, [value], self._origin))
+        return guarded(condition, tuple(stores))
 
     def _reduce(self, reduction: Reduction, outer: int) -> Body:
         values, combiner, origin = self._definition.values, reduction.combiner, self._origin

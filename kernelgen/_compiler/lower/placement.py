@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from kernelgen._compiler.lower.fusable import marked_definitions, unmarked
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.region import Window
-from kernelgen._core.ir.expr import Buffer, Scope
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Scope
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, refuse
@@ -44,6 +45,8 @@ class Site:
     # Its place in the schedule, and how many externs and scans read it.
     position: int = 0
     opaque_readers: int = 0
+    # For a carry: the condition without which an element does not need a tile.
+    needed: Expr = make.TRUE
 
     def __post_init__(self) -> None:
         self.root: Site = self.parent.root if self.parent else self
@@ -52,6 +55,11 @@ class Site:
     @property
     def name(self) -> str:
         return self.plan.name
+
+    @property
+    def follows(self) -> bool:
+        """Whether it is a carry that steps in another's loop, and whose storage lasts as long as that one's."""
+        return self.plan.carry is not None and self.plan.carry.owner is not self.plan
 
     @property
     def declared_scope(self) -> str | None:
@@ -99,6 +107,9 @@ def place(
             site.position, site.opaque_readers = position, max(opaque[output] for output in plan.outputs)
             for buffer in site.definition.inputs:
                 readers.setdefault(buffer, []).append(site)
+            if plan.carry and (reduction := definition.reduction):
+                site.needed = reduction.where
+                site.definition = replace(definition, reduction=replace(reduction, where=make.TRUE))
     roots = [site for site in reversed(sites.values()) if site.parent is None]
     for root in roots:
         if root.plan not in whole and not root.is_hoisted:
@@ -107,6 +118,12 @@ def place(
 
 
 def _site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict[Plan, Site], is_whole: bool) -> Site:
+    if plan.carry:
+        _check_carry(plan, consumers, sites)
+        if (owner := sites.get(plan.carry.owner)) is not None:
+            marks = _unbound(plan.marks) if owner.is_hoisted else plan.marks
+            _choose_scope(site := Site(plan, definition, marks, consumers, owner, 1, is_hoisted=owner.is_hoisted))
+            return site
     # What a scan's steps need is computed in each step anyway, and the rest before the first.
     attachment = (
         None if plan.attachment and isinstance(plan.attachment.parent.producer, Recurrence) else plan.attachment
@@ -130,6 +147,25 @@ def _site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict
     if first is not None and not first.is_reduction:
         marks.setdefault(first, Mark("parallel", definition.origin))
     return Site(plan, definition, marks, consumers, is_hoisted=True)
+
+
+def _check_carry(plan: Plan, consumers: list[Site], sites: dict[Plan, Site]) -> None:
+    assert plan.carry is not None
+    tile, owner, origin = plan.carry.tile, sites.get(plan.carry.owner), plan.carry.origin
+    if plan.leaves[:1] != [tile] or (tile in plan.marks and plan.marks[tile].kind != "unrolled"):
+        rule = f"{plan.name} is carried from tile to tile, so {tile.name} must stay its first loop, and run in order."
+        raise refuse(origin, rule, "Schedule its other loops, or the reduction over one tile.")
+    if plan is plan.carry.owner:
+        return
+    if owner is None or plan.attachment is None or plan.attachment.axis is not owner.plan.leaves[0]:
+        rule = f"{plan.name} must stay attached at the first loop of {plan.carry.owner.name}."
+        raise refuse(origin, rule, f"Attach {plan.carry.owner.name}, and the whole stream moves with it.")
+    for consumer in consumers:
+        is_early = consumer.position <= owner.position
+        around, depth = (owner, 1) if is_early else (owner.parent, owner.depth)
+        if around is None or not consumer.is_inside(around, depth):
+            place = f"in the loop {tile.name} of {owner.name}" if is_early else f"where {owner.name} is attached"
+            raise refuse(origin, f"{consumer.name} reads the carry {plan.name}, so it must be computed {place}.")
 
 
 def _unbound(marks: dict[Axis, Mark]) -> dict[Axis, Mark]:

@@ -67,6 +67,19 @@ class Attachment:
 
 
 @dataclass(frozen=True)
+class Carry:
+    """A result of a stream, which takes one step in each iteration of the `owner`'s loop over tiles.
+
+    Its values are the new ones, in which the combiner's left operands stand for the old. A tile is skipped unless the
+    reduction's `where` holds for some element.
+    """
+
+    tile: Axis
+    owner: Plan
+    origin: Origin
+
+
+@dataclass(frozen=True)
 class Request(Generic[T]):
     """Something asked of one loop: a pragma, a prefetch or a tensor intrinsic."""
 
@@ -93,6 +106,7 @@ class Plan:
     mixed: dict[Axis, tuple[Axis, ...]] = field(default_factory=dict)
 
     attachment: Attachment | None = None
+    carry: Carry | None = None
     inlined_by: Origin | None = None
     scope: tuple[str, Origin] | None = None
     store_predicate: tuple[Expr, Origin] | None = None

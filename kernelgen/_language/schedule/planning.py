@@ -36,6 +36,14 @@ class Planning:
         self.plans.insert(position, plan)
         self.by_buffer.update(dict.fromkeys(plan.outputs, plan))
 
+    def move_after(self, last: Plan, plans: Sequence[Plan]) -> None:
+        """Moves some earlier plans behind `last`, along with all that must follow them."""
+        end, moved = self.plans.index(last) + 1, list[Plan]()
+        for plan in self.plans[: end - 1]:
+            if plan in plans or any(self.by_buffer[buffer] in moved for buffer in plan.inputs):
+                moved.append(plan)
+        self.plans[:end] = [*(plan for plan in self.plans[:end] if plan not in moved), *moved]
+
     def remaker(self, steps: int | None = None) -> Callable[[Any], Any] | None:
         """None unless it is as rules left it, now or after so many steps."""
         return self.rules[1] if self.rules and self.rules[0] == (steps or len(self.trace.steps)) else None

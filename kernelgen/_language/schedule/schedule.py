@@ -10,12 +10,14 @@ from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.schedule import dataflow, matmul
+from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.packing import Packing
 from kernelgen._language.schedule.plan import Plan, refuse, refusing
 from kernelgen._language.schedule.planning import Planning
 from kernelgen._language.schedule.script import Script
 from kernelgen._language.schedule.stage import Stage, checked_name, describe_call, parse_scope, plan_of, whole_number
+from kernelgen._language.schedule.stream import Stream, Streaming
 from kernelgen._language.schedule.trace import recorded
 from kernelgen._language.tensor.axis import IterVar, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of
@@ -221,6 +223,45 @@ class Schedule:
         packed = Plan.derived(name, made)
         packed.scope = known_scope, origin
         return one_or_list(self._insert(self._position(plan), packed))
+
+    @recorded
+    def stream(
+        self,
+        tensor: Tensor,
+        maximum: Tensor,
+        factor: int,
+        pieces: int = 1,
+        keep: Sequence[Tensor] = (),
+        last: IterVar | None = None,
+    ) -> Stream:
+        """Computes the reductions that `tensor` needs along the axis of `maximum`, in one pass over tiles.
+
+        ```text
+        m[i] = max(x[i, j])                    for tile:
+        d[i] = sum(exp(x[i, j] - m[i]))   ->       new = max(m[i], max(x[i, tile]))
+                                                   d[i] = d[i] * exp(m[i] - new) + sum(exp(x[i, tile] - new))
+        ```
+
+        The rescaling is derived from the definitions, and a chain that has none is refused. A tile has `factor` terms.
+        It computes its part of the products that the scores are made of, and is skipped if a mask empties it.
+
+        With `pieces`, that many passes share the axis, and are merged afterwards. `keep` names reductions of the chain
+        that other stages read too. The loop `last` of `tensor` becomes the last dimension of the stages in a tile.
+        """
+        origin = describe_call("s", "stream", tensor, maximum, factor)
+        host, kept = self._plan(tensor, origin), [self._plan(each, origin) for each in as_list(keep)]
+        chain = Chain(self._planning.plans, host, self._plan(maximum, origin), origin)
+        sizes = whole_number(factor, 1, origin), whole_number(pieces, 1, origin)
+        made = Streaming(chain, *sizes, kept, None if last is None else host.leaf(last, origin), origin)
+        self._stems.update({plan.name: plan.name for plan in made.added})
+        for plan in made.added:
+            self._insert(self._position(host), plan)
+        self._planning.move_after(host, kept)
+        loop, *kinds, reader, others = made.stream
+        around = [axis.public for axis in made.loops_around] or [self._stages[reader].fuse()]
+        self._stages[made.stream.carries[-1]].compute_at(self._stages[reader], around[-1])
+        *lists, rest = ([tensor_of(plan.outputs[0]) for plan in plans] for plans in (*kinds, others))
+        return Stream(loop.public, *lists, tensor_of(reader.outputs[0]), rest)  # type: ignore[call-arg]
 
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""
