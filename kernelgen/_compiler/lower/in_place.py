@@ -6,6 +6,7 @@ written. The proof is made on the lowered loops, so it covers the schedule. One 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -43,13 +44,12 @@ def may_overwrite(kernel: Kernel, source: Buffer, result: Buffer, facts: Facts) 
 
 
 def fenced(kernel: Kernel, source: Buffer, result: Buffer) -> Kernel:
-    """The barrier that the proof relied on, if any, must then order device memory too."""
-    fence = _fence(kernel.body, source, result)
-    body = (
-        replace(s, covers_global=True) if isinstance(s, Barrier) and k == fence else s
-        for k, s in enumerate(kernel.body)
-    )
-    return replace(kernel, body=tuple(body))
+    """The last barrier before the first write, which the proof may have relied on, must order device memory too."""
+    before = list(itertools.takewhile(lambda stmt: result not in written_buffers((stmt,)), kernel.body))
+    fence = max((position for position, stmt in enumerate(before) if isinstance(stmt, Barrier)), default=0)
+    if source not in used_buffers(kernel.body[:fence]) or not isinstance(barrier := kernel.body[fence], Barrier):
+        return kernel
+    return replace(kernel, body=(*before[:fence], replace(barrier, covers_global=True), *kernel.body[fence + 1 :]))
 
 
 def _fence(body: Body, source: Buffer, result: Buffer) -> int | None:

@@ -17,6 +17,7 @@ from kernelgen._compiler.passes.fit import host, limits, overlap, storage
 from kernelgen._compiler.passes.fit.edges import tile_elements
 from kernelgen._compiler.passes.fit.free_loops import spread_free_loops
 from kernelgen._compiler.passes.fit.hints import keep_rolled, settle_hints
+from kernelgen._compiler.passes.fit.joining import join_small_kernels
 from kernelgen._compiler.passes.fit.lanes import spread_lanes
 from kernelgen._compiler.passes.fit.launch import narrow_blocks, spread_parallel_loops, warn_if_serial
 from kernelgen._compiler.passes.fit.tensor_cores import use_tensor_cores
@@ -52,7 +53,7 @@ _SMALL_TILE_VECTORS = 4
 
 def fit(program: Program, capabilities: Capabilities, check_indices: bool) -> Program:
     facts, simplify = _facts(program), Simplifier()
-    program = spread_free_loops(program, facts, capabilities)
+    program = join_small_kernels(spread_free_loops(program, facts, capabilities), facts, capabilities)
     kernels, checks = [], list(program.checks)
     for lowered in program.kernels:
         kernel = after("drop index checks", lowered if check_indices else _without_checks(lowered))

@@ -64,9 +64,10 @@ def follow(artifact: Artifact, target: Target) -> History | None:
             early = _lowering(schedule, scheduled)
         program = recipe.program()
         again, seen = _watched(lambda: _generate(program, target, recipe.check_indices))
-    steps = {kernel.name: [*early.get(kernel.name, ()), (_LOWERED, kernel)] for kernel in program.kernels}
-    for title, kernel in seen:
-        steps[kernel.name].append((title, kernel))
+    lowered = {kernel.name: [*early.get(kernel.name, ()), (_LOWERED, kernel)] for kernel in program.kernels}
+    steps: dict[str, list[Seen]] = {}
+    for title, kernel in seen:  # `fit` starts by making several kernels of some, and one of others
+        steps.setdefault(kernel.name, lowered.get(kernel.name, [])).append((title, kernel))
     return History(
         recipe,
         program,
