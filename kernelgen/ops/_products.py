@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen import te
@@ -24,6 +25,8 @@ from kernelgen.ops._sizes import Size, is_known, same, shape_of
 
 # What a symbolic size is taken to be, to choose an order of products.
 _TYPICAL_SIZE = 256
+# Of a complex product, for it to be worth taking its operands apart.
+_LEAST_SIDE = 32
 
 
 def sum_of_products(factors: Sequence[Any], axes: Sequence[Any], dtype: DType, where: Any = None) -> Any:
@@ -68,6 +71,8 @@ def contract(
     name: str = "",
 ) -> Tensor:
     """The product of the terms, summed over every label that is not kept."""
+    if dtype.is_complex and _is_large_matmul(terms, kept, sizes):
+        return _in_parts(call, terms, kept, sizes, dtype, name)
 
     def element(*i: Any) -> Any:
         summed = [label for label in dict.fromkeys(l for term in terms for l in term.labels) if label not in kept]
@@ -81,6 +86,45 @@ def contract(
         return sum_of_products([read(*term) for term in terms], axes, dtype)
 
     return call.compute([sizes[label] for label in kept], element, name)
+
+
+def _volume(labels: Iterable[Hashable], sizes: Mapping[Hashable, Size]) -> int:
+    return math.prod(sizes[label] if is_known(sizes[label]) else _TYPICAL_SIZE for label in set(labels))
+
+
+def _is_large_matmul(terms: Sequence[Labelled], kept: Sequence[Hashable], sizes: Mapping[Hashable, Size]) -> bool:
+    left, right = (set(term.labels) for term in (terms[0], terms[-1]))
+    spans = left - right, right - left, (left & right).difference(kept)
+    return min(_volume(span, sizes) for span in spans) >= _LEAST_SIDE
+
+
+def _in_parts(
+    call: OpCall,
+    terms: Sequence[Labelled],
+    kept: Sequence[Hashable],
+    sizes: Mapping[Hashable, Size],
+    dtype: DType,
+    name: str,
+) -> Tensor:
+    """A complex product as one real one, which the rules make fast. `c + di` is the matrix `[[c, -d], [d, c]]`."""
+
+    def split(term: Labelled, *labels: str) -> Labelled:
+        def element(*i: Any) -> Any:
+            z = term.tensor(*i[len(labels) :])
+            if labels[1:]:
+                return te.if_then_else(i[0] == i[1], z.real, te.if_then_else(i[0] == 0, -z.imag, z.imag))
+            return te.if_then_else(i[0] == 0, z.real, z.imag)
+
+        shape = [*[2] * len(labels), *shape_of(term.tensor)]
+        return Labelled(call.compute(shape, element, f"{term.tensor.name}_parts"), [*labels, *term.labels])
+
+    are_complex = [types.type_of(term.tensor).is_complex for term in terms]
+    if all(are_complex):
+        terms = [split(terms[0], "side"), split(terms[1], "part", "side")]
+    else:
+        terms = [split(term, "part") if is_complex else term for term, is_complex in zip(terms, are_complex, strict=True)]
+    parts = contract(call, terms, ["part", *kept], {**sizes, "part": 2, "side": 2}, dtype.part, f"{call.name}_parts")
+    return call.compute(shape_of(parts)[1:], lambda *i: te.complex(parts(0, *i), parts(1, *i)), name)
 
 
 def multiply_out(
@@ -204,8 +248,7 @@ def einsum(subscripts: str, *operands: object, out_dtype: object = None, optimiz
     sizes = label_sizes(call, terms)
     inner, result = product_types([term.tensor for term in terms], out_dtype)
 
-    def volume(labels: Sequence[Hashable]) -> int:
-        return math.prod(sizes[label] if is_known(sizes[label]) else _TYPICAL_SIZE for label in set(labels))
+    volume = functools.partial(_volume, sizes=sizes)
 
     def surviving(group: Sequence[int]) -> list[Hashable]:
         needed = {*kept, *(label for k, term in enumerate(terms) if k not in group for label in term.labels)}

@@ -23,7 +23,6 @@ from kernelgen.ops import _creation, _joining, _math, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import Axes, OpCall, listed
 from kernelgen.ops._elementwise import converted, where
-from kernelgen.ops._launch import is_for_cpu
 from kernelgen.ops._sizes import product, replaced, same, shape_of, tidy
 
 __all__ = [
@@ -39,7 +38,7 @@ _RUN = 8
 def _radices(n: int) -> list[int] | None:
     """None if a factor is large."""
     found = []
-    for radix in (*((8, 4) if is_for_cpu() else (4,)), *_PRIMES):
+    for radix in (4, *_PRIMES):
         while n % radix == 0:
             found.append(radix)
             n //= radix
