@@ -122,7 +122,9 @@ def _in_parts(
     if all(are_complex):
         terms = [split(terms[0], "side"), split(terms[1], "part", "side")]
     else:
-        terms = [split(term, "part") if is_complex else term for term, is_complex in zip(terms, are_complex, strict=True)]
+        terms = [
+            split(term, "part") if is_complex else term for term, is_complex in zip(terms, are_complex, strict=True)
+        ]
     parts = contract(call, terms, ["part", *kept], {**sizes, "part": 2, "side": 2}, dtype.part, f"{call.name}_parts")
     return call.compute(shape_of(parts)[1:], lambda *i: te.complex(parts(0, *i), parts(1, *i)), name)
 

@@ -19,7 +19,7 @@ from kernelgen._core.ir.naming import name_for
 from kernelgen._core.ir.operations import PARTS
 from kernelgen._core.ir.program import Binding, Kernel
 from kernelgen._core.ir.signature import kernel_buffers
-from kernelgen._core.ir.stmt import Allocate, Atomic, Body, Let, Prefetch, Stmt, Store
+from kernelgen._core.ir.stmt import Allocate, Atomic, Body, If, Let, Prefetch, Stmt, Store
 from kernelgen._core.ir.walk import (
     always_evaluated,
     convert,
@@ -112,6 +112,10 @@ class _Pairs:
         return [self._picked(pieces, range(part, 2 * dtype.lanes, 2)) for part in (0, 1)]
 
     def statement(self, original: Stmt) -> Body:
+        if isinstance(original, Store) and original.buffer in self._views and is_op(original.value, "select"):
+            test, *sides = original.value.args
+            if test.is_pure and test.dtype.lanes == 1:  # each side's parts can then share their work
+                return (If(self(test), *(self.statement(replace(original, value=side)) for side in sides)),)
         stmt = with_expressions(original, self)
         if isinstance(stmt, Let) and stmt.var.dtype.is_complex:
             lets, values = _with_shared_parts(make.parts(stmt.value))
