@@ -53,7 +53,8 @@ class JitCall:
         # By the layouts of `out=`, and the inputs that it repeats. None where it cannot be written directly.
         self._writers: dict[tuple[Any, ...], Launcher | None] = {}
 
-    def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
+    def run(self, arrays: list[Any], scalars: list[Any], out: Any, values: Any = (), roots: Any = ()) -> Any:
+        """The arrays were found in the `values` of the arguments, and through the `roots`."""
         args = self._inputs(arrays, scalars) if self._takes_more else arrays
         if out is not None:
             return self._assemble(self._run_into(args, [out] if type(out) in _PLAIN else self._flat(out)))
@@ -132,7 +133,13 @@ class JitCall:
         self._lend(args, made, self._run_into)
         return [self._hand_over(new) if array is None else array for array, new in zip(given, made, strict=True)]
 
-    def _lend(self, arrays: list[Any], outputs: list[Any], run: Callable[[list[Any], list[Any]], object]) -> None:
+    def _lend(
+        self,
+        arrays: list[Any],
+        outputs: list[Any],
+        run: Callable[[list[Any], list[Any]], object],
+        changed: Sequence[int] = (),
+    ) -> None:
         """Passes both as NumPy's or ours, in place of views and of the outputs that are other libraries'."""
         seen, count, foreign = arrays + outputs, len(arrays), []
         for position, each in enumerate(outputs, count):
@@ -142,7 +149,8 @@ class JitCall:
                 foreign.append((library, each))
                 seen[position] = library.view(each)
         if home := next((each.form.device for each in seen if type(each) is View), None):
-            run_borrowed(home, seen, range(count, len(seen)), self._name, lambda lent: run(lent[:count], lent[count:]))
+            written = [*changed, *range(count, len(seen))]
+            run_borrowed(home, seen, written, self._name, lambda lent: run(lent[:count], lent[count:]))
         else:
             run(arrays, seen[count:])
         for library, each in foreign:
@@ -200,7 +208,7 @@ class BorrowingCall(JitCall):
     _model: tuple[int, ArrayLibrary] | None = None
     _is_ready = False
 
-    def run(self, arrays: list[Any], scalars: list[Any], out: Any) -> Any:
+    def run(self, arrays: list[Any], scalars: list[Any], out: Any, values: Any = (), roots: Any = ()) -> Any:
         if not self._is_ready:
             self._prepare(arrays)
         if out is not None:
@@ -277,7 +285,7 @@ def _flattened(out: Any, result: Any, name: str) -> Iterator[Any]:
         if isinstance(result, GroupSpec)
         else {}
     )
-    wanted = {key: form for key, form in forms.items() if not all(isinstance(leaf, Fixed) for leaf in leaves([form]))}
+    wanted = {key: form for key, form in forms.items() if any(map(_is_made, leaves([form])))}
     items = dict(
         zip(
             _keys(type(out), out if isinstance(out, dict) else None, out),
@@ -293,6 +301,10 @@ def _flattened(out: Any, result: Any, name: str) -> Iterator[Any]:
         pairs = list(zip(out, wanted.values() if len(wanted) == len(out) else [None] * len(out), strict=True))
     for item, form in pairs:
         yield from _flattened(item, form, name)
+
+
+def _is_made(leaf: Fixed | int) -> bool:
+    return isinstance(leaf, int) and leaf >= 0
 
 
 def _keys(cls: type, keys: Any, items: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from kernelgen import errors
 from kernelgen._core.origin import Origin, origin_of, setting, user_origin
 from kernelgen._jit import state
+from kernelgen._jit.known import released
 from kernelgen._jit.reach import Reach
 from kernelgen._jit.state import MISSING, StateNode
 from kernelgen._language.tensor.context import SizeError
@@ -85,6 +86,14 @@ def refuse_random(reach: Reach, name: str) -> NoReturn:
             "Use kg.ops.random with a seed that is an argument, or draw the numbers outside and pass them in.",
         )
     )
+
+
+def release_known_arrays(roots: Any) -> None:
+    """Leaves NumPy's own arrays where the function has kept their stand-ins."""
+    for node in Reach(roots).nodes[1:]:
+        for way, key, child in node.edges if not isinstance(node.value, tuple) else ():
+            if way in state._PLACES and (array := released(child.value)) is not child.value:
+                state.put(node.value, way, key, array)
 
 
 def refuse_kept_tensors(before: Reach, roots: Any, name: str) -> None:

@@ -27,8 +27,10 @@ from kernelgen._core.target.target import (
 )
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, JitCall
+from kernelgen._jit.changing import ChangingCall, SharedMemoryError, with_overlaps_as_views
 from kernelgen._jit.reach import Wrapper
 from kernelgen._jit.reading import Reader, Reading
+from kernelgen._jit.seeing import seen
 from kernelgen._jit.signature import IsTracedError, Signature, describe, is_group, leaves, map_group
 from kernelgen._jit.specialisation import Scheduler, Specialisation
 from kernelgen._jit.tracing import Roots, Traced
@@ -135,7 +137,13 @@ class Jitted(Wrapper):
                 except (DefinitionError, ArgumentError) as error:
                     hide_own_frames(error)
                     raise
-            return call.run(arrays, scalars, out)
+            try:
+                return call.run(arrays, scalars, out, values, roots)
+            except SharedMemoryError:
+                if (joined := with_overlaps_as_views(values)) is None:
+                    raise
+            count = len(joined) - len(keywords)
+            return self(*joined[:count], out=out, **dict(zip(keywords, joined[count:], strict=True)))
         return self._inline(args, kwargs, out)
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
@@ -146,7 +154,8 @@ class Jitted(Wrapper):
 
     def module(self, /, *args: Any, **kwargs: Any) -> Module:
         """The module that such a call runs. It takes the arrays, any constants, the floats, and then the outputs."""
-        return self._specialisation(args, kwargs).module()
+        call = self._for_call(args, kwargs)
+        return call.specialisation.module(call.reading.traced.pairs)
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The kernels that such a call runs. This needs no device."""
@@ -183,7 +192,7 @@ class Jitted(Wrapper):
 
         if out is not None:
             raise ArgumentError(f"{self.__name__} is given tensors, which have no memory, so it takes no out=.")
-        return self._function(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
+        return seen(self._function)(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
 
     def _specialisation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
         return self._for_call(args, kwargs).specialisation
@@ -202,7 +211,8 @@ class Jitted(Wrapper):
         calls = self._memory.calls
         if len(calls) >= _MAX_CALLS:
             calls.clear()
-        call = calls[key] = (BorrowingCall if signature.borrows else JitCall)(reading, specialisation, signature)
+        kind = ChangingCall if reading.traced.is_procedure else BorrowingCall if signature.borrows else JitCall
+        call = calls[key] = kind(reading, specialisation, signature)
         return call
 
     def _specialise(
@@ -253,7 +263,7 @@ class Jitted(Wrapper):
             if is_tuning:
                 return reading, build(Task.schedule), signature
             if reading.specialisation is None:
-                same = signature.arguments, keywords, where, digest(definition_to_json(traced.outputs, traced.args))
+                same = keywords, where, digest(definition_to_json(traced.outputs, traced.args))
                 reading.specialisation = memory.builds.get(same) or memory.builds.put(same, build(self._schedule_of))
             return reading, reading.specialisation, signature
 

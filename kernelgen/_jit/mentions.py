@@ -19,6 +19,7 @@ _CELLS = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "LOAD_
 DOTS = ("LOAD_ATTR", "LOAD_METHOD")
 _ATTRIBUTES = (*DOTS, "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_WRITERS = {"out", "at", "fill", "fill_diagonal", "copyto", "put", "putmask", "place", "put_along_axis", "sort", "flat"}
 _OUTPUT = {"print", "pprint", "write", "warn", "log", "debug", "info", "warning", "error", "exception", "critical"}
 
 
@@ -42,6 +43,8 @@ class Mentions:
         self.takes_types = False
         # Whether it may make an object of a class that it does not name.
         self.constructs = False
+        # Whether it may change an array.
+        self.writes = False
 
     def add(self, other: Mentions) -> None:
         self.globals |= other.globals
@@ -50,6 +53,7 @@ class Mentions:
         self.tests_identity |= other.tests_identity
         self.takes_types |= other.takes_types
         self.constructs |= other.constructs
+        self.writes |= other.writes
         for name, uses in other.uses.items():
             self._use(name, uses)
         for name, place in other.places.items():
@@ -86,6 +90,8 @@ def _mentions(code: CodeType, file: str) -> Mentions:
             found.imports.add((steps[position - 2].argval, name))
         elif kind == "IS_OP" and code.co_name not in COMPARISONS:  # there it is a short cut, or compares classes
             found.tests_identity |= steps[position - 1].opname not in _CONSTANTS
+        elif kind in ("STORE_SUBSCR", "STORE_SLICE") or (kind == "BINARY_OP" and step.argrepr.endswith("=")):
+            found.writes = True
         elif kind == "MATCH_CLASS":
             found.attributes.add("__match_args__")
     for constant in code.co_consts:
@@ -95,6 +101,7 @@ def _mentions(code: CodeType, file: str) -> Mentions:
             for name in filter(str.isidentifier, text.split(".") if isinstance(text, str) else ()):
                 found.attributes.add(name)
                 found._use(name, None)
+    found.writes |= not _WRITERS.isdisjoint(found.uses)
     found.tests_identity |= "id" in found.globals
     names_class = "cls" in code.co_varnames or not found.uses.keys().isdisjoint(["type", "__class__", "replace"])
     found.constructs |= names_class and code.co_name not in COMPARISONS

@@ -7,6 +7,7 @@ place. Where that works they are passed like arguments, and may change freely.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._core.origin import user_origin
+from kernelgen._core.origin import setting, user_origin
 from kernelgen._jit import effects, state
 from kernelgen._jit.identity import watches, watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
+from kernelgen._jit.seeing import sees_through
 from kernelgen._jit.signature import Signature, describe
 from kernelgen._jit.specialisation import Specialisation
 from kernelgen._jit.state import StateNode
@@ -39,9 +41,17 @@ _MOST_BYTES_KEPT = 2**20
 
 class Reading:
     def __init__(
-        self, traced: Traced, check: state.Check | None, passed: Sequence[StateNode] = (), kept: int = 0
+        self,
+        traced: Traced,
+        check: state.Check | None,
+        passed: Sequence[StateNode] = (),
+        nodes: Sequence[StateNode] = (),
     ) -> None:
-        """Without a check it serves one call. `kept` counts the bytes of arrays that the check compares."""
+        """Without a check it serves one call. `nodes` are all that the function may read."""
+        fixed = [(n.name, n.value) for n in nodes if isinstance(n.value, np.ndarray | NDArray) and n not in passed]
+        kept = sum(value.nbytes for _, value in fixed if isinstance(value, np.ndarray))
+        # The arrays whose values kernels may hold, and which must therefore not be written in a call.
+        self.compiled_in = fixed if traced.changed else []
         self.traced, self.check = traced, check or _never
         self.is_lasting = check is not None
         # Once it has failed, in case the state returns.
@@ -66,6 +76,11 @@ class Reading:
             pass
         del arrays[counts[0] :], scalars[counts[1] :]
         return False
+
+    def captured(self, roots: Sequence[Any]) -> list[Any]:
+        """The captured arrays that kernels are passed, as the function would find them."""
+        values = self.check(roots) if self._used else ()
+        return [values[position] for position in self._used if values and _size(values[position])]
 
     def constants(self, device: Device) -> list[NDArray]:
         if self._constants is None:
@@ -118,6 +133,14 @@ class Reader:
         if reach.mentions.tests_identity or watches(reach.mentions):
             trace = watching_identity()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
+        trace = _seeing(trace, reach, lambda: _is_restored(reach, check, roots))
+        eager = self._passing_arrays(reach, trace, check, roots) if may_pass and reach.mentions.writes else None
+        if (
+            eager
+            and max(eager.traced.changed, default=-1) >= eager.traced.given
+            and eager.holds(roots, arrays, scalars)
+        ):
+            return eager
         traced: Traced | None = None
         failure: Exception | None = None
         try:
@@ -126,26 +149,47 @@ class Reader:
             failure = error
         is_pure = check(roots) is not None
         if not is_pure:
+            effects.release_known_arrays(roots)
             effects.refuse_kept_tensors(reach, roots, self._name)
         if any(a != b for a, b in zip(drawn, effects.generator_states(reach), strict=False)):
             effects.refuse_random(reach, self._name)
         if traced is not None and not (is_pure and reach.is_complete):
-            return Reading(traced, None)
+            return Reading(traced, None, nodes=reach.nodes)
+        if not is_pure:  # a call that is refused leaves the arrays as they were
+            state.restore([node for node in reach.nodes if node is reach.nodes[0] or not node.edges])
         if traced is not None and effects.may_make_generators(reach) and not _agree(traced, trace(lambda _: roots, ())):
             effects.refuse_random(reach, self._name)
         nodes = state.replaceable(reach.nodes) if may_pass and is_pure else []
         wanted = [node for node in nodes if node.path in self._changing or _size(node.value) > MOST_LITERALS]
         if traced is not None:
             traced, passed = _pass_most(reach, trace, traced, [x for x in wanted if _can_be_hidden(reach, x.value)])
+        elif eager and eager.holds(roots, arrays, scalars):
+            return eager
         else:
             assert failure is not None
             traced, passed = self._pass_instead(reach, trace, failure, wanted, nodes)
-        kept = sum(
-            node.value.nbytes for node in set(reach.nodes).difference(passed) if isinstance(node.value, np.ndarray)
-        )
-        reading = Reading(traced, state.checker(reach.nodes, passed) if passed else check, passed, kept)
+        reading = Reading(traced, state.checker(reach.nodes, passed) if passed else check, passed, reach.nodes)
         reading._describe([node.value for node in passed], arrays, scalars)
         return reading
+
+    def _passing_arrays(self, reach: Reach, trace: Tracer, check: state.Check, roots: Sequence[Any]) -> Reading | None:
+        """For a function that may change arrays that it has captured. Traced as it is, it would have NumPy do so."""
+        nodes = state.replaceable(reach.nodes) if reach.is_complete else []
+        every = [node for node in nodes if _size(node.value) or node.path in self._changing]
+        large = [node for node in every if _size(node.value) > MOST_LITERALS or node.path in self._changing]
+        for passed in [every, large][: 1 + (every != large)]:
+            if not any(_size(node.value) for node in passed):
+                break
+            try:
+                traced = _trace_copy(reach, trace, passed, self._name)
+            except Exception:
+                traced = None
+            if check(roots) is None:
+                if not _is_restored(reach, check, roots):
+                    effects.refuse_changes(self._name)
+            elif traced is not None:
+                return Reading(traced, state.checker(reach.nodes, passed), passed, reach.nodes)
+        return None
 
     def _pass_instead(
         self, reach: Reach, trace: Tracer, failure: Exception, wanted: list[StateNode], nodes: list[StateNode]
@@ -184,6 +228,38 @@ class Reader:
         if self._retraces == _TRACES_BEFORE_WARNING:
             rule = f"{self._name} is slow: it is traced again and again, because {cause}."
             user_origin(self._name).warn(rule, "Pass what it needs as arguments: floats and arrays.")
+
+
+def _is_restored(reach: Reach, check: state.Check, roots: Sequence[Any]) -> bool:
+    """Whether a trace has left no mark, or none that cannot be taken back."""
+    if check(roots) is None:
+        with contextlib.suppress(Exception):  # the check says if that was enough
+            state.restore(reach.nodes)
+    return reach.is_complete and check(roots) is not None
+
+
+def _seeing(trace: Tracer, reach: Reach, may_repeat: Callable[[], bool]) -> Tracer:
+    """Tries both NumPy's own arrays and those that can hold tensors, the likelier first."""
+
+    def attempt(is_seeing: bool, roots: Roots, captured: Sequence[Any]) -> Traced:
+        with setting(sees_through, reach._is_users if is_seeing else None):
+            return trace(roots, captured)
+
+    def either(roots: Roots, captured: Sequence[Any]) -> Traced:
+        first = reach.mentions.writes
+        try:
+            return attempt(first, roots, captured)
+        except Exception as error:
+            if not ((first or wants_a_tensor(error)) and may_repeat()):
+                raise
+            failure = error
+        try:
+            return attempt(not first, roots, captured)
+        except Exception as error:
+            failure = failure if first else error
+        raise failure
+
+    return either
 
 
 def _pass_most(reach: Reach, trace: Tracer, traced: Traced, wanted: list[StateNode]) -> tuple[Traced, list[StateNode]]:

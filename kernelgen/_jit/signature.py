@@ -41,6 +41,8 @@ class ArraySpec(NamedTuple):
     # The axes from the largest stride to the smallest, if the array is a transposed view.
     order: tuple[int, ...] | None
     is_from_pytorch: bool = False
+    # False if it may have gaps, which decide whether NumPy's reshape gives a view.
+    is_dense: bool = True
 
 
 class Scalar(NamedTuple):
@@ -61,6 +63,15 @@ class GroupSpec(NamedTuple):
         """Each item, with a name for it under that of the group."""
         for key, item in zip(self.keys or range(len(self.items)), self.items, strict=True):
             yield item, f"{name}.{key}"
+
+
+class Overlapping(NamedTuple):
+    """Is passed in place of each of some arguments that share memory."""
+
+    # An array in which they all lie. Only the first of them has it.
+    whole: Any
+    # As JSON: a number for that array, and null or this one's offset, shape and strides, and whether it is writable.
+    place: str
 
 
 class Fixed(NamedTuple):
@@ -89,7 +100,7 @@ class Foreign:
     dtype: Any
     shape: tuple[int, ...]
     order: tuple[int, ...] | None
-    # Whether kernels can read it where it lies. On a device, each call finds that out.
+    # Whether kernels can read it where it lies.
     is_usable: bool
 
 
@@ -135,7 +146,7 @@ def _row_major(library: ArrayLibrary, dtype: np.dtype[Any], shape: tuple[int, ..
 
 @functools.lru_cache(maxsize=4096)
 def _untransposed(library: ArrayLibrary, form: ViewForm) -> Foreign:
-    return _foreign(library, form.device, form.dtype, form.shape, None, True)
+    return _foreign(library, form.device, form.dtype, form.shape, None, form.dense)
 
 
 def _describe_host(library: ArrayLibrary, array: HostArray, arrays: list[Any]) -> Foreign:
@@ -287,6 +298,7 @@ class Signature:
 
     def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
         if isinstance(described, GroupSpec):
+            axes = {} if described.cls is Overlapping else axes
             return described._replace(items=tuple(self._generalise(*each, axes) for each in described.named(name)))
         if isinstance(described, Held):
             return described._replace(key=None)
@@ -301,7 +313,7 @@ class Signature:
                 self.devices.setdefault(described.device, name)
                 self.borrows = True
             dtype, shape = _dtype(described.dtype, name), self._shape(described.shape, name, axes)
-            return ArraySpec(name, dtype, shape, described.order, described.library is PYTORCH)
+            return ArraySpec(name, dtype, shape, described.order, described.library is PYTORCH, described.is_usable)
         if described is float or described is complex:
             return Scalar(name, None, described is complex)
         if len(described) == 1:

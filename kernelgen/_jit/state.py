@@ -25,6 +25,7 @@ MISSING = object()
 ITEM, GLOBAL, ENTRY = "{0}[{1}]", "{0}.__globals__[{1}]", "{0}.__dict__[{1}]"
 ATTRIBUTE, CELL = "getattr({0}, {1}, MISSING)", "contents_of({0}.__closure__[{1}])"
 SLOT = "slot_of({0}, {1})"
+UNCHANGED = "is_unchanged({0}, {1})"
 _PLACES = (ITEM, GLOBAL, ENTRY, ATTRIBUTE, CELL, SLOT)
 
 
@@ -165,8 +166,27 @@ def put(holder: Any, way: str, key: Any, value: Any) -> None:
         items.__delitem__(key) if value is MISSING else items.__setitem__(key, value)
 
 
-def slots_of(cls: type) -> list[Any]:
+def restore(nodes: Sequence[StateNode]) -> None:
+    """Takes back what a trace has changed, as far as the picture tells."""
+    for node in nodes[1:]:
+        holder = node.value
+        for way, key, child in node.edges:
+            is_stored = way in (GLOBAL, ENTRY, CELL, SLOT)
+            if is_stored and eval(way.format("x", "key"), {**SCOPE, "x": holder, "key": key}) is not child.value:
+                put(holder, way, key, child.value)
+        if isinstance(holder, list) and node.saved is not None:
+            holder[:] = node.saved
+        elif (
+            isinstance(holder, dict) and node.saved is not None and not _are_same(holder.values(), node.saved.values())
+        ):
+            holder.clear()
+            holder.update(node.saved)
+        for test, before in node.tests:
+            if test == UNCHANGED and not _is_unchanged(holder, before) and (now := on_host(holder)).shape == before[2]:
+                now[...] = np.frombuffer(before[3], before[1]).reshape(before[2])
 
+
+def slots_of(cls: type) -> list[Any]:
     return [
         x
         for base in cls.__mro__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import operator
 import re
 import traceback
@@ -12,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from kernelgen import ops
-from kernelgen._core.ir.expr import Var
+from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.origin import origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
+from kernelgen._jit.known import strided
 from kernelgen._jit.numbers import SizeTrace, from_the_host
+from kernelgen._jit.seeing import seen, sees_through
 from kernelgen._jit.signature import (
     ArraySpec,
     Fixed,
     GroupSpec,
     Held,
+    Overlapping,
     Scalar,
     Size,
     is_group,
@@ -30,10 +34,10 @@ from kernelgen._jit.signature import (
 )
 from kernelgen._jit.tape import Reader, Tape
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.constants import constant, held_values
+from kernelgen._language.tensor.constants import OUT_OF_REACH, constant, held_values
 from kernelgen._language.tensor.declare import compute, placeholder, refuse_numpy_index, var
 from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node
-from kernelgen._language.tensor.memory import journal
+from kernelgen._language.tensor.memory import ArrayView, Memory, journal, set_order
 from kernelgen._language.tensor.producers import Input, Producer, host_variables, made_by
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import (
@@ -44,9 +48,10 @@ from kernelgen._language.tensor.tensor import (
     producer_of,
     producers_behind,
     tensor_of,
+    view_in,
 )
 from kernelgen._language.tensor.type_names import TypeName
-from kernelgen._language.tensor.whole import Whole
+from kernelgen._language.tensor.whole import Whole, constant_array
 from kernelgen.errors import DefinitionError
 
 # Gives the function and the objects that it is passed, with stand-ins for the captured values.
@@ -59,7 +64,10 @@ _CALLS_A_SIZE = re.compile(r"'(int|RuntimeNumber)' object is not callable")
 
 
 class Traced:
-    """A module for it takes `args`: the call's arrays and the captured ones, constants, scalars, and then outputs."""
+    """A module for it takes `args`: the call's arrays and the captured ones, constants, scalars, and then outputs.
+
+    The first outputs are the last values of the arrays that the function has `changed`, and the others its results.
+    """
 
     def __init__(
         self,
@@ -74,6 +82,8 @@ class Traced:
         self.name = name
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
+        # What the function has for each input.
+        self._arrays: dict[Memory, Tensor] = {}
         forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, ArraySpec | Scalar)]
         symbolic = {
             n.name: n for form in forms if isinstance(form, ArraySpec) for n in form.shape if isinstance(n, Size)
@@ -83,22 +93,42 @@ class Traced:
         self._tape, self._scalar_count = Tape(floats, None if sizes is None else self.values_of(sizes)), 0
         stand_ins = list(map(self._stand_in, forms))
         function, *_ = objects = roots(stand_ins[len(forms) - len(captured) :])
-        unplaced = iter(stand_ins)
-        values = [_argument(argument, unplaced, objects) for argument in arguments]
+        unplaced, wholes = iter(stand_ins), dict[int, Tensor]()
+        values = [_argument(argument, unplaced, objects, wholes) for argument in arguments]
         # PyTorch mixes types as the classic rules do.
         is_classic = any(isinstance(form, ArraySpec) and form.is_from_pytorch for form in forms)
         semantics = context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape))
-        with semantics, journal(is_outermost=True):
-            # The function's result, with the position of an output in place of each tensor.
-            self.result = self._collect(_run(function, name, values, keywords))
+        with semantics, journal(is_outermost=True) as written:
+            returned = _run(seen(function), name, values, keywords)
+            if not self._arrays.keys() >= written.before.keys():
+                raise DefinitionError(user_origin(name).explain(OUT_OF_REACH, "Pass it as an argument."))
+            self._changed = [memory for memory in self._arrays if memory.is_changed]
+            for memory in self._changed:
+                self._add_output(Tensor(memory.buffer), memory.first.shape)
+            self._passed_back: list[Memory] = []
+            self._views: dict[int, tuple[Memory, ArrayView]] = {}
+            # The function's result, with the position of an output in place of each tensor, or from -1 down, of one
+            # of the arrays that are `passed_back`.
+            self.result = self._collect(returned)
+            # Whether it is called for what it does. With these sizes that may be nothing.
+            self.is_procedure = bool(self._changed or (not self.outputs and sees_through.get()))
+            if self.is_procedure and not self.outputs:
+                self.outputs.append(ops.zeros((), "bool"))
         if not self.outputs:
             raise DefinitionError(
                 user_origin(name).explain(
-                    f"{name} returns no tensor.", "Return a tensor, or a tuple, list or dict of them."
+                    f"{name} returns no tensor, and changes no array.",
+                    "Return a tensor, or a tuple, list or dict of them.",
                 )
             )
         stages = producers_behind(self.outputs)
         self._drop_unread(captured, stages)
+        places = {buffer_of(tensor): position for position, tensor in enumerate(self.inputs)}
+        # Positions among the inputs: of what is changed, what is returned as it is, and what an output is a view of.
+        self.changed, self.passed_back = (
+            [places[m.first] for m in each] for each in (self._changed, self._passed_back)
+        )
+        self.views = {k: (places[m.first], view) for k, (m, view) in self._views.items() if m.first in places}
         positions = {tensor.name: position for position, tensor in enumerate(self.inputs)}
         # The inputs that the function has taken to be different arrays.
         self.told_apart = [
@@ -117,6 +147,8 @@ class Traced:
                 raise DefinitionError(producer_of(tensor).origin.explain(rule, f"Make it a parameter of {name}."))
         self._passed = self._scalars(host_variables(stages))
         self.args: list[Any] = [*self.inputs, *self.constants, *map(PrimExpr, self._passed), *self.outputs]
+        # The positions among those of each changed input, and of its output.
+        self.pairs = tuple((p, k) for k, p in enumerate(self.changed, len(self.args) - len(self.outputs)))
 
     def values_of(self, sizes: Mapping[str, int]) -> dict[Var, int]:
         return {var: sizes[name] for name, size in self.sizes.items() if isinstance(var := held_node(size), Var)}
@@ -144,7 +176,9 @@ class Traced:
 
     def _drop_unread(self, captured: Sequence[Any], stages: Sequence[Producer]) -> None:
         positions = [position for position, form in enumerate(captured) if isinstance(form, ArraySpec)]
-        count, read = len(self.inputs) - len(positions), set(stages)
+        # How many of the inputs are arguments.
+        self.given = count = len(self.inputs) - len(positions)
+        read = {*stages, *(made_by(memory.first) for memory in (*self._changed, *self._passed_back))}
         tensors = dict(zip(positions, self.inputs[count:], strict=True))
         # Of the captured arrays that no kernel needs.
         self.unread = [position for position, tensor in tensors.items() if producer_of(tensor) not in read]
@@ -163,15 +197,17 @@ class Traced:
         self.inputs.append(tensor)
         whole = Tensor(buffer_of(tensor))
         memory_of(whole).argument, memory_of(whole).is_array = array.name, True
-        memory_of(whole).protection = f"This would change {array.name}, which belongs to the caller."
-        if not order:
-            return whole
-        return make_view(compute(shape, lambda *i: whole(*(i[axis] for axis in order)), f"{array.name}.view"), whole)
+        set_order(buffer_of(tensor), array.is_dense)
+        given = whole
+        if order:
+            given = make_view(compute(shape, lambda *i: whole(*(i[d] for d in order)), f"{array.name}.view"), whole)
+        self._arrays[memory_of(whole)] = given
+        return given
 
     def _collect(self, value: Any) -> Any:
         if is_group(value) or isinstance(value, dict):
             return map_group(value, self._collect)
-        if isinstance(value, np.ndarray):
+        if isinstance(value := constant_array(value), np.ndarray):
             value = constant(value)
         if isinstance(value, TypeName | np.dtype):
             value = np.dtype(value)
@@ -183,14 +219,32 @@ class Traced:
                 )
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
-        is_new = not isinstance(producer_of(tensor), Input) and buffer_of(tensor) not in map(buffer_of, self.outputs)
-        self.outputs.append(tensor_of(buffer_of(tensor)) if is_new else ops.copy(tensor))
+        memory, view = memory_of(tensor), view_in(tensor)
+        if self._changed and memory in self._arrays:
+            if view is view_in(self._arrays[memory]):
+                self._passed_back.append(memory)
+                return -len(self._passed_back)
+            if view is not None:
+                self._views[len(self.outputs)] = memory, view
+        return self._add_output(tensor, buffer_of(tensor).shape)
+
+    def _add_output(self, tensor: Tensor, shape: tuple[Expr, ...]) -> int:
+        buffer = buffer_of(tensor)
+        is_new = not isinstance(producer_of(tensor), Input) and buffer not in map(buffer_of, self.outputs)
+        if buffer.shape != shape:
+            buffer = buffer_of(compute(list(map(PrimExpr, shape)), lambda *i: tensor(*i), tensor.name))
+        self.outputs.append(tensor_of(buffer) if is_new else ops.copy(tensor_of(buffer)))
         return len(self.outputs) - 1
 
 
-def _argument(form: Any, stand_ins: Iterator[Any], objects: Sequence[Any]) -> Any:
+def _argument(form: Any, stand_ins: Iterator[Any], objects: Sequence[Any], wholes: dict[int, Tensor]) -> Any:
     if isinstance(form, GroupSpec):
-        return regroup(form, [_argument(item, stand_ins, objects) for item in form.items])
+        items = [_argument(item, stand_ins, objects, wholes) for item in form.items]
+        if form.cls is not Overlapping:
+            return regroup(form, items)
+        number, place = json.loads(items[1])
+        whole = wholes.setdefault(number, items[0])
+        return whole if place is None else strided(whole, *place)
     if isinstance(form, Held):
         return objects[form.position]
     return form.value if isinstance(form, Fixed) else next(stand_ins)

@@ -12,20 +12,20 @@ import numpy as np
 
 from kernelgen import te
 from kernelgen._core.arith.poly import is_invariant
-from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.walk import postorder, variables
 from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
-from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, whole_operation
+from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, value_of, whole_operation
+from kernelgen._language.tensor.looping import known
 from kernelgen._language.tensor.tensor import Tensor, make_view, producer_of
-from kernelgen._language.tensor.whole import Whole, as_tensor, is_array
+from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_array
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
-from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, tidy
+from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, simplest, tidy
 
 Axes = int | Sequence[int] | None
 
@@ -92,7 +92,7 @@ class OpCall:
 
     def require(self, a: Size, comparison: str, b: Size, rule: str) -> None:
         """Demands that two sizes compare so. `rule` may hold `{0}` and `{1}`, for their values."""
-        condition = simplify(make.op(comparison, index(a), index(b)))
+        condition = simplest(make.op(comparison, index(a), index(b)))
         pieces = re.split(r"\{([01])\}", rule)  # other braces may be part of a user's names
 
         def said_of(*sizes: Size) -> str:
@@ -149,7 +149,9 @@ class OpCall:
         return tuple(self.integer(n, what, 0) if is_known(n) else n for n in self.sizes(values, what))
 
     def size(self, value: object, what: str) -> Size:
-        """An integer of any sign, which may be symbolic."""
+        """An integer of any sign, which may be symbolic. In a jitted function it may follow a loop, or data."""
+        if isinstance(value, Whole) and not value.ndim and held_type(value).is_integer and context.stands_for_arrays():
+            value = value_of(known(index(value)))
         is_integer = isinstance(value, int | np.integer) or (isinstance(value, PrimExpr) and "int" in value.dtype)
         if not is_integer or not is_invariant(index(value)):
             self.refuse(f"{what} must be an integer or an expression of sizes, not {shown(value)}.")

@@ -8,8 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from kernelgen import te
+from kernelgen._core.ir import make
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.expression import PrimExpr, held_node, value_type
+from kernelgen._language.tensor.expression import PrimExpr, expr_of, value_of, value_type
+from kernelgen._language.tensor.looping import known
+from kernelgen._language.tensor.scalars import Element
 from kernelgen._language.tensor.tensor import Tensor, unshared
 from kernelgen._language.tensor.whole import Whole, constant_array, held_type, is_array, selects_many
 from kernelgen.ops import _types as types
@@ -28,6 +31,7 @@ from kernelgen.ops._sizes import (
     replaced,
     same,
     shape_of,
+    simplest,
     tidy,
 )
 
@@ -69,17 +73,44 @@ def from_the_end(position: Any, size: Size) -> Any:
     dtype = types.type_of(position)
     if dtype.kind == "uint":
         return position
+    if (node := index(position)).is_pure and simplest(make.op("ge", node, 0)) is make.TRUE:
+        return position
     wide = position.astype(types.common(dtype, types.type_of(size)))
     return te.if_then_else(wide < 0, wide + size, wide)
 
 
-def _span(call: OpCall, part: slice, size: Size, shape: Shape) -> tuple[Size, int, Size]:
+def _traced_integer(value: Any) -> PrimExpr | None:
+    """A scalar of a jitted function, such as a loop's index or an element of an array, that can be an index."""
+    is_integer = isinstance(value, Whole) and not value.ndim and held_type(value).is_integer
+    return PrimExpr(expr_of(value)) if is_integer and context.stands_for_arrays() else None
+
+
+def _step(call: OpCall, step: Any) -> tuple[Size, bool]:
+    """And whether it is positive."""
+    if (traced := _traced_integer(step)) is None:
+        number = 1 if step is None else call.integer(step, "The step of a slice")
+        if number == 0:
+            call.refuse("The step of a slice cannot be zero.")
+        return number, number > 0
+    size = tidy(value_of(known(index(traced), "step")))
+    if simplest(make.op("lt", index(size), 0)) is make.TRUE:
+        return size, False
+    call.require(
+        size, "gt", 0, "The step of this slice is {0}. One that is not known before the call must be positive."
+    )
+    return tidy(greatest(size, 1)), True
+
+
+def _span(call: OpCall, part: slice, size: Size, shape: Shape) -> tuple[Size, Size, Size]:
     """The start, step and length of a slice."""
-    step = 1 if part.step is None else call.integer(part.step, "The step of a slice")
-    if step == 0:
-        call.refuse("The step of a slice cannot be zero.")
-    ends = [None if end is None else call.size(end, "The end of a slice") for end in (part.start, part.stop)]
-    if is_known(size, *(end for end in ends if end is not None)):
+
+    def given(end: Any) -> Size:
+        if (traced := _traced_integer(end)) is not None:
+            return tidy(traced) if index(traced).is_pure else traced
+        return None if end is None else call.size(end, "The end of a slice")
+
+    (step, is_forward), ends = _step(call, part.step), [given(part.start), given(part.stop)]
+    if is_known(size, step, *(end for end in ends if end is not None)):
         picked = range(size)[ends[0] : ends[1] : step]
         return (picked.start if picked else 0), (step if len(picked) > 1 else 1), len(picked)
 
@@ -89,15 +120,22 @@ def _span(call: OpCall, part: slice, size: Size, shape: Shape) -> tuple[Size, in
             return default
         if is_known(end) and abs(end) >= value_type(index(size)).limits[1]:  # how exporters say "to the end"
             return limit(size if end > 0 else -1)
-        return limit(from_the_end(end, size))
+        if index(end).is_pure:
+            return limit(from_the_end(end, size))
+        inside = greatest(least(from_the_end(end.astype("int64"), size), size), is_forward - 1)
+        return limit(value_of(known(index(inside), "end")))  # its limits are those of the memory for what follows
 
-    if step > 0:
+    if is_forward:
         start = position(ends[0], 0, lambda end: greatest(end, 0))
         distance = position(ends[1], size, lambda end: least(end, size)) - start
     else:
         start = position(ends[0], size - 1, lambda end: least(end, size - 1))
         distance = start - position(ends[1], -1, lambda end: greatest(end, -1))
-    return tidy(start, shape), step, tidy(greatest(ceildiv(tidy(distance, shape), abs(step)), 0), shape)
+    return (
+        tidy(start, shape),
+        step,
+        tidy(greatest(ceildiv(tidy(distance, shape), step if is_forward else -step), 0), shape),
+    )
 
 
 def _is_mask(part: Any) -> bool:
@@ -183,7 +221,7 @@ def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Tensor:
     are_adjacent = bool(picking) and max(picking) - min(picking) < len(picking)
     first = picking[min(picking)] if are_adjacent else 0
     is_whole = not picking and len(shape) == x.ndim and all(map(same, shape, old))
-    if is_whole and all(same(start, 0) and step == 1 for _, start, step in sources):
+    if is_whole and all(same(start, 0) and same(step, 1) for _, start, step in sources):
         return x if call.gives_a_view else unshared(x)
 
     def element(*i: Any) -> Any:
@@ -196,11 +234,17 @@ def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Tensor:
 
         return x(*map(position, sources, old))
 
+    if is_scalar and not (block or is_target) and any(isinstance(part, Element) for part in parts):
+        return cast(Tensor, Element(expr_of(element())))  # whatever reads it checks its indices
     return call.compute([*shape[:first], *block, *shape[first:]], element)
 
 
 def _positions(call: OpCall, part: Any, axis: int, size: Size) -> Any:
-    if isinstance(part, Whole) or selects_many(part) or (isinstance(part, PrimExpr) and not held_node(part).is_pure):
+    if (traced := _traced_integer(part)) is not None:
+        part = traced
+    if isinstance(part, PrimExpr) and not expr_of(part).is_pure and types.type_of(part).is_integer:
+        return from_the_end(part, size)
+    if isinstance(part, Whole) or selects_many(part):
         chosen = index_tensor(call, part)
         _require_inside(call, _extremes(part), axis, size)
         return chosen

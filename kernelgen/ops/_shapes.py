@@ -78,24 +78,29 @@ def reshape(x: object, shape: Any) -> Tensor:
     return _shared(reshaped(call, tensor, new), tensor, is_view)
 
 
-def _merges_in_place(x: Tensor, runs: Sequence[Sequence[int]], is_dense: bool = False) -> bool | None:
+def _merges_in_place(x: Tensor, runs: Sequence[Sequence[int]], without_gaps: bool = False) -> bool | None:
     """Whether NumPy can make one axis of each run without a copy. None if that depends on what is not known."""
     pairs = [pair for run in runs for pair in itertools.pairwise(run)]
-    if not context.stands_for_arrays() or not any(len(run) > 1 - is_dense for run in runs):
+    if not context.stands_for_arrays() or not any(len(run) > 1 - without_gaps for run in runs):
         return True
     whole, view, shape = memory_of(x).first, view_in(x), shape_of(x)
     if not lies_in_rows(whole):
         return None
     if view is None:
         return True
-    if (found := view.steps(make.flatten(view.indices, whole.shape))) is None:
+    if (found := view.steps(view.address)) is None:
         return None
     strides = [tidy(value_of(step)) for step in found[1]]
     gaps = [tidy(strides[a] - strides[b] * shape[b]) for a, b in pairs]
-    gaps += [tidy(strides[runs[-1][-1]] - 1)] if is_dense else []
+    gaps += [tidy(strides[runs[-1][-1]] - 1)] if without_gaps else []
     if all(same(gap, 0) for gap in gaps):
         return True
     return False if is_known(*gaps, *shape) else None
+
+
+def is_dense(x: Tensor) -> bool | None:
+    """Whether NumPy's array has the order of C, and no gaps. None if that is not known."""
+    return _merges_in_place(x, [[d for d, size in enumerate(shape_of(x)) if not same(size, 1)]], without_gaps=True)
 
 
 def _shared(result: Tensor, x: Tensor, is_view: bool | None) -> Tensor:
@@ -121,8 +126,7 @@ def _quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
 def ravel(x: object) -> Tensor:
     """All the elements along one axis."""
     tensor = OpCall("reshape").tensor(x)
-    axes = [d for d, size in enumerate(shape_of(tensor)) if not same(size, 1)]
-    return _shared(reshape(tensor, -1), tensor, _merges_in_place(tensor, [axes], is_dense=True))
+    return _shared(reshape(tensor, -1), tensor, is_dense(tensor))
 
 
 def _permuted(call: OpCall, x: Tensor, order: Sequence[int]) -> Tensor:

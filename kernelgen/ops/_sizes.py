@@ -13,8 +13,10 @@ from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import INT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, int_value
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
+from kernelgen._language.tensor.looping import facts_about
 from kernelgen._language.tensor.tensor import Tensor, buffer_of
 
 # An int or a PrimExpr.
@@ -39,8 +41,13 @@ def tidy(size: object, sizes: Iterable[Size] = ()) -> Size:
     """The simplest form of a size, given that none of `sizes` is negative."""
     if type(size) is int:
         return size
-    facts = Facts().assume(make.all_of(make.op("ge", index(each), 0) for each in sizes))
-    return _size(simplify(index(size), facts))
+    return _size(simplest(index(size), *(make.op("ge", index(each), 0) for each in sizes)))
+
+
+def simplest(expr: Expr, *given: Expr) -> Expr:
+    """With what the loops and branches around it say of their indices."""
+    facts = facts_about(expr) if is_varying(expr) else Facts()
+    return simplify(expr, facts.assume(make.all_of(given)))
 
 
 def wide(value: Any) -> Any:
@@ -61,7 +68,7 @@ def same(a: Size, b: Size) -> bool:
 
 def holds(a: Size, comparison: str, b: Size) -> bool:
     """Whether two sizes compare so in every call, or under `kg.jit`, in every call that is given this build."""
-    condition = simplify(make.op(comparison, index(a), index(b)))
+    condition = simplest(make.op(comparison, index(a), index(b)))
     return condition is make.TRUE or (condition is not make.FALSE and bool(context.decide(condition)))
 
 

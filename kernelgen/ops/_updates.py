@@ -78,7 +78,7 @@ def write(call: OpCall, x: Tensor, value: OfPoint, where: OfPoint | None = None,
         return
     else:
         inside = None if where is None else lambda *i: where(*point(i))
-        new = call.guard(te.update(whole, extents, element, view and place, inside, combine, whole.name))
+        new = call.guard(te.update(whole, extents, element, place if view else None, inside, combine, whole.name))
     producer_of(new).requirements += view.requirements if view else ()
     memory.replace(buffer_of(new))
 

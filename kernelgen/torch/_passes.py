@@ -23,6 +23,7 @@ from kernelgen._language.tensor.tensor import (
     producers_behind,
 )
 from kernelgen._runtime.devices.device import Device
+from kernelgen.errors import DefinitionError
 
 # From tensors and floats to tensors.
 Body = Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]
@@ -59,7 +60,11 @@ class TracedPass:
     def traced(self) -> Traced:
         arguments = [*self.inputs, *(Scalar(name, None) for name in self._names[len(self.inputs) :])]
         with self._like._target_on(self._device):
-            return Traced(lambda _: [self._flat], self.name, arguments, self._names)
+            traced = Traced(lambda _: [self._flat], self.name, arguments, self._names)
+        if traced.changed:
+            rule = "An operator of PyTorch's cannot change its arguments."
+            raise DefinitionError(producer_of(traced.outputs[0]).origin.explain(rule, "Change a copy, and return it."))
+        return traced
 
     def derived(self, body: Body, more_inputs: Sequence[Tensor], name: str) -> TracedPass:
         """A pass that takes these inputs, and then arrays like some tensors."""

@@ -325,7 +325,9 @@ MISUSES = {
     "returns a map": lambda: kg.jit(lambda x: map(abs, [x]))(X),
     "placeholder W is not an argument": lambda: kg.jit(lambda x: add(x, te.placeholder((64,), name="W")))(X),
     "variable v is not an argument": lambda: kg.jit(lambda x: mapped(lambda a: a + te.var("v"), x))(X),
-    "Make it a tensor first": lambda: kg.jit(lambda x: te.compute(x.shape, lambda i: x[i] * np.ones(64)[i]))(X),
+    "Make it a tensor first": lambda: kg.jit(
+        lambda x: te.compute(x.shape, lambda i: x[i] * np.random.default_rng(0).random(64)[i])
+    )(X),
     "must return a schedule": lambda: kg.jit(add, schedule=lambda outputs: None)(X, X),
 }
 

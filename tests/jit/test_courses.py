@@ -36,7 +36,6 @@ def same(function, *calls):
         lambda x: x + 1 if x.sum() > 0 else x,
         lambda x: np.linalg.eigvals(np.diag(x)),
         lambda x: x * x.strides[0],
-        lambda x: np.arange(9.0)[x.astype(int)],
         lambda x: operator.setitem(np.zeros(3), 0, x[0]),
         lambda x: np.sort(x * 1j).real,
         lambda x: x.sum(0, "f8", np.zeros(())),

@@ -218,7 +218,7 @@ def test_what_else_is_refused():
     refused(lambda given: given.update(w=given["w"] + 1) or given, {"w": F32}, match="changes a list or a dict")
     refused(lambda x: x.argmax() * [2], F32, match="repeats a list")
     refused(lambda x: x.mean(dtype=np.uint8), U8, match="may wrap")
-    refused(lambda x, s: x * np.full(3, s), F32, 0.5, match="float argument")
+    refused(lambda x, s: x * np.hanning(s), F32, 0.5, match="float argument")
     refused(lambda x: x.reshape(3, order="A"), F32, match="no order in memory")
     refused(lambda x: setattr(x, "shape", (3, 1)), F32, match="part of NumPy's interface")
     refused(lambda x: np.zeros(3).__setitem__(0, x[0]), F32, match="no values yet")

@@ -132,6 +132,8 @@ class ArrayView:
     axes: tuple[Var, ...]
     shape: tuple[Expr, ...]
     indices: tuple[Expr, ...]
+    # The same as one row-major position.
+    address: Expr
     requirements: tuple[Check, ...]
     is_writable: bool
     # The view's values, by those of the memory. What is defined in an arm of a branch exists only there.
@@ -185,7 +187,10 @@ def view_for(stage: Buffer, whole: Buffer, outer: ArrayView | None, is_writable:
         requirements, is_writable = outer.requirements + requirements, is_writable and outer.is_writable
     axes = tuple(axis.var for axis in producer.definition.axes)
     stages = {(whole, open_arms.get()): stage}
-    return ArrayView(stage.name, producer.origin, axes, stage.shape, indices, requirements, is_writable, stages)
+    address = make.flatten(indices, whole.shape)
+    return ArrayView(
+        stage.name, producer.origin, axes, stage.shape, indices, address, requirements, is_writable, stages
+    )
 
 
 def set_order(buffer: Buffer, is_in_rows: bool) -> None:
