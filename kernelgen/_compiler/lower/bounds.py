@@ -49,8 +49,9 @@ class KernelBounds:
         self.simplify = Simplifier()
         self.tags = {tag: Var(name, INDEX) for tag, name in SHORT_TAGS.items()}
         self.threads = [self.tags[tag] for tag in BLOCK_TAGS]
-        shape = root.definition.outputs[0].shape
-        self.condition = self.simplify(make.all_of(make.op("gt", extent, 0) for extent in shape), facts)
+        shapes = [site.definition.outputs[0].shape for site in root.members if site.parent is None]
+        have_elements = (self.simplify(make.all_of(make.op("gt", n, 0) for n in shape), facts) for shape in shapes)
+        self.condition = make.any_of(dict.fromkeys(have_elements))
         self.facts = facts.assume(make.all_of([self.condition, *(make.op("ge", v, 0) for v in self.tags.values())]))
         self._launch: dict[str, LaunchAxis] = {}
         self.stages: dict[Site, StageBounds] = {}
@@ -89,6 +90,7 @@ class StageBounds:
     def __init__(self, site: Site, kernel: KernelBounds) -> None:
         self.site, self._kernel = site, kernel
         self.parent = kernel.stages[site.parent] if site.parent else None
+        self.leader = kernel.stages[site.leader] if site.leader else None
         # The stage stands before this one of its parent's `loops`.
         self.slot: int = self.parent.slot_at(site.depth) if self.parent else 0
         outside: Facts = self.parent.scopes[self.slot] if self.parent else kernel.facts
@@ -154,6 +156,14 @@ class StageBounds:
     def tile_variable(self) -> Expr:
         """For a carry: the counter of its stream's tiles."""
         return self._leaves[self.site.plan.leaves[0]]
+
+    @property
+    def shared_slot(self) -> int:
+        """How many of its `loops` are shared with other stages."""
+        return self.slot_at(self.site.shared_depth) if self.site.shared_depth else 0
+
+    def simplified(self, expr: Expr) -> Expr:
+        return self._kernel.simplify(expr, self.facts)
 
     def slot_at(self, depth: int) -> int:
         around = {self._leaves[axis] for axis in self.site.plan.leaves[:depth]}
@@ -259,6 +269,8 @@ class StageBounds:
         roots.update({definition.axes[window.dimensions[-1]]: window.extent for window in self.windows})
         roots.update({axis: extent for axis, (_, extent) in definition.ranges.items() if axis.is_reduction})
         self.extents = relations.all_extents(plan.relations, roots, lambda extent: simplify(extent, self.scopes[0]))
+        if self.leader:
+            self._check_shared(self.leader)
         for axis in plan.leaves:
             is_shared = site.follows and axis.is_reduction
             self._leaves[axis] = (
@@ -287,6 +299,13 @@ class StageBounds:
                 kind, origin = "matrix", matrix.origin
             self._add_loop(NestLoop(var, extent, kind, origin, axis.is_reduction))
 
+    def _check_shared(self, leader: StageBounds) -> None:
+        plan = self.site.plan
+        for own, theirs in zip(plan.leaves[: self.site.shared_depth], leader.site.plan.leaves, strict=False):
+            if plan.sharing and self.extents[own] is not leader.extents[theirs]:
+                rule = f"{own.name} of {plan.name} and {theirs.name} of {leader.site.name} are shared, but differ."
+                raise refuse(plan.sharing.origin, rule, "Split, fuse and reorder them alike in every stage.")
+
     def _add_loop(self, loop: NestLoop) -> None:
         self.loops.append(loop)
         self.scopes.append(self.scopes[-1].within(loop.var, make.ZERO, loop.extent))
@@ -302,6 +321,8 @@ class StageBounds:
             return var
         if extent is make.ONE:
             return make.ZERO
+        if self.leader and (position := self.site.plan.leaves.index(axis)) < self.site.shared_depth:
+            return self.leader._leaves[self.leader.site.plan.leaves[position]]  # noqa: SLF001
         var = Var(axis.name, INDEX)
         if mark and mark.is_virtual and not axis.is_reduction and not self._is_ragged:
             self.virtual[var] = NestLoop(
@@ -358,6 +379,10 @@ class StageBounds:
         varying = {var: extent for var, extent in self.spread.items() if var in threads}
         stage, count = self, len(self.loops)
         while stage is not around:
+            if stage.leader:
+                varying.update({loop.var: loop.extent for loop in stage.loops[stage.shared_slot : count]})
+                stage, count = stage.leader, min(count, stage.shared_slot)
+                continue
             varying.update({loop.var: loop.extent for loop in stage.loops[:count]})
             assert stage.parent is not None
             stage, count = stage.parent, stage.slot

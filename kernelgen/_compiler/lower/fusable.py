@@ -18,9 +18,8 @@ from kernelgen._core.ir.stmt import Body
 from kernelgen._core.ir.walk import convert, expressions, map_expressions, postorder, rebuild, rewrite
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.producers import IS_SHARED
 
-# An attribute of a stage that another program computes too, where its products may have other readers.
-IS_SHARED = "is_shared"
 _MOST_CHOICES = 4
 
 

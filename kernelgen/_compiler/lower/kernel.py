@@ -11,6 +11,7 @@ from kernelgen._compiler.lower.bounds import KernelBounds, StageBounds
 from kernelgen._compiler.lower.carries import skip_tiles
 from kernelgen._compiler.lower.imperative import check_is_self_contained
 from kernelgen._compiler.lower.nest import Nest
+from kernelgen._compiler.lower.partners import merged
 from kernelgen._compiler.lower.placement import Site
 from kernelgen._compiler.lower.prefetch import prefetch
 from kernelgen._compiler.lower.stages import PipelinedLoop
@@ -59,6 +60,7 @@ def _nests(bounds: KernelBounds) -> Body:
     attached: dict[Site | None, dict[int, list[Stmt]]] = {}
     # For each stage, by the variable of a loop.
     pipelines: dict[Site | None, dict[Expr, PipelinedLoop]] = {}
+    sharing: dict[StageBounds, Body] = {}
     has_threads = any(axis.var in bounds.threads for axis in bounds.axes)
     for site, stage in reversed(bounds.stages.items()):
         inside = attached.pop(site, {})
@@ -79,8 +81,11 @@ def _nests(bounds: KernelBounds) -> Body:
             around = pipelines.setdefault(site.parent, {})
             pipeline = around.setdefault(loop.var, PipelinedLoop(loop, stage.stages, has_threads))
             body = pipeline.add(body, stage.storage.values())
-        attached.setdefault(site.parent, {}).setdefault(stage.slot, []).extend(body)
-    return tuple(attached[None][0])
+        if site.shared_depth:
+            sharing = {stage: body} | sharing
+        else:
+            attached.setdefault(site.parent, {}).setdefault(stage.slot, []).extend(body)
+    return merged(sharing, has_threads) if sharing else tuple(attached[None][0])
 
 
 def _apply_pragmas(body: Body, stage: StageBounds) -> Body:

@@ -148,7 +148,8 @@ class Nest:
             is_plain = all(other.kind != "vectorized" for other in self._loops[:slot])
             has_stages = is_plain and any(self._attached.get(k) for k in range(slot, len(self._loops) + 1))
             is_long = loop.kind == "serial" and (int_value(loop.extent) or math.inf) > _SHORT_LOOP
-            wanted = [guard for guard in tails if (has_stages or is_long) and mentions(guard, {loop.var})]
+            is_worth_it = (has_stages or is_long) and slot > self._bounds.shared_slot
+            wanted = [guard for guard in tails if is_worth_it and mentions(guard, {loop.var})]
             ready = [_at_first_iteration(guard, inner) for guard in wanted]
             inside = guarded(make.all_of(ready), (*self._attached.get(slot, ()), *body))
             body = (For(loop.var, make.ZERO, loop.extent, inside, loop.kind, loop.origin),)

@@ -45,11 +45,14 @@ class Site:
     # Its place in the schedule, and how many externs and scans read it.
     position: int = 0
     opaque_readers: int = 0
-    # For a carry: the condition without which an element does not need a tile.
+    # For a carry or a leader: the condition without which an element does not need a tile.
     needed: Expr = make.TRUE
+    # For a stage that is stored whole: how many leaves it shares, and the root of the kernel if that is another stage.
+    shared_depth: int = 0
+    leader: Site | None = None
 
     def __post_init__(self) -> None:
-        self.root: Site = self.parent.root if self.parent else self
+        self.root: Site = self.parent.root if self.parent else self.leader or self
         self.root.members.append(self)
 
     @property
@@ -74,6 +77,8 @@ class Site:
         site, depth = self, len(self.plan.leaves)
         while True:
             yield site, depth
+            if site.leader:
+                yield site.leader, min(depth, site.shared_depth)
             if site.parent is None:
                 return
             site, depth = site.parent, site.depth
@@ -107,10 +112,10 @@ def place(
             site.position, site.opaque_readers = position, max(opaque[output] for output in plan.outputs)
             for buffer in site.definition.inputs:
                 readers.setdefault(buffer, []).append(site)
-            if plan.carry and (reduction := definition.reduction):
+            if (plan.carry or plan.sharing) and (reduction := definition.reduction):
                 site.needed = reduction.where
                 site.definition = replace(definition, reduction=replace(reduction, where=make.TRUE))
-    roots = [site for site in reversed(sites.values()) if site.parent is None]
+    roots = [site for site in reversed(sites.values()) if site.root is site]
     for root in roots:
         if root.plan not in whole and not root.is_hoisted:
             _check_root_scope(root)
@@ -118,6 +123,8 @@ def place(
 
 
 def _site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict[Plan, Site], is_whole: bool) -> Site:
+    if plan.sharing:
+        return _sharing_site(plan, definition, consumers, sites)
     if plan.carry:
         _check_carry(plan, consumers, sites)
         if (owner := sites.get(plan.carry.owner)) is not None:
@@ -147,6 +154,27 @@ def _site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict
     if first is not None and not first.is_reduction:
         marks.setdefault(first, Mark("parallel", definition.origin))
     return Site(plan, definition, marks, consumers, is_hoisted=True)
+
+
+def _sharing_site(plan: Plan, definition: Definition, consumers: list[Site], sites: dict[Plan, Site]) -> Site:
+    assert plan.sharing is not None
+    last, origin = plan.sharing.parent, plan.sharing.origin
+    depth, leader = plan.leaves.index(plan.leaf(plan.sharing.axis.public, origin)) + 1, sites.get(last)
+    is_early = leader and any(consumer.root.position < leader.position for consumer in consumers)
+    if plan.attachment or plan.inlined_by or is_early or (leader is None and plan is not last):
+        rule = f"{plan.name} shares loops with {last.name}, so both must be stored whole before anything reads them."
+        raise refuse(origin, rule)
+    if leader and depth != leader.shared_depth:
+        rule = f"{plan.name} has {depth} shared loops, and {last.name} has {leader.shared_depth}."
+        raise refuse(origin, rule, "Split, fuse and reorder them alike in every stage.")
+    marks = {axis: mark for axis, mark in plan.marks.items() if axis not in plan.leaves[:depth]}
+    for own, theirs in zip(plan.leaves[:depth], last.leaves, strict=False):
+        if mark := last.marks.get(theirs):
+            if mark.kind != "unrolled" and (own.is_reduction or not (mark.is_block or mark.kind == "parallel")):
+                rule = f"{plan.name} shares {theirs.name}, which can be parallel or a block's if no stage sums over it."
+                raise refuse(mark.origin, rule, "It can be nothing else.")
+            marks[own] = mark
+    return Site(plan, definition, marks, consumers, shared_depth=depth, leader=leader)
 
 
 def _check_carry(plan: Plan, consumers: list[Site], sites: dict[Plan, Site]) -> None:

@@ -34,7 +34,7 @@ class _Stride(NamedTuple):
     is_reversed: bool
 
 
-class Phases(NamedTuple):
+class StridedSum(NamedTuple):
     """A reduction with what it reads expanded, its tests, and the term where one of those fails."""
 
     definition: Definition
@@ -47,7 +47,7 @@ def _remainders(roots: Sequence[Expr]) -> list[Expr]:
     return [side for sides in tests for side in sides if is_op(side, "floormod") and side.is_pure]
 
 
-def find_phases(plans: Sequence[Plan]) -> dict[Plan, Phases]:
+def find_phases(plans: Sequence[Plan]) -> dict[Plan, StridedSum]:
     """The stages that can be split. The test may be in an element-wise stage, such as one that inserts zeros."""
     testing: dict[object, Plan] = {}
     found = {}
@@ -70,7 +70,7 @@ def _facts(definition: Definition) -> Facts:
     return facts
 
 
-def _phases(definition: Definition) -> Phases | None:
+def _phases(definition: Definition) -> StridedSum | None:
     reduction, facts = definition.reduction, _facts(definition)
     assert reduction is not None
     is_boxed = all(start is make.ZERO for start in reduction.starts) and all(map(is_invariant, reduction.extents))
@@ -90,7 +90,7 @@ def _phases(definition: Definition) -> Phases | None:
     terms = {each.inner_expressions if each.inner_expressions[-1] is not make.FALSE else () for each in failed}
     if len(terms) != 1 or any(mentions(e, {each.position.var for each in strides}) for e in terms.pop()):
         return None
-    return Phases(definition, strides, failed[0])
+    return StridedSum(definition, strides, failed[0])
 
 
 def _stride(definition: Definition, remainder: Expr) -> _Stride | None:
@@ -109,7 +109,7 @@ def _stride(definition: Definition, remainder: Expr) -> _Stride | None:
     return _Stride(remainder, stride, position, tap, shift, is_reversed)
 
 
-def split_phases(plan: Plan, found: Phases, names: Sequence[str]) -> list[Plan]:
+def split_phases(plan: Plan, found: StridedSum, names: Sequence[str]) -> list[Plan]:
     """The stage of phases comes first. Then that of the terms which fail the test, unless they are left out."""
     (definition, strides, skipped), reduction = found, found.definition.reduction
     assert reduction is not None

@@ -107,6 +107,8 @@ class Plan:
 
     attachment: Attachment | None = None
     carry: Carry | None = None
+    # Its loops down to one `axis` of its own are also those of the `parent`, which is the last stage to share them.
+    sharing: Attachment | None = None
     inlined_by: Origin | None = None
     scope: tuple[str, Origin] | None = None
     store_predicate: tuple[Expr, Origin] | None = None

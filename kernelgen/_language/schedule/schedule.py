@@ -13,13 +13,14 @@ from kernelgen._language.schedule import dataflow, matmul
 from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.packing import Packing
-from kernelgen._language.schedule.plan import Plan, refuse, refusing
+from kernelgen._language.schedule.plan import Attachment, Plan, refuse, refusing
 from kernelgen._language.schedule.planning import Planning
 from kernelgen._language.schedule.script import Script
+from kernelgen._language.schedule.shared_tiles import SharedTiles, TileSharing, check_sharers, gather
 from kernelgen._language.schedule.stage import Stage, checked_name, describe_call, parse_scope, plan_of, whole_number
 from kernelgen._language.schedule.stream import Stream, Streaming
 from kernelgen._language.schedule.trace import recorded
-from kernelgen._language.tensor.axis import IterVar, axis_of
+from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of
 from kernelgen._language.tensor.one_or_many import as_list, one_or_list
 from kernelgen._language.tensor.tensor import (
@@ -262,6 +263,60 @@ class Schedule:
         self._stages[made.stream.carries[-1]].compute_at(self._stages[reader], around[-1])
         *lists, rest = ([tensor_of(plan.outputs[0]) for plan in plans] for plans in (*kinds, others))
         return Stream(loop.public, *lists, tensor_of(reader.outputs[0]), rest)  # type: ignore[call-arg]
+
+    @recorded
+    def share_tiles(
+        self, tensors: Sequence[Tensor], loops: Sequence[Sequence[IterVar]], factors: Sequence[int], recomputed: Any
+    ) -> SharedTiles:
+        """Computes several readers of a large product in one nest, which makes each tile of the product once for all.
+
+        ```text
+        S[i, j] = sum(Q[i, k] * K[j, k])           for j_block, i_block:
+        A[i, f] = sum(exp(S[i, j]) * K[j, f])  ->      E = exp(tile of S)
+        B[j, f] = sum(exp(S[i, j]) * Q[i, f])          A[i_block] += E @ K[j_block];  B[j_block] += E.T @ Q[i_block]
+        ```
+
+        `loops` has a list for each tensor, outermost first, and loops at the same place become one. Two `factors` are
+        the sides of a tile, and the rest are 1. The stages in `recomputed` are computed again in each tile. Tiles that
+        a mask empties are skipped.
+        """
+        origin = describe_call("s", "share_tiles", tensors, loops, factors, recomputed)
+        plans, planning = [self._plan(each, origin) for each in as_list(tensors)], self._planning
+        if not plans or len(set(plans)) != len(plans) or len(as_list(loops)) != len(plans):
+            raise refuse(origin, "Give one or more different tensors, and a list of loops for each.")
+        given = {
+            plan: [plan.leaf(loop, origin) for loop in as_list(own)] for plan, own in zip(plans, loops, strict=True)
+        }
+        check_sharers(planning, given, origin)
+        sizes, again = [whole_number(n, 1, origin) for n in as_list(factors)], as_list(recomputed)
+
+        def name(source: str, role: str) -> str:
+            return self._added_name(source, "", role, origin)
+
+        made = TileSharing(given, sizes, [self._plan(each, origin) for each in again], name, origin)
+        gather(planning, plans)
+        shared = [self._share(plan, made.redefine(k, plan is plans[-1]), sizes) for k, plan in enumerate(plans)]
+        for plan, own in zip(plans, shared, strict=True):
+            plan.sharing = Attachment(plans[-1], own[-1], origin)
+        for plan in made.order:
+            self._insert(self._position(plans[0]), plan)
+            if plan in made.depths:
+                plan.attachment = Attachment(plans[-1], shared[-1][made.depths[plan] - 1], origin)
+        operands, products, [elements], *rest = (
+            [tensor_of(p.outputs[0]) for p in kind] for kind in made.added.values()
+        )
+        public = [[loop.public for loop in own] for own in shared]
+        return SharedTiles(public, operands, products, elements, *rest)
+
+    def _share(self, plan: Plan, loops: Sequence[Axis], factors: Sequence[int]) -> list[Axis]:
+        """Makes the outer part of each loop one of the stage's first."""
+        stage, outer = self._stages[plan], [loop.public for loop in loops]
+        for k, (loop, factor) in enumerate(zip(loops, factors, strict=True)):
+            if factor > 1 and not loop.is_reduction:
+                outer[k] = stage.split(loop.public, factor=factor, names=(f"{loop.name}_block", loop.name))[0]
+        axes = [plan.leaf(loop, plan.producer.origin) for loop in outer]
+        plan.leaves = [*axes, *(leaf for leaf in plan.leaves if leaf not in axes)]
+        return axes
 
     def normalize(self) -> Schedule:
         """The schedule itself: lowering needs no preparation."""

@@ -22,6 +22,9 @@ from kernelgen._language.tensor.definition import Definition
 open_arms = contextvars.ContextVar[tuple[Varying, ...]]("kernelgen_arms", default=())
 next_serial = itertools.count().__next__
 
+# An attribute of a stage whose values are also computed elsewhere, where its products may have other readers.
+IS_SHARED = "is_shared"
+
 
 class TensorBuffer(Buffer):
     """Lets a load lead back to what computes the tensor that it reads, and so to the whole graph."""

@@ -13,7 +13,7 @@ from kernelgen._auto.analysis.sizes import Sizes
 from kernelgen._auto.driver import stored_by_kernels
 from kernelgen._auto.logs.task import Task
 from kernelgen._compiler.lower import arguments
-from kernelgen._compiler.lower.fusable import IS_SHARED
+from kernelgen._language.tensor.producers import IS_SHARED
 from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.dtype import INDEX
 from kernelgen._core.ir import make

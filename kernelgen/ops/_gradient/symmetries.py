@@ -41,7 +41,7 @@ _FUNCTIONS: dict[tuple[str, Kind], tuple[Kind, Fraction | int]] = {
 }
 
 
-class Step(Protocol):
+class _Later(Protocol):
     """`definition` is None where the gradient does not follow from one."""
 
     @property
@@ -72,7 +72,7 @@ class _IrregularError(Exception):
 
 def shortcut(
     statistic: Buffer,
-    later: Sequence[Step],
+    later: Sequence[_Later],
     outputs: Collection[Buffer],
     gradients: Mapping[Buffer, Tensor | None],
     lead: Box,
@@ -102,7 +102,7 @@ def _term(statistic: Buffer, kind: Kind, buffer: Buffer, end: _Changed, head: Te
 
 
 def _followed(
-    statistic: Buffer, kind: Kind, later: Iterable[Step], outputs: Collection[Buffer], stops_at_sums: bool
+    statistic: Buffer, kind: Kind, later: Iterable[_Later], outputs: Collection[Buffer], stops_at_sums: bool
 ) -> dict[Buffer, _Changed]:
     """The sums at which the change was left."""
     own = box_of(statistic.shape)
