@@ -77,6 +77,7 @@ class Interpreter:
     ) -> None:
         # The flag of each message.
         self.faults: dict[str, int] = {}
+        self._fault_count = 0
         self._script, self._launch = script, launch
         self._referee = Referee(script, launch)
         self._outer = Points(1, {**scalars, **dict.fromkeys(memories, np.int64(0))})
@@ -161,6 +162,7 @@ class Interpreter:
 
     def _flag(self, fault: Fault, indices: list[Value]) -> None:
         index = int(indices[0].flat[0]) if indices else FLAGGED_INDICES.stop
+        self._fault_count += 1
         self.faults[fault.message] = 1 if index not in FLAGGED_INDICES else index if index < 0 else index + 2
 
     def _allocate(self, buffer: Buffer, points: Points) -> None:
@@ -208,11 +210,11 @@ class Interpreter:
         return Iterations(loop, places, len(points.loops), least, span)
 
     def _while(self, loop: While, points: Points) -> None:
-        remaining, inside = np.arange(points.count), points
+        remaining, inside, faults = np.arange(points.count), points, self._fault_count
         for iteration in itertools.count(1):
             before = self._state(loop) if iteration % _PATIENCE == 0 else None
             [goes_on] = self._evaluate(self._script.formulas[loop], loop, inside)
-            if not goes_on.any():
+            if not goes_on.any() or self._fault_count > faults:  # as in generated code
                 return
             if not goes_on.all():
                 remaining = remaining[goes_on]

@@ -15,12 +15,15 @@ from kernelgen._auto.dot_products import use_dot_products
 from kernelgen._auto.fusion.grouping import find_groups, find_units
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.fusion.inlining import stages_to_inline
-from kernelgen._auto.kernel import Assignment, Context
+from kernelgen._auto.kernel import Context
+from kernelgen._auto.loops.spreading import LoopRules
+from kernelgen._auto.loops.storing import stored_around_loops, stored_for_other_bodies
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike, capabilities_of, run_in_force
 from kernelgen._language.schedule.phases import find_phases
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.planning import sources_of_sizes
 from kernelgen._language.schedule.schedule import Schedule, create_schedule, planning_of
 from kernelgen._language.tensor.expression import PrimExpr, expr_of
 from kernelgen._language.tensor.producers import definitions_of
@@ -87,23 +90,26 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
     words = use_dot_products(s, sizes, capabilities_of(Target.current(allow_none=False)), constants)
     analysis, groups = _groups(s, sizes, words)
     context = Context(analysis, decisions, constants | {plan.outputs[0] for plan in words if words[plan]})
+    rules = LoopRules(s, groups, context)
     for position, group in enumerate(groups):
         name = f"kernel{position}"
         if group.members and not decisions.choose(f"{name}.fused", 1, [0, 1]):
             for number, unit in enumerate(reversed(group.units)):
-                dispatch.hand_on(s, Assignment(Group.of(unit), context, f"{name}.alone{number}"))
+                rules.hand_on(Group.of(unit), f"{name}.alone{number}")
         else:
-            dispatch.hand_on(s, Assignment(group, context, name))
+            rules.hand_on(group, name)
 
 
 def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Analysis, list[Group]]:
     plans = planning_of(s).plans
-    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
+    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs} | sources_of_sizes(plans)
     whole = {plan for plan in plans if plan.is_output or plan in kept or not opaque.isdisjoint(plan.outputs)}
+    whole |= stored_around_loops(plans)
     time_dimensions = _time_dimensions(plans)
     limits = dispatch.fusion_limits()
     for plan in stages_to_inline(plans, whole, sizes, limits.gathers_windows, limits.arrays):
         s[tensor_of(plan.outputs[0])].compute_inline()
+    whole |= stored_for_other_bodies(plans)
     analysis = Analysis(s, sizes, time_dimensions)
     units = find_units(analysis, whole)
     stored = {buffer for plan in whole for buffer in plan.outputs}

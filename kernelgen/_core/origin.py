@@ -50,6 +50,10 @@ class _AutomaticOrigin(Origin):
         pass
 
 
+def without_warnings(origin: Origin) -> Origin:
+    return _AutomaticOrigin(*origin)
+
+
 @contextlib.contextmanager
 def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
     """Gives a context variable a value for the length of a block."""

@@ -65,6 +65,7 @@ from kernelgen._language.tensor.functions import (
     truncmod,
 )
 from kernelgen._language.tensor.gradients import custom_gradient, gradient, stop_gradient
+from kernelgen._language.tensor.loops import LoopOp, cond, loop, size_from, while_loop
 from kernelgen._language.tensor.reducers import comm_reducer, max, min, sum
 from kernelgen._language.tensor.scan import ScanOp, scan
 from kernelgen._language.tensor.tensor import ComputeOp, PlaceholderOp, Tensor
@@ -74,6 +75,7 @@ from kernelgen.te import schedule
 __all__ = [
     "ComputeOp",
     "ExternOp",
+    "LoopOp",
     "PlaceholderOp",
     "ScanOp",
     "Schedule",
@@ -96,6 +98,7 @@ __all__ = [
     "comm_reducer",
     "complex",
     "compute",
+    "cond",
     "const",
     "copysign",
     "cos",
@@ -126,6 +129,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "loop",
     "max",
     "max_value",
     "min",
@@ -144,6 +148,7 @@ __all__ = [
     "sigmoid",
     "sin",
     "sinh",
+    "size_from",
     "size_var",
     "sqrt",
     "stop_gradient",
@@ -157,4 +162,5 @@ __all__ = [
     "truncmod",
     "update",
     "var",
+    "while_loop",
 ]

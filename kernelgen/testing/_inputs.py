@@ -9,8 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from kernelgen._core.dtype import DType, Number
+from kernelgen._core.ir.evaluate import shape_of
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
+from kernelgen._core.ir.varying import Varying, varyings
 from kernelgen._core.ir.walk import postorder, variables
+from kernelgen._language.tensor.control import Loop
 from kernelgen.testing._bounds import Array
 from kernelgen.testing._reference import Definitions, SizedDefinitions
 
@@ -38,6 +41,7 @@ class Data(enum.Enum):
 
 def graph_variables(graph: Definitions) -> list[Var]:
     roots: list[Expr] = [extent for buffer in graph.buffers for extent in buffer.shape]
+    roots += [expr for op in graph.paths if isinstance(op, Loop) for expr in op.expressions]
     operands: set[Var] = set()
     for definition in graph.indexing:
         roots += [*definition.inner_expressions, *definition.outer_expressions]
@@ -45,7 +49,7 @@ def graph_variables(graph: Definitions) -> list[Var]:
             combiner = definition.reduction.combiner
             roots += [*combiner.results, *combiner.identities]
             operands.update(combiner.left, combiner.right)
-    return [var for var in variables(*roots) if not var.dtype.is_index and var not in operands]
+    return [v for v in variables(*roots) if not (v.dtype.is_index or v in operands or isinstance(v, Varying))]
 
 
 def propose_scalars(
@@ -109,8 +113,10 @@ def index_limits(sized: SizedDefinitions) -> dict[Buffer, int]:
     def descend(roots: Sequence[Expr]) -> None:
         for node in reversed(list(postorder(roots))):
             if isinstance(node, Load):
-                for index, extent in zip(node.args, sized.shapes[node.buffer], strict=True):
+                for index, extent in zip(node.args, _likely_shape(node.buffer, sized), strict=True):
                     limit(index, extent)
+            if isinstance(node, Varying) and node.source:
+                limit(node.source, limits.get(node, _FREE_EXTENT))
             if node in limits:
                 for part in [node.buffer] if isinstance(node, Load) else node.args:
                     limit(part, limits[node])
@@ -126,6 +132,11 @@ def index_limits(sized: SizedDefinitions) -> dict[Buffer, int]:
                     limit(end, limits.get(axis.var, _FREE_EXTENT) + 1)
             descend(definition.outer_expressions)
     return {key: value for key, value in limits.items() if isinstance(key, Buffer) and not key.dtype.is_bool}
+
+
+def _likely_shape(buffer: Buffer, sized: SizedDefinitions) -> Sequence[int]:
+    guesses: dict[Var, Number] = dict.fromkeys(varyings(*buffer.shape), _FREE_EXTENT)
+    return sized.shapes[buffer] if buffer in sized.shapes else shape_of(buffer, {**guesses, **sized.scalars})
 
 
 def propose_ranges(limits: Mapping[Buffer, int]) -> Iterator[dict[Buffer, range]]:

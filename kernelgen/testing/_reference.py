@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +13,11 @@ from kernelgen._core.dtype import Number
 from kernelgen._core.ir.expr import Buffer, Expr, Var, is_op
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.stmt import Combiner
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._core.ir.walk import loads, postorder
+from kernelgen._language.tensor.control import Carried, Loop, find_paths
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.producers import Computed, Input, Producer, made_by, producers_first
+from kernelgen._language.tensor.producers import Computed, Input, Producer, definitions_of, made_by, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, producer_of
 from kernelgen._language.tensor.update import Update, combination
@@ -23,6 +25,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
 from kernelgen.testing._expressions import ElementRequest, PointValues, Reading, UnmetDefinitionError, scalar
+from kernelgen.testing._passes import Passes
 
 # How many values of subexpressions are held at once.
 _BATCH_VALUES = 2**21
@@ -36,16 +39,30 @@ class Definitions:
 
     def __init__(self, tensors: Sequence[Tensor], twins: Mapping[Tensor, Tensor]) -> None:
         meanings = _meanings(tensors, {producer_of(extern): producer_of(twin) for extern, twin in twins.items()})
-        ops = list(meanings)
-        self.buffers = [buffer for op in ops for buffer in op.outputs]
+        paths = find_paths(list(meanings), list(map(buffer_of, tensors)))
+        self._take({op: own for op, own in meanings.items() if not paths[op] and not op.varyings})
+        # With loops or sizes from data, each stage is evaluated whole and in order. The above then only give estimates.
+        self.meanings, self.paths = meanings, paths if any(paths[op] or op.varyings for op in meanings) else {}
+        self.buffers = [b for op in meanings for b in op.outputs if not paths[op] and not is_varying(*b.shape)]
+        # All in which an index may stand, in an order that can run.
+        self.indexing = [d for op, own in meanings.items() if (d := op.stores if isinstance(op, Update) else own)]
+
+    @staticmethod
+    def of_stages(meanings: Mapping[Producer, Definition | None]) -> Definitions:
+        """Some stages alone, whose inputs will be given."""
+        graph = Definitions.__new__(Definitions)
+        graph._take(meanings)
+        graph.paths, graph.buffers = {}, [buffer for op in meanings for buffer in (*op.inputs, *op.outputs)]
+        return graph
+
+    def _take(self, meanings: Mapping[Producer, Definition | None]) -> None:
+        ops = self.stages = list(meanings)
         self.definitions = [definition for definition in meanings.values() if definition]
         self.producers = {output: definition for definition in self.definitions for output in definition.outputs}
         self.nodes = {d: list(postorder([*d.inner_expressions, *d.outer_expressions])) for d in self.definitions}
         scans = [op for op in ops if isinstance(op, Recurrence)]
         self.scans = {output: scan for scan in scans for output in scan.outputs}
         self.updates = {op.outputs[0]: op for op in ops if isinstance(op, Update)}
-        # All in which an index may stand, in an order that can run.
-        self.indexing = [d for op in ops if (d := op.stores if isinstance(op, Update) else meanings[op])]
         # What changes from one step of a scan to the next has no value as a whole.
         self.stepwise = {buffer for scan in scans for buffer in (*scan.states, *scan.updates)}
         for definition in self.definitions:
@@ -53,7 +70,7 @@ class Definitions:
                 self.stepwise.update(definition.outputs)
 
     def computes(self, buffer: Buffer) -> bool:
-        return buffer in self.producers or buffer in self.scans or buffer in self.updates
+        return not isinstance(made_by(buffer), Input)
 
 
 def _meanings(tensors: Sequence[Tensor], twins: Mapping[Producer, Producer]) -> dict[Producer, Definition | None]:
@@ -64,13 +81,13 @@ def _meanings(tensors: Sequence[Tensor], twins: Mapping[Producer, Producer]) -> 
         for op in producers_first(list(map(made_by, wanted))):
             if op in meanings:
                 continue
-            if isinstance(op, Computed | Recurrence | Input | Update):
+            if isinstance(op, Computed | Recurrence | Input | Update | Loop | Carried):
                 meanings[op] = op.definition if isinstance(op, Computed) else None
                 continue
             twin = twins.get(op)
             if not isinstance(twin, Computed) or _layout(twin) != _layout(op):
                 raise DefinitionError(
-                    f"verify evaluates te.compute, te.update and te.scan only, so it has no reference for {op.name}. "
+                    f"verify evaluates definitions only, so it has no reference for {op.name}. "
                     f"Pass twins={{{op.name}: T}}, where T is a te.compute with the same shapes and types."
                 )
             if op in producers_first([twin]):
@@ -156,11 +173,24 @@ class _Elements:
 class Reference:
     """What the tensors of a graph hold, given its inputs."""
 
-    def __init__(self, sized: SizedDefinitions, inputs: Mapping[Buffer, Array]) -> None:
+    def __init__(
+        self, sized: SizedDefinitions, inputs: Mapping[Buffer, Array], known: Mapping[Buffer, Bounds] | None = None
+    ) -> None:
         self._sized, self._graph = sized, sized.graph
         self._stored = {b: Bounds.exactly(array.reshape(-1, b.dtype.as_lanes.lanes)) for b, array in inputs.items()}
+        self._stored |= known or {}
         self._known: dict[Definition, _Elements] = {}
         self._places: dict[Update, tuple[Array, Array]] = {}
+        if self._graph.paths:
+            alone = functools.cache(lambda op: Definitions.of_stages(self._with_steps(op)))
+            Passes(self._graph.paths, sized.scalars, self._stored, functools.partial(_whole, alone)).run()
+
+    def _with_steps(self, op: Producer) -> dict[Producer, Definition | None]:
+        """A stage, and those that it evaluates itself: a scan's steps."""
+        meanings = self._graph.meanings
+        steps = op.cell(definitions_of(meanings)) if isinstance(op, Recurrence) else {}
+        own = {made_by(definition.outputs[0]) for definition in steps}
+        return {each: meanings[each] for each in meanings if each is op or each in own}
 
     def elements(self, buffer: Buffer, positions: Array) -> Bounds:
         """The elements at some row-major positions, with a last axis of lanes."""
@@ -336,6 +366,29 @@ class Reference:
     def _combine(self, combiner: Combiner, operands: list[Bounds], slack: int) -> list[Bounds]:
         variables = dict(zip((*combiner.left, *combiner.right), operands, strict=True))
         return PointValues(self._sized.variables | variables, {}, slack).pure(combiner.results)
+
+
+def _whole(
+    alone: Callable[[Producer], Definitions],
+    op: Producer,
+    scalars: Mapping[Var, Number],
+    values: Mapping[Buffer, Bounds],
+) -> list[Bounds]:
+    """The outputs of one stage. Nothing for an input, or for what only a scan's steps evaluate."""
+    graph = alone(op)
+    if isinstance(op, Input | Carried) or not all(b in values or isinstance(op, Recurrence) for b in op.inputs):
+        return []
+    sized = SizedDefinitions(graph, scalars)
+    reference = Reference(
+        sized, {}, {b: values[b] for b in graph.buffers if b in values and made_by(b) not in graph.stages}
+    )
+    sizes = {output: math.prod(sized.shapes[output]) for output in op.outputs}
+    return [
+        reference.elements(b, np.arange(size))
+        if size
+        else Bounds.exactly(np.zeros((0, b.dtype.as_lanes.lanes), _bounds.carrier(b.dtype)))
+        for b, size in sizes.items()
+    ]
 
 
 def _distinct(positions: Array) -> Array:

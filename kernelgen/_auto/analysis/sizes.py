@@ -8,6 +8,7 @@ from kernelgen._auto import costs
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Load, Op, Var, int_value
 from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS, PARTS
+from kernelgen._core.ir.varying import Varying
 from kernelgen._core.ir.walk import postorder, substitute, variables
 
 # Rules leave an axis of one iteration alone, which a symbolic one must not be taken for.
@@ -24,12 +25,21 @@ class Sizes:
         """The likely value of an extent or a stride."""
         if (known := int_value(size)) is not None:
             return known
-        guesses = {
-            var: make.constant(max(self._typical.get(var, costs.TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE), var.dtype)
-            for var in variables(size)
-        }
-        guess = int_value(substitute(size, guesses))
+        guess = self._guess(size)
         return costs.TYPICAL_DATA_SIZE if guess is None else max(abs(guess), LEAST_SYMBOLIC_SIZE)
+
+    def _guess(self, size: Expr) -> int | None:
+        """None if it depends on data. A loop is taken to be half done."""
+        guesses = {}
+        for var in variables(size):
+            guess = max(self._typical.get(var, costs.TYPICAL_SIZE), LEAST_SYMBOLIC_SIZE)
+            if isinstance(var, Varying):
+                start, stop = (self._guess(end) if end and not var.source else None for end in (var.start, var.stop))
+                if start is None or stop is None:
+                    return None
+                guess = (start + stop) // 2
+            guesses[var] = make.constant(guess, var.dtype)
+        return int_value(substitute(size, guesses))
 
     def elements(self, buffer: Buffer) -> int:
         return self(make.product(buffer.shape))

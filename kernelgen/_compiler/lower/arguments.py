@@ -15,6 +15,8 @@ from kernelgen._core.ir.program import Check, SizeRule
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.planning import paths_of
+from kernelgen._language.tensor.control import is_checked_by_the_call
 from kernelgen._language.tensor.producers import made_by
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen.errors import DefinitionError, ScheduleError
@@ -68,11 +70,12 @@ def check_known(
 def call_checks(plans: Sequence[Plan], broadcast: Collection[Buffer], facts: Facts) -> tuple[Check, ...]:
     """What a call must meet beyond `facts`, so that no shape is negative and no read is out of range."""
     simplify, checks = Simplifier(), dict[Expr, Check]()
-    for plan in plans:
+    for plan, path in paths_of(plans).items():
         for check in made_by(plan.outputs[0]).requirements:
-            condition = simplify(check.condition, facts)
-            checks.setdefault(condition, replace(check, condition=condition))
-        for extent in plan.outputs[0].shape:
+            if is_checked_by_the_call(check.condition, path):
+                condition = simplify(check.condition, facts)
+                checks.setdefault(condition, replace(check, condition=condition))
+        for extent in (each for each in plan.outputs[0].shape if is_checked_by_the_call(each, path)):
             condition = simplify(make.op("ge", extent, 0), facts)
             text = f"{plan.producer.origin} has the size {format_expr(extent)}, which in this call is "
             checks.setdefault(condition, Check(condition, (text, extent, ".")))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Var
 from kernelgen._core.ir.printer import identifier
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Body, For, Store
-from kernelgen._core.ir.walk import statements
+from kernelgen._core.ir.walk import rewrite, statements
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import Axis, data_axis, dimension_names
 
@@ -65,6 +65,21 @@ def copy_kernel(target: Buffer, source: Buffer, facts: Facts, origin: Origin, bu
         nests.append(PlainNest(axes, (Store(target, at, Load(source, at), origin),)))
     part = "" if but is None else ", outside the region that is updated"
     return plain_kernel(nests, facts, origin, f"{identifier(target.name)} is a copy of {identifier(source.name)}{part}")
+
+
+def element_copies(saved: Mapping[Expr, Buffer], facts: Facts, origin: Origin) -> Kernel:
+    """Stores some reads in scalars. They may have stood under conditions, so one that is out of range gives zero."""
+
+    def harmless(node: Expr) -> Expr:
+        inside = make.all_of(map(make.in_range, node.args, node.buffer.shape)) if isinstance(node, Load) else make.TRUE
+        return (
+            make.constant(0, node.dtype)
+            if isinstance(node, Fault)
+            else make.select(inside, node, make.constant(0, node.dtype))
+        )
+
+    body = tuple(Store(scalar, (), rewrite(read, harmless), origin) for read, scalar in saved.items())
+    return Kernel("", (), (), Simplifier().body(body, facts), origin)
 
 
 def _around(box: Box, whole: Box) -> list[Box]:

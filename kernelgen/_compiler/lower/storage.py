@@ -10,12 +10,13 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 
 from kernelgen._compiler.lower import in_place
-from kernelgen._compiler.lower.plain_kernels import copy_kernel
+from kernelgen._compiler.lower.plain_kernels import copy_kernel, element_copies
 from kernelgen._compiler.lower.steps import Overwrite, Uses, Work, relocated, uses_of
-from kernelgen._compiler.lower.updates import Patching
+from kernelgen._compiler.lower.updates import Patching, with_reads_changed
 from kernelgen._core.arith.facts import Facts
-from kernelgen._core.ir.expr import Buffer
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.walk import postorder
 from kernelgen._core.origin import Origin
 
 
@@ -61,6 +62,9 @@ class _StorageAssignment:
         while self._pending:
             ready = (position for position in self._pending if self._is_ready(position))
             position = next(filter(self._disturbs_nobody, ready), next(iter(self._pending)))
+            if isinstance(item := self._pending[position], Overwrite):
+                for base in filter(self._may_overwrite, item.bases.values()):
+                    self._save_elements(base, position)
             item = self._pending.pop(position)
             for buffer in self._uses[position].all:
                 self._users[buffer].remove(position)
@@ -89,6 +93,46 @@ class _StorageAssignment:
 
     def _share(self, result: Buffer, base: Buffer) -> None:
         self.memory[result] = self.memory.get(base, base)
+
+    def _save_elements(self, base: Buffer, position: int) -> None:
+        """Copies single elements, if no more of a tensor is needed by the work that comes after it changes."""
+        users = {
+            p: self._pending[p]
+            for p in self._users[base]
+            if p != position or not isinstance(self._pending[p], Patching)
+        }
+        later = {buffer for each in self._pending for buffer in self._uses[each].written}
+        saved: dict[Expr, Buffer] = {}
+
+        def is_known_now(part: Expr) -> bool:
+            if isinstance(part, Var):
+                return part.is_from_host and not part.dtype.is_index and getattr(part, "source", None) not in later
+            return not isinstance(part, Load) or (part.buffer.scope == "global" and part.buffer not in later)
+
+        def read(node: Expr, _: Facts) -> Expr:
+            if isinstance(node, Load) and node.buffer is base and all(map(is_known_now, postorder(node.args))):
+                return Load(saved.setdefault(node, Buffer(f"{base.name}.old", base.dtype, ())), ())
+            return node
+
+        changed = {p: with_reads_changed(item, read, self._facts) for p, item in users.items()} if base.shape else {}
+        is_needed = any(
+            base in uses_of(each).all
+            for p, item in changed.items()
+            for each in (item.body if p == position and isinstance(item, Overwrite) else [item])
+        )
+        if saved and not is_needed:
+            origin = self._pending[position].origin  # type: ignore[union-attr]
+            self.done.append(element_copies(saved, self._facts, origin))
+            self.made.update(saved.values())
+            self._replace(changed)
+
+    def _replace(self, changed: Mapping[int, Work]) -> None:
+        for position, item in changed.items():
+            for buffer in self._uses[position].all:
+                self._users[buffer].remove(position)
+            self._pending[position], self._uses[position] = item, uses_of(item)
+            for buffer in self._uses[position].all:
+                self._users[buffer].add(position)
 
     def _overwrite(self, item: Overwrite) -> None:
         taken, shared = {buffer for inner in item.body for buffer in uses_of(inner).all}, []
@@ -133,12 +177,7 @@ class _StorageAssignment:
         uses = list(map(uses_of, readers))
         if saving is None or any(base in each.all for each in uses):
             return None
-        for position, reader, new in zip(positions, readers, uses, strict=True):
-            for buffer in self._uses[position].all:
-                self._users[buffer].remove(position)
-            for buffer in new.all:
-                self._users[buffer].add(position)
-            self._pending[position], self._uses[position] = reader, new
+        self._replace(dict(zip(positions, readers, strict=True)))
         return [saving] if any(self._users[buffer] for buffer in uses_of(saving).written) else []
 
 

@@ -12,7 +12,7 @@ from kernelgen._compiler.lower.plain_kernels import Box, PlainNest, plain_kernel
 from kernelgen._compiler.lower.steps import Overwrite, Work, map_kernels
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
-from kernelgen._core.arith.scoped import ScopedRewriter, inner_facts, kernel_facts, with_scoped_bodies
+from kernelgen._core.arith.scoped import Rule, ScopedRewriter, inner_facts, kernel_facts, with_scoped_bodies
 from kernelgen._core.arith.simplify import Simplifier, guarded
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Address, Buffer, Expr, Fault, Load, Op, int_value, is_op
@@ -130,21 +130,24 @@ class Patching(Overwrite):
             old = Load(saved, [found[var] for var in point])
             return simplify(make.select(inside, old, Load(update.outputs[0], node.args)), known)
 
-        def redirected(kernel: Kernel) -> Kernel:
-            return replace(kernel, body=rewriter.body(kernel.body, kernel_facts(kernel, facts)))
-
-        rewriter, changed = ScopedRewriter(read), []
-        for reader in readers:
-            reader = map_kernels(reader, redirected)
-            if isinstance(reader, Patching):
-                own, known = reader.region, reader.region.facts(facts)
-                direct = reader.direct and redirected(reader.direct)
-                reader = replace(reader, region=own.map(lambda expr: rewriter(expr, known)), direct=direct)  # noqa: B023
-            changed.append(reader)
+        changed = [with_reads_changed(reader, read, facts) for reader in readers]
         in_range = make.all_of(map(make.in_range, region.indices, region.shape))
         store = guarded(in_range, (Store(saved, point, Load(base, region.indices), update.origin),))
         summary = f"{identifier(saved.name)} keeps the part of {identifier(base.name)} that is about to change"
         return plain_kernel([PlainNest(region.axes, store)], facts, update.origin, summary), changed
+
+
+def with_reads_changed(reader: Work, read: Rule, facts: Facts) -> Work:
+    def redirected(kernel: Kernel) -> Kernel:
+        return replace(kernel, body=rewriter.body(kernel.body, kernel_facts(kernel, facts)))
+
+    rewriter = ScopedRewriter(read)
+    reader = map_kernels(reader, redirected)
+    if not isinstance(reader, Patching):
+        return reader
+    own, known = reader.region, reader.region.facts(facts)
+    direct = reader.direct and redirected(reader.direct)
+    return replace(reader, region=own.map(lambda expr: rewriter(expr, known)), direct=direct)
 
 
 def lower_update(plan: Plan, patch: Site, facts: Facts, is_patch_needed: bool = False) -> Overwrite:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Var, is_op
+from kernelgen._core.ir.expr import Expr, is_op
 from kernelgen._core.ir.walk import mentions, substitute
 
 _MAX_NESTING = 20
 
 
-def least(poly: Poly, var: Var, start: Expr, stop: Expr, facts: Facts) -> Poly | None:
+def least(poly: Poly, var: Expr, start: Expr, stop: Expr, facts: Facts) -> Poly | None:
     """The minimum for `var` from `start` to below `stop`; None unless it lies at a known end."""
     slope = _slope(poly, var, facts, _MAX_NESTING)
     if not slope:
@@ -19,7 +19,7 @@ def least(poly: Poly, var: Var, start: Expr, stop: Expr, facts: Facts) -> Poly |
     return Poly.of(substitute(poly.expr(), {var: start if slope > 0 else make.op("sub", stop, 1)}))
 
 
-def _slope(poly: Poly, var: Var, facts: Facts, nesting: int) -> int | None:
+def _slope(poly: Poly, var: Expr, facts: Facts, nesting: int) -> int | None:
     """1 if the polynomial never falls as `var` grows, -1 if it never rises, 0 if it stays."""
     slopes = set()
     for atom in poly.atoms:
@@ -33,7 +33,7 @@ def _slope(poly: Poly, var: Var, facts: Facts, nesting: int) -> int | None:
     return _agree(slopes)
 
 
-def _atom_slope(atom: Expr, var: Var, facts: Facts, nesting: int) -> int | None:
+def _atom_slope(atom: Expr, var: Expr, facts: Facts, nesting: int) -> int | None:
     if atom is var:
         return 1
     if nesting and is_op(atom, "floordiv") and facts.positive(atom.args[1]) and not mentions(atom.args[1], {var}):

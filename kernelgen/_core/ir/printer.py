@@ -12,7 +12,7 @@ from kernelgen._core.dtype import FLOAT32, FLOAT64, INT32
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Address, Buffer, Const, Expr, Fault, HelperCall, Load, Op, Var
 from kernelgen._core.ir.operations import FUSABLE
-from kernelgen._core.ir.program import Kernel, Launch, Program, Repeat, Step
+from kernelgen._core.ir.program import Fetch, Kernel, Launch, Program, Repeat, Step
 from kernelgen._core.ir.stmt import (
     Allocate,
     Atomic,
@@ -195,7 +195,11 @@ class ProgramPrinter:
                 yield from self.kernel(kernels[step.kernel], depth)
             elif isinstance(step, Repeat):
                 yield f"{'    ' * depth}for {self._name(step.var)} in range({self._list([step.start, step.stop])}):"
+                if step.flag:
+                    yield f"{'    ' * (depth + 1)}if not {self._expr(Load(step.flag, ()))}: break"
                 yield from self._steps(step.steps, kernels, depth + 1)
+            elif isinstance(step, Fetch):
+                yield f"{'    ' * depth}{self._name(step.var)} = {self._expr(Load(step.buffer, ()))}"
             else:
                 args = [
                     repr(a) if isinstance(a, str) else self._name(a) if isinstance(a, Buffer) else self._expr(a)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from kernelgen._core.ir.expr import Buffer, Var
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.reads import CheckedReads
 from kernelgen._language.schedule.trace import Trace
-from kernelgen._language.tensor.producers import Producer, definitions_of, host_variables, producers_first
+from kernelgen._language.tensor.control import Loop, Path, find_paths
+from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.producers import Computed, Producer, definitions_of, host_variables, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
+from kernelgen._language.tensor.update import Update
 
 
 class Planning:
@@ -29,8 +34,9 @@ class Planning:
             if isinstance(each, Recurrence)
             for definition, rows in each.cell(definitions_of(producers)).items()
         }
+        paths = find_paths(producers, [buffer for each in outputs for buffer in each.outputs])
         for each in producers:
-            self.insert(len(self.plans), Plan.default(each, each in self.outputs, needed))
+            self.insert(len(self.plans), _default(each, each in self.outputs, needed, paths[each]))
 
     def insert(self, position: int, plan: Plan) -> None:
         self.plans.insert(position, plan)
@@ -55,3 +61,27 @@ class Planning:
     @functools.cached_property
     def _variables(self) -> list[Var]:
         return host_variables(producers_first(self.outputs))
+
+
+def _default(producer: Producer, is_output: bool, needed: Mapping[Definition, Expr], path: Path) -> Plan:
+    if not path or not isinstance(producer, Computed | Update):
+        plan = Plan.default(producer, is_output, needed)
+        plan.leaves += [producer.axis] if isinstance(producer, Loop) else []
+        return plan
+    if isinstance(producer, Update):
+        return Plan(producer, is_output, CheckedReads(producer.stores, path))
+    reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)), path)
+    return Plan(producer, is_output, reads, reads.definition, list(reads.definition.ranges))
+
+
+def paths_of(plans: Sequence[Plan], arguments: Collection[Buffer] = ()) -> dict[Plan, Path]:
+    """The loops around each stage, as a schedule has left them."""
+    results = [buffer for plan in plans for buffer in plan.outputs if plan.is_output or buffer in arguments]
+    added = {plan.producer for plan in plans if plan.definition and not plan.reads}
+    paths = find_paths([plan.producer for plan in plans], results, added)
+    return {plan: paths[plan.producer] for plan in plans}
+
+
+def sources_of_sizes(plans: Sequence[Plan]) -> set[Buffer]:
+    """The scalars that sizes are read from, and so must be stored."""
+    return {var.source for plan in plans for var in plan.producer.varyings if var.source}

@@ -16,7 +16,8 @@ from kernelgen._core.arith.exact import as_given, exact_comparisons
 from kernelgen._core.arith.facts import Facts, slack
 from kernelgen._core.arith.monotone import least
 from kernelgen._core.arith.poly import is_invariant
-from kernelgen._core.arith.scoped import ScopedRewriter
+from kernelgen._core.arith.ranges import within_ranges
+from kernelgen._core.arith.scoped import ScopedRewriter, call_facts
 from kernelgen._core.arith.simplify import Simplifier, iterations_where
 from kernelgen._core.dtype import BOOL
 from kernelgen._core.ir import make
@@ -24,7 +25,9 @@ from kernelgen._core.ir.evaluate import evaluate_arrays
 from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Op, Var, int_value, without_check
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.program import Check
+from kernelgen._core.ir.varying import is_varying, varyings
 from kernelgen._core.ir.walk import mentions, postorder, rewrite, variables
+from kernelgen._language.tensor.control import Path, is_checked_by_the_call
 from kernelgen._language.tensor.definition import Definition
 
 _MAX_ENUMERATED_POINTS = 2**18
@@ -33,15 +36,23 @@ _Ranges = dict[Var, tuple[Expr, Expr]]
 
 
 class CheckedReads:
-    """`definition` is safe to run in any call that meets `checks`, unless there is a `violation`."""
+    """`definition` is safe to run in any call that meets `checks`, unless there is a `violation`.
 
-    def __init__(self, definition: Definition) -> None:
+    `path` has the loops around it. What only some of their passes would read is checked in the kernel.
+    """
+
+    def __init__(self, definition: Definition, path: Path = ()) -> None:
         # Each with the buffer and the dimension that it protects.
         self.checks: list[tuple[Check, Buffer, int]] = []
         self.violation: str | None = None
         self._origin, self._simplify = definition.origin, Simplifier()
         self._written = definition.outputs
-        self._sizes, self._ranges = definition.size_facts(), definition.bounds
+        self._sizes = within_ranges(definition.size_facts(), varyings(*(loop.index for loop in path)))
+        self._ranges, self._call = definition.bounds, call_facts(definition.buffers)
+        # The loops around it, if a call's sizes alone tell their passes.
+        ends = {loop.index: (loop.start, loop.stop) for loop in path if loop.stop}
+        is_box = len(ends) == len(path) and all(is_checked_by_the_call(e, path) for pair in ends.values() for e in pair)
+        self._passes = ends if is_box else None
         definition = definition.map(exact_comparisons(definition.buffers, self._ranges))
         guard = ScopedRewriter(self._guard)
         outer = self._within(self._sizes, list(self._ranges)[: len(definition.axes)])
@@ -103,22 +114,27 @@ class CheckedReads:
         )
         for var, (start, stop) in reversed(ranges.items()):
             margin = margin and least(margin, var, start, stop, facts)
-        if margin is None:
+        if self._passes is None or is_varying(is_reached):
+            return False
+        for counter, (start, stop) in reversed(self._passes.items()):
+            margin = margin and least(margin, counter.index, start, stop, facts)
+            is_reached = make.op("and", make.op("lt", start, stop), is_reached)
+        if margin is None or is_varying(margin.expr(), extent):
             return False
         outside = self._sizes.assume(is_reached)
         worst = self._simplify((-margin + extent - 1 if is_upper else margin).expr(), outside)
         holds = self._simplify(make.op("ge", margin.expr(), 0), outside)
-        condition = self._simplify(make.op("or", make.op("not", is_reached), holds), self._sizes)
+        condition = self._simplify(make.op("or", make.op("not", is_reached), holds), self._call)
         if condition is not make.TRUE:
             message = self._describe(load, dimension, worst)
-            if holds is make.FALSE and not conditions:
+            if holds is make.FALSE and not conditions and not self._passes:
                 self._refuse(load, message)
             self.checks.append((Check(condition, message), load.buffer, dimension))
         return True
 
     def _settle_by_enumeration(self, load: Load, dimension: int, bound: Expr, path: Sequence[Expr]) -> bool:
         """Tries every point of a small domain, and the edges of a large one."""
-        is_outside = make.all_of([*path, make.op("not", bound)])
+        is_outside, is_certain = make.all_of([*path, make.op("not", bound)]), self._passes == {}
         ends = {var: [int_value(end) for end in self._ranges[var]] for var in self._active}
         domains = {
             var: range(start, stop) for var, (start, stop) in ends.items() if start is not None and stop is not None
@@ -134,6 +150,8 @@ class CheckedReads:
         points = dict(zip(used, np.meshgrid(*(np.array(s, np.int64) for s in samples), indexing="ij"), strict=True))
         outside = np.asarray(evaluate_arrays(is_outside, points))
         if all(domains.values()) and outside.any():
+            if not is_certain:
+                return False
             index = np.broadcast_to(evaluate_arrays(load.args[dimension], points), outside.shape)[outside][0]
             self._refuse(load, self._describe(load, dimension, make.index(int(index))))
         return is_exhaustive

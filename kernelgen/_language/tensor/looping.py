@@ -41,7 +41,7 @@ def known(value: Expr, name: str = "size") -> Expr:
         facts = facts_about(value)
         low, high = (extreme(value, sign, is_invariant, facts) for sign in (-1, 1))
         var = Varying(name, low and simplify(low, facts), high and simplify(make.op("add", high, 1), facts))
-        var.source = as_buffer(make.cast(value, INT32 if INT32.holds(*facts.interval(value)) else INT64), name)
+        var.source = _filled(make.cast(value, INT32 if INT32.holds(*facts.interval(value)) else INT64), (), name)
         value.memo["known"] = var.index
     found: Expr = value.memo["known"]
     return found

@@ -11,10 +11,12 @@ from kernelgen._core.arith.poly import Poly, is_polynomial
 from kernelgen._core.ir import expr as ir
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.serialize import IR, MALFORMED, Codec, Form, form_of
+from kernelgen._core.ir.varying import Varying, varyings
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import TAG_VARIABLES, Axis
 from kernelgen._language.tensor.calls import PackedCall
+from kernelgen._language.tensor.control import Carried, Loop
 from kernelgen._language.tensor.definition import Definition, Reduction
 from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
@@ -86,10 +88,19 @@ def _producer_form(tag: str, fields: Any, make: Any) -> Form:
     def all_fields(op: Producer) -> dict[str, Any]:
         attrs = [[key, value] for key, value in op.attrs.items() if isinstance(key, str) and _is_plain(value)]
         conditions, messages = [c.condition for c in op.requirements], [c.message for c in op.requirements]
-        return {"name": op.name, "labels": [str(op.tag), attrs, messages], "requirements": conditions, **fields(op)}
+        own = {"name": op.name, "labels": [str(op.tag), attrs, messages], "requirements": conditions, **fields(op)}
+        # A variable is made before all else, so what it knows is stored with those who use it.
+        known = varyings(op.index) if isinstance(op, Loop) else []
+        ranges = [[var, var.start, var.stop, var.source] for var in (*op.varyings, *known)]
+        return own | ({"ranges": ranges, "arms": op.arms} if ranges or op.arms else {})
 
-    def labelled(labels: Any, requirements: Sequence[ir.Expr], **given: Any) -> Producer:
+    def labelled(
+        labels: Any, requirements: Sequence[ir.Expr], ranges: Any = (), arms: Any = (), **given: Any
+    ) -> Producer:
+        for var, *known in ranges:
+            var.start, var.stop, var.source = known
         op: Producer = make(**given)
+        op.arms = arms
         op.tag, op.attrs, op.requirements = labels[0], dict(labels[1]), tuple(map(Check, requirements, labels[2]))
         return op
 
@@ -121,6 +132,18 @@ def _extern_fields(op: Imperative) -> dict[str, Any]:
 
 def _extern(inputs: Sequence[Tensor], **fields: Any) -> Imperative:
     return Imperative(inputs=list(map(buffer_of, inputs)), **fields)
+
+
+def _loop_fields(op: Loop) -> dict[str, Any]:
+    carried = {name: list(map(tensor_of, getattr(op, name))) for name in ("inits", "states", "nexts")}
+    return carried | {name: getattr(op, name) for name in ("index", "flag", "origin", "outputs", "arm", "axis")}
+
+
+def _loop(name: str, inits: Any, states: Any, nexts: Any, axis: Axis, index: Varying, **fields: Any) -> Loop:
+    first, state, last = (list(map(buffer_of, tensors)) for tensors in (inits, states, nexts))
+    op = Loop(index, first, state, last, **fields)
+    op.axis = axis
+    return op
 
 
 def _update_fields(op: Update) -> dict[str, Any]:
@@ -165,6 +188,9 @@ CODEC = Codec(
         Computed: _producer_form("ComputeOp", lambda op: {"definition": op.definition}, Computed),
         Recurrence: _producer_form("ScanOp", _scan_fields, _scan),
         Imperative: _producer_form("ExternOp", _extern_fields, _extern),
+        Varying: Form("Varying", lambda var: {"name": var.name}, Varying),
+        Carried: _producer_form("CarriedOp", lambda op: {"outputs": op.outputs, "origin": op.origin}, Carried),
+        Loop: _producer_form("LoopOp", _loop_fields, _loop),
         Update: _producer_form("UpdateOp", _update_fields, _update),
         Code: Form("Stmt", lambda code: _keyed(vars(code)), lambda _body, _imports: Code(_body, _imports)),
         BufferView: Form("View", lambda view: _keyed(vars(view)), _view),
@@ -182,7 +208,7 @@ def _anonymous(cls: type, form: Form) -> Form:
 
     if cls is ir.Fault:  # its operand is only for the message
         return form._replace(fields=lambda fault: {"message": fault.message, "dtype": fault.dtype})
-    return form._replace(fields=op_fields if issubclass(cls, ir.Expr) and cls is not ir.Var else fields)
+    return form._replace(fields=op_fields if issubclass(cls, ir.Expr) and not issubclass(cls, ir.Var) else fields)
 
 
 def _terms(index: ir.Expr) -> dict[str, Any] | None:

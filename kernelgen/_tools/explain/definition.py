@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Load
+from kernelgen._core.ir.expr import Buffer, Expr, Load
 from kernelgen._core.ir.printer import ProgramPrinter
 from kernelgen._language.tensor.axis import Axis
+from kernelgen._language.tensor.control import Carried, Loop, Path, find_paths
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Imperative, Producer
 from kernelgen._language.tensor.recurrence import Recurrence
-from kernelgen._language.tensor.tensor import Operation, producers_behind
+from kernelgen._language.tensor.tensor import Operation, producer_of, producers_behind
 
 
 def format_definition(outputs: Sequence[Operation]) -> str:
     printer, stages = _DefinitionPrinter(), producers_behind(outputs)
-    inputs = [line for op in stages if not op.inputs for line in printer.stage(op)]
-    blocks = [inputs, *(printer.stage(op) for op in stages if op.inputs)]
+    paths = find_paths(stages, [buffer for op in outputs for buffer in producer_of(op).outputs])
+    first = [op for op in stages if not op.inputs and not paths[op] and not isinstance(op, Loop)]
+    blocks = [[line for op in first for line in printer.stage(op)], *printer.blocks(paths, (), first)]
     return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
 class _DefinitionPrinter(ProgramPrinter):
+    def blocks(self, paths: Mapping[Producer, Path], path: Path, done: Collection[Producer] = ()) -> list[list[str]]:
+        """The lines of each stage in one body."""
+        own = [op for op in paths if paths[op] == path and op not in done and not isinstance(op, Carried)]
+        self._names.update({var: self._name(var.source) for op in own for var in op.varyings if var.source})
+        return [list(self._passes(op, paths) if isinstance(op, Loop) else self.stage(op)) for op in own]
+
+    def _passes(self, loop: Loop, paths: Mapping[Producer, Path]) -> Iterator[str]:
+        def assigned(left: Sequence[Buffer], right: Sequence[Buffer]) -> str:
+            return " = ".join(", ".join(map(self._name, side)) for side in (left, right))
+
+        self._start_statement()
+        yield assigned(loop.states, loop.inits)
+        passes = f"range({self._list([loop.start, loop.stop])})" if loop.stop else f"count({self._expr(loop.start)})"
+        yield f"if {self._expr(loop.stop)}:" if loop.arm and loop.stop else f"for {self._name(loop.index)} in {passes}:"
+        if loop.flag is not None:
+            yield f"    if not {self._name(loop.states[loop.flag])}: break"
+        yield from (f"    {line}" for block in self.blocks(paths, (*paths[loop], loop)) for line in block)
+        yield from (f"    {assigned(loop.states, loop.nexts)}", assigned(loop.outputs, loop.states))
+
     def stage(self, op: Producer) -> Iterator[str]:
         place = str(op.origin)
         yield f"{', '.join(map(self._typed, op.outputs))}  # {place if place.isprintable() else repr(place)}"

@@ -1,0 +1,1 @@
+"""The rules for loops and branches, on every kind of device."""
