@@ -180,6 +180,7 @@ def _cutter(view: ArrayView, sizes: Mapping[Var, int]) -> Callable[[Any], Any] |
 
     def cut(array: np.ndarray[Any, Any]) -> Any:
         array = array.reshape(-1) if is_flat else array
+        array = getattr(array, view.part) if view.part else array
         first = array[tuple(slice(start, None) for start in table[:, 0])]
         return np.lib.stride_tricks.as_strided(first, shape, array.strides @ table[:, 1:], writeable=view.is_writable)
 

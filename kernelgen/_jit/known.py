@@ -95,7 +95,9 @@ class KnownArray(Whole):
     def _as_tensor(self) -> Tensor:
         values, whole = self._values, self._allocation.tensor()
         offset = (address_of(values) - address_of(self._allocation.owner)) // values.itemsize if values.size else 0
-        steps = [stride // values.itemsize for stride in values.strides]
+        if values.dtype != self._allocation.owner.dtype:
+            whole, offset = whole.imag if offset % 2 else whole.real, offset // 2
+        steps = [stride // self._allocation.owner.itemsize for stride in values.strides]
         return strided(whole, offset, values.shape, steps, values.flags.writeable)
 
     def _constant(self) -> Any:
@@ -147,6 +149,13 @@ class KnownArray(Whole):
     __hash__ = Whole.__hash__
 
 
+def _set(array: KnownArray, name: str, value: Any) -> None:
+    try:
+        by_numpy(setattr, (array, name, value), {})
+    except NeedsATensorError:
+        setattr(array._as_tensor(), name, value)
+
+
 def _member(name: str) -> Any:
     """NumPy's own attribute or method while that can be used, and a tensor's from then on."""
     own = getattr(np.ndarray, name)
@@ -163,7 +172,7 @@ def _member(name: str) -> Any:
         is_in_place = name[:3] == "__i" and name[3:-2] in _OPERATORS and result is not NotImplemented
         return self if is_in_place else result
 
-    return member if callable(own) else property(member, lambda self, value: setattr(self._as_tensor(), name, value))
+    return member if callable(own) else property(member, lambda self, value: _set(self, name, value))
 
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
@@ -224,7 +233,8 @@ class _NumpyCall:
             owner = base  # type: ignore[assignment]
         is_plain = result.dtype == owner.dtype and result.dtype.isnative and result.dtype.char in "?bBhHiIlLqQefdFD"
         if allocation := self._allocations.get(id(owner)):
-            if not is_plain:
+            is_part = owner.dtype.kind == "c" and result.dtype == owner.real.dtype
+            if not (is_plain or (is_part and not any(stride % owner.itemsize for stride in result.strides))):
                 allocation.escaped[now()] = result
                 return result
             result.flags.writeable |= not allocation.is_numpys_to_write and result.base is owner

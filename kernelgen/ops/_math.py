@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import sys
@@ -15,10 +16,13 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, constant_of, named, node_of
 from kernelgen._language.tensor.gradients import Rule, differentiated_as, with_rule
-from kernelgen._language.tensor.whole import UsuallyTensor, Whole
+from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type, is_array
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
+from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, in_floats, unified
+from kernelgen.ops._masks import Masked
+from kernelgen.ops._sizes import shape_of
 
 Unary = Callable[[object], UsuallyTensor]
 Binary = Callable[[object, object], UsuallyTensor]
@@ -212,6 +216,22 @@ def ldexp(x1: object, x2: object) -> UsuallyTensor:
     return elementwise("ldexp", te.ldexp, x1, x2)
 
 
+def _part(name: str) -> Callable[..., Any]:
+    plain = _unary(name, operator.attrgetter(name))
+
+    @functools.wraps(plain)
+    def part(x: Any) -> Any:
+        if not (context.stands_for_arrays() and isinstance(x, Whole) and is_array(x)) or isinstance(x, Masked):
+            return plain(x)
+        if not held_type(x).is_complex:
+            return x if name == "real" else plain(x)
+        call = OpCall(name, gives_a_view=True)
+        tensor = call.tensor(x)
+        return call.compute(shape_of(tensor), lambda *i: getattr(tensor(*i), name))
+
+    return part
+
+
 def complex(real: object, imag: object = 0.0) -> UsuallyTensor:
     """The complex numbers that have these real and imaginary parts."""
     return elementwise("complex", lambda *parts: te.complex(*(_as_float(x) for x in unified(*parts))), real, imag)
@@ -254,7 +274,7 @@ logical_and, logical_or = _logical("logical_and", operator.and_), _logical("logi
 logical_xor, logical_not = _logical("logical_xor", operator.xor), _unary("logical_not", lambda x: ~x.astype("bool"))
 negative, positive = _unary("negative", operator.neg), _unary("positive", operator.pos)
 abs, sign, signbit = _unary("abs", te.abs), _unary("sign", _sign), _unary("signbit", _signbit)
-real, imag = _unary("real", lambda z: z.real), _unary("imag", lambda z: z.imag)
+real, imag = _part("real"), _part("imag")
 conjugate = _unary("conjugate", lambda z: z.conjugate())
 square, reciprocal = _unary("square", lambda x: x * x), _unary("reciprocal", lambda x: te.div(1, x))
 floor, ceil = _unary("floor", te.floor), _unary("ceil", te.ceil)

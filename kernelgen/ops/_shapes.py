@@ -88,6 +88,8 @@ def _merges_in_place(x: Tensor, runs: Sequence[Sequence[int]], without_gaps: boo
         return None
     if view is None:
         return True
+    if view.part and without_gaps:
+        return False
     if (found := view.steps(view.address)) is None:
         return None
     strides = [tidy(value_of(step)) for step in found[1]]

@@ -67,7 +67,11 @@ def write(call: OpCall, x: Tensor, value: OfPoint, where: OfPoint | None = None,
         return list(map(PrimExpr, view.at([index_of(each, "An index") for each in point(i)])))
 
     def element(*i: Any) -> Any:
-        return types.cast(value(*point(i)), dtype)
+        new = types.cast(value(*point(i)), dtype)
+        if view is None or not view.part:
+            return new
+        old = te.const(0, whole.dtype) if combine else whole(*place(*i))
+        return te.complex(new, old.imag) if view.part == "real" else te.complex(old.real, new)
 
     is_all = view is None or view.indices == tuple(view.axes[d] for d in order)
     extents = [shape[d] for d in order]
@@ -131,7 +135,7 @@ def _are_the_same_elements(a: Tensor, b: Tensor) -> bool:
     first, second = view_in(a), view_in(b)
     if memory_of(a) is not memory_of(b) or first is None or second is None:
         return memory_of(a) is memory_of(b) and first is second
-    return first.shape == second.shape and first.at(second.axes) == second.indices
+    return (first.shape, first.part) == (second.shape, second.part) and first.at(second.axes) == second.indices
 
 
 def assign(array: Whole, key: Sequence[Any], value: Any) -> None:
@@ -207,6 +211,8 @@ def at(ufunc: np.ufunc, array: Any, indices: Any, values: Any = None) -> None:
         return
     if (combine := (_OF_BOOLS if dtype.is_bool else _COMBINATIONS).get(name)) is None:
         call.refuse("On tensors, only add, subtract, multiply, minimum and maximum have .at.", "Write a loop.")
+    if combine != "add" and (dtype.is_complex or memory_of(x).first.dtype.is_complex):
+        call.refuse("For complex numbers and their parts, only add and subtract have .at.", "Write a loop.")
     require_cast(call, operands[0], dtype, "safe" if combine in ("min", "max") and dtype.is_integer else "same_kind")
     part = select(x, key, is_target=True)
     element = spread(call, stored_as(call, operands[0], dtype), shape_of(part))

@@ -47,6 +47,7 @@ WRITES = [
     "y = np.ndarray((4, 2), 'f', order='F'); y[:] = a[:, :2]; y.T.ravel()[1] = 0; e = np.eye(4); e[k] = 2; return y, e",
     "y = np.array(a); y[0] = 0; np.asarray(b)[0] = 0; z = np.array([v[0], 1]); z[1] = 2; return y, z",
     "from numpy import ones; y = ones(4); np.multiply(y, v, out=y); x, _ = np.mgrid[:4, :4]; x[0] = k; return x, y",
+    "z = a * 1j; r = z.real; r[1:] = b[1:]; z[0] *= 1j; y = np.zeros(4, complex); y.imag[k] = v; return z, r, y",
     "y = np.concatenate([a]); y[0] = 0; y = a.astype('f'); y[1] = 0; y = a[k]; y[2] = 0; y = +a; y[3] = 0; return y",
 ]
 

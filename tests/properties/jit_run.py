@@ -16,12 +16,14 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen import te
-from tests.properties.numpy_programs import FILE, enter, quietly, write
+from tests.properties import numpy_programs, writing_programs
+from tests.properties.numpy_programs import FILE, enter, quietly
 
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+WRITERS = {"reading": numpy_programs.write, "writing": writing_programs.write}
 _ROUNDINGS = 16
 # It names a line of the program, unless the fault is with the whole.
-_REFUSAL = re.compile(rf"{FILE}:\d+: .*\n  \S|.*\n  f returns no tensor")
+_REFUSAL = re.compile(rf"{FILE}:\d+: .*\n  \S|.*\n  f returns no tensor|f changes .*, which shares memory")
 
 
 def _compare(name, actual, expected, slack):
@@ -57,7 +59,7 @@ def check(program, target):
                     continue
                 if not (isinstance(error, kg.KernelgenError) and _REFUSAL.match(str(error))):
                     return WRONG, f"Call {number} fails with no line or no remedy:\n{traceback.format_exc(-4)}"
-                verdict = REFUSED, str(error).splitlines()[1].strip()
+                verdict = REFUSED, str(error).splitlines()[:2][-1].strip()
                 continue
             if isinstance(expected, Exception):
                 return WRONG, f"Call {number} returns, where NumPy raises {expected!r}."
@@ -65,15 +67,17 @@ def check(program, target):
                 for (name, slack), *pair in zip(program.results.items(), actual, expected, strict=True):
                     _compare(name, *pair, slack and slack[number])
                 for name, *pair in zip("abst", given, changed, strict=True):
-                    _compare(f"The argument {name}", *pair, None)
+                    _compare(
+                        f"The argument {name}", *(x if getattr(x, "base", None) is None else x.base for x in pair), None
+                    )
                 _compare("The table", traced.__globals__["table"], plain.__globals__["table"], None)
             except AssertionError as error:
                 return WRONG, f"Call {number}: {error}"
     return verdict
 
 
-def run_one(seed, target, number):
-    program = write(seed, number)
+def run_one(seed, target, number, kind="reading"):
+    program = WRITERS[kind](seed, number)
     verdict, reason = check(program, target)
     return verdict, f"Program {number} on {target}:\n{program}\n{reason}\n" if verdict == WRONG else reason
 
@@ -81,6 +85,7 @@ def run_one(seed, target, number):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=["sim=4700", "c=300"], metavar="TARGET=COUNT")
+    parser.add_argument("--kind", choices=WRITERS, default="reading", help="whether the programs change their arrays")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
@@ -93,7 +98,8 @@ def main(arguments=None):
     ):
         for target, _, count in (run.rpartition("=") for run in options.runs):
             numbers, first = range(first, first + int(count)), first + int(count)
-            for verdict, reason in pool.map(functools.partial(run_one, options.seed, target), numbers, chunksize=10):
+            run = functools.partial(run_one, options.seed, target, kind=options.kind)
+            for verdict, reason in pool.map(run, numbers, chunksize=10):
                 tally[verdict] += 1
                 if verdict == WRONG:
                     print(reason, flush=True)

@@ -110,6 +110,8 @@ class Call:
     args: tuple
     # The globals' values.
     state: dict
+    # The arrays that are passed, as views of the first two of `args`.
+    layout: str = "a, b"
 
 
 @dataclasses.dataclass
@@ -140,7 +142,8 @@ def enter(function, call):
     names["gain"] = state["gain"]
     names.setdefault("config", types.SimpleNamespace()).scale = state["scale"]
     names.setdefault("table", state["table"])[...] = state["table"]
-    return copy.deepcopy(call.args)
+    a, b, *scalars = copy.deepcopy(call.args)
+    return *eval(call.layout, {"np": np, "a": a, "b": b}), *scalars
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, Var
 from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.varying import Varying
 from kernelgen._core.ir.walk import loads, sources_first, substitute, variables
@@ -136,15 +136,18 @@ class ArrayView:
     address: Expr
     requirements: tuple[Check, ...]
     is_writable: bool
+    # "real" or "imag", if it has only that part of each element.
+    part: str
     # The view's values, by those of the memory. What is defined in an arm of a branch exists only there.
     _stages: dict[tuple[Buffer, tuple[Varying, ...]], Buffer] = field(default_factory=dict)
 
     def on(self, whole: Buffer) -> Buffer:
         if (key := (whole, open_arms.get())) not in self._stages:
             axes = tuple(data_axis(var.name, extent) for var, extent in zip(self.axes, self.shape, strict=True))
-            value = Load(whole, self.at([axis.var for axis in axes]))
-            part = self._stages[key] = new_buffer(self.name, whole.dtype, self.shape)
-            Computed(self.name, Definition((part,), axes, (value,), None, self.origin)).requirements = self.requirements
+            value: Expr = Load(whole, self.at([axis.var for axis in axes]))
+            value = make.op(self.part, value) if self.part else value
+            new = self._stages[key] = new_buffer(self.name, value.dtype, self.shape)
+            Computed(self.name, Definition((new,), axes, (value,), None, self.origin)).requirements = self.requirements
         return self._stages[key]
 
     def at(self, position: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -169,10 +172,11 @@ class ArrayView:
 
 
 def view_for(stage: Buffer, whole: Buffer, outer: ArrayView | None, is_writable: bool) -> ArrayView:
-    """For a stage that only picks elements of a memory that holds `whole`, or of an `outer` view on it."""
+    """For a stage that only picks elements, or a part of each, from the values `whole` or an `outer` view."""
     producer = made_by(stage)
     assert isinstance(producer, Computed)
-    [read] = producer.definition.values
+    [value] = producer.definition.values
+    read, part = (value.args[0], value.name) if isinstance(value, Op) else (value, outer.part if outer else "")
     indices, requirements = tuple(read.args), producer.requirements
     if outer is not None:
         # Data that is out of the outer view's range must be out of the memory's too.
@@ -189,7 +193,7 @@ def view_for(stage: Buffer, whole: Buffer, outer: ArrayView | None, is_writable:
     stages = {(whole, open_arms.get()): stage}
     address = make.flatten(indices, whole.shape)
     return ArrayView(
-        stage.name, producer.origin, axes, stage.shape, indices, address, requirements, is_writable, stages
+        stage.name, producer.origin, axes, stage.shape, indices, address, requirements, is_writable, part, stages
     )
 
 

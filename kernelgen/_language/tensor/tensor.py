@@ -80,7 +80,8 @@ class Tensor(Whole):
 
     @property
     def _type(self) -> DType:
-        return self._memory.first.dtype
+        dtype = self._memory.first.dtype
+        return dtype.part if self._view and self._view.part else dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
