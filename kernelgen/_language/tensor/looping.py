@@ -18,10 +18,12 @@ from kernelgen._core.ir.program import Check
 from kernelgen._core.ir.varying import Varying, varyings
 from kernelgen._core.ir.walk import loads, rewrite
 from kernelgen._core.origin import Origin, setting, user_origin
+from kernelgen._language.tensor import context
 from kernelgen._language.tensor.axis import data_axis, dimension_names
 from kernelgen._language.tensor.control import Carried, Loop
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Producer, made_by, new_buffer, next_serial, open_arms
+from kernelgen._language.tensor.raising import raised
 from kernelgen._language.tensor.remaking import Value, producers_of, remade
 from kernelgen.errors import DefinitionError
 
@@ -149,7 +151,9 @@ class Looping:
         flag = len(kept) - 1 if has_flag else None
         loop = Loop(self._var, [inits[k] for k in kept], [states[k] for k in kept], lasts, flag, self._origin)
         loop.requirements = tuple(self._checks)
-        for k, output in zip(kept[:flag], loop.outputs, strict=False):
+        # Whoever writes a definition may schedule its stages, so those must stay.
+        outputs = raised(loop) if context.stands_for_arrays() else loop.outputs
+        for k, output in zip(kept[:flag], outputs, strict=False):
             results[k] = _as_given(output, results[k])
         return results
 

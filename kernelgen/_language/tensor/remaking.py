@@ -42,13 +42,13 @@ def remade(
     ends: Container[Producer] = (),
 ) -> list[Value]:
     """What does not depend on the replaced ones is shared with the original, and so are the `ends`."""
-    remaker = _Remaker(buffers, exprs or {})
+    remaker = Remaker(buffers, exprs or {})
     for producer in producers_of(values, ends) if buffers or exprs else ():
         remaker.visit(producer)
     return [remaker.expr(value) if isinstance(value, Expr) else remaker.buffer(value) for value in values]
 
 
-class _Remaker:
+class Remaker:
     def __init__(self, buffers: Mapping[Buffer, Buffer], exprs: Mapping[Expr, Expr]) -> None:
         self._buffers, self._memo = dict(buffers), dict(exprs)
 
