@@ -12,6 +12,7 @@ from kernelgen import ops, te
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load
 from kernelgen._core.ir.walk import sources_first, variables
+from kernelgen._language.tensor.control import Loop
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.gradients import Rule, rule_of
 from kernelgen._language.tensor.one_or_many import as_list
@@ -227,11 +228,8 @@ class _Reverse:
         if isinstance(op, Update):
             return self._of_rule(tensor_of(outputs[0]), rule_of_update(op))
         if not isinstance(op, Computed):
-            return _Pullback(
-                outputs,
-                op.inputs,
-                _refusal(f"{op.name} is imperative code, which has no gradient of its own."),
-            )
+            kind = "a loop or a branch" if isinstance(op, Loop) else "imperative code"
+            return _Pullback(outputs, op.inputs, _refusal(f"{op.name} is {kind}, which has no gradient of its own."))
         definition = op.definition
         try:
             equals = restated(definition)
