@@ -89,7 +89,7 @@ def report(results: Results) -> str:
     if rows := results.workloads.values():
         parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
         parts.append("Speed-up is the time of the fastest peer, over kernelgen's.")
-        if any(row.kind not in APART or row.kind in ("backward", *NARROW) for row in rows):
+        if any(row.kind not in APART or row.kind in ("backward", "simulation", *NARROW) for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
         if any(row.kind == "model" for row in rows):
             parts.append(table(list(map(goal_cells, model_goals(results)))))

@@ -16,6 +16,7 @@ from benchmarks.rows.narrow import (
 )
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
 from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
+from benchmarks.rows.simulations import distances, k_means, lattice_boltzmann, n_body
 from benchmarks.rows.streams import chain, layer_norm, softmax, sums
 
 # It takes these sizes to fill a large GPU. A processor sits them out.
@@ -58,6 +59,14 @@ WORKLOADS = (
     attention("attention", 12, 512, 64),
     chain("chain", 2**24),
     *GPU_WORKLOADS,
+    n_body("n-body", 4096),
+    n_body("n-body-xyz", 4096, is_by_coordinate=True),
+    distances("distances", 4096, 3),
+    k_means("k-means", 2**18, 3, clusters=32),
+    k_means("k-means-64", 2**16, 64, clusters=32),
+    lattice_boltzmann("lattice-boltzmann", 1000, 1200),
+    lattice_boltzmann("lattice-boltzmann-push", 1000, 1200, streams_first=False),
+    lattice_boltzmann("lattice-boltzmann-last", 1000, 1200, axis=-1),
     int8_matmul("int8-matmul-1024", 1024, 1024, 1024),
     int8_matmul("int8-matmul-primes", 1009, 1013, 997),
     int8_matmul("int8-matmul-dense", 128, 1536, 384),
@@ -127,6 +136,9 @@ SMALL_WORKLOADS = tuple(
         edges("image-edges", 12, 68),
         attention("attention", 2, 16, 8),
         chain("chain", 1001),
+        n_body("n-body", 70),
+        k_means("k-means", 200, 3, clusters=5),
+        lattice_boltzmann("lattice-boltzmann", 6, 16),
         int8_matmul("int8-matmul", 13, 24, 17),
         int8_convolution("int8-conv", 3, 4, size=9, window=3, stride=2),
         in_bfloat16(matmul("bfloat16-matmul", 13, 24, 17)),

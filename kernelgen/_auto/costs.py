@@ -28,3 +28,12 @@ COLUMN_SUMS_SLOWDOWN = 2  # summing a factor down its columns, beside along its 
 # By hand: streams.
 LEAST_STREAMED_SCORES = 2**12  # fewer stay in the first cache anyway
 MAX_TILE_OPERAND_OPERATIONS = 2  # in a stage that every tile computes again, as it does a scaling or a cast
+
+# By hand: short axes, and broadcasts that are reduced again.
+MAX_SHORT_AXIS, MAX_SHORT_ROW = 27, 15  # positions that are unrolled; side by side, fewer than fill a vector
+MAX_COORDINATES = 4  # an axis that is too short for any vector, tile or matrix instruction
+LEAST_LONG_AXIS = 64  # elements that are left for vectors and threads
+MAX_WRITTEN_TERMS, MAX_MERGED = 128, 12  # of the results that share them; partial results in registers at once
+LEAST_BROADCAST, LEAST_BROADCAST_ELEMENTS = 4, 2**12  # elements for each of its largest source, and in all
+FAR_BYTE_OPERATIONS = 4  # to write a byte beyond a core's own cache, and read it again
+LEAST_STORED_SCALAR = 40  # operations; compilers lift fewer out of loops themselves

@@ -12,9 +12,11 @@ from kernelgen._auto.analysis.describe import Analysis
 from kernelgen._auto.analysis.sizes import Sizes
 from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.dot_products import use_dot_products
+from kernelgen._auto.fusion.broadcasts import Broadcasts
 from kernelgen._auto.fusion.grouping import find_groups, find_units
 from kernelgen._auto.fusion.groups import Group
-from kernelgen._auto.fusion.inlining import stages_to_inline
+from kernelgen._auto.fusion.inlining import Inlining
+from kernelgen._auto.fusion.restating import restate
 from kernelgen._auto.kernel import Context
 from kernelgen._auto.loops.spreading import LoopRules
 from kernelgen._auto.loops.storing import stored_around_loops, stored_for_other_bodies
@@ -107,10 +109,14 @@ def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Ana
     whole |= stored_around_loops(plans)
     time_dimensions = _time_dimensions(plans)
     limits = dispatch.fusion_limits()
-    for plan in stages_to_inline(plans, whole, sizes, limits.gathers_windows, limits.arrays):
+    broadcasts = Broadcasts(plans, whole, sizes)
+    free = [plan for plan in plans if plan not in kept and plan.outputs[0] not in time_dimensions]
+    short = restate(s, free, broadcasts, sizes)
+    inlining = Inlining(plans, whole, sizes, limits, broadcasts.passing, short)
+    for plan in inlining.inlined:
         s[tensor_of(plan.outputs[0])].compute_inline()
     whole |= stored_for_other_bodies(plans)
-    analysis = Analysis(s, sizes, time_dimensions)
+    analysis = Analysis(s, sizes, time_dimensions, inlining.unrolled)
     units = find_units(analysis, whole)
     stored = {buffer for plan in whole for buffer in plan.outputs}
     return analysis, find_groups(units, stored, limits)

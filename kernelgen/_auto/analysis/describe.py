@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgen._auto.analysis.sizes import Sizes
@@ -55,7 +55,10 @@ def _interleaves(read: Load, core: Definition) -> bool:
 class Analysis:
     """`time_dimensions` are those of the stages that run in a scan's steps."""
 
-    def __init__(self, schedule: Schedule, sizes: Sizes, time_dimensions: Mapping[Buffer, int]) -> None:
+    def __init__(
+        self, schedule: Schedule, sizes: Sizes, time_dimensions: Mapping[Buffer, int], unrolled: Collection[Axis] = ()
+    ) -> None:
+        self._unrolled = unrolled
         self.schedule, self.sizes, self._time_dimensions = schedule, sizes, time_dimensions
         self._simplify = Simplifier()
         updates = [plan.producer for plan in planning_of(schedule).plans if isinstance(plan.producer, Update)]
@@ -129,6 +132,7 @@ class Analysis:
             unit.stores = [
                 self._read(load, extents, facts) for load in loads(self._in_loops(tensor, place)[0].values[0])[-1:]
             ]
+        unit.unrolled = [axis for axis in loops if axis in self._unrolled and core is None]
         return unit
 
     def _in_loops(self, tensor: Tensor, instead: Expr | None = None) -> tuple[Definition, Facts]:

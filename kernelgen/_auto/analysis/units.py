@@ -10,7 +10,7 @@ from functools import cached_property
 from kernelgen._auto import costs
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
+from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value, is_op
 from kernelgen._language.tensor.axis import Axis, dimension_names
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor, producer_of
@@ -61,11 +61,17 @@ class Unit:
     is_stepped: bool
     # If it is the patch of an update: how its stores move through the updated tensor.
     stores: Sequence[Read] = ()
+    # The short `axes` whose positions are computed side by side. They are never cut.
+    unrolled: Sequence[Axis] = ()
 
     @cached_property
     def axes(self) -> list[Axis]:
         """The `loops` that have several iterations. The others must be neither split nor fused."""
         return [axis for axis in self.loops if self.extents[axis] > 1]
+
+    @cached_property
+    def long_axes(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis not in self.unrolled]
 
     @cached_property
     def names(self) -> dict[Axis, str]:
@@ -128,6 +134,25 @@ class Unit:
             return False
         fixed = not any(axis in self.ragged for axis in self.reduced)
         return fixed and any(min(map(self.size, self.sides(axis))) >= costs.LEAST_REUSE for axis in self.axes)
+
+    @cached_property
+    def is_pairwise(self) -> bool:
+        """Whether it reduces a broadcast: each read stands still along a long axis, so arithmetic takes the time."""
+        unused = [self.size(a for a in (*self.axes, *self.reduced) if a not in term.strides) for term in self.terms]
+        is_plain = bool(self.reduced) and not self.is_contraction and not self.ragged
+        return is_plain and min(unused, default=0) >= costs.LEAST_BROADCAST
+
+    @cached_property
+    def rolls_rows(self) -> bool:
+        """Whether some read runs round the end of the last long axis."""
+        return any(
+            is_op(index, "floormod")
+            and index.args[1] is last.extent
+            and Poly.of(index.args[0]).split(last.var)[0] == Poly.of(1)
+            for last in self.long_axes[-1:]
+            for read in self.reads
+            for index in read.load.args
+        )
 
     @cached_property
     def ragged(self) -> list[Axis]:

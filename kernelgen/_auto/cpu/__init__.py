@@ -26,6 +26,7 @@ def fusion_limits() -> Limits:
         row=machine.vector_bytes // 2,
         resident_bytes=machine.second_cache // 2,
         contraction_rows=costs.MAX_TILE_ROWS,
+        cache_bytes=machine.last_cache,
     )
 
 

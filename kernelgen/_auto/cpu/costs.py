@@ -51,6 +51,7 @@ SHORT_STRIDE = 4  # elements; up to this step, whole vectors are loaded and thei
 LEAST_VECTOR_RUN = 4  # elements side by side that are worth a vector
 LONG_ROW_BYTES, LONG_ROW_VECTORS = KIB, 4  # for a prefetcher to follow it; for a loop over it to fill the pipelines
 PIECE_VECTORS = 8  # a task's piece of a row is a multiple of this
+MAX_TRANSPOSED_LANES = 16  # the side of a block in registers; a larger one would be gathered, and slow to compile
 BLOCK_ROW_LINES, BLOCK_COLUMN_LINES = 16, 4  # the sides of a transposed block, in cache lines
 
 # By hand: reductions.
@@ -71,6 +72,7 @@ LEAST_STREAMED_BYTES = 256 * KIB  # from which each of those rows is in a part o
 
 # By hand: the tiles of fused stages.
 TILE_COLUMNS, LEAST_TILE_COLUMNS, COLUMN_MULTIPLE = 1024, 32, 16
+WHOLE_ROW_COLUMNS = 4096  # where rows are best left uncut
 LEAST_TILE_POINTS = 2048  # short rows go several at a time, so that their chains of operations overlap
 HALO_TILE_KIB, HALO_ROW_CACHE_SHARE = 192, 1 / 16  # where tiles overlap; of the second cache, for one row of those
 NARROW_COLUMNS, CHEAP_REDUNDANCY = 128, 1.2  # stencils over long rows get the smallest tile that overlaps no more

@@ -6,6 +6,7 @@ from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
+from kernelgen._auto.fusion.unrolling import unroll_innermost
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir.expr import Var, is_op
 from kernelgen._core.ir.walk import postorder, variables
@@ -18,7 +19,11 @@ _MAX_CHOICES = 36
 def schedule_elements(part: Part) -> None:
     if not (runs := part.runs()):
         return
-    lanes = part.lanes(part.unit.values)
+    # The wide integers that look up an unrolled position fold away.
+    lanes = part.lanes([read.load for read in part.unit.reads] if part.unit.unrolled else part.unit.values)
+    if part.unit.unrolled or _wraps_round(part, lanes):
+        _vector_by_vector(part, lanes)
+        return
     if (choosers := _choosers(part)) and part.size(runs[-1]) >= lanes:
         _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
         return
@@ -51,6 +56,32 @@ def schedule_elements(part: Part) -> None:
     else:
         part.spread(outer, [row])
     part.stage.vectorize(row.var)
+
+
+def _wraps_round(part: Part, lanes: int) -> bool:
+    """Whether it reads a long row that is rolled, so that only the vectors at its ends need a remainder."""
+    # In a tile, the halo of a stage that another one rolls runs round too.
+    units = part.kernel.group.units if part.axes[-1] in part.cut else [part.unit]
+    return part.size(part.axes[-1:]) >= 2 * lanes and any(unit.rolls_rows for unit in units)
+
+
+def _vector_by_vector(part: Part, lanes: int) -> None:
+    """Each vector along the long axes computes all positions of the unrolled ones."""
+    stage, short = part.stage, [axis for axis in part.unit.unrolled if axis in part.loops]
+    runs = [long for run in part.runs() if (long := [axis for axis in run if axis not in short])]
+    inner = [part.loops[axis] for axis in short]
+    if runs:
+        *outer, row = part.fused(runs)
+        vectors, row = split(stage, row, lanes, "vector", "lane")
+        if part.tile is None and (size_of(outer) < (tasks := part.tasks(part.work)) or not outer):
+            count = even_size(vectors.extent, ceildiv(vectors.extent * size_of(outer), tasks))
+            piece, vectors = split(
+                stage, vectors, count if vectors.is_fixed else costs.SERIAL_POINTS // lanes, "piece", "vector"
+            )
+            outer.append(piece)
+        part.spread(outer, [vectors, row, *inner])
+        stage.vectorize(row.var)
+    unroll_innermost(stage, short)
 
 
 def _is_plain_stencil(part: Part, rows: Loop) -> bool:
@@ -102,7 +133,7 @@ def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
 
 def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> None:
     """An unrolled loop around a vector loop is transposed in registers. Blocks use each cache line whole."""
-    stage, loops = part.stage, part.fused(runs)
+    stage, loops, lanes = part.stage, part.fused(runs), min(lanes, costs.MAX_TRANSPOSED_LANES)
     line = max(costs.LINE_BYTES // part.unit.itemsize, lanes)
     part.splits_lines = lanes < line
 

@@ -31,6 +31,9 @@ def schedule_reduction(part: Part) -> None:
     across = next((axis for axis in long if heavy and heavy.strides.get(axis) == 1), None)
     is_dot = along >= 2 * lanes and not (across and part.size([across]) >= lanes)
     is_dot |= part.size(part.axes) < costs.LEAST_VECTOR_RUN and unit.size(unit.reduced) >= 2 * lanes and not across
+    if unit.is_pairwise and not words and (widest := max(long, key=lambda axis: part.size([axis]), default=None)):
+        # What a vector of results reads stays in registers, and no lanes are added up.
+        across, is_dot = (widest, False) if part.size([widest]) >= lanes else (across, is_dot)
     if unit.ragged or not unit.reduced:
         _one_by_one(part)
     elif not _split_over_cores(part, None if is_dot else across):
@@ -59,7 +62,8 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     unit = part.unit
     assert unit.core is not None
     row = unit.extents[across] if across else 1
-    pieces = unit.elements // row * max(row * unit.itemsize // costs.STRIP_BYTES, 1)
+    strip_bytes = costs.LINE_BYTES * len(unit.values) if unit.is_pairwise else costs.STRIP_BYTES
+    pieces = unit.elements // row * max(row * unit.itemsize // strip_bytes, 1)
     is_symbolic = unit.is_symbolic(unit.reduced)
     parts = part.tasks(part.work * costs.SERIAL_POINTS if is_symbolic else part.work // costs.PRODUCTS_PER_POINT)
     # Each task streams several pieces at once.
@@ -247,7 +251,7 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
 
     is_long = unit.size(unit.reduced) > MAX_CHAIN or unit.is_symbolic(unit.reduced)
     rows_here, columns_here = rows, columns
-    if is_long:
+    if is_long and not unit.is_pairwise:
         rows_here = min(size_of(row), costs.STRIP_TILE_ROWS * rows) if shared else rows
         strip_bytes = part.choose("strip_kib", costs.STRIP_BYTES // KIB, [2, 4, 8, 16, 32, 64]) * KIB
         most = max(strip_bytes // (unit.itemsize * rows_here), costs.LEAST_STRIP_TILE_COLUMNS * columns)
@@ -272,7 +276,7 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     if is_long:
         is_narrow = column.extent * unit.itemsize <= costs.LONG_ROW_BYTES and column.is_fixed
         terms = MAX_CHAIN // 2 if is_narrow else costs.SHARED_SWEEP_TERMS if shared else costs.SWEEP_TERMS
-        terms = part.choose("terms", terms, [4, 8, 16, 32, 64])
+        terms = part.choose("terms", MAX_CHAIN if unit.is_pairwise else terms, [4, 8, 16, 32, 64])
         (*levels, core), loops = into_blocks(part, core, loops, terms)
         for level in levels:
             s[level].compute_at(*place)

@@ -76,11 +76,13 @@ def _tile(whole: Part, group: Group) -> Tile:
     if any(unit.is_contraction for unit in group.units):
         tile[last] = _rows_of_contractions(whole, group, least_count)
         return tile
-    is_narrow = _wants_narrow_tiles(group)
-    if last is root.axes[-1]:
-        columns = costs.NARROW_COLUMNS if is_narrow else costs.TILE_COLUMNS
+    # The rows of many planes would each be too short to prefetch, and a whole row needs no halo to wrap round.
+    wants_rows = bool(root.unrolled) or any(unit.rolls_rows for unit in group.units)
+    is_narrow = not wants_rows and _wants_narrow_tiles(group)
+    if last is root.long_axes[-1]:
+        columns = costs.NARROW_COLUMNS if is_narrow else costs.WHOLE_ROW_COLUMNS if wants_rows else costs.TILE_COLUMNS
         tile[last] = min(root.extents[last], whole.choose("columns", columns, [128, 256, 512, 1024, 2048, 4096]))
-        most = whole.machine.second_cache * (costs.HALO_ROW_CACHE_SHARE if group.has_halo else 1 / 2)
+        most = whole.machine.second_cache * (costs.HALO_ROW_CACHE_SHARE if group.has_halo and not wants_rows else 1 / 2)
         while tile[last] > costs.LEAST_TILE_COLUMNS and (group.bytes(tile) > most or group.count(tile) < least_count):
             tile[last] //= 2
         tile[last] = min(even_size(root.extents[last], tile[last], costs.COLUMN_MULTIPLE), root.extents[last])
@@ -90,11 +92,11 @@ def _tile(whole: Part, group: Group) -> Tile:
         tile = grown[whole.choose("tile_kib", min([*cheap, costs.HALO_TILE_KIB]), _TILE_KIB)]
     # Short rows go several at a time, so that their chains of dependent operations overlap.
     least_size = whole.choose("tile_elements", 1 if is_narrow else costs.LEAST_TILE_POINTS, [1, 512, 2048, 8192])
-    are_rows_fixed = not root.is_symbolic(axis for axis in root.axes if axis not in tile)
+    are_rows_fixed = not root.is_symbolic(axis for axis in root.long_axes if axis not in tile)
     for axis in reversed(group.tile_axes) if are_rows_fixed else ():
         while tile[axis] < root.extents[axis] and _size(group, tile) < least_size and group.count(tile) > least_count:
             tile[axis] = min(2 * tile[axis], root.extents[axis])
-    for axis in tile.keys() - root.axes[-1:]:
+    for axis in tile.keys() - root.long_axes[-1:]:
         multiple = costs.COLUMN_MULTIPLE if tile[axis] > costs.LEAST_TILE_COLUMNS else 1
         tile[axis] = dividing_size(root.extents[axis], tile[axis], multiple)
     return tile

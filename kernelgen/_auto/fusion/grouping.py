@@ -13,9 +13,10 @@ from kernelgen._auto import costs
 from kernelgen._auto.analysis.describe import Analysis, unclamped
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Follower, Group
+from kernelgen._core.arith.division import unwrapped
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, int_value
+from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import planning_of
 from kernelgen._language.tensor.axis import Axis, axis_of
@@ -43,6 +44,8 @@ class Limits:
     arrays: int = 128
     # The fewest rows that a tile with a contraction has.
     contraction_rows: int = 1
+    # The cache that all cores share.
+    cache_bytes: int = 0
 
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
@@ -112,16 +115,17 @@ def _follower(unit: Unit, readers: dict[Unit, Follower]) -> Follower | None:
     outputs = producer_of(unit.tensor).outputs
     reads = [(r, read.load) for r in readers for read in (*r.reads, *r.terms) if read.buffer in outputs]
     for dimension, axis in enumerate(axis_of(each) for each in unit.tensor.op.axis):
-        found = [_moved(load.args[dimension], reader, readers[reader]) for reader, load in reads]
+        indices = [(reader, unwrapped(unclamped(load.args[dimension]), axis.extent)) for reader, load in reads]
+        found = [_moved(index, reader, readers[reader]) for reader, index in indices]
         spans = [span for span in found if span is not None]
-        if axis in unit.axes and len(spans) == len(found) and len({span.scale for span in spans}) == 1:
+        if axis in unit.long_axes and len(spans) == len(found) and len({span.scale for span in spans}) == 1:
             return Follower(axis, spans[0].scale, min(s.first for s in spans), max(s.last for s in spans))
     return None
 
 
-def _moved(index: Expr, reader: Unit, follower: Follower) -> Follower | None:
+def _moved(index: Poly, reader: Unit, follower: Follower) -> Follower | None:
     """The span of an index that is a multiple of the reader's axis, plus an offset or a window."""
-    coefficient, rest = Poly.of(unclamped(index)).split(follower.axis.var)
+    coefficient, rest = index.split(follower.axis.var)
     if (step := coefficient.constant or 0) <= 0:
         return None
     first, last = step * follower.first, step * follower.last
@@ -145,17 +149,19 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
     is_serial = joined.points <= limits.serial_points
     if len(joined.units) > _MAX_UNITS or any(each.ragged for each in joined.units):
         return False
+    if unit.is_pairwise and not is_serial:  # it stores little for its work, which needs vectors and threads of its own
+        return False
     # Stages that stay in the kernel count too, since one that does not fit on the chip gets a workspace.
     if len({read.buffer for each in joined.units for read in (*each.reads, *each.terms)}) + 2 > limits.arrays:
         return False
     if lost and not is_serial:
-        if before.has_halo or (before.members and len(before.tile_axes) < len(root.axes)):
+        if before.has_halo or (before.members and len(before.tile_axes) < len(root.long_axes)):
             return False
         keeps_rows = all(root.axes.index(a) < root.axes.index(lost[0]) for a in joined.tile_axes)
         rereads_all = unit.core is not None and not unit.is_contraction and 2 * unit.points >= root.elements
         if not (keeps_rows or rereads_all):
             return False
-    tile = {axis: min(root.extents[axis], limits.row if axis is root.axes[-1] else 1) for axis in joined.tile_axes}
+    tile = {axis: min(root.extents[axis], limits.row if axis is root.long_axes[-1] else 1) for axis in joined.tile_axes}
     has_contraction = any(each.is_contraction for each in joined.units)
     for axis in joined.tile_axes[-1:] if has_contraction else ():
         tile[axis] = min(root.extents[axis], max(tile[axis], limits.contraction_rows))
@@ -171,7 +177,8 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
 def _contractions_gain(group: Group, limits: Limits) -> bool:
     """Every tile of rows reads a contraction's other operand again, which must cost less than fusing saves."""
     unit = group.units[-1]
-    if group.has_halo or not group.tile_axes or len(group.tile_axes) == len(group.root.axes):
+    is_cut_everywhere = len(group.tile_axes) == len(group.root.axes) and group.root.core is None
+    if group.has_halo or not group.tile_axes or is_cut_everywhere:
         return False
     saved = (unit.elements if unit.is_contraction else unit.points) * unit.itemsize
     has_rows = any(each.core is not None and not each.is_contraction for each in group.units)

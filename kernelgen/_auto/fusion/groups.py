@@ -36,7 +36,7 @@ class Group:
 
     @staticmethod
     def of(unit: Unit) -> Group:
-        return Group([unit], list(unit.axes), {unit: {axis: Follower(axis) for axis in unit.axes}})
+        return Group([unit], list(unit.long_axes), {unit: {axis: Follower(axis) for axis in unit.long_axes}})
 
     @property
     def root(self) -> Unit:

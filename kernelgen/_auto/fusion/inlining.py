@@ -6,19 +6,25 @@ it, and it is inlined only while those are few, so no chain takes exponential ti
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from kernelgen._auto import costs
 from kernelgen._auto.analysis.describe import body_of
 from kernelgen._auto.analysis.sizes import Sizes, operations_in
-from kernelgen._auto.costs import CLAMP_OPERATIONS, STORING_OPERATIONS
+from kernelgen._auto.fusion.broadcasts import length
+from kernelgen._auto.fusion.grouping import Limits
+from kernelgen._auto.fusion.restating import ShortExtents
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, is_op
-from kernelgen._core.ir.walk import always_evaluated, loads, postorder, substitute, variables
+from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Var, int_value, is_op
+from kernelgen._core.ir.walk import always_evaluated, loads, postorder, rewrite, substitute, variables
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
 
 # These keep compiling quick, and are no model of the device. Costs are in operations.
@@ -35,80 +41,188 @@ class _Evaluation(NamedTuple):
     conditions: int
 
 
-def stages_to_inline(
-    plans: Sequence[Plan], whole: Collection[Plan], sizes: Sizes, gathers_windows: bool, most_arrays: int
-) -> list[Plan]:
-    """`whole` are the stages that must be stored. `most_arrays` is how many one kernel can be passed."""
-    costs, simplify, facts = _costs(plans, whole), Simplifier(), Facts()
-    places: dict[Buffer, dict[_Evaluation, None]] = {}
-    nodes: dict[Definition, int] = {}
-    arrays: dict[Definition, set[Buffer]] = {}
-    inlined, used_as_indices = [], set[Buffer]()
-    for plan in reversed(plans):
-        if (definition := plan.definition) is None:
-            continue
-        roots = body_of(definition)
-        size = sum(1 for _ in postorder(roots))
-        found = list(dict.fromkeys(place for output in plan.outputs for place in places.pop(output, ())))
-        may_inline = plan not in whole and definition.reduction is None and len(found) <= _MAX_PLACES
+class Inlining:
+    """`whole` are the stages that must be stored, and `passing` the broadcasts that are only reduced again."""
+
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        whole: Collection[Plan],
+        sizes: Sizes,
+        limits: Limits,
+        passing: Collection[Buffer],
+        short: ShortExtents,
+    ) -> None:
+        self._sizes, self._limits, self._passing, self._short = sizes, limits, passing, short
+        self._costs, self._simplify = self._costs_of(plans, whole), Simplifier()
+        # The few numbers that the definition itself gives, such as the directions of a lattice.
+        self._tables: dict[Buffer, Definition] = {}
+        for plan in plans:
+            if (
+                (own := plan.definition)
+                and not own.reduction
+                and plan not in whole
+                and self._tables.keys() >= {*own.inputs}
+            ):
+                self._tables.update(
+                    dict.fromkeys(plan.outputs if length(own, own.axes) <= costs.MAX_WRITTEN_TERMS else (), own)
+                )
+        # Producers first; and the short axes of stored stages whose positions are computed side by side.
+        self.inlined: list[Plan] = []
+        self.unrolled: set[Axis] = set()
+        self._places: dict[Buffer, dict[_Evaluation, None]] = {}
+        # For each stored stage so far: the size of its expression, and the arrays that it reads.
+        self._nodes: dict[Definition, int] = {}
+        self._arrays: dict[Definition, set[Buffer]] = {}
+        self._used_as_indices = set[Buffer]()
+        for plan in reversed(plans):
+            if plan.definition is not None:
+                self._decide(plan, plan.definition, plan not in whole and plan.definition.reduction is None)
+
+    def _decide(self, plan: Plan, definition: Definition, may_inline: bool) -> None:
+        places = list(dict.fromkeys(place for output in plan.outputs for place in self._places.pop(output, ())))
+        is_folded = may_inline and all(isinstance(root, Const) for p in places for root in self._body_at(definition, p))
         # The check of an index repeats it, in branches that can share nothing.
-        may_inline &= used_as_indices.isdisjoint(plan.outputs) or costs.get(plan.outputs[0], 0) <= _MAX_INDEX_COST
-        used_as_indices.update(inner.buffer for load in loads(*roots) for inner in loads(*load.args))
-        fits = all(nodes[place.reader] + size * len(found) <= _MAX_NODES for place in found)
-        # Half of them, since a reduction shares a kernel with its epilogue.
-        inputs = set(definition.inputs)
-        for read in (arrays[place.reader] for place in found):
-            fits &= len(read.difference(plan.outputs) | inputs) <= max(len(read), most_arrays // 2 - 1)
-        is_gathered = gathers_windows and len(found) == 1 and _only_pads(definition) and _is_operand(found[0], sizes)
-        if may_inline and fits and (is_gathered or _pays(definition, found, costs[plan.outputs[0]], sizes)):
-            inlined.append(plan)
+        is_index = not self._used_as_indices.isdisjoint(plan.outputs)
+        may_inline &= not is_index or self._costs.get(plan.outputs[0], 0) <= _MAX_INDEX_COST
+        self._used_as_indices.update(
+            inner.buffer for load in loads(*body_of(definition)) for inner in loads(*load.args)
+        )
+        if is_folded or (may_inline and self._fits(definition, places) and self._pays(definition, places)):
+            self.inlined.insert(0, plan)
         else:
-            found = [_Evaluation(definition, tuple(axis.var for axis in definition.axes), 0)]
+            unrolled = self._axes_to_unroll(definition)
+            self.unrolled.update(unrolled)
+            positions = [
+                map(make.index, range(self._sizes(a.extent))) if a in unrolled else [a.var] for a in definition.axes
+            ]
+            places = [_Evaluation(definition, indices, 0) for indices in itertools.product(*positions)]
+        for place in places:
+            self._follow(definition, place)
+
+    def _follow(self, definition: Definition, place: _Evaluation) -> None:
+        """Notes what a stage reads where it is evaluated."""
+        roots, reader = self._body_at(definition, place), place.reader
+        self._nodes[reader] = self._nodes.get(reader, 0) + _size(roots)
+        self._arrays[reader] = self._arrays.get(reader, set()).difference(definition.outputs) | {*definition.inputs}
         certain = set(always_evaluated(roots, lambda node: node.is_pure))
-        for place in found:
-            nodes[place.reader] = nodes.get(place.reader, 0) + size
-            arrays[place.reader] = arrays.get(place.reader, set()).difference(plan.outputs) | inputs
-            values = {axis.var: index for axis, index in zip(definition.axes, place.indices, strict=True)}
-            for load in loads(*roots):
-                indices = tuple(simplify(substitute(index, values), facts) for index in load.args)
-                conditions = place.conditions + (load not in certain)
-                places.setdefault(load.buffer, {})[_Evaluation(place.reader, indices, conditions)] = None
-    return inlined[::-1]
+        values = {axis.var: index for axis, index in zip(definition.axes, place.indices, strict=True)}
+        for load in loads(*roots):
+            indices = tuple(self._simplify(substitute(index, values), Facts()) for index in load.args)
+            conditions = place.conditions + (load not in certain)
+            self._places.setdefault(load.buffer, {})[_Evaluation(reader, indices, conditions)] = None
 
+    def _body_at(self, definition: Definition, place: _Evaluation) -> Sequence[Expr]:
+        """Without the choices and look-ups that constant indices settle."""
+        known = {a.var: i for a, i in zip(definition.axes, place.indices, strict=True) if isinstance(i, Const)}
+        roots = body_of(definition)
+        if not known or not (any(root.has_branch for root in roots) or self._tables.keys() & definition.inputs):
+            return roots
+        return [self._simplify(rewrite(substitute(root, known), self._looked_up), Facts()) for root in roots]
 
-def _costs(plans: Sequence[Plan], whole: Collection[Plan]) -> dict[Buffer, int]:
-    """What each element costs if everything before it is inlined too, as far as that matters."""
-    costs: dict[Buffer, int] = {}
-    passed_on: dict[Buffer, int] = {}
-    for plan in plans:
-        if plan.definition and not plan.definition.reduction:
-            values = plan.definition.values
-            cost = operations_in(values) + sum(passed_on.get(load.buffer, 0) for load in loads(*values))
-            cost += CLAMP_OPERATIONS * sum(
-                is_op(node, "min", "max") and node.dtype.is_index for node in postorder(values)
-            )
-            cost += max(len(loads(*values)) - 1, 0)
-            costs.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
-            if plan not in whole:
-                passed_on.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
-    return costs
+    def _looked_up(self, node: Expr) -> Expr:
+        if isinstance(node, Load) and node.buffer in self._tables and all(isinstance(i, Const) for i in node.args):
+            table = self._tables[node.buffer]
+            value = self._body_at(table, _Evaluation(table, node.args, 0))[table.outputs.index(node.buffer)]
+            return value if isinstance(value, Const) else node
+        return node
 
+    def _axes_to_unroll(self, definition: Definition) -> list[Axis]:
+        short, elements = self._short.get(definition.outputs[0], ()), self._sizes.elements(definition.outputs[0])
+        unrolled: list[Axis] = []
+        for axis in reversed(definition.axes) if short else ():
+            extent, together = length(definition, [axis]), length(definition, [axis, *unrolled])
+            is_short = extent > 1 and (extent in short or extent <= costs.MAX_COORDINATES)
+            if is_short and together <= min(costs.MAX_SHORT_AXIS, elements / costs.LEAST_LONG_AXIS):
+                unrolled.append(axis)
+        return unrolled
 
-def _pays(definition: Definition, places: Sequence[_Evaluation], cost: int, sizes: Sizes) -> bool:
-    if any(sum(1 for _ in postorder(place.indices)) > _MAX_INDEX_NODES for place in places):
-        return False
-    if any(value.has_branch for value in definition.values) and any(p.conditions >= _MAX_CONDITIONS for p in places):
-        return False
-    elements = max(sizes.elements(definition.outputs[0]), 1)
-    distinct = {(place.reader, place.indices): place for place in places}.values()
-    repeats = sum(_evaluations(place, elements, sizes) for place in distinct) / elements
-    if cost * (repeats - 1) <= STORING_OPERATIONS:
+    def _copies(self, reader: Definition) -> int:
+        """How many statements a stored stage has."""
+        return math.prod(self._sizes(axis.extent) for axis in reader.axes if axis in self.unrolled)
+
+    def _fits(self, definition: Definition, places: Sequence[_Evaluation]) -> bool:
+        """Whether each statement stays quick to compile, and each kernel can be passed its arrays."""
+        if sum(1 / self._copies(place.reader) for place in places) > _MAX_PLACES:
+            return False
+        size = sum(_size(self._body_at(definition, place)) for place in places)
+        for reader in dict.fromkeys(place.reader for place in places):
+            # Half of the arrays, since a reduction shares a kernel with its epilogue.
+            arrays, most = self._arrays[reader], self._limits.arrays // 2 - 1
+            if len(arrays.difference(definition.outputs) | {*definition.inputs}) > max(len(arrays), most):
+                return False
+            if self._nodes[reader] + size > _MAX_NODES * math.sqrt(self._copies(reader)):
+                return False
         return True
-    # Under a condition, small integers are one field of packed weights, which is unpacked where it is multiplied.
-    is_field = all(value.dtype.is_integer and value.dtype.itemsize == 1 for value in definition.values)
-    if is_field and cost <= STORING_OPERATIONS and all(p.conditions and _is_operand(p, sizes) for p in places):
-        return True
-    return len(places) == 1 and _is_packed_anyway(places[0], sizes)
+
+    def _costs_of(self, plans: Sequence[Plan], whole: Collection[Plan]) -> dict[Buffer, int]:
+        """What each element costs if everything before it is inlined too, as far as that matters."""
+        found: dict[Buffer, int] = {}
+        passed_on: dict[Buffer, int] = {}
+        for plan in plans:
+            if plan.definition and not plan.definition.reduction:
+                values, elements = plan.definition.values, self._sizes.elements(plan.outputs[0])
+                reads = loads(*values)
+                # What is spread along a short axis is better stored before that.
+                inherited = [
+                    passed_on.get(read.buffer, 0)
+                    for read in reads
+                    if read.buffer not in self._short or self._sizes.elements(read.buffer) >= elements
+                ]
+                cost = operations_in(values) + sum(inherited) + max(len(reads) - 1, 0)
+                cost += costs.CLAMP_OPERATIONS * sum(
+                    is_op(n, "min", "max") and n.dtype.is_index for n in postorder(values)
+                )
+                found.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
+                if plan not in whole:
+                    passed_on.update(dict.fromkeys(plan.outputs, min(cost, _MAX_COST)))
+        return found
+
+    def _pays(self, definition: Definition, places: Sequence[_Evaluation]) -> bool:
+        sizes, output = self._sizes, definition.outputs[0]
+        is_operand = len(places) == 1 and _is_operand(places[0], sizes)
+        if is_operand and self._limits.gathers_windows and _only_pads(definition):
+            return True
+        if any(_size(place.indices) > _MAX_INDEX_NODES for place in places):
+            return False
+        nested = [place for place in places if place.conditions >= _MAX_CONDITIONS]
+        if any(root.has_branch for place in nested for root in self._body_at(definition, place)):
+            return False
+        cost, elements = self._costs[output], max(sizes.elements(output), 1)
+        distinct = {(place.reader, place.indices): place for place in places}.values()
+        counts = [_evaluations(place, elements, sizes) / self._copies(place.reader) for place in distinct]
+        if cost * (sum(counts) / elements - 1) <= costs.STORING_OPERATIONS:
+            return True
+        # Under a condition, small integers are one field of packed weights, which is unpacked where it is multiplied.
+        is_field = all(value.dtype.is_integer and value.dtype.itemsize == 1 for value in definition.values)
+        if (
+            is_field
+            and cost <= costs.STORING_OPERATIONS
+            and all(p.conditions and _is_operand(p, sizes) for p in places)
+        ):
+            return True
+        # An operand of a contraction is copied once, and its arithmetic goes with the copy.
+        if is_operand and _is_one_to_one(places[0]):
+            return True
+        if len({place.reader for place in places}) < 2:  # so it can stay in a tile of its reader's kernel
+            return False
+        passes = [
+            1 if _is_operand(place, sizes) and _is_one_to_one(place) else count / elements
+            for place, count in zip(distinct, counts, strict=True)
+        ]
+        return output in self._passing and max(passes) <= 2 and cost * (sum(passes) - 1) <= self._storing_whole(output)
+
+    def _storing_whole(self, buffer: Buffer) -> float:
+        """What an element costs in operations. A broadcast that no cache holds may not fit in memory either."""
+        size = self._sizes.elements(buffer) * buffer.dtype.itemsize
+        if size <= self._limits.resident_bytes:
+            return costs.STORING_OPERATIONS
+        is_cached = size <= self._limits.cache_bytes and int_value(make.product(buffer.shape)) is not None
+        return costs.FAR_BYTE_OPERATIONS * buffer.dtype.itemsize if is_cached else math.inf
+
+
+def _size(roots: Sequence[Expr]) -> int:
+    return sum(1 for _ in postorder(roots))
 
 
 def _extents(definition: Definition, sizes: Sizes) -> dict[Var, int]:
@@ -133,11 +247,6 @@ def _is_one_to_one(place: _Evaluation) -> bool:
     return all(isinstance(atom, Var) for index in place.indices for atom in Poly.of(index).atoms) or any(
         is_op(node, "floormod") for node in postorder(place.indices)
     )
-
-
-def _is_packed_anyway(place: _Evaluation, sizes: Sizes) -> bool:
-    """An operand of a contraction is copied once, and its arithmetic goes with the copy."""
-    return _is_operand(place, sizes) and _is_one_to_one(place)
 
 
 def _only_pads(definition: Definition) -> bool:

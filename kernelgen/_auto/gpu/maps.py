@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.units import Read, Unit
+from kernelgen._auto.fusion.unrolling import unroll_innermost
 from kernelgen._auto.gpu import accesses, costs
 from kernelgen._auto.gpu.costs import BANK_ROW_BYTES, VECTOR_BYTES, WARP
 from kernelgen._auto.gpu.device import Block, Gpu, own_loops, round_down
@@ -27,6 +28,10 @@ def elementwise(s: Schedule, kernel: Assignment) -> None:
     if not loops:
         gpu.bind_blocks(stage, [])
         attach_reduction(s, unit, stage.leaf_iter_vars[-1])
+    elif unit.unrolled:
+        unroll_innermost(stage, unit.unrolled)
+        threads = Block(kernel.choose("threads", gpu.threads, [n for n in (64, 128, 256) if n <= gpu.most_threads]))
+        gpu.bind_blocks(stage, [spread(stage, [axis.public for axis in unit.long_axes], threads, rest="block")[0]])
     elif not _transpose(s, kernel, gpu, unit):
         _stream(s, kernel, gpu, unit, loops)
 

@@ -9,6 +9,7 @@ from typing import Literal
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
+from kernelgen._auto.costs import MAX_COORDINATES
 from kernelgen._auto.gpu import accesses, costs
 from kernelgen._auto.gpu.costs import SECTOR_BYTES
 from kernelgen._auto.gpu.device import Block, Gpu, bind, round_up
@@ -80,6 +81,8 @@ def sharing(unit: Unit) -> Sharing:
     """Which threads could share the reduction, if it is worth sharing."""
     order, reads = summing_order(unit), accesses.main_reads(unit.terms)
     if not order or (unit.ragged and len(unit.core_definition.reduction_axes if unit.core_definition else ()) > 1):
+        return ""
+    if unit.size(order) <= MAX_COORDINATES and not unit.is_symbolic(order):
         return ""
     is_window = unit.size(order) <= costs.LARGEST_WINDOW and not unit.is_symbolic(order)
     if not reads:

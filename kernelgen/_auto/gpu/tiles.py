@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Group, Tile
+from kernelgen._auto.fusion.unrolling import unroll_innermost
 from kernelgen._auto.gpu import accesses, costs
 from kernelgen._auto.gpu.costs import WARP
 from kernelgen._auto.gpu.device import Block, Gpu, own_loops
@@ -100,7 +101,10 @@ def lay_out(s: Schedule, gpu: Gpu, group: Group, unit: Unit, loops: list[IterVar
         loops = [stage.fuse(name="once")]
         stage.reorder(*stage.leaf_iter_vars[1:], loops[0])
     letter = sharing(unit)
-    if letter == "x":
+    if unit.unrolled:
+        unroll_innermost(stage, unit.unrolled)
+        spread(stage, [loop for loop in loops if axis_of(loop) not in unit.unrolled], block)
+    elif letter == "x":
         share(s, gpu, unit, loops, block._replace(y=min(block.y, elements)), letter)
     elif letter == "y":
         slots = ceildiv(elements, stored_lanes(gpu, unit)[1] if unit.axes else 1)

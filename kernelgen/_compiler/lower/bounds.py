@@ -98,7 +98,8 @@ class StageBounds:
         # The stage with whose storage this one's is made.
         self._home: StageBounds = self.parent if self.parent and site.follows else self
         made_in = outside if self._home is self else self._home.scopes[0]
-        self.windows = region.cover(list(self._uses()), shape, made_in) if self.parent else region.whole(shape)
+        may_wrap = not any(each.plan.intrinsic or each.plan.layout for each in site.root.members)
+        self.windows = region.cover([*self._uses()], shape, made_in, may_wrap) if self.parent else region.whole(shape)
         if site.rows:
             self.windows[site.rows.dimensions.start] = site.rows
 
@@ -186,7 +187,7 @@ class StageBounds:
         """Whether that element is in the tensor; a region may overhang it on either side."""
         shape = self.site.definition.outputs[0].shape
         guards = []
-        for window in self.windows:
+        for window in (window for window in self.windows if not window.wraps):
             size = make.product(shape[dimension] for dimension in window.dimensions)
             guards += make.conjuncts(make.in_range(self._position_in(window, self.positions), size))
         return guards
@@ -194,7 +195,8 @@ class StageBounds:
     def _position_in(self, window: Window, positions: ByAxis) -> Expr:
         # Of the axes that a window spans, the last runs over all of it and the others have one iteration.
         last = self.site.definition.axes[window.dimensions[-1]]
-        return make.op("add", window.base, make.op("mul", positions[last], window.step))
+        position = make.op("add", window.base, make.op("mul", positions[last], window.step))
+        return make.op("floormod", position, last.extent) if window.wraps else position
 
     def data_values(self, positions: ByAxis) -> dict[Var, Expr]:
         axes, values = self.site.definition.axes, []

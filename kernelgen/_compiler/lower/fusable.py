@@ -124,6 +124,9 @@ class _Chooser:
                 node = definition.reduction.combiner.right[reader]
             elif (output := definition.outputs[reader]) not in self._stored and len(self._loads[output]) == 1:
                 scope, node = self._loads[output][0]
+            elif output not in self._stored and not choices and _are_apart(self._loads[output]):
+                sums = [self._sum_of(load) for load in self._loads[output]]
+                return sums[0] if all(found and is_op(found.node, "add") for found in sums) else None
             else:
                 return None
         return None
@@ -132,6 +135,12 @@ class _Chooser:
     def _is_step(addition: _Position) -> bool:
         reduction = addition.scope.definition.reduction if addition.scope.definition else None
         return reduction is not None and any(arg in reduction.combiner.left for arg in addition.node.args)
+
+
+def _are_apart(reads: Sequence[_Position]) -> bool:
+    """Whether each reads other elements, as the terms of a reduction that is written out do."""
+    columns = zip(*(read.node.args for read in reads), strict=True)
+    return any(len({index for index in column if isinstance(index, Const)}) == len(reads) for column in columns)
 
 
 def _marker(scope: _StageExpressions, chosen: Collection[_Position]) -> Callable[[Expr], Expr]:

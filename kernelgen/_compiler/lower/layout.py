@@ -81,6 +81,8 @@ class StorageLayout:
         for window in self._windows:
             part = slice(window.dimensions.start, window.dimensions.stop)
             offset = make.op("sub", make.flatten(indices[part], self._tensor_shape[part]), window.base)
+            if window.wraps:
+                offset = make.op("floormod", offset, self._tensor_shape[part.start])
             positions.append(make.op("floordiv", offset, window.step))
         return positions
 

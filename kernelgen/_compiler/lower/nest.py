@@ -35,9 +35,9 @@ def combine_into(
 ) -> Body:
     """Statements for `buffers[indices] = combiner(buffers[indices], values)`."""
     results = combined(combiner, [Load(buffer, indices) for buffer in buffers], values)
-    if len(buffers) == 1:
-        return (Store(buffers[0], tuple(indices), results[0], origin),)
-    # Every result needs the old values, so all are computed before one is stored.
+    if not any(mentions(result, combiner.left[:k]) for k, result in enumerate(combiner.results)):
+        return _stores(buffers, indices, results, origin)
+    # Some results need the old values, so all are computed before one is stored.
     pending = [Buffer(f"{buffer.name}.next", buffer.dtype, (), "local") for buffer in buffers]
     return (
         *(Allocate(buffer, origin) for buffer in pending),

@@ -7,11 +7,12 @@ from dataclasses import replace
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Var
-from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, Stmt
+from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, If, Stmt
 from kernelgen._core.ir.walk import (
     bound_variable,
     inner_statements,
     map_statements,
+    mentions,
     statements,
     substitute_in,
     with_bound_variable,
@@ -81,6 +82,9 @@ def expand_loops(body: Body) -> Body:
     def expand(loop: Stmt) -> Body:
         if not isinstance(loop, For) or loop.kind != "expanded":
             return (loop,)
+        match loop.body:
+            case (If(condition, inner, ()),) if condition.is_pure and not mentions(condition, {loop.var}):
+                return (If(condition, expand(replace(loop, body=inner))),)
         declarations = tuple(stmt for stmt in loop.body if isinstance(stmt, Allocate))
         rest = tuple(stmt for stmt in loop.body if not isinstance(stmt, Allocate))
         copies = [_copy(rest, loop, iteration) for iteration in range(trip_count(loop) or 0)]

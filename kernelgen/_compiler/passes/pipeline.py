@@ -26,11 +26,14 @@ from kernelgen._compiler.passes.functions import library
 from kernelgen._compiler.passes.optimize import index_width
 from kernelgen._compiler.passes.optimize.atomics import expand_atomics
 from kernelgen._compiler.passes.optimize.dots import tidy_words, use_dot_instructions
+from kernelgen._compiler.passes.optimize.interleave import interleave_stores
 from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
 from kernelgen._compiler.passes.optimize.pairs import lower_pairs
 from kernelgen._compiler.passes.optimize.panels import prefetch_panels
 from kernelgen._compiler.passes.optimize.partition import partition
+from kernelgen._compiler.passes.optimize.powers import multiply_out_powers
 from kernelgen._compiler.passes.optimize.representation import represent
+from kernelgen._compiler.passes.optimize.sharing import share_between_stores
 from kernelgen._compiler.passes.optimize.tables import look_up_tables
 from kernelgen._compiler.passes.optimize.team import form_team
 from kernelgen._compiler.passes.optimize.vectorize import vectorize
@@ -88,6 +91,7 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("fuse products", fuse_products(kernel))
         kernel = after("tidy words", tidy_words(kernel))
         kernel = after("flatten", represent(kernel))
+        kernel = after("multiply out powers", multiply_out_powers(kernel, capabilities))
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
@@ -95,6 +99,8 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("look up tables", look_up_tables(kernel, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))
         kernel = after("use dot instructions", use_dot_instructions(kernel, capabilities))
+        kernel = after("interleave stores", interleave_stores(kernel, capabilities))
+        kernel = after("share between stores", share_between_stores(kernel, known, simplify))
         bounds += index_width.index_bounds(kernel, known, program.steps)
         kernel = after("copy asynchronously", overlap.copy_asynchronously(kernel))
         kernel = after("mark exact arithmetic", mark_exact_operations(kernel, known))

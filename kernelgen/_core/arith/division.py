@@ -17,6 +17,7 @@ from kernelgen._core.ir.expr import Expr, is_op
 from kernelgen._core.ir.walk import postorder
 
 _ZERO = Poly({})
+_SHORT_PERIOD = 16
 
 
 def floor_divmod(dividend: Poly, divisor: Poly, facts: Facts) -> tuple[Poly, Poly]:
@@ -36,6 +37,17 @@ def floor_divmod(dividend: Poly, divisor: Poly, facts: Facts) -> tuple[Poly, Pol
         whole, rest = _ZERO, dividend  # a dividend that may be negative costs more than it saves
     quotient, remainder = _divide_rest(rest, divisor, facts)
     return whole + quotient, remainder
+
+
+def unwrapped(index: Expr, period: Expr) -> Poly:
+    """An index without its remainder by a period, such as `i - 1` for the `(i + 99) % 100` of a roll."""
+    if not is_op(index, "floormod") or Poly.of(index.args[1]) != (size := Poly.of(period)):
+        return Poly.of(index)
+    dividend = Poly.of(index.args[0])
+    if size.constant:
+        return dividend - (dividend.offset + size.constant // 2) // size.constant * size.constant
+    whole, rest = dividend.divide(size)
+    return dividend if whole.constant is None else rest
 
 
 def recombine(poly: Poly, facts: Facts) -> Poly:
@@ -126,8 +138,11 @@ def _is_below(rest: Poly, divisor: Poly, facts: Facts) -> bool:
 def _divide_rest(rest: Poly, divisor: Poly, facts: Facts) -> tuple[Poly, Poly]:
     low = facts.interval(rest)[0]
     periods = int(floor_divide(low, divisor.constant)) if divisor.constant and math.isfinite(low) else 0
-    if _is_below(rest - divisor * periods, divisor, facts):
-        return Poly.of(periods), rest - divisor * periods
+    # An offset of nearly a period is a small step back, which an assumption may keep inside the next one.
+    steps_back = bool(divisor.constant) and 2 * rest.offset > (divisor.constant or 0) > _SHORT_PERIOD
+    for count in range(periods, periods + 1 + steps_back):
+        if _is_below(rest - divisor * count, divisor, facts):
+            return Poly.of(count), rest - divisor * count
     for factor in _factors(rest, divisor):
         coarse, fine = rest.divide(factor)
         if factor.constant:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kernelgen._core.arith.division import floor_divmod
+from kernelgen._core.arith.division import floor_divmod, unwrapped
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant, is_polynomial
 from kernelgen._core.arith.simplify import simplify
@@ -41,6 +41,8 @@ class Window:
     base: Expr
     step: int
     extent: Expr
+    # What hangs over one end of the dimension stands for the other end, as for the readers of a roll.
+    wraps: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,11 @@ def whole(shape: Sequence[Expr]) -> list[Window]:
     return [Window(range(d, d + 1), make.ZERO, 1, extent) for d, extent in enumerate(shape)]
 
 
-def cover(accesses: Sequence[Access], shape: Sequence[Expr], facts: Facts) -> list[Window]:
+def cover(accesses: Sequence[Access], shape: Sequence[Expr], facts: Facts, may_wrap: bool = False) -> list[Window]:
     """Windows, in order of dimension, whose product holds every accessed element of the shape."""
     boxes = [_window(accesses, shape, range(d, d + 1), facts) for d in range(len(shape))]
+    if may_wrap:
+        boxes = [min([box], [_wrapping(accesses, shape, box, facts)], key=_size)[0] for box in boxes]
     windows = []
     for is_divided, run in itertools.groupby(range(len(shape)), lambda d: _is_divided(accesses, d)):
         members = list(run)
@@ -106,6 +110,17 @@ def _window(accesses: Sequence[Access], shape: Sequence[Expr], dimensions: range
     if facts.nonnegative(extent - everything.extent):
         return everything
     return Window(dimensions, span.base.expr(), step, extent.expr())
+
+
+def _wrapping(accesses: Sequence[Access], shape: Sequence[Expr], box: Window, facts: Facts) -> Window:
+    d = box.dimensions.start
+    if not any(is_op(access.indices[d], "floormod") for access in accesses) or not facts.positive(shape[d]):
+        return box
+    spans = [_SpanFinder(each).find(unwrapped(simplify(each.indices[d]), shape[d]).expr()) for each in accesses]
+    span = _union(spans, facts)
+    return (
+        box if span is None else replace(box, base=span.base.expr(), step=1, extent=(span.width + 1).expr(), wraps=True)
+    )
 
 
 def _clamped(accesses: Sequence[Access], dimension: int, extent: Expr, facts: Facts) -> _Span | None:

@@ -9,7 +9,7 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.dtype import parse_dtype
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import Origin, user_origin
-from kernelgen._language.schedule import dataflow, matmul
+from kernelgen._language.schedule import dataflow, matmul, merging
 from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.packing import Packing
@@ -149,6 +149,25 @@ class Schedule:
         name = self._added_name(plan.name, "rf", role, origin)
         partials = dataflow.rfactor(plan, name, factored, int(factor_axis) % (rank + 1), origin)
         return one_or_list(self._insert(self._position(plan), partials))
+
+    @recorded
+    def merge(self, tensors: Any, axes: Sequence[IterVar] = (), *, role: str | None = None) -> Any:
+        """A new stage that makes several reductions in one pass, so that they share what their terms have in common.
+
+        It has an output for each tensor, at each position of the short dimensions `axes`. Their other loops must have
+        the same extents, in the same order. The old stages copy those outputs, and can be inlined.
+        """
+        origin = describe_call("s", "merge", tensors, axes)
+        plans = list(dict.fromkeys(self._plan(each, origin) for each in as_list(tensors)))
+        if not plans or not all(isinstance(axis, IterVar) for axis in as_list(axes)):
+            raise refuse(origin, "A merge takes some tensors, and then a list of their axes.")
+        name, everything = self._added_name(plans[0].name, "merged", role, origin), self._planning.plans
+        merged = merging.merge(plans, everything, [axis_of(axis) for axis in as_list(axes)], name, origin)
+        outputs = self._insert(position := min(map(self._position, plans)), merged)
+        # What the later ones read moves ahead of it.
+        needed = set(merging.producers_of([merged], everything))
+        everything[position:] = sorted(everything[position:], key=lambda plan: (plan not in needed, plan is merged))
+        return one_or_list(outputs)
 
     @recorded
     def as_matmul(

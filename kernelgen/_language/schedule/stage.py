@@ -17,6 +17,7 @@ from kernelgen._core.ir.expr import Expr, Var, int_value
 from kernelgen._core.ir.printer import format_access
 from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import Origin, user_origin
+from kernelgen._language.schedule import merging
 from kernelgen._language.schedule.phases import find_phases, split_phases
 from kernelgen._language.schedule.plan import Attachment, Mark, Plan, Request, refuse, refusing
 from kernelgen._language.schedule.relations import Fuse, Relation, Split, split_extents
@@ -261,6 +262,16 @@ class Stage:
                 "Inline only the stages before it.",
             )
         plan.attachment, plan.inlined_by = None, origin
+
+    @recorded
+    def write_out(self) -> None:
+        """Writes a short reduction as one expression, which has no loop over its terms and so can be inlined.
+
+        ```text
+        R[i] = sum(D[i, k] for k in range(3))   ->   R[i] = 0 + D[i, 0] + D[i, 1] + D[i, 2]
+        ```
+        """
+        merging.write_out(self._plan, self._call("write_out"))
 
     @recorded
     def compute_root(self) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kernelgen._core.arith.division import unwrapped
 from kernelgen._core.arith.facts import Facts, negate, slack, tighten
 from kernelgen._core.arith.monotone import least
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.simplify import Simplifier, at_least_zero
 from kernelgen._core.dtype import BOOL, INDEX
 from kernelgen._core.ir.expr import Expr, Var, is_op
-from kernelgen._core.ir.stmt import Body, For, If
+from kernelgen._core.ir.stmt import VECTOR_KINDS, Body, For, If
 from kernelgen._core.ir.walk import (
     bound_variable,
     inner_statements,
@@ -25,6 +26,8 @@ from kernelgen._core.ir.walk import (
 
 # A variable, its start and its stop.
 Range = tuple[Var, Expr, Expr]
+# How far past the end of a symbolic row its last tile may reach.
+_MAX_OVERHANG = 4096
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,22 @@ def _test_of_clamp(node: Expr, bounds_loop: bool, ranges: tuple[Range, ...]) -> 
     if is_invariant(fixed) and not is_invariant(moving):
         margin = Poly.of(fixed) - moving
         yield Test(margin if is_op(node, "min") != bounds_loop else -margin, ranges)
+
+
+def wraps_in(body: Body, facts: Facts, ranges: tuple[Range, ...] = (), lane: Var | None = None) -> Iterator[Test]:
+    """In the interior, no vector runs round the end of a row, as that of a roll does."""
+    for stmt in body:
+        if isinstance(stmt, For) and stmt.start.is_pure and stmt.stop.is_pure:
+            inside, own = facts.within(stmt.var, stmt.start, stmt.stop), (stmt.var, stmt.start, stmt.stop)
+            yield from wraps_in(stmt.body, inside, (*ranges, own), stmt.var if stmt.kind in VECTOR_KINDS else lane)
+        elif isinstance(stmt, If):
+            yield from wraps_in(inner_statements(stmt), facts, ranges, lane)
+        for node in postorder(own_expressions(stmt)) if lane and not any(map(bound_variable, body)) else ():
+            if is_op(node, "floormod") and node.dtype == INDEX and node.is_pure and is_invariant(node.args[1]):
+                position, period = unwrapped(node, node.args[1]), Poly.of(node.args[1])
+                is_once = facts.positive(period + (period.constant or _MAX_OVERHANG) - position)
+                if lane and position.split(lane)[0].constant == 1 and is_once:
+                    yield from (Test(position, ranges), Test(period - 1 - position, ranges))
 
 
 def everywhere(test: Test, outer: Sequence[Range], facts: Facts, simplify: Simplifier) -> Poly | None:

@@ -108,7 +108,7 @@ class _Partitioner:
                 return self._inside(body, facts, lanes, copies)
             nests = [(self.branch if isinstance(s, For) else self._inside)((s,), facts, lanes, copies) for s in body]
             return tuple(stmt for nest in nests for stmt in nest)
-        tests = [test for test in interior.tests_in(body) if test.ranges] if copies > 1 else []
+        tests = [test for test in self._tests(body, facts) if test.ranges] if copies > 1 else []
         margins = self._margins(body, tests, facts, lanes)
         condition = self._simplify(make.all_of(map(at_least_zero, margins)), facts)
         if not margins or condition is make.FALSE or condition is make.TRUE:
@@ -120,6 +120,9 @@ class _Partitioner:
             edge, share = short, 1
         then, otherwise = self._inside(middle, fast, lanes, copies - share), self._inside(edge, slow, lanes, share)
         return (If(condition, then, otherwise),)
+
+    def _tests(self, body: Body, facts: Facts) -> list[interior.Test]:
+        return [*interior.tests_in(body), *dict.fromkeys(interior.wraps_in(body, facts) if self._is_cpu else ())]
 
     def _goes_nest_by_nest(self, body: Body) -> bool:
         if not (self._is_cpu and edges.tile_elements(body)):
@@ -177,7 +180,8 @@ class _Partitioner:
         if facts.interval(Poly.of(loop.stop) - loop.start)[1] < _MIN_CUT_ITERATIONS or not loop.stop.is_pure:
             return []
         start, stop, conditions = loop.start, loop.stop, []
-        for margin in self._margins(loop.body, interior.tests_in(loop.body), inner_facts(loop, facts)[0], lanes):
+        inside = inner_facts(loop, facts)[0]
+        for margin in self._margins(loop.body, self._tests(loop.body, inside), inside, lanes):
             first, last = iterations_where(condition := at_least_zero(margin), loop.var)
             if first or last:
                 start, stop = make.op("max", start, first or start), make.op("min", stop, last or stop)

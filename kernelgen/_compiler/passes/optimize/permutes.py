@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Op
 
@@ -14,11 +15,18 @@ Vector = TypeVar("Vector")
 _PIECE_BYTES = 16
 # With a longer step, most of each vector that is loaded would go unused.
 MAX_STRIDE = 4
+_WIDEST_BYTES, _MAX_CHEAP_SOURCES = 64, 9
 
 
 def permute(a: Expr, b: Expr, positions: Sequence[int]) -> Expr:
     """Lanes of `a` and then `b`, as if they were one vector."""
     return Op("permute", a.dtype, a, b, *map(make.index, positions))
+
+
+def most_sources(dtype: DType) -> int:
+    """How many vectors are worth mixing into one. The widest registers mix any two in one instruction."""
+    is_cheap = dtype.itemsize >= _WIDEST_BYTES and dtype.bits == 32
+    return _MAX_CHEAP_SOURCES if is_cheap else min(MAX_STRIDE, dtype.lanes // 2)
 
 
 def picked_load(buffer: Buffer, base: Expr, offsets: Sequence[int]) -> Expr | None:
@@ -27,7 +35,7 @@ def picked_load(buffer: Buffer, base: Expr, offsets: Sequence[int]) -> Expr | No
     starts = [low]
     for offset in sorted(offsets):
         starts += [min(offset, high + 1 - lanes)] * (offset >= starts[-1] + lanes)
-    if high + 1 - low < lanes or len(starts) > min(MAX_STRIDE, lanes // 2):
+    if high + 1 - low < lanes or len(starts) > most_sources(buffer.dtype.with_lanes(lanes)):
         return None
     vectors = [Load(buffer, [make.ramp(make.op("add", base, start), make.ONE, lanes)]) for start in starts]
     result: Expr = vectors[0]
