@@ -8,19 +8,25 @@ from kernelgen._core.dtype import INT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load
 from kernelgen._core.ir.walk import substitute
+from kernelgen._core.origin import user_origin
 from kernelgen._language.tensor.axis import data_axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.gradients import Rule, held_constant
+from kernelgen._language.tensor.gradients import Rule, held_constant, with_rule
 from kernelgen._language.tensor.producers import new_buffer
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
 from kernelgen._language.tensor.update import Update, updated
-from kernelgen.ops._gradient.terms import Box, box_of, only_if, stage, working
+from kernelgen.ops._gradient.slopes import NoSlopeError
+from kernelgen.ops._gradient.terms import Box, box_of, only_if, reduced, stage, working
 
 # The share of a head that goes to a value, from the head, the value, and the indices of the element that it goes to.
 _Share = Callable[[Expr, Expr, Sequence[Expr]], Expr]
 
 
 def rule_of_update(update: Update) -> Rule:
+    return _rule(update, _share(update) if update.combine else None)
+
+
+def _rule(update: Update, share: _Share | None) -> Rule:
     region, base, name = update.region, update.base, f"{update.name}_grad"
     point = {axis.var: axis.extent for axis in region.axes}
 
@@ -36,19 +42,23 @@ def rule_of_update(update: Update) -> Rule:
             of_patch = only_if(_is_last(update), of_patch)
         return [of_base, stage(name, lead | point, only_if(region.where, of_patch))]
 
-    share = _share(update) if update.combine else None
     return Rule([tensor_of(base), tensor_of(update.patch)], backward)
 
 
-def _over_region(update: Update, base: Buffer, value: Expr, combine: str, lead: Box | None = None) -> Buffer:
-    """Another update of the same region, with some axes before it. `value` is in terms of the region's axes."""
-    region, lead = update.region, lead or {}
-    box = {**lead, **{axis.var: axis.extent for axis in region.axes}}
+def over_box(base: Buffer, box: Box, value: Expr, indices: Sequence[Expr], where: Expr, combine: str) -> Buffer:
+    """An update whose expressions are in terms of a box's variables."""
     axes = tuple(data_axis(var.name, extent) for var, extent in box.items())
     moved = {var: axis.var for var, axis in zip(box, axes, strict=True)}
-    value, where, *indices = (substitute(each, moved) for each in (value, region.where, *lead, *region.indices))
-    values = Definition((new_buffer(base.name, base.dtype, list(box.values())),), axes, (value,), None, update.origin)
-    return updated(base, values, indices, where, combine)
+    value, where, *indices = (substitute(each, moved) for each in (value, where, *indices))
+    patch = new_buffer(base.name, base.dtype, list(box.values()))
+    return updated(base, Definition((patch,), axes, (value,), None, user_origin(base.name)), indices, where, combine)
+
+
+def _over_region(update: Update, base: Buffer, value: Expr, combine: str, lead: Box | None = None) -> Buffer:
+    """Another update of the same region, with some axes before it."""
+    region, lead = update.region, lead or {}
+    box = {**lead, **{axis.var: axis.extent for axis in region.axes}}
+    return over_box(base, box, value, [*lead, *region.indices], region.where, combine)
 
 
 def _is_last(update: Update) -> Expr:
@@ -94,7 +104,17 @@ def _share(update: Update) -> _Share:
 
     # A lone zero among the other factors stays in the product, which is then exact to the second order.
     zeros, zero = count(lambda v, _: is_zero(v)), of_each("add", lambda v, _: only_if(is_zero(v), v))
-    nonzero = of_each("mul", lambda v, _: or_one(v))
+    table, whole = of_each("mul", lambda v, _: or_one(v)), box_of(result.shape)
+    nonzero = buffer_of(reduced(update.name, whole, {}, [Load(table, [*whole])], make.TRUE)[0])
+
+    def of_nonzero(head: Expr, value: Expr, at: Sequence[Expr]) -> Expr:
+        return only_if(make.op("not", is_zero(value)), times(head, make.op("div", Load(table, at), or_one(value))))
+
+    def third(head: Tensor) -> list[Tensor]:
+        raise NoSlopeError("A product of scattered values has no third derivative.")
+
+    with_rule(tensor_of(nonzero), lambda: _rule(update, of_nonzero))
+    with_rule(tensor_of(table), lambda: Rule([tensor_of(update.base), tensor_of(update.patch)], third))
 
     def of_factor(head: Expr, value: Expr, at: Sequence[Expr]) -> Expr:
         others = make.op("sub", Load(zeros, at), make.cast(is_zero(value), dtype))
