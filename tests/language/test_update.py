@@ -162,3 +162,49 @@ def test_gradients(combine):
     assert_allclose(
         sum(np.vdot(*pair) for pair in zip(run(*values)[1:], steps, strict=True)), (up - down) / 2, rtol=1e-5
     )
+
+
+def test_the_parts_of_a_constant_that_are_overwritten_are_not_filled():
+    a, _ = inputs()
+    framed = te.update(kg.ops.ones((N, N)), (N - 2, N), lambda i, j: a[i, j], at=lambda i, j: (i + 1, j))
+    framed = row(framed, 0, lambda j: a[5, j])
+    s, result = kg.auto_schedule(framed, "sim"), kg.nd.empty((N, N), "float32", "sim")
+    kg.build(s, [a, framed], "sim")(kg.nd.array(numbers(N, N), "sim"), result)
+    assert_array_equal(result.numpy(), np.vstack([numbers(N, N)[5], numbers(N, N)[:-2], np.ones(N)]))
+    assert f"[{N - 1}, column] = 1.0" in str(kg.lower(s, [a, framed]))
+
+
+def test_small_updates_share_a_launch():
+    a, _ = inputs()
+    u = te.update(row(a, 0, lambda j: a[1, j]), (N,), lambda i: 0.0, at=lambda i: (i, 0))
+    u = row(u, N - 1, lambda j: u[0, j])
+    assert kg.build(kg.auto_schedule(u, "cuda"), [u], "cuda").get_source().count("__global__") == 1
+
+
+def smoothed(u, other):
+    n = u.shape[0]
+    return te.update(u, (n - 2,), lambda i: (u[i] + u[i + 2]) // 2 - other[i + 1] % 5, at=lambda i: i + 1)
+
+
+def numpy_smoothed(u, other):
+    return np.concatenate([u[:1], (u[:-2] + u[2:]) // 2 - other[1:-1] % 5, u[-1:]])
+
+
+@pytest.mark.parametrize("kind", ["one grid", "three grids", "until a test"])
+def test_the_grids_of_a_loop_change_places(kind, device):
+    a, b, steps = te.placeholder((40000,), "int32", "a"), te.placeholder((40000,), "int32", "b"), te.var("steps")
+    if kind == "until a test":
+        result = te.while_loop(lambda _, k: k[()] < steps, [a, 0], lambda u, k: [smoothed(u, b), k[()] + 1])[0]
+    elif kind == "one grid":
+        result = te.loop(steps, a, lambda _, u: smoothed(u, b))
+    else:
+        result = te.loop(steps, [a, b], lambda _, u, before: [smoothed(u, before), u])[0]
+    s = kg.auto_schedule(result, device)
+    assert "change places" in str(kg.lower(s, [result, b, steps]))
+    module = kg.build(s, [result, b, steps], device)
+    for count in range(5):
+        u, before = np.random.default_rng(0).integers(0, 1000, (2, 40000), np.int32)
+        module(x := kg.nd.array(u, device), kg.nd.array(before, device), count)
+        for _ in range(count):
+            u, before = numpy_smoothed(u, before), u if kind == "three grids" else before
+        assert_array_equal(x.numpy(), u)

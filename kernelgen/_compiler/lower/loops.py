@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgen._compiler.lower import pasting
+from kernelgen._compiler.lower.finals import with_rings
 from kernelgen._compiler.lower.steps import HostLoop, Overwrite, Work, map_kernels, relocated, uses_of, with_values
 from kernelgen._compiler.lower.storage import assign_storage
 from kernelgen._compiler.lower.varying_sizes import bounded, fetched, values_for
@@ -94,7 +95,7 @@ class NestedLowering:
             rule = "A stage in this loop is bound to threads, or calls Python, so one thread cannot run a whole pass."
             raise refuse(loop.origin, rule, "Spread either the loop or the stages in it.")
         elif work:
-            work = [_on_the_host(loop, work)]
+            work = [with_rings(_on_the_host(loop, work), has_stop=loop.stop is not None)]
         homes = dict(zip(loop.states, loop.outputs, strict=True))
         return Overwrite(loop.overwrites, [relocated(item, homes) for item in work], loop.origin)
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
-from kernelgen._core.arith.simplify import Simplifier
+from kernelgen._core.arith.simplify import Simplifier, simplify
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Var
+from kernelgen._core.ir.expr import Buffer, Expr, Fault, Load, Var, int_value
 from kernelgen._core.ir.printer import identifier
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Body, For, Store
-from kernelgen._core.ir.walk import rewrite, statements
+from kernelgen._core.ir.walk import rewrite, statements, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.axis import Axis, data_axis, dimension_names
+
+_LARGE_SIZE = 1024
 
 # The start and the extent in each dimension.
 Box = Sequence[tuple[Expr, Expr]]
@@ -38,7 +42,7 @@ class PlainNest(NamedTuple):
     ordered: Collection[Axis] = ()
 
 
-def plain_kernel(nests: Iterable[PlainNest], facts: Facts, origin: Origin, summary: str) -> Kernel:
+def plain_kernel(nests: Iterable[PlainNest], facts: Facts, origin: Origin, summary: str) -> PlainKernel:
     """No nest may touch what another one writes."""
     made: list[Body] = []
     free: list[Var] = []
@@ -56,17 +60,6 @@ def plain_kernel(nests: Iterable[PlainNest], facts: Facts, origin: Origin, summa
     )
 
 
-def copy_kernel(target: Buffer, source: Buffer, facts: Facts, origin: Origin, but: Box | None = None) -> Kernel:
-    """Copies all the elements, or all `but` a box of them."""
-    whole, nests = [(make.ZERO, extent) for extent in target.shape], []
-    for box in [whole] if but is None else _around(but, whole):
-        axes = list(map(data_axis, dimension_names(len(box)), (extent for _, extent in box)))
-        at = tuple(make.op("add", start, axis.var) for (start, _), axis in zip(box, axes, strict=True))
-        nests.append(PlainNest(axes, (Store(target, at, Load(source, at), origin),)))
-    part = "" if but is None else ", outside the region that is updated"
-    return plain_kernel(nests, facts, origin, f"{identifier(target.name)} is a copy of {identifier(source.name)}{part}")
-
-
 def element_copies(saved: Mapping[Expr, Buffer], facts: Facts, origin: Origin) -> Kernel:
     """Stores some reads in scalars. They may have stood under conditions, so one that is out of range gives zero."""
 
@@ -82,15 +75,52 @@ def element_copies(saved: Mapping[Expr, Buffer], facts: Facts, origin: Origin) -
     return Kernel("", (), (), Simplifier().body(body, facts), origin)
 
 
-def _around(box: Box, whole: Box) -> list[Box]:
-    """Two slabs for each dimension. An empty box may lie anywhere."""
+def box_kernel(
+    target: Buffer, boxes: Iterable[Box], value: Expr | Buffer, facts: Facts, origin: Origin, summary: str
+) -> PlainKernel:
+    """Stores a constant, or the elements of another tensor."""
+    nests = []
+    for box in boxes:
+        axes = list(map(data_axis, dimension_names(len(box)), (extent for _, extent in box)))
+        at = tuple(make.op("add", start, axis.var) for (start, _), axis in zip(box, axes, strict=True))
+        nests.append(
+            PlainNest(axes, (Store(target, at, Load(value, at) if isinstance(value, Buffer) else value, origin),))
+        )
+    return plain_kernel(nests, facts, origin, summary)
+
+
+def copy_kernel(target: Buffer, source: Buffer, facts: Facts, origin: Origin, but: Box | None = None) -> PlainKernel:
+    """Copies all the elements, or all `but` a box of them."""
+    whole, summary = (
+        [(make.ZERO, n) for n in target.shape],
+        f"{identifier(target.name)} is a copy of {identifier(source.name)}",
+    )
+    if but is None:
+        return box_kernel(target, [whole], source, facts, origin, summary)
+    return box_kernel(
+        target, around(but, whole, facts), source, facts, origin, f"{summary}, outside the updated region"
+    )
+
+
+def around(box: Box, whole: Box, facts: Facts) -> list[Box]:
+    """What a box leaves of another, in at most two slabs for each dimension. An empty box may lie anywhere."""
     slabs: list[Box] = []
     inside: list[tuple[Expr, Expr]] = []
-    for (start, extent), (_, size) in zip(box, whole, strict=True):
-        low = make.op("min", make.op("max", start, 0), size)
-        high = make.op("min", make.op("max", make.op("add", start, extent), low), size)
-        slabs += [
-            [*inside, end, *whole[len(inside) + 1 :]] for end in ((make.ZERO, low), (high, make.op("sub", size, high)))
-        ]
-        inside.append((low, make.op("sub", high, low)))
+    for (start, extent), (first, size) in zip(box, whole, strict=True):
+        stop = make.op("add", first, size)
+        low = simplify(make.op("min", make.op("max", start, first), stop), facts)
+        high = simplify(make.op("min", make.op("max", make.op("add", start, extent), low), stop), facts)
+        before, own, after = ((a, simplify(make.op("sub", b, a), facts)) for a, b in pairwise((first, low, high, stop)))
+        if own[1] is make.ZERO:
+            return [whole]
+        slabs += [[*inside, end, *whole[len(inside) + 1 :]] for end in (before, after) if end[1] is not make.ZERO]
+        inside.append(own)
     return slabs
+
+
+def share_of(boxes: Iterable[Box], tensor: Buffer) -> float:
+    """How much of a tensor some boxes are, if its symbolic sizes are large. NaN if that depends on anything else."""
+    large = {var: make.constant(_LARGE_SIZE, var.dtype) for var in variables(*tensor.shape)}
+    shapes = [tensor.shape, *([extent for _, extent in box] for box in boxes)]
+    whole, *parts = (int_value(substitute(make.product(shape), large)) for shape in shapes)
+    return sum(math.nan if part is None else part for part in parts) / (whole or math.nan)

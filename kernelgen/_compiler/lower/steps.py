@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Var
-from kernelgen._core.ir.program import Binding, Fetch, HostCall, Kernel, Launch, Repeat, Step
+from kernelgen._core.ir.program import Binding, Fetch, HostCall, Kernel, Launch, Repeat, Ring, Step
 from kernelgen._core.ir.varying import Varying
 from kernelgen._core.ir.walk import (
     expressions,
@@ -32,6 +32,7 @@ class HostLoop:
     stop: Expr
     body: Sequence[Work]
     flag: Buffer | None = None
+    rings: tuple[Ring, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +116,9 @@ def relocated(item: Work, moved: Mapping[Buffer, Buffer]) -> Work:
         return item
     if isinstance(item, Fetch):
         return replace(item, buffer=moved.get(item.buffer, item.buffer))
-    if isinstance(item, HostLoop) and item.flag:
-        item = replace(item, flag=moved.get(item.flag, item.flag))
+    if isinstance(item, HostLoop):
+        rings = tuple(tuple(moved.get(buffer, buffer) for buffer in ring) for ring in item.rings)
+        item = replace(item, flag=item.flag and moved.get(item.flag, item.flag), rings=rings)
     if isinstance(item, HostCall):
         return replace(item, args=tuple(moved.get(arg, arg) if isinstance(arg, Buffer) else arg for arg in item.args))
     if isinstance(item, Kernel):
@@ -133,7 +135,7 @@ def number_kernels(work: Sequence[Work], name: str) -> tuple[tuple[Kernel, ...],
 
     def step(item: Work) -> Step:
         if isinstance(item, HostLoop):
-            return Repeat(item.var, item.start, item.stop, steps(item.body), item.flag)
+            return Repeat(item.var, item.start, item.stop, steps(item.body), item.flag, item.rings)
         if isinstance(item, HostCall | Fetch):
             return item
         assert isinstance(item, Kernel)

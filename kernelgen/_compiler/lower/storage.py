@@ -9,9 +9,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Mapping, Sequence
 
-from kernelgen._compiler.lower import in_place
+from kernelgen._compiler.lower.fills import without_lost_fills
+from kernelgen._compiler.lower.finals import brought_home
 from kernelgen._compiler.lower.plain_kernels import copy_kernel, element_copies
-from kernelgen._compiler.lower.steps import Overwrite, Uses, Work, relocated, uses_of
+from kernelgen._compiler.lower.steps import Overwrite, Work, relocated, uses_of
 from kernelgen._compiler.lower.updates import Patching, with_reads_changed
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
@@ -34,11 +35,12 @@ def assign_storage(
     twins = twins or {}
     if not twins and all(a is b for a, b in finals.items()) and not any(isinstance(item, Overwrite) for item in work):
         return list(work)
-    storage = _StorageAssignment(work, facts, finals, {*finals.values(), *twins, *twins.values()})
+    kept = {*finals.values(), *twins, *twins.values()}
+    storage = _StorageAssignment(without_lost_fills(work, kept, facts), facts, finals, kept)
     storage.run()
     memory = {**storage.memory, **twins}
     placed = [relocated(item, memory) for item in storage.done]
-    return _brought_home(placed, {home: memory.get(b, b) for home, b in finals.items()}, storage.made, facts, origin)
+    return brought_home(placed, {home: memory.get(b, b) for home, b in finals.items()}, storage.made, facts, origin)
 
 
 class _StorageAssignment:
@@ -179,37 +181,3 @@ class _StorageAssignment:
             return None
         self._replace(dict(zip(positions, readers, strict=True)))
         return [saving] if any(self._users[buffer] for buffer in uses_of(saving).written) else []
-
-
-def _brought_home(
-    work: list[Work], finals: dict[Buffer, Buffer], made: Collection[Buffer], facts: Facts, origin: Origin
-) -> list[Work]:
-    """Has each tensor made in the memory where it must end, if that is free by then. The others are copied there."""
-    moves = {home: source for home, source in finals.items() if home is not source}
-    local = {source for source in moves.values() if source in made and source not in finals}
-    for home, source in moves.items():
-        if source in moves:  # it is about to be overwritten
-            moves[home] = spare = Buffer(source.name, source.dtype, source.shape)
-            work.append(copy_kernel(spare, source, facts, origin))
-            local.add(spare)
-    uses, moved, copies = list(map(uses_of, work)), dict[Buffer, Buffer](), []
-    for home, source in moves.items():
-        if source in local and source not in moved and _make_room(work, uses, home, source, facts):
-            moved[source] = home
-        else:
-            copies.append(copy_kernel(home, source, facts, origin))
-    return [relocated(item, moved) for item in (*work, *copies)]
-
-
-def _make_room(work: list[Work], uses: Sequence[Uses], home: Buffer, tensor: Buffer, facts: Facts) -> bool:
-    """Whether each element of `home` is used for the last time before that of `tensor` is first written."""
-    last = max((position for position, each in enumerate(uses) if home in each.all), default=-1)
-    first = min((position for position, each in enumerate(uses) if tensor in each.all), default=len(uses))
-    if last != first:
-        return last < first
-    kernel = work[first]
-    if not isinstance(kernel, Kernel) or home in uses[first].written:
-        return False
-    if is_safe := in_place.may_overwrite(kernel, home, tensor, facts):
-        work[first] = in_place.fenced(kernel, home, tensor)
-    return is_safe

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from kernelgen._compiler.lower import in_place
 from kernelgen._compiler.lower.kernel import lower_kernel
 from kernelgen._compiler.lower.placement import Site
-from kernelgen._compiler.lower.plain_kernels import Box, PlainNest, plain_kernel
+from kernelgen._compiler.lower.plain_kernels import Box, PlainNest, plain_kernel, share_of
 from kernelgen._compiler.lower.steps import Overwrite, Work, map_kernels
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.scoped import Rule, ScopedRewriter, inner_facts, kernel_facts, with_scoped_bodies
 from kernelgen._core.arith.simplify import Simplifier, guarded
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Address, Buffer, Expr, Fault, Load, Op, int_value, is_op
+from kernelgen._core.ir.expr import Address, Buffer, Expr, Fault, Load, Op, is_op
 from kernelgen._core.ir.operations import LIBRARY_FUNCTIONS
 from kernelgen._core.ir.printer import identifier
 from kernelgen._core.ir.program import Kernel
@@ -26,7 +26,6 @@ from kernelgen._core.ir.walk import (
     postorder,
     relocate,
     substitute,
-    variables,
     with_expressions,
 )
 from kernelgen._language.schedule.plan import Plan
@@ -35,8 +34,6 @@ from kernelgen._language.tensor.update import Update, combination
 
 # A scatter computes values of up to so many operations itself. Others are worth a kernel that can use vectors.
 _MOST_SCATTERED_OPERATIONS = 4
-# What a symbolic size is taken for, when a region is compared with its tensor.
-_LARGE_SIZE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +106,7 @@ class Patching(Overwrite):
     @property
     def is_most_of_the_tensor(self) -> bool:
         """If so, copying the rest costs less than copying the region."""
-        sizes = {var: make.constant(_LARGE_SIZE, var.dtype) for var in variables(*self.region.shape)}
-        own, whole = (
-            int_value(substitute(make.product(b.shape), sizes)) for b in (self.update.patch, self.update.base)
-        )
-        return self.box is not None and own is not None and whole is not None and 2 * own > whole
+        return (box := self.box) is not None and share_of([box], self.update.base) > 1 / 2
 
     def saved_for(self, readers: Sequence[Work], facts: Facts) -> tuple[Kernel, list[Work]] | None:
         """A kernel that keeps the region's old values, and readers of the base that read those and the result."""

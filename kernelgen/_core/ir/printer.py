@@ -198,6 +198,9 @@ class ProgramPrinter:
                 if step.flag:
                     yield f"{'    ' * (depth + 1)}if not {self._expr(Load(step.flag, ()))}: break"
                 yield from self._steps(step.steps, kernels, depth + 1)
+                for ring in step.rings:
+                    left, right = (", ".join(map(self._name, side)) for side in (ring, (*ring[1:], ring[0])))
+                    yield f"{'    ' * (depth + 1)}{left} = {right}  # they change places, if they were not copied"
             elif isinstance(step, Fetch):
                 yield f"{'    ' * depth}{self._name(step.var)} = {self._expr(Load(step.buffer, ()))}"
             else:

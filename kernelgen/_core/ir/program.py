@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kernelgen._core.ir.expr import Buffer, Expr, Var
-from kernelgen._core.ir.make import ONE, TRUE, ZERO
+from kernelgen._core.ir.make import ONE, TRUE, ZERO, op
 from kernelgen._core.ir.stmt import Body
 from kernelgen._core.origin import Origin
 
@@ -132,6 +132,19 @@ class Launch:
     kernel: int
 
 
+# Buffers of one shape, each of which takes over the memory of the next after a pass of a loop.
+Ring = tuple[Buffer, ...]
+
+
+def ring_phase(ring: Ring, done: Expr, passes: Expr | None) -> Expr:
+    """By how many places a ring has turned once some passes are done.
+
+    If it is known how many there will be, it stands still for the first few, so that it ends as it began.
+    """
+    turns = done if passes is None else op("max", op("sub", done, op("floormod", passes, len(ring))), 0)
+    return op("floormod", turns, len(ring))
+
+
 @dataclass(frozen=True)
 class Repeat:
     """A loop on the host. Inside it, launch shapes, conditions and scalars may use `var`."""
@@ -142,6 +155,7 @@ class Repeat:
     steps: tuple[Step, ...]
     # A workspace of one bool. The host reads it before each pass, and ends the loop if it is false.
     flag: Buffer | None = None
+    rings: tuple[Ring, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -178,14 +192,16 @@ def nested_steps(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def read_by_host(steps: Iterable[Step]) -> list[Buffer]:
-    """The buffers that the host reads, or hands to a Python function."""
+    """The buffers that the host reads, exchanges, or hands to a Python function."""
     used: list[object] = []
     for step in nested_steps(steps):
         match step:
             case HostCall():
                 used += step.args
-            case Fetch(buffer=buffer) | Repeat(flag=buffer):
-                used.append(buffer)
+            case Fetch():
+                used.append(step.buffer)
+            case Repeat():
+                used += [step.flag, *(buffer for ring in step.rings for buffer in ring)]
     return [each for each in used if isinstance(each, Buffer)]
 
 

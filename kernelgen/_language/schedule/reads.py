@@ -95,8 +95,10 @@ class CheckedReads:
         read = format_expr(rewrite(Load(load.buffer, given), without_check))
         size = format_expr(load.buffer.shape[dimension])
         place = f"dimension {dimension} of {name}, which has {size} elements"
-        verb = "wrote" if load.buffer in self._written else "read"
-        return Fault(f"{self._origin} {verb} {read} out of range, in {place}.", load.dtype, [given[dimension]])
+        what = f"read {read} out of range, in {place}"
+        if load.buffer in self._written:
+            what = f"was given an index that is out of range for an axis of {size} elements"
+        return Fault(f"{self._origin} {what}.", load.dtype, [given[dimension]])
 
     def _settle_at_corner(self, load: Load, dimension: int, is_upper: bool, path: Sequence[Expr]) -> bool:
         """Decides a bound whose worst case lies at a corner of a box of axes."""

@@ -34,7 +34,19 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.artifact import MAX_NARROW_INDEX
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Op, Var, is_op
 from kernelgen._core.ir.model import Invoke, Model, Offloaded
-from kernelgen._core.ir.program import FaultFlags, Fetch, HostCall, Kernel, Launch, Program, Repeat, ScalarPack, Step
+from kernelgen._core.ir.program import (
+    FaultFlags,
+    Fetch,
+    HostCall,
+    Kernel,
+    Launch,
+    Program,
+    Repeat,
+    Ring,
+    ScalarPack,
+    Step,
+    ring_phase,
+)
 from kernelgen._core.ir.stmt import Body, Evaluate, For, If, Let, Stmt
 from kernelgen._core.ir.walk import expressions, postorder, rebuild, variables
 from kernelgen._core.origin import Origin
@@ -246,11 +258,25 @@ class _HostLowering:
         if loop.flag:
             flag = self._fetch(self._homes[loop.flag], 1)
             self._block.append(_service("leave", self._named(make.op("eq", flag, 0))))
+        homes, done, passes = self._homes, make.op("sub", loop.var, loop.start), make.op("sub", loop.stop, loop.start)
+        for ring in loop.rings:
+            self._turn(ring, ring_phase(ring, done, None if loop.flag else passes))
         self._steps(loop.steps, function)
+        self._homes = homes
         if loop.flag and (faults := self._programs[function].faults):
             self._leave_after_a_fault(counter, faults)
         body, (self._block, self._values, self._times) = tuple(self._block), outer
         self._block.append(For(counter, start, stop, body, "serial", ORIGIN))
+
+    def _turn(self, ring: Ring, phase: Expr) -> None:
+        memories, turned = [self._homes[buffer] for buffer in ring], {}
+        for position, buffer in enumerate(ring):
+            memory = memories[position]
+            for turns in range(1, len(ring)):
+                choices = memories[(position + turns) % len(ring)], memory
+                memory = self._named(Op("select", HANDLE, self._value(make.op("eq", phase, turns)), *choices))
+            turned[buffer] = memory
+        self._homes = {**self._homes, **turned}
 
     def _leave_after_a_fault(self, counter: Var, faults: FaultFlags) -> None:
         """A read out of range gives zero, which could keep a loop going for ever."""

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from kernelgen._core.dtype import Number
+from kernelgen._core.dtype import HANDLE, Number
 from kernelgen._core.ir.evaluate import evaluate
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Extern, Op, Var
 from kernelgen._core.ir.model import Model
@@ -179,8 +179,8 @@ class _PythonPrinter:
         """Memory, and NumPy scalars of exactly the types that a kernel takes."""
 
         def passed(arg: Expr) -> str:
-            if arg in self._slots:
-                return self._slots[arg]
+            if arg in self._slots or arg.dtype == HANDLE:
+                return self._names[arg]
             carrier = scalar_carrier(arg.dtype)
             self.namespace[carrier.__name__] = carrier
             text = f"{carrier.__name__}({self._text(arg.args[0] if arg.args else arg)})"

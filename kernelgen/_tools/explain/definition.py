@@ -13,6 +13,7 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Imperative, Producer
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import Operation, producer_of, producers_behind
+from kernelgen._language.tensor.update import Update
 
 
 def format_definition(outputs: Sequence[Operation]) -> str:
@@ -52,9 +53,25 @@ class _DefinitionPrinter(ProgramPrinter):
             for output, *parts in zip(op.outputs, op.inits, op.updates, op.states, strict=True):
                 init, update, state = map(self._name, parts)
                 yield f"{self._name(output)} = scan(init={init}, update={update}, state={state})"
+        elif isinstance(op, Update):
+            yield from self._update(op)
         elif isinstance(op, Imperative):
             self._names.update({view: self._name(buffer) for view, buffer in op.views.items()})
             yield from self.body(op.code.body, 0)
+
+    def _update(self, op: Update) -> Iterator[str]:
+        self._start_statement()
+        region, result = op.region, op.outputs[0]
+        place, value = (
+            self._expr(Load(result, region.indices)),
+            self._expr(Load(op.patch, [a.var for a in region.axes])),
+        )
+        line = f"{place} = {op.combine}({place}, {value})" if op.combine else f"{place} = {value}"
+        line += "" if region.where is make.TRUE else f" if {self._expr(region.where)}"
+        yield from [*self._preamble, f"{self._name(result)} = {self._name(op.base)}, except that {line}"]
+        self._preamble.clear()
+        for axis in region.axes:
+            self._forget(axis.var)
 
     def _compute(self, definition: Definition) -> Iterator[str]:
         self._start_statement()

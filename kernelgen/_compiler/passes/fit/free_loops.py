@@ -113,7 +113,7 @@ def _taken_apart(stmt: Stmt) -> _FreeNest:
     body: Body = (stmt,)
     while len(body) == 1:
         if isinstance(first := body[0], If) and not first.otherwise:
-            (outside if is_invariant(first.condition) else inside).append(first.condition)
+            (outside if is_invariant(first.condition) or not loops else inside).append(first.condition)
         elif isinstance(first, For) and is_invariant(first.start) and is_invariant(first.stop):
             loops.append(first)
         else:
