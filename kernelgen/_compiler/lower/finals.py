@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen._compiler.lower import in_place
 from kernelgen._compiler.lower.plain_kernels import PlainKernel, copy_kernel
-from kernelgen._compiler.lower.steps import HostLoop, Uses, Work, relocated, uses_of
+from kernelgen._compiler.lower.steps import HostLoop, MemoryUses, Work, relocated, uses_of
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.simplify import guarded, simplify
 from kernelgen._core.ir import make
@@ -49,7 +49,7 @@ def brought_home(
     return [*(relocated(item, moved) for item in work), *copies]
 
 
-def _make_room(work: list[Work], uses: Sequence[Uses], home: Buffer, tensor: Buffer, facts: Facts) -> bool:
+def _make_room(work: list[Work], uses: Sequence[MemoryUses], home: Buffer, tensor: Buffer, facts: Facts) -> bool:
     """Whether each element of `home` is used for the last time before that of `tensor` is first written."""
     last = max((position for position, each in enumerate(uses) if home in each.all), default=-1)
     first = min((position for position, each in enumerate(uses) if tensor in each.all), default=len(uses))

@@ -47,33 +47,35 @@ class Overwrite:
 Work = Kernel | HostCall | Fetch | HostLoop | Overwrite
 
 
-class Uses(NamedTuple):
+class MemoryUses(NamedTuple):
     """The device memory that some work needs, and the part of it that it may write."""
 
     all: set[Buffer]
     written: set[Buffer]
 
 
-def uses_of(item: Work) -> Uses:
+def uses_of(item: Work) -> MemoryUses:
     """A size that is read from data counts as a read of where it comes from."""
     found = _memory_of(item)
     sizes = [var for var in variables(*host_expressions(item)) if isinstance(var, Varying)]
     return found._replace(all=found.all.union(var.source for var in sizes if var.source))
 
 
-def _memory_of(item: Work) -> Uses:
+def _memory_of(item: Work) -> MemoryUses:
     if isinstance(item, Fetch):
-        return Uses({item.buffer}, set())
+        return MemoryUses({item.buffer}, set())
     if isinstance(item, HostCall):
         lent = {arg for arg in item.args if isinstance(arg, Buffer)}
-        return Uses(lent, {buffer for buffer in lent if not isinstance(getattr(buffer, "producer", None), Input)})
+        return MemoryUses(lent, {buffer for buffer in lent if not isinstance(getattr(buffer, "producer", None), Input)})
     if isinstance(item, Kernel):
         sources = {b.param: b.source for b in item.bindings if isinstance(b.source, Buffer)}
         used, written = used_buffers(item.body), written_buffers(item.body)
-        return Uses(*({sources.get(b, b) for b in each if b.scope == "global"} for each in (used, written)))
+        return MemoryUses(*({sources.get(b, b) for b in each if b.scope == "global"} for each in (used, written)))
     inner, bases = list(map(_memory_of, item.body)), item.bases if isinstance(item, Overwrite) else {}
-    inner += [Uses({item.flag}, set())] if isinstance(item, HostLoop) and item.flag else []
-    return Uses({*bases, *bases.values()}.union(*(u.all for u in inner)), set(bases).union(*(u.written for u in inner)))
+    inner += [MemoryUses({item.flag}, set())] if isinstance(item, HostLoop) and item.flag else []
+    return MemoryUses(
+        {*bases, *bases.values()}.union(*(u.all for u in inner)), set(bases).union(*(u.written for u in inner))
+    )
 
 
 def host_expressions(item: Work) -> list[Expr]:

@@ -29,7 +29,7 @@ from kernelgen._core.ir.walk import (
     with_expressions,
 )
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.tensor.region import Region
+from kernelgen._language.tensor.region import UpdateRegion
 from kernelgen._language.tensor.update import Update, combination
 
 # A scatter computes values of up to so many operations itself. Others are worth a kernel that can use vectors.
@@ -42,7 +42,7 @@ class Patching(Overwrite):
 
     update: Update
     # With its reads checked, and a `where` that holds only in range.
-    region: Region
+    region: UpdateRegion
     direct: Kernel | None
 
     def in_base(self, kernel: Kernel, facts: Facts) -> Kernel | None:
@@ -171,7 +171,7 @@ def lower_update(plan: Plan, patch: Site, facts: Facts, is_patch_needed: bool = 
     return Patching(update.overwrites, staged, origin, update, region, direct)
 
 
-def _checked(update: Update, read: Expr) -> Region:
+def _checked(update: Update, read: Expr) -> UpdateRegion:
     """Takes apart the value of `Update.stores`, once its reads have been checked."""
     conditions = []
     while is_op(read, "select"):
@@ -184,7 +184,7 @@ def _checked(update: Update, read: Expr) -> Region:
     return replace(update.region, indices=read.args, where=make.all_of(conditions))
 
 
-def _in_its_place(kernel: Kernel, update: Update, region: Region, facts: Facts) -> Kernel:
+def _in_its_place(kernel: Kernel, update: Update, region: UpdateRegion, facts: Facts) -> Kernel:
     def at(expr: Expr, point: Sequence[Expr]) -> Expr:
         return substitute(expr, {axis.var: index for axis, index in zip(region.axes, point, strict=True)})
 

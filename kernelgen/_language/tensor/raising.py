@@ -30,7 +30,7 @@ from kernelgen._language.tensor.flattening import contents, flattened, stage_of
 from kernelgen._language.tensor.independence import conflicts, versions
 from kernelgen._language.tensor.lifting import Lifter, NotLiftedError, written
 from kernelgen._language.tensor.producers import Computed, Producer, made_by, new_buffer, next_serial
-from kernelgen._language.tensor.region import Region
+from kernelgen._language.tensor.region import UpdateRegion
 from kernelgen._language.tensor.update import COMBINATIONS, Update
 
 # What a pass stores is now stored for all of them. That may take so many elements, or times the largest array.
@@ -125,7 +125,7 @@ class _Raising:
         return written(base, values, list(map(in_pass, step.indices)), in_pass(step.where), step.operation)
 
     def _reduced(self, lifter: Lifter, base: Buffer, step: Accumulation) -> Buffer:
-        if not Region(base.shape, step.axes, step.indices).is_one_to_one:
+        if not UpdateRegion(base.shape, step.axes, step.indices).is_one_to_one:
             return self._scattered(lifter, base, step)
         name = self._loop.index.name
         axis, combining = Axis(name, "reduction", Var(name, INDEX), self._count), combiner(step.operation, base.dtype)

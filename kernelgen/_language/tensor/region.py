@@ -16,7 +16,7 @@ from kernelgen._core.ir.walk import mentions, substitute
 from kernelgen._language.tensor.axis import Axis
 
 
-class _Solution(NamedTuple):
+class _ToldAxis(NamedTuple):
     """`axis = (sign * index - offset) // step`, where the offset may use the axes that were solved before."""
 
     axis: Axis
@@ -28,7 +28,7 @@ class _Solution(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class UpdateRegion:
     """Each point of `axes` at which `where` holds names the element `indices` of a tensor of the shape `shape`."""
 
     shape: tuple[Expr, ...]
@@ -50,8 +50,8 @@ class Region:
     def is_one_to_one(self) -> bool:
         return len(self.told_axes) == len(self.axes)
 
-    def map(self, change: Callable[[Expr], Expr]) -> Region:
-        return Region(self.shape, self.axes, tuple(map(change, self.indices)), change(self.where))
+    def map(self, change: Callable[[Expr], Expr]) -> UpdateRegion:
+        return UpdateRegion(self.shape, self.axes, tuple(map(change, self.indices)), change(self.where))
 
     def facts(self, outside: Facts) -> Facts:
         """What holds at each point."""
@@ -75,19 +75,19 @@ class Region:
         return point, make.all_of(conditions)
 
     @functools.cached_property
-    def _solutions(self) -> list[_Solution]:
+    def _solutions(self) -> list[_ToldAxis]:
         facts = self.facts(Facts())
         ones = {axis.var: make.ZERO for axis in self.axes if axis.extent is make.ONE}
         candidates = (*self.indices, make.flatten(self.indices, self.shape))
         indices = [Poly.of(simplify(substitute(index, ones), facts)) for index in candidates]
-        unknown, found = {axis.var: axis for axis in self.axes if axis.var not in ones}, list[_Solution]()
+        unknown, found = {axis.var: axis for axis in self.axes if axis.var not in ones}, list[_ToldAxis]()
 
-        def solution(axis: Axis, dimension: int, sign: int) -> _Solution | None:
+        def solution(axis: Axis, dimension: int, sign: int) -> _ToldAxis | None:
             step, rest = (indices[dimension] * sign).split(axis.var)
             low, offset = rest.partition(lambda monomial: any(mentions(atom, unknown) for atom in monomial))
             # What the other unknown axes add must stay below one step, as a column does beside a row.
             is_told = step.terms and is_invariant(step.expr()) and facts.nonnegative(low) and facts.positive(step - low)
-            return _Solution(axis, dimension, sign, offset, step) if is_told else None
+            return _ToldAxis(axis, dimension, sign, offset, step) if is_told else None
 
         while unknown:
             tries = (solution(a, d, sign) for d in range(len(indices)) for a in unknown.values() for sign in (1, -1))

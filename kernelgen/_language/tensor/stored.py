@@ -22,7 +22,7 @@ from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.extern import TensorIntrin, intrinsic_of
 from kernelgen._language.tensor.producers import Code, Computed, Imperative, Input, Producer, TensorBuffer, new_buffer
 from kernelgen._language.tensor.recurrence import Recurrence
-from kernelgen._language.tensor.region import Region
+from kernelgen._language.tensor.region import UpdateRegion
 from kernelgen._language.tensor.tensor import (
     Tensor,
     buffer_of,
@@ -176,7 +176,7 @@ def _intrinsic(name: str, _definition: Any, _buffers: Any, _body: Any, _reset: A
 
 CODEC = Codec(
     IR.forms
-    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall, Region)}
+    | {cls: form_of(cls) for cls in (Axis, Reduction, Definition, PackedCall, UpdateRegion)}
     | {
         ir.Var: Form("Var", _variable_fields, _variable),
         PrimExpr: Form("PrimExpr", lambda value: {"node": held_node(value)}, PrimExpr),

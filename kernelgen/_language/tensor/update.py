@@ -24,7 +24,7 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.expression import index_of, scalar_condition
 from kernelgen._language.tensor.one_or_many import as_list
 from kernelgen._language.tensor.producers import Computed, Producer, definitions_of, made_by, new_buffer
-from kernelgen._language.tensor.region import Region
+from kernelgen._language.tensor.region import UpdateRegion
 from kernelgen._language.tensor.tensor import Operation, Tensor, buffer_of, operation_of, producer_of, tensor_of
 from kernelgen._language.tensor.whole import Whole, as_tensor
 from kernelgen._language.tensor.wording import counted, listing, shown
@@ -41,7 +41,7 @@ class Update(Producer):
     """
 
     def __init__(
-        self, name: str, outputs: Sequence[Buffer], origin: Origin, base: Buffer, patch: Buffer, region: Region,
+        self, name: str, outputs: Sequence[Buffer], origin: Origin, base: Buffer, patch: Buffer, region: UpdateRegion,
         combine: str = "",
     ) -> None:  # fmt: skip
         super().__init__(name, outputs, origin)
@@ -133,7 +133,7 @@ def updated(
     """`te.update` on records. `indices` and `where` are in terms of the axes of `values`, whose output is not used."""
     name, dtype, own = name or base.name, base.dtype, values.outputs[0]
     where = exact_comparisons([base, own], values.bounds)(where)
-    region = Region(base.shape, values.axes, tuple(indices), where)
+    region = UpdateRegion(base.shape, values.axes, tuple(indices), where)
     combine = {"add": "max", "mul": "min"}.get(combine, combine) if dtype.is_bool else combine
     # With one point for each element, the patch can do the combining, and keep an old value where a mask says so.
     combines = bool(combine) and region.is_one_to_one
@@ -157,6 +157,6 @@ def combination(combine: str, old: Expr, new: Expr) -> Expr:
     return make.op({"max": "or", "min": "and"}[combine] if old.dtype.is_bool else combine, old, new)
 
 
-def _stays_inside(region: Region, values: Definition) -> bool:
+def _stays_inside(region: UpdateRegion, values: Definition) -> bool:
     inside = make.all_of(map(make.in_range, region.indices, region.shape))
     return inside.is_pure and simplify(inside, region.facts(values.size_facts())) is make.TRUE

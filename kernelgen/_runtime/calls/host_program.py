@@ -269,7 +269,7 @@ class _HostLowering:
         self._block.append(For(counter, start, stop, body, "serial", ORIGIN))
 
     def _turn(self, ring: Ring, phase: Expr) -> None:
-        memories, turned = [self._homes[buffer] for buffer in ring], {}
+        memories, turned = [self._homes[buffer] for buffer in ring], dict[object, Var]()
         for position, buffer in enumerate(ring):
             memory = memories[position]
             for turns in range(1, len(ring)):
