@@ -100,6 +100,15 @@ class KnownArray(Whole):
         steps = [stride // self._allocation.owner.itemsize for stride in values.strides]
         return strided(whole, offset, values.shape, steps, values.flags.writeable)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._values.shape
+
+    @shape.setter
+    def shape(self, new: Any) -> None:
+        self._values = self._values.view()
+        self._values.shape = new
+
     def _constant(self) -> Any:
         return self._values if self._allocation.is_known else self
 
@@ -177,9 +186,9 @@ def _member(name: str) -> Any:
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _SPECIAL = "lt le gt ge eq ne neg pos abs invert divmod rdivmod bool int float complex index contains getitem setitem"
-_OF_THE_LAYOUT = ("shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides")
+_OF_THE_LAYOUT = ("ndim", "size", "dtype", "itemsize", "nbytes", "strides")
 # Those that would let NumPy's memory out unseen, or move it.
-_LEFT_OUT = ("flat", "base", "data", "ctypes", "resize", "setflags", *_OF_THE_LAYOUT)
+_LEFT_OUT = ("shape", "flat", "base", "data", "ctypes", "resize", "setflags", *_OF_THE_LAYOUT)
 
 for _name in _OF_THE_LAYOUT:
     setattr(KnownArray, _name, property(operator.attrgetter(f"_values.{_name}")))

@@ -83,8 +83,8 @@ class OpCall:
         stacked: Tensor = whole_operation("stack")(tensors)
         return stacked
 
-    def refuse(self, rule: str, *remedy: str) -> NoReturn:
-        raise DefinitionError(self.origin.explain(rule, *self._shapes(), *remedy)) from None
+    def refuse(self, rule: str, *remedy: str, kind: type[DefinitionError] = DefinitionError) -> NoReturn:
+        raise kind(self.origin.explain(rule, *self._shapes(), *remedy)) from None
 
     def _shapes(self) -> list[str]:
         shapes = dict.fromkeys(f"{tensor.name} has the shape {tensor.shape}" for tensor in self._operands)

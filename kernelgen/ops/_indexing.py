@@ -15,6 +15,7 @@ from kernelgen._language.tensor.looping import known
 from kernelgen._language.tensor.scalars import Element
 from kernelgen._language.tensor.tensor import Tensor, unshared
 from kernelgen._language.tensor.whole import Whole, constant_array, held_type, is_array, selects_many
+from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._masks import Masked
@@ -38,6 +39,10 @@ from kernelgen.ops._sizes import (
 _EVERYTHING = slice(None)
 
 
+class _IndexError(DefinitionError, IndexError):
+    """Also an IndexError, as from NumPy."""
+
+
 def index_tensor(call: OpCall, indices: object) -> Tensor:
     if isinstance(indices, list | tuple) and not indices:
         indices = np.zeros(0, np.int32)
@@ -52,6 +57,8 @@ def index_tensor(call: OpCall, indices: object) -> Tensor:
 def _require_inside(call: OpCall, positions: Sequence[Size], axis: int, size: Size) -> None:
     for given in positions:
         rule = f"The index {given} is out of range for axis {axis}."
+        if is_known(given, size) and not -size <= given < size:
+            call.refuse(rule, kind=_IndexError)
         call.require(given, "lt", size, rule)
         call.require(given, "ge", -size, rule)
 

@@ -19,6 +19,10 @@ class _MatrixError(ArgumentError, np.linalg.LinAlgError):
     """Also what NumPy raises for a matrix that has no solution."""
 
 
+class _RangeError(ArgumentError, IndexError):
+    """Also what NumPy raises for an index that is out of range."""
+
+
 class FaultMemory:
     """One program's flags on one device, for one caller."""
 
@@ -76,7 +80,8 @@ class Faults:
             unread.clear()
         if messages:
             text = "\n".join(dict.fromkeys(messages))
-            raise (_MatrixError if "\n  The matrix is " in text else ArgumentError)(text)
+            kind = _RangeError if " out of range" in text else ArgumentError
+            raise (_MatrixError if "\n  The matrix is " in text else kind)(text)
 
     def ended_threads(self) -> list[threading.Thread]:
         return [thread for thread in list(self.by_thread) if not thread.is_alive()]

@@ -76,7 +76,9 @@ def _call(call: Invocation, request: CommandLine) -> Ran:
 
     kwargs = {name: placed(value) for name, value in call.kwargs.items()}
     again = functools.partial(call.function, *map(placed, call.args), **kwargs)
-    found = list(_flattened(again(), ""))
+    # A function that returns no array is run for what it does to its arguments.
+    given = dict(zip(call.function._memory.parameters.signature.parameters, again.args, strict=False)) | kwargs
+    found = list(_flattened(again(), "")) or list(_flattened(given, ""))
     return {name or f"output{k}": nd.array(array) for k, (name, array) in enumerate(found)}, again
 
 

@@ -67,5 +67,6 @@ def _of_jitted(function: Jitted, args: Sequence[Any], kwargs: Mapping[str, Any])
             f"{name} has not been called, so it has no kernels. Call it, or give arguments: kg.explain({name}, x)."
         ) from None
     call = function._for_call(args, kwargs)
-    module = call.specialisation.module()
-    return [Explained(module._artifacts[0], call.specialisation.target, [*call.inputs(), *call.floats()])]
+    traced, given = call.reading.traced, [*call.inputs(), *call.floats()]
+    given = [each for k, each in enumerate(given) if k not in traced.changed] + [given[k] for k in traced.changed]
+    return [Explained(call.specialisation.module(traced.pairs)._artifacts[0], call.specialisation.target, given)]
