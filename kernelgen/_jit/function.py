@@ -28,9 +28,10 @@ from kernelgen._core.target.target import (
 from kernelgen._jit.binding import Parameters
 from kernelgen._jit.call import BorrowingCall, JitCall
 from kernelgen._jit.changing import ChangingCall, SharedMemoryError, with_overlaps_as_views
+from kernelgen._jit.flow.calls import callee
+from kernelgen._jit.flow.counts import counts_of
 from kernelgen._jit.reach import Wrapper
 from kernelgen._jit.reading import Reader, Reading
-from kernelgen._jit.seeing import seen
 from kernelgen._jit.signature import IsTracedError, Signature, describe, is_group, leaves, map_group
 from kernelgen._jit.specialisation import Scheduler, Specialisation
 from kernelgen._jit.tracing import Roots, Traced
@@ -57,10 +58,12 @@ _MAX_CALLS, _MAX_READINGS = 1024, 8
 class _Learned:
     """What has been worked out for a function, or for a method of one object."""
 
-    def __init__(self, parameters: Parameters, name: str) -> None:
+    def __init__(self, parameters: Parameters, name: str, unrolls: bool) -> None:
         self.parameters = parameters
+        # The parameters that say how often a loop runs. A schedule of the user's is written for the unrolled stages.
+        self.counts: dict[str, bool] | None = {} if unrolls else None
         self.calls: dict[tuple[Any, ...], JitCall] = {}
-        self.reader = Reader(name)
+        self.reader = Reader(name, unrolls)
         # By signature, the latest first.
         self.readings: MemoryCache[list[Reading]] = MemoryCache(MAX_SIGNATURES)
         # By signature and definition.
@@ -107,7 +110,7 @@ class Jitted(Wrapper):
         self._function, self._scheduler = function, schedule
         self._log = None if log is None else Log(log).path
         self._target = target if target is None or isinstance(target, Device) else Target(target)
-        self._memory = _Learned(parameters := Parameters(function, self.__name__), self.__name__)
+        self._memory = _Learned(parameters := Parameters(function, self.__name__), self.__name__, schedule is not None)
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
         if "out" in parameters:
             raise ArgumentError(
@@ -183,7 +186,8 @@ class Jitted(Wrapper):
         except TypeError:
             held = instance
         return self._of_objects.setdefault(
-            id(instance), (_Learned(Parameters(method, self.__name__), self.__name__), held)
+            id(instance),
+            (_Learned(Parameters(method, self.__name__), self.__name__, self._scheduler is not None), held),
         )
 
     def _inline(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
@@ -192,7 +196,8 @@ class Jitted(Wrapper):
 
         if out is not None:
             raise ArgumentError(f"{self.__name__} is given tensors, which have no memory, so it takes no out=.")
-        return seen(self._function)(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
+        function = callee(self._function) if context.stands_for_arrays() else self._function
+        return function(*map(traced, args), **{name: traced(value) for name, value in kwargs.items()})
 
     def _specialisation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
         return self._for_call(args, kwargs).specialisation
@@ -242,7 +247,10 @@ class Jitted(Wrapper):
         is_tuning: bool,
     ) -> tuple[Reading, Specialisation, Signature]:
         memory, (described, keywords, home) = self._memory, key
-        signature = Signature(described, memory.parameters.names(len(described), keywords), self._dynamic, fixed)
+        if memory.counts is None and any(type(each) is tuple and each[0] is int for each in described):
+            memory.counts = counts_of(self._function)
+        names = memory.parameters.names(len(described), keywords)
+        signature = Signature(described, names, self._dynamic, fixed, memory.counts)
         if home is not None and not signature.kinds:
             signature.kinds = signature.given_kinds = [home]
         where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))

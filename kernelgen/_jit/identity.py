@@ -16,7 +16,7 @@ import numpy as np
 
 from kernelgen._core.origin import Origin
 from kernelgen._jit.mentions import DOTS, Mentions
-from kernelgen._language.tensor.scalars import HostScalar, example_of
+from kernelgen._language.tensor.scalars import HostScalar, WeakElement, example_of
 from kernelgen._language.tensor.tensor import Tensor, memory_of
 from kernelgen._language.tensor.whole import Whole, held_type, is_array
 from kernelgen.errors import DefinitionError
@@ -99,9 +99,9 @@ def _on_line(frame: FrameType, event: str, argument: object) -> Any:
 
 
 def _real_class(value: object) -> type | None:
-    if isinstance(value, Whole):
+    if isinstance(value, Whole) and not isinstance(value, WeakElement):
         return np.ndarray if is_array(value) else held_type(value).numpy().type
-    return type(example_of(value)) if isinstance(value, HostScalar) else None
+    return type(example_of(value)) if isinstance(value, HostScalar | WeakElement) else None
 
 
 def _is_answered_wrongly(value: object, attribute: str) -> bool:

@@ -43,6 +43,7 @@ class Mentions:
         self.takes_types = False
         # Whether it may make an object of a class that it does not name.
         self.constructs = False
+        self.loops = False
         # Whether it may change an array.
         self.writes = False
 
@@ -53,6 +54,7 @@ class Mentions:
         self.tests_identity |= other.tests_identity
         self.takes_types |= other.takes_types
         self.constructs |= other.constructs
+        self.loops |= other.loops
         self.writes |= other.writes
         for name, uses in other.uses.items():
             self._use(name, uses)
@@ -102,6 +104,7 @@ def _mentions(code: CodeType, file: str) -> Mentions:
                 found.attributes.add(name)
                 found._use(name, None)
     found.writes |= not _WRITERS.isdisjoint(found.uses)
+    found.loops |= any("BACKWARD" in step.opname for step in steps)
     found.tests_identity |= "id" in found.globals
     names_class = "cls" in code.co_varnames or not found.uses.keys().isdisjoint(["type", "__class__", "replace"])
     found.constructs |= names_class and code.co_name not in COMPARISONS

@@ -6,6 +6,7 @@ sizes also stays an expression, so that it can be a shape.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -19,15 +20,18 @@ from typing import Any
 import numpy as np
 
 from kernelgen._core.arith.exact import as_index
+from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import FLOAT64, INT32, INT64, DType, parse_dtype
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr, Var
+from kernelgen._core.ir.expr import Const, Expr, Var
 from kernelgen._core.ir.operations import PARTS
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._jit.mentions import is_making_output
 from kernelgen._jit.tape import Tape
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import NotConstantError, PrimExpr, value_of, whole_operation
+from kernelgen._language.tensor.looping import facts_about
 from kernelgen._language.tensor.scalars import HostScalar, unwrapped
 from kernelgen._language.tensor.type_names import parse_numpy_dtype
 from kernelgen.errors import ArgumentError
@@ -56,6 +60,10 @@ class SizeTrace:
 
     def decide(self, condition: Expr) -> bool | None:
         tape = self._tape
+        if condition.is_pure and is_varying(condition):
+            condition = simplify(condition, facts_about(condition))
+        if isinstance(condition, Const):
+            return bool(condition.value)
         return bool(tape.pin(tape.evaluated(condition))) if tape.can_evaluate(condition) else None
 
 
@@ -102,7 +110,12 @@ def _derived(function: Callable[..., Any], operands: Sequence[Any], symbolic: Ca
 
 def _example_of(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     with np.errstate(all="ignore"):
-        return function(*(x._example if isinstance(x, RuntimeNumber) else x for x in operands))
+        try:
+            return function(*(x._example if isinstance(x, RuntimeNumber) else x for x in operands))
+        except ValueError as error:  # as from math.atanh, for the example alone
+            if "domain" not in str(error):
+                raise
+            return 1.0
 
 
 def _is_number(value: object) -> bool:
@@ -208,6 +221,13 @@ class RuntimeNumber(HostScalar):
     real, imag = (property(_unary(operator.attrgetter(part))) for part in PARTS)
     conjugate = _unary(operator.methodcaller("conjugate"))
     __complex__ = _conversion(complex)
+
+    def derived(self, function: Callable[..., Any], *others: Any) -> Any:
+        """`function(self, *others)`, which the host works out for each call."""
+        return _derived(function, [self, *others])
+
+    def guarding(self, answer: bool) -> contextlib.AbstractContextManager[None]:
+        return self._tape.guarding(self._position, answer)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -316,7 +336,8 @@ class RuntimeNumber(HostScalar):
 
 def _is_for_output() -> bool:
     """Whether some line of the traced function, or of those that it has called, is printing, logging or raising."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = (frame for frame in stack if not str(frame.f_globals.get("__name__")).startswith("kernelgen._jit.flow"))
     theirs = itertools.takewhile(_is_theirs, itertools.dropwhile(lambda frame: not _is_theirs(frame), frames))
     return any(map(is_making_output, theirs))
 

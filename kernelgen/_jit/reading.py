@@ -17,6 +17,7 @@ import numpy as np
 
 from kernelgen._core.origin import setting, user_origin
 from kernelgen._jit import effects, state
+from kernelgen._jit.flow.manners import in_any_manner
 from kernelgen._jit.identity import watches, watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
@@ -112,8 +113,8 @@ class Reading:
 class Reader:
     """Makes the readings of one function, and learns from them which values change."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._retraces = name, 0
+    def __init__(self, name: str, unrolls: bool = False) -> None:
+        self._name, self._unrolls, self._retraces = name, unrolls, 0
         self._reaches_too_much = False
         # By path.
         self._last: dict[str, Any] = {}
@@ -133,7 +134,7 @@ class Reader:
         if reach.mentions.tests_identity or watches(reach.mentions):
             trace = watching_identity()(trace)
         check, drawn = state.checker(reach.nodes), effects.generator_states(reach)
-        trace = _seeing(trace, reach, lambda: _is_restored(reach, check, roots))
+        trace = _seeing(trace, reach, self._unrolls, lambda: _is_restored(reach, check, roots))
         eager = self._passing_arrays(reach, trace, check, roots) if may_pass and reach.mentions.writes else None
         if (
             eager
@@ -238,15 +239,15 @@ def _is_restored(reach: Reach, check: state.Check, roots: Sequence[Any]) -> bool
     return reach.is_complete and check(roots) is not None
 
 
-def _seeing(trace: Tracer, reach: Reach, may_repeat: Callable[[], bool]) -> Tracer:
+def _seeing(trace: Tracer, reach: Reach, unrolls: bool, may_repeat: Callable[[], bool]) -> Tracer:
     """Tries both NumPy's own arrays and those that can hold tensors, the likelier first."""
 
     def attempt(is_seeing: bool, roots: Roots, captured: Sequence[Any]) -> Traced:
         with setting(sees_through, reach._is_users if is_seeing else None):
-            return trace(roots, captured)
+            return in_any_manner(lambda: trace(roots, captured), reach._is_users, unrolls, may_repeat)
 
     def either(roots: Roots, captured: Sequence[Any]) -> Traced:
-        first = reach.mentions.writes
+        first = reach.mentions.writes or reach.mentions.loops
         try:
             return attempt(first, roots, captured)
         except Exception as error:

@@ -24,6 +24,8 @@ from kernelgen.ops._making import MAKERS
 
 # Tells from a function's globals whether it is the user's. None while NumPy is seen as it is.
 sees_through: contextvars.ContextVar[Callable[[Any], bool] | None] = contextvars.ContextVar("kernelgen", default=None)
+# Gives a function with its control flow rewritten, if it can. Such code asks for each thing that it calls by itself.
+rewrites = contextvars.ContextVar[Callable[[FunctionType], FunctionType | None] | None]("kernelgen", default=None)
 
 _NUMPYS_CALLABLES = (type(np.sum), np.ufunc, FunctionType, BuiltinFunctionType)
 # A kernel's source would hold what was in the memory, and differ from run to run.
@@ -50,7 +52,13 @@ def seen(callee: Any) -> Any:
     if cls is functools.partial:
         return functools.partial(seen(callee.func), *callee.args, **callee.keywords)
     is_copied = cls is FunctionType and type(callee.__globals__) is dict and is_users(callee.__globals__)
-    return _copied(callee) if is_copied else callee
+    return ((rewrite := rewrites.get()) and rewrite(callee)) or _copied(callee) if is_copied else callee
+
+
+def subscripted(value: Any) -> Any:
+    """What traced code indexes in place of something."""
+    is_a_maker = sees_through.get() and any(value is each for each in (np.mgrid, np.ogrid, np.r_, np.c_))
+    return _Opened(value, {}) if is_a_maker else value
 
 
 def _is_numpys(module: str | None) -> bool:
@@ -83,7 +91,7 @@ def _in_role(value: Any, name: str, roles: Roles) -> Any:
     if role != {_OPENED} or is_users is None:
         return value
     is_module = type(value) is ModuleType and (_is_numpys(value.__name__) or is_users(vars(value)))
-    return _Opened(value, roles) if is_module or any(value is x for x in (np.mgrid, np.ogrid, np.r_, np.c_)) else value
+    return _Opened(value, roles) if is_module else subscripted(value)
 
 
 class _Opened:

@@ -273,9 +273,17 @@ class Signature:
     """The general form of some described arguments, and what was particular to them."""
 
     def __init__(
-        self, described: Sequence[Any], names: Sequence[tuple[str, str]], dynamic: Dynamic, fixed: Collection[str] = ()
+        self,
+        described: Sequence[Any],
+        names: Sequence[tuple[str, str]],
+        dynamic: Dynamic,
+        fixed: Collection[str] = (),
+        counts: Mapping[str, bool] | None = None,
     ) -> None:
-        """`names` gives each argument's parameter, and its own name. The sizes named in `fixed` are not symbolic."""
+        """`names` gives each argument's parameter, and its own name. The sizes named in `fixed` are not symbolic.
+
+        An int among the `counts` is a symbolic size too, unless it seems to repeat the length of an array.
+        """
         self._fixed = fixed
         self.sizes: dict[str, int] = {}
         # The first array on each device, the host's apart.
@@ -288,6 +296,11 @@ class Signature:
             self._generalise(each, name, dynamic.get(name) or dynamic.get(parameter, {}))
             for each, (parameter, name) in zip(described, names, strict=True)
         )
+        lengths = {n for each in leaves(self.arguments) if isinstance(each, ArraySpec) for n in each.shape}
+        self.arguments = tuple(
+            self._counting(each, name, lengths if counts[name] else ()) if counts and name in counts else each
+            for each, (_, name) in zip(self.arguments, names, strict=True)
+        )
         # Those of the arguments themselves, which decide that of the results.
         self.given_kinds = list(self.kinds)
 
@@ -295,6 +308,13 @@ class Signature:
         """Adds values that the function reads by itself, and kernels are passed."""
         for each, name in zip(described, names, strict=True):
             self._generalise(each, name, {})
+
+    def _counting(self, argument: Any, name: str, lengths: Collection[Any]) -> Any:
+        is_a_count = isinstance(argument, Fixed) and argument.cls is int and 0 <= argument.value < 2**31 - 1
+        if not is_a_count or argument.value in lengths or name in self._fixed or name in self.sizes:
+            return argument
+        self.sizes[name] = argument.value
+        return Size(name, INT32)
 
     def _generalise(self, described: Any, name: str, axes: Mapping[int, str | None]) -> Any:
         if isinstance(described, GroupSpec):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelgen._core.dtype import DType
@@ -21,6 +22,8 @@ class _TapeEntry(NamedTuple):
     position: int
     function: Callable[..., Any]
     operands: list[int]
+    # The tests that the function has passed on its way here: the position of each, and its answer.
+    guards: tuple[tuple[int, bool], ...]
 
 
 class Tape:
@@ -41,13 +44,16 @@ class Tape:
         # The positions of the values that kernels take as Python's integers.
         self.integers: set[int] = set()
         self.complex_numbers: set[int] = set()
+        self._guards: tuple[tuple[int, bool], ...] = ()
+        # Whether a step is there to raise the function's own exception.
+        self.may_raise = False
         self._origins: dict[int, Origin] = {}
         # The position of each variable's value.
         self.variables: dict[Var, int] = {}
 
     def add(self, function: Callable[..., Any], operands: list[int]) -> int:
         """The position of a new step."""
-        step = _TapeEntry(self._count, function, operands)
+        step = _TapeEntry(self._count, function, operands, self._guards)
         if all(position in self.known for position in operands):
             try:
                 self.known[step.position] = function(*map(self.known.get, operands))
@@ -75,11 +81,27 @@ class Tape:
         self._pinned.add(position)
         return self.known[position]
 
+    def pins(self) -> frozenset[int]:
+        return frozenset(self._pinned)
+
+    def keep_pins(self, kept: frozenset[int]) -> None:
+        """For when the code that made the others has been undone."""
+        self._pinned &= kept
+
+    @contextlib.contextmanager
+    def guarding(self, position: int, answer: bool) -> Iterator[None]:
+        """The steps inside it may fail in a call for which a test has the other answer."""
+        before, self._guards = self._guards, (*self._guards, (position, answer))
+        try:
+            yield
+        finally:
+            self._guards = before
+
     def for_sizes(self, sizes: Sizes) -> list[Any] | None:
         """The values after the scalar arguments, as far as sizes give them. None if the function may go another way."""
         values: list[Any] = [None] * self._count
         values[self._sizes_at] = sizes
-        for position, function, operands in self._size_steps:
+        for position, function, operands, _ in self._size_steps:
             try:
                 values[position] = value = function(*(values[at] for at in operands))
             except Exception:  # a new trace raises it at the user's line
@@ -97,25 +119,34 @@ class Tape:
 
         def read(scalars: list[Any]) -> list[Any]:
             values = scalars + rest
-            for position, function, operands in steps:
+            for position, function, operands, guards in steps:
                 try:
                     values[position] = value = function(*[values[at] for at in operands])
-                except ArithmeticError as error:
-                    if isinstance(error, ArgumentError):
+                    if isinstance(value, complex) or (type(value) is float and position in self.integers):
+                        self._check_type(position, value)
+                except Exception as error:
+                    if any(values[at] != answer for at, answer in guards):
+                        values[position] = 1
+                    elif type(error) in (ZeroDivisionError, OverflowError, FloatingPointError) or "domain" in str(
+                        error
+                    ):
+                        remedy = "The function cannot catch that. Test the float first."
+                        raise type(error)(self._origins[position].explain(f"{error}.", remedy)) from None
+                    else:
                         raise
-                    remedy = "The function cannot catch that. Test the float before the call, or use np.where."
-                    raise type(error)(self._origins[position].explain(f"{error}.", remedy)) from None
-                if isinstance(value, complex) and position not in self.complex_numbers:
-                    rule = f"With these floats the function computes {value}, which is not real."
-                    raise ArgumentError(self._origins[position].explain(rule, "Use np.power, which gives NaN."))
-                if type(value) is float and position in self.integers:
-                    rule = f"With these floats the function computes {value}, where it was traced with an integer."
-                    raise ArgumentError(self._origins[position].explain(rule, "Make the base a float, as in 2.0 ** n."))
             return [
                 values[at] if abs(values[at]) <= limit else convert(float(values[at])) for at, limit, convert in picks
             ]
 
         return read
+
+    def _check_type(self, position: int, value: float | complex) -> None:
+        if position in self.integers:
+            rule = f"With these floats the function computes {value}, where it was traced with an integer."
+            raise ArgumentError(self._origins[position].explain(rule, "Make the base a float, as in 2.0 ** n."))
+        if position not in self.complex_numbers:
+            rule = f"With these floats the function computes {value}, which is not real."
+            raise ArgumentError(self._origins[position].explain(rule, "Use np.power, which gives NaN."))
 
 
 def _safe_magnitude(dtype: DType) -> float:

@@ -16,9 +16,13 @@ from kernelgen import ops
 from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.origin import origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
+from kernelgen._jit.flow.calls import callee
+from kernelgen._jit.flow.doubles import refuse_spoiled
+from kernelgen._jit.flow.manners import Manner, chosen_manner
+from kernelgen._jit.flow.runtime import FlowTrace, following, unless_raised
 from kernelgen._jit.known import strided
-from kernelgen._jit.numbers import SizeTrace, from_the_host
-from kernelgen._jit.seeing import seen, sees_through
+from kernelgen._jit.numbers import from_the_host
+from kernelgen._jit.seeing import sees_through
 from kernelgen._jit.signature import (
     ArraySpec,
     Fixed,
@@ -36,7 +40,7 @@ from kernelgen._jit.tape import Reader, Tape
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.constants import OUT_OF_REACH, constant, held_values
 from kernelgen._language.tensor.declare import compute, placeholder, refuse_numpy_index, var
-from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node
+from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node, index_of
 from kernelgen._language.tensor.memory import ArrayView, Memory, journal, set_order
 from kernelgen._language.tensor.producers import Input, Producer, host_variables, made_by
 from kernelgen._language.tensor.recurrence import Recurrence
@@ -58,7 +62,7 @@ from kernelgen.errors import DefinitionError
 Roots = Callable[[Sequence[Any]], Sequence[Any]]
 
 _BLAMES_A_STAND_IN = re.compile(
-    r"'(Tensor|TensorSlice|Element|RuntimeNumber)'|type (Tensor|Element) |^Whole\.|with a sequence"
+    r"'(Tensor|TensorSlice|Element|RuntimeNumber|PythonNumber)'|type (Tensor|Element) |^Whole\.|with a sequence"
 )
 _CALLS_A_SIZE = re.compile(r"'(int|RuntimeNumber)' object is not callable")
 
@@ -84,22 +88,24 @@ class Traced:
         self.outputs: list[Tensor] = []
         # What the function has for each input.
         self._arrays: dict[Memory, Tensor] = {}
-        forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, ArraySpec | Scalar)]
+        forms = [leaf for leaf in leaves([*arguments, *captured]) if isinstance(leaf, ArraySpec | Scalar | Size)]
         symbolic = {
             n.name: n for form in forms if isinstance(form, ArraySpec) for n in form.shape if isinstance(n, Size)
         }
-        self.sizes: dict[str, Any] = {size.name: var(*size) for size in symbolic.values()}
+        counts = [form for form in forms if isinstance(form, Size)]
+        self.sizes: dict[str, Any] = {size.name: var(*size) for size in (*symbolic.values(), *counts)}
         floats = sum(isinstance(form, Scalar) for form in forms)
         self._tape, self._scalar_count = Tape(floats, None if sizes is None else self.values_of(sizes)), 0
+        self._manner, self._trace = chosen_manner.get() or Manner(lambda scope: False), FlowTrace(self._tape)
         stand_ins = list(map(self._stand_in, forms))
         function, *_ = objects = roots(stand_ins[len(forms) - len(captured) :])
         unplaced, wholes = iter(stand_ins), dict[int, Tensor]()
         values = [_argument(argument, unplaced, objects, wholes) for argument in arguments]
         # PyTorch mixes types as the classic rules do.
         is_classic = any(isinstance(form, ArraySpec) and form.is_from_pytorch for form in forms)
-        semantics = context.changed(is_in_element=False, is_classic=is_classic, trace=SizeTrace(self._tape))
-        with semantics, journal(is_outermost=True) as written:
-            returned = _run(seen(function), name, values, keywords)
+        semantics = context.changed(is_in_element=False, is_classic=is_classic, trace=self._trace)
+        with semantics, journal(is_outermost=True) as written, following(self._tape, self._manner):
+            returned = _run(callee(function), name, values, keywords)
             if not self._arrays.keys() >= written.before.keys():
                 raise DefinitionError(user_origin(name).explain(OUT_OF_REACH, "Pass it as an argument."))
             self._changed = [memory for memory in self._arrays if memory.is_changed]
@@ -114,6 +120,7 @@ class Traced:
             self.is_procedure = bool(self._changed or (not self.outputs and sees_through.get()))
             if self.is_procedure and not self.outputs:
                 self.outputs.append(ops.zeros((), "bool"))
+            self.outputs[:1] = map(unless_raised, self.outputs[:1])
         if not self.outputs:
             raise DefinitionError(
                 user_origin(name).explain(
@@ -122,6 +129,7 @@ class Traced:
                 )
             )
         stages = producers_behind(self.outputs)
+        refuse_spoiled(stages)
         self._drop_unread(captured, stages)
         places = {buffer_of(tensor): position for position, tensor in enumerate(self.inputs)}
         # Positions among the inputs: of what is changed, what is returned as it is, and what an output is a view of.
@@ -145,7 +153,12 @@ class Traced:
             if held_values(buffer_of(tensor)) is None:
                 rule = f"The placeholder {tensor.name} is not an argument of {name}, so no call can give it values."
                 raise DefinitionError(producer_of(tensor).origin.explain(rule, f"Make it a parameter of {name}."))
-        self._passed = self._scalars(host_variables(stages))
+        self._passed = self._scalars(used := host_variables(stages), counts)
+        for count in counts if sizes else ():
+            others = ({**sizes, count.name: sizes[count.name] + more} for more in (1, 2, 16))
+            is_idle = not (self._manner.has_kept_loops and any(map(self.accepts, others)))
+            self._manner.has_idle_counts |= is_idle and held_node(self.sizes[count.name]) in used
+        del self._manner  # which leads to all that the function can read
         self.args: list[Any] = [*self.inputs, *self.constants, *map(PrimExpr, self._passed), *self.outputs]
         # The positions among those of each changed input, and of its output.
         self.pairs = tuple((p, k) for k, p in enumerate(self.changed, len(self.args) - len(self.outputs)))
@@ -161,11 +174,14 @@ class Traced:
 
     def scalar_reader(self, sizes: Mapping[str, int]) -> Reader | None:
         """From the floats of a call to the scalars of the module, if it has any."""
-        return self._tape.reader(self._passed, self.values_of(sizes)) if self._passed else None
+        return self._tape.reader(self._passed, self.values_of(sizes)) if self._passed or self._tape.may_raise else None
 
-    def _scalars(self, used: Sequence[Var]) -> list[Var]:
+    def _scalars(self, used: Sequence[Var], counts: Sequence[Size]) -> list[Var]:
         """In the order of the arguments that they come from."""
         positions, sizes = self._tape.variables, {held_node(size) for size in self.sizes.values()}
+        for variable in (held_node(self.sizes[count.name]) for count in counts):
+            assert isinstance(variable, Var)
+            positions[variable] = self._tape.evaluated(variable)
         for variable in used:
             if variable not in positions and variable not in sizes and not variable.dtype.is_index:
                 rule = (
@@ -184,7 +200,11 @@ class Traced:
         self.unread = [position for position, tensor in tensors.items() if producer_of(tensor) not in read]
         self.inputs[count:] = [tensor for tensor in tensors.values() if producer_of(tensor) in read]
 
-    def _stand_in(self, argument: ArraySpec | Scalar) -> Any:
+    def _stand_in(self, argument: ArraySpec | Scalar | Size) -> Any:
+        if isinstance(argument, Size):
+            count = self._trace.size(index_of(self.sizes[argument.name], argument.name))
+            self._manner.has_counts = not self._manner.fixes_counts
+            return count if self._manner.has_counts else operator.index(count)
         if isinstance(argument, Scalar):
             self._scalar_count += 1
             example = (1j if argument.is_complex else 1.0) if argument.dtype is None else argument.dtype.numpy().type(1)

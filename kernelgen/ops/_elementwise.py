@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen import te
-from kernelgen._core.dtype import BOOL, FLOAT32, DType
+from kernelgen._core.dtype import BOOL, FLOAT32, FLOAT64, DType
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import (
     PrimExpr,
@@ -21,13 +21,13 @@ from kernelgen._language.tensor.expression import (
     uses_an_axis,
 )
 from kernelgen._language.tensor.gradients import differentiated_as
-from kernelgen._language.tensor.scalars import Element, HostScalar, is_known_now, unwrapped
+from kernelgen._language.tensor.scalars import Element, HostScalar, WeakElement, is_known_now, unwrapped
 from kernelgen._language.tensor.tensor import Tensor, memory_of, unshared
 from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type, is_array
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._masks import Masked, unmasked
-from kernelgen.ops._promotion import is_plain_expression, kind_of, promoted
+from kernelgen.ops._promotion import common_type, is_plain_expression, kind_of, promoted
 from kernelgen.ops._sizes import broadcast_read, shape_of
 
 
@@ -82,6 +82,11 @@ def _classic(operands: Sequence[Any]) -> tuple[list[Any], list[DType | None]]:
     floats = [held_type(x) for x in operands if isinstance(x, Tensor) and held_type(x).is_float]
 
     def weak(value: Any) -> Any:
+        if isinstance(value, WeakElement):
+            others = [held_type(x).scalar for x in operands if isinstance(x, Whole) and not isinstance(x, WeakElement)]
+            dtype = common_type([*others, kind_of(value)])
+            is_default = dtype == FLOAT64 and others and FLOAT64 not in others
+            return value.astype(FLOAT32 if is_default else dtype)
         if not isinstance(value, PrimExpr) or _is_bare(value) or not held_node(value).is_pure:
             return value
         if value.dtype == "int32" and constant_of(value) is not None:

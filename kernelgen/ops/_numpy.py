@@ -17,7 +17,7 @@ from kernelgen._core.dtype import FLOAT16
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, constant_of
 from kernelgen._language.tensor.memory import lies_in_rows, now, set_order
-from kernelgen._language.tensor.scalars import HostScalar, example_of
+from kernelgen._language.tensor.scalars import HostScalar, WeakElement, example_of
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, unshared, view_in
 from kernelgen._language.tensor.whole import Whole, constant_array, held_type
 from kernelgen.ops import _numpy_formulas as formulas
@@ -227,7 +227,7 @@ def _size(a: Any, axis: Any = None) -> Any:
 
 def _sample(value: Any) -> Any:
     """Something of the same type that NumPy can look at."""
-    if isinstance(value, HostScalar):
+    if isinstance(value, HostScalar | WeakElement):
         return example_of(value)
     return np.zeros(1, held_type(value).numpy()) if isinstance(value, Whole | PrimExpr) else value
 

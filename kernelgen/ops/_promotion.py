@@ -10,7 +10,7 @@ import numpy as np
 from kernelgen._core.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import PrimExpr, constant_of, expr_of, held_node
-from kernelgen._language.tensor.scalars import Element, HostScalar, example_of, unwrapped
+from kernelgen._language.tensor.scalars import Element, HostScalar, WeakElement, example_of, unwrapped
 from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
@@ -23,7 +23,7 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 
 
 def kind_of(value: Any) -> Kind:
-    if isinstance(value, HostScalar):
+    if isinstance(value, HostScalar | WeakElement):
         value = example_of(value)
     if isinstance(value, Whole | PrimExpr):
         return held_type(value).scalar
@@ -39,7 +39,7 @@ def alone(value: Any) -> Any:
     kind = kind_of(value)
     if context.current().is_classic or is_plain_expression(value):
         return value
-    return types.cast(value, UINT64 if type(value) is int and value >= 2**63 else _common([kind]))
+    return types.cast(value, UINT64 if type(value) is int and value >= 2**63 else common_type([kind]))
 
 
 def is_plain_expression(value: Any) -> bool:
@@ -51,11 +51,11 @@ def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType 
     meets_floats = any(isinstance(x, Whole) and held_type(x).is_inexact for x in operands)
     values, kinds = map(list, zip(*(_as_number(x, meets_floats) for x in operands), strict=True))
     if name == "where":
-        return values, [None, *[_common(kinds[1:])] * 2]
+        return values, [None, *[common_type(kinds[1:])] * 2]
     ufunc = getattr(np, name, None)
-    loop: list[Any] = _loop(ufunc, kinds) if isinstance(ufunc, np.ufunc) else [_common(kinds)] * len(kinds)
+    loop: list[Any] = _loop(ufunc, kinds) if isinstance(ufunc, np.ufunc) else [common_type(kinds)] * len(kinds)
     if name == "isclose":
-        loop = [_common([*kinds, types.quotient(kinds[1]) if isinstance(kinds[1], DType) else float])] * 2
+        loop = [common_type([*kinds, types.quotient(kinds[1]) if isinstance(kinds[1], DType) else float])] * 2
     if name in _COMPARISONS and int in kinds and loop[0].is_integer:
         # These are exact even where the integer does not fit the other's type.
         values = [PrimExpr(unwrapped(expr_of(x))) if isinstance(x, HostScalar) else x for x in values]
@@ -80,7 +80,7 @@ def _as_number(value: Any, meets_floats: bool) -> tuple[Any, Kind]:
     ) else kind
 
 
-def _common(kinds: Sequence[Kind]) -> DType:
+def common_type(kinds: Sequence[Kind]) -> DType:
     dtype = types.common(BOOL, *(kind for kind in kinds if isinstance(kind, DType)))
     if complex in kinds:
         return types.quotient(dtype).as_complex
@@ -97,7 +97,7 @@ def _loop(ufunc: np.ufunc, kinds: Sequence[Kind]) -> list[DType]:
         found = map(parse_dtype, ufunc.resolve_dtypes((*given, None))[:-1])
     except TypeError:
         if any(isinstance(kind, DType) and kind.is_float for kind in kinds) and ufunc is not np.ldexp:
-            return [_common(kinds)] * len(kinds)  # the operation itself says that it needs integers
+            return [common_type(kinds)] * len(kinds)  # the operation itself says that it needs integers
         names = " and ".join(str(kind) if isinstance(kind, DType) else kind.__name__ for kind in kinds)
         raise DefinitionError(f"NumPy has no {ufunc.__name__} of {names}. Convert with .astype first.") from None
     return [half if dtype == FLOAT16 else dtype for dtype in found]

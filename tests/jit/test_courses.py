@@ -32,8 +32,8 @@ def same(function, *calls):
 @pytest.mark.parametrize(
     "attempt",
     [
-        lambda x: x * float(x.sum()),
-        lambda x: x + 1 if x.sum() > 0 else x,
+        lambda x: x * [1, 2][int(x.sum()) % 2 :][0],
+        lambda x: x[1:] if x.sum() > 0 else x,
         lambda x: np.linalg.eigvals(np.diag(x)),
         lambda x: x * x.strides[0],
         lambda x: operator.setitem(np.zeros(3), 0, x[0]),

@@ -113,7 +113,8 @@ def test_a_branch_on_a_dynamic_size_takes_a_build_for_each_way():
     assert same(median, *([random(n)] for n in (3, 4, 5, 2, 1)), dynamic={"x": [0]}) == 2
     columns = [[random(n, 2, 1)] for n in (3, 1, 4)]
     assert same(lambda x: np.squeeze(x) + 1, *columns, dynamic={"x": [0]}) == 2
-    assert same(lambda x: x / len(x), *columns, dynamic={"x": [0]}) == 3
+    assert same(lambda x: x / len(x), *columns, dynamic={"x": [0]}) == 1
+    assert same(lambda x: x * sum([1] * len(x)), *columns, dynamic={"x": [0]}) == 3
     assert (
         same(lambda x: x * (1 / x.shape[0] if x.shape[0] else 0), *columns, [random(0, 2, 1)], dynamic={"x": [0]}) == 2
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kernelgen._core.arith.facts import Facts
@@ -44,6 +44,8 @@ class Memory:
     # Those that NumPy may or may not have made one with this, and where one of them was written.
     _twins: list[Memory] | None = None
     _spoiled_at: Origin | None = None
+    # Is told of each write, if a loop or a branch has left another memory that may be this one.
+    on_write: Callable[[Memory], None] | None = None
 
     def __init__(self, buffer: Buffer) -> None:
         self.born, self.first = now(), buffer
@@ -84,6 +86,8 @@ class Memory:
         if not lies_in_rows(self.first):
             set_order(buffer, False)
         self._later.append((now(), buffer))
+        if self.on_write:
+            self.on_write(self)
 
     def may_be(self, new: Memory) -> None:
         """After a write to either, the other's values are unknown."""

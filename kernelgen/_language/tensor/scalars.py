@@ -42,7 +42,7 @@ class HostScalar(PrimExpr):
     _is_known: bool
 
 
-def example_of(scalar: HostScalar) -> Any:
+def example_of(scalar: HostScalar | WeakElement) -> Any:
     return scalar._example  # noqa: SLF001
 
 
@@ -76,3 +76,9 @@ class Element(Whole, PrimExpr):
 
     def __getitem__(self, indices: Any) -> Any:
         return self._as_tensor()[indices]
+
+
+class WeakElement(Element):
+    """One that is a number of Python's own, such as a loop's index. It takes the type of the tensor that it meets."""
+
+    _example: Any
