@@ -60,6 +60,7 @@ STREAMS, LEAST_STREAMED_TERMS = 8, 256  # rows or pieces that are read at once, 
 LEAST_PIECE_TERMS, PIECE_MULTIPLE, SYMBOLIC_PIECE_POINTS = 32, 256, 64 * KIB  # where cores share one reduction
 LIGHT_OPERATIONS = 8  # with fewer in a term, many terms can be in flight without spilling
 LIGHT_CHAINS, HEAVY_CHAINS, WINDOW_CHAINS = 4, 2, 6  # vectors of partial results that do not wait for each other
+PAIRWISE_VECTORS = (2, 4)  # of results of a reduced broadcast, where they leave no tail
 SHARING_ROWS = 4  # results that share each load
 STRIP_TILE_ROWS, LEAST_STRIP_TILE_COLUMNS = 4, 8  # register tiles down and across a strip
 SWEEP_TERMS, SHARED_SWEEP_TERMS = 8, 16  # added in each sweep over a strip, and where rows share loads

@@ -245,6 +245,8 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     shared = [run for run in others if heavy and run[0] not in heavy.strides]
     is_gathered = heavy is not None and heavy.strides.get(vector[-1], 0) not in (0, 1, -1, 2)
     rows, columns = (1, lanes) if is_gathered else _window_tile(part, part.size(vector), bool(shared), lanes)
+    if unit.is_pairwise:
+        rows, columns = 1, _pairwise_vectors(part, part.size(vector), lanes) * lanes
     row_run = (shared or others)[-1:] if rows > 1 else []
     *outer, column = part.fused([*(run for run in others if run not in row_run), *row_run, vector])
     row = [outer.pop()] if row_run else []
@@ -308,6 +310,14 @@ def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[
         rows = ceildiv(chains, 2 * vectors) if extent < costs.LONG_ROW_VECTORS * lanes else 1
     vectors = next((n for n in range(vectors, vectors // 2, -1) if extent % (n * lanes) == 0), vectors)
     return part.choose("rows", rows, [1, 2, 3, 4]), part.choose("vectors", vectors, [1, 2, 3, 4, 6, 8]) * lanes
+
+
+def _pairwise_vectors(part: Part, extent: int, lanes: int) -> int:
+    """A term is one long chain of operations, so several vectors advance together, as far as registers go."""
+    assert part.unit.core_definition is not None
+    most = part.machine.vector_registers // (2 * len(part.unit.core_definition.values) + 2)
+    fitting = [n for n in costs.PAIRWISE_VECTORS if n <= most and extent % (n * lanes) == 0]
+    return part.choose("vectors", max(fitting, default=1), [1, 2, 4])
 
 
 def _windows_overlap(part: Part) -> bool:

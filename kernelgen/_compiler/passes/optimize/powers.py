@@ -15,7 +15,7 @@ from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.walk import map_expressions, postorder, rewrite
 from kernelgen._core.target.capabilities import Capabilities
 
-_MAX_EXPONENT, _LEAST_SOFTENED = 32, 2.0**-30
+_MAX_EXPONENT, _LEAST_SOFTENED, _WIDEST_BYTES = 32, 2.0**-30, 64
 
 
 def multiply_out_powers(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -23,18 +23,19 @@ def multiply_out_powers(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         is_power = is_op(node, "pow") and node.dtype.is_float and node.dtype.bits >= 32
         exponent = float(last.value.real) if is_power and isinstance(last := node.args[1], Const) else 0.0
         is_small = 0 < abs(exponent) <= _MAX_EXPONENT and (2 * exponent).is_integer()
-        return _power(Value(node.args[0]), exponent, capabilities.is_gpu).expr if is_small else node
+        return _power(Value(node.args[0]), exponent, has_guess).expr if is_small else node
 
+    has_guess = not capabilities.has_blocks and capabilities.vector_bytes >= _WIDEST_BYTES
     memo: dict[Expr, Expr] = {}
     if not capabilities.has_c_library:  # a shader's fma may round twice, and it may have no infinities
         return kernel
     return replace(kernel, body=map_expressions(kernel.body, lambda expr: rewrite(expr, spell, memo)))
 
 
-def _power(x: Value, exponent: float, is_gpu: bool) -> Value:
+def _power(x: Value, exponent: float, has_guess: bool) -> Value:
     count, has_root = int(abs(exponent)), exponent % 1 != 0
     least = _least(x.expr)
-    if exponent == -1.5 and least > _LEAST_SOFTENED and x.dtype.bits == 32 and not is_gpu:
+    if exponent == -1.5 and least > _LEAST_SOFTENED and x.dtype.bits == 32 and has_guess:
         return _without_the_divider(x)
     if has_root and least <= 0:  # the roots of -0.0 and -inf are those of their magnitudes
         x = (x + 0.0).where(x.equals(-math.inf), math.inf)
@@ -54,13 +55,12 @@ def _power(x: Value, exponent: float, is_gpu: bool) -> Value:
 
 
 def _without_the_divider(x: Value) -> Value:
-    """`x ** -1.5` from a guess at `x ** -0.5`, one step of Newton's, and the series of what is then left over."""
-    x = x.where(x > 2.0**126, 2.0**126)
-    guess = (x.bits().like(0x5F375A86) - x.bits().apply("shr", 1)).as_float()
-    root = guess * (x * -0.5 * guess).apply("fma", guess, 1.5008)
+    """`x ** -1.5` from the processor's guess at `x ** -0.5`, of 14 bits, and one step of Newton's."""
+    x = x.at_most(2.0**126)
+    root = x.apply("root_guess")
     square = root * root
     left, cube = x.apply("neg").apply("fma", square, 1), square * root
-    return (cube * left).apply("fma", left.apply("fma", 1.875, 1.5), cube)
+    return (cube * 1.5).apply("fma", left, cube)
 
 
 def _least(value: Expr) -> float:
