@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.models.quantized import minilm_file, resnet18_file
+from benchmarks.rows.chains import log_sum_exp, long_attention
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise, in_a_batch
 from benchmarks.rows.gradients import convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
@@ -57,6 +58,13 @@ WORKLOADS = (
     stencil("stencil", 4096, 4096),
     edges("image-edges", 3000, 4000),
     attention("attention", 12, 512, 64),
+    long_attention("attention-causal", 12, 512, 64, causal=True),
+    long_attention("attention-grouped-2048", 8, 2048, 64, groups=2),
+    long_attention("attention-grouped-causal-4096", 8, 4096, 128, groups=2, causal=True),
+    long_attention("attention-16384", 2, 16384, 64),
+    long_attention("attention-causal-16384", 2, 16384, 64, groups=1, causal=True),
+    long_attention("attention-decoding", 8, 32768, 128, groups=1, queries=1),
+    log_sum_exp("log-sum-exp", 1024, 32000, 256),
     chain("chain", 2**24),
     *GPU_WORKLOADS,
     n_body("n-body", 4096),
@@ -135,6 +143,8 @@ SMALL_WORKLOADS = tuple(
         stencil("stencil", 12, 34),
         edges("image-edges", 12, 68),
         attention("attention", 2, 16, 8),
+        long_attention("attention-grouped-causal", 4, 16, 8, groups=2, causal=True),
+        log_sum_exp("log-sum-exp", 5, 40, 8),
         chain("chain", 1001),
         n_body("n-body", 70),
         k_means("k-means", 200, 3, clusters=5),

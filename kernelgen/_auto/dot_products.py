@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence, Set
 
 from kernelgen._auto import costs
+from kernelgen._auto.analysis.plans import open_plans
 from kernelgen._auto.analysis.sizes import Sizes, ceildiv
 from kernelgen._auto.cpu.stored import as_stored
 from kernelgen._core.dtype import UINT8, DType
@@ -35,7 +36,7 @@ def use_dot_products(s: Schedule, sizes: Sizes, capabilities: Capabilities, cons
                 fixed.update(plan.outputs)
 
     note_constants()
-    for plan in list(plans):
+    for plan in list(open_plans(s)):
         factors = find_factors(plan, plans)
         if isinstance(factors, str) or not (choice := _NarrowSum(plan, factors, sizes, fixed).choice(capabilities)):
             continue

@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelgen._auto import cpu, dispatch, gpu
 from kernelgen._auto.analysis.describe import Analysis
+from kernelgen._auto.analysis.plans import open_plans, read_by_streams, streaming_plans
 from kernelgen._auto.analysis.sizes import Sizes
 from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.dot_products import use_dot_products
@@ -17,9 +18,10 @@ from kernelgen._auto.fusion.grouping import find_groups, find_units
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.fusion.inlining import Inlining
 from kernelgen._auto.fusion.restating import restate
-from kernelgen._auto.kernel import Context
+from kernelgen._auto.kernel import Assignment, Context
 from kernelgen._auto.loops.spreading import LoopRules
 from kernelgen._auto.loops.storing import stored_around_loops, stored_for_other_bodies
+from kernelgen._auto.streams import find_streams
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike, capabilities_of, run_in_force
@@ -39,6 +41,7 @@ for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
     for _name in ("elementwise", "reduction", "contraction", "fused"):
         dispatch.register(getattr(dispatch, _name), _keys, getattr(_rules, _name))
     dispatch.fusion_limits.register(_keys, _rules.fusion_limits)
+dispatch.stream.register(["cpu", "opencl_cpu"], cpu.stream)
 
 
 def auto_schedule(
@@ -79,8 +82,12 @@ def stored_by_kernels(s: Schedule, target: Target, typical: Mapping[Var, int]) -
 
     def run() -> set[Buffer]:
         with automatic_calls():
+            _streams(s, Sizes(typical), Decisions(), frozenset())
             roots = [group.root for group in _groups(s, Sizes(typical))[1]]
-        return {buffer for root in roots if not root.is_stepped for buffer in producer_of(root.tensor).outputs}
+        streamed = {buffer for plan in streaming_plans(s) if not plan.attachment for buffer in plan.outputs}
+        return streamed | {
+            buffer for root in roots if not root.is_stepped for buffer in producer_of(root.tensor).outputs
+        }
 
     return run_in_force(target, run)
 
@@ -89,6 +96,7 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
     plans = planning_of(s).plans
     for plan in () if _time_dimensions(plans) else find_phases(plans):
         s[tensor_of(plan.outputs[0])].split_phases()
+    _streams(s, sizes, decisions, constants)
     words = use_dot_products(s, sizes, capabilities_of(Target.current(allow_none=False)), constants)
     analysis, groups = _groups(s, sizes, words)
     context = Context(analysis, decisions, constants | {plan.outputs[0] for plan in words if words[plan]})
@@ -102,11 +110,25 @@ def _schedule(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozen
             rules.hand_on(group, name)
 
 
+def _streams(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozenset[Buffer]) -> None:
+    def kernel_of(name: str, tensor: Tensor) -> Assignment:
+        analysis = Analysis(s, sizes, {})
+        return Assignment(Group.of(analysis.describe(tensor)), Context(analysis, decisions, constants), name)
+
+    def choose(name: str, decision: str, default: int, options: Sequence[int]) -> int:
+        return decisions.choose(f"{name}.{decision}", default, options)
+
+    for position, found in enumerate(find_streams(s, sizes, _time_dimensions(planning_of(s).plans))):
+        name = f"stream{position}"
+        dispatch.stream(found, functools.partial(choose, name), functools.partial(kernel_of, name))
+
+
 def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Analysis, list[Group]]:
-    plans = planning_of(s).plans
-    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs} | sources_of_sizes(plans)
+    plans, everything = open_plans(s), planning_of(s).plans
+    opaque = {buffer for plan in plans if not plan.definition for buffer in plan.inputs}
+    opaque |= sources_of_sizes(everything) | read_by_streams(s)
     whole = {plan for plan in plans if plan.is_output or plan in kept or not opaque.isdisjoint(plan.outputs)}
-    whole |= stored_around_loops(plans)
+    whole |= stored_around_loops(everything)
     time_dimensions = _time_dimensions(plans)
     limits = dispatch.fusion_limits()
     broadcasts = Broadcasts(plans, whole, sizes)
@@ -115,7 +137,7 @@ def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Ana
     inlining = Inlining(plans, whole, sizes, limits, broadcasts.passing, short)
     for plan in inlining.inlined:
         s[tensor_of(plan.outputs[0])].compute_inline()
-    whole |= stored_for_other_bodies(plans)
+    whole |= stored_for_other_bodies(everything)
     analysis = Analysis(s, sizes, time_dimensions, inlining.unrolled)
     units = find_units(analysis, whole)
     stored = {buffer for plan in whole for buffer in plan.outputs}

@@ -19,9 +19,7 @@ from kernelgen._core.origin import user_origin
 from kernelgen._language.schedule.chains import Chain, operation_of
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import Schedule, planning_of
-from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.schedule.stream import Stream
-from kernelgen._language.schedule.trace import flattened
 from kernelgen._language.tensor.axis import Axis, IterVar
 from kernelgen._language.tensor.tensor import Tensor, tensor_of
 from kernelgen.errors import ScheduleError
@@ -42,6 +40,8 @@ class Streamable:
     # The reductions of the chain that other stages read.
     kept: list[Plan]
     sizes: Sizes
+    # The stages that every tile may compute again.
+    views: Collection[Plan]
 
     @property
     def products(self) -> list[Load]:
@@ -57,7 +57,7 @@ class Streamable:
     def sharing(self) -> list[Axis]:
         """The rows that read the same keys and values: the queries, and the heads of a group."""
         chain, columns = self.chain, {axis.var for axis in self.columns}
-        read = loads(*(value for load in self.products for value in chain.restated(load).values))
+        read = loads(*(chain.simplified(value) for load in self.products for value in chain.restated(load).values))
         read += [x for fold in chain.folds for x in loads(*fold.terms) if mentions(x, columns)]
         along = [load for load in read if mentions(load, {chain.position})]
         return [axis for axis in chain.rows if not any(mentions(load, {axis.var}) for load in along)]
@@ -76,19 +76,18 @@ class Streamable:
         return self.chain.loops[self.chain.axes.index(axis)].public
 
     def apply(self, factor: int, pieces: int = 1, last: Axis | None = None) -> Stream:
-        """Streams it, and inlines the views and other cheap stages that the tiles read."""
-        s, chain = self.s, self.chain
+        """Inlines the views and other cheap stages that the tiles read, and streams it."""
+        s, by_buffer = self.s, planning_of(self.s).by_buffer
+        chain = Chain(planning_of(s).plans, self.chain.host, self.chain.maximum, user_origin("auto_schedule"))
+        pending = [by_buffer[load.buffer] for load in loads(*_expressions(chain), *chain.values)]
+        while pending:
+            if not (plan := pending.pop()).inlined_by and plan in self.views:
+                s[_tensor(plan)].compute_inline()
+                pending += [by_buffer[buffer] for buffer in plan.inputs]
         options: dict[str, Any] = {"pieces": pieces} if pieces > 1 else {}
         options |= {"keep": list(map(_tensor, self.kept))} if self.kept else {}
         options |= {"last": self.loop(last)} if last else {}
-        stream = s.stream(_tensor(chain.host), _tensor(chain.maximum), factor, **options)
-        by_buffer, own = planning_of(s).by_buffer, [plan_of(s[tensor]) for tensor in flattened(stream[1:])]
-        pending = [by_buffer[buffer] for plan in own for buffer in plan.inputs]
-        while pending:
-            if (plan := pending.pop()) not in own and not plan.inlined_by and _is_cheap(plan, by_buffer):
-                s[_tensor(plan)].compute_inline()
-                pending += [by_buffer[buffer] for buffer in plan.inputs]
-        return stream
+        return s.stream(_tensor(chain.host), _tensor(chain.maximum), factor, **options)
 
 
 def find_streams(s: Schedule, sizes: Sizes, stepped: Collection[Buffer]) -> Iterator[Streamable]:
@@ -111,6 +110,8 @@ class _HostSearch:
         if count < costs.LEAST_STREAMED_SCORES or not any(self._is_product(plan, count) for plan in scores[:-1]):
             return None
         self._plans, self._finished = needed_plans(self._s), set(streaming_plans(self._s))
+        opaque = {source for plan in self._plans if not plan.definition for source in self._sources(plan)}
+        self._views = {plan for plan in self._plans if _is_cheap(plan, self._by_buffer)} - opaque - self._finished
         after, wide = {maximum}, {plan for plan in scores[:-1] if self._is_product(plan, count)}
         for plan in self._plans:
             if plan.definition and not after.isdisjoint(self._sources(plan)):
@@ -142,7 +143,7 @@ class _HostSearch:
         if host in self._finished or host.inlined_by:
             return None
         try:
-            chain = Chain(self._plans, host, self._maximum, user_origin("auto_schedule"))
+            chain = Chain(self._plans, host, self._maximum, user_origin("auto_schedule"), self._views)
         except ScheduleError:
             return None
         products = {self._by_buffer[load.buffer] for load in _products(chain)}
@@ -159,7 +160,7 @@ class _HostSearch:
         if division := next(_divisions(chain), None):
             self._s[_tensor(host)].split(division[0].public, factor=division[1], names=("group", "member"))
             return self._ending_at(host)
-        found = Streamable(self._s, chain, kept, self._sizes)
+        found = Streamable(self._s, chain, kept, self._sizes, self._views)
         picks = [load for load in loads(*chain.values) if self._by_buffer[load.buffer] in products]
         columns = {axis.var for axis in chain.axes if axis not in chain.rows}
         is_repeated = found.size(chain.rows) > self._sizes.elements(self._maximum.outputs[0])
@@ -168,14 +169,18 @@ class _HostSearch:
 
 def _divisions(chain: Chain) -> Iterator[tuple[Axis, int]]:
     """The host's loops that some index divides by a constant, as those of grouped or merged heads are."""
-    roots: list[Expr] = [chain.scores, *chain.finished, *(term for fold in chain.folds for term in fold.terms)]
-    roots += [value for load in _products(chain) for value in chain.restated(load).values]
-    for node in postorder(map(chain.simplified, roots)):
+    for node in postorder([*_expressions(chain), *chain.finished]):
         for loop, axis in zip(chain.loops, chain.axes, strict=True):
             if is_op(node, "floordiv", "floormod") and node.args[0] is axis.var:
                 divisor, extent = int_value(node.args[1]) or 1, int_value(axis.extent) or 0
                 if 1 < divisor < extent and extent % divisor == 0:
                     yield loop, divisor
+
+
+def _expressions(chain: Chain) -> list[Expr]:
+    """What a tile evaluates."""
+    terms = [value for load in _products(chain) for value in chain.restated(load).values]
+    return list(map(chain.simplified, [chain.scores, *(term for fold in chain.folds for term in fold.terms), *terms]))
 
 
 def _products(chain: Chain) -> list[Load]:

@@ -134,8 +134,9 @@ def test_words_lie_as_their_elements_do():
 
 
 def test_the_weights_of_attention_are_not_packed():
+    """With a softmax, it would be streamed."""
     q = te.placeholder((te.var("n"), 64), "bfloat16")
-    assert str(kg.auto_schedule(kg.ops.nn.softmax(q @ q.T) @ q, BF16)).count("tensorize") == 1
+    assert str(kg.auto_schedule(kg.ops.nn.sigmoid(q @ q.T) @ q, BF16)).count("tensorize") == 1
 
 
 @pytest.mark.parametrize("options", [VNNI, f"{NO_VNNI} -supports_avx2=1", f"{NO_VNNI} -supports_avx2=0"])

@@ -14,7 +14,7 @@ def reached(roots: Sequence[Plan], by_buffer: Mapping[Buffer, Plan], ends: Colle
     """Some stages and all that they need, but for what only the `ends` do."""
 
     def sources(plan: Plan) -> list[Plan]:
-        return [] if plan in ends else [by_buffer[buffer] for buffer in plan.inputs if buffer in by_buffer]
+        return [] if plan in ends else [by_buffer[buffer] for buffer in plan.producer.sources]
 
     return set(sources_first(roots, sources))
 

@@ -43,7 +43,8 @@ class _StreamRule:
     terms: int
     last: Axis | None = None
 
-    def __init__(self, found: Streamable, machine: Machine, lanes: int) -> None:
+    def __init__(self, found: Streamable, machine: Machine, lanes: int, choose: Choose) -> None:
+        self.choose = choose
         self.found, self.machine, self.lanes, self.s = found, machine, lanes, found.s
         self.length = found.sizes(found.chain.length)
         self.vectors = min((machine.vector_registers - 1) // (costs.STREAM_TILE_ROWS + 1), costs.MAX_TILE_VECTORS)
@@ -60,6 +61,7 @@ class _StreamRule:
         pieces = 1 if is_even else max(min(ceildiv(costs.LEAST_TASKS_PER_CORE * cores, tasks), most), 1)
         self.stream = stream = found.apply(self.terms, pieces, self.last)
         self.part = part = Part.alone(s, kernel_of(stream.reader))
+        self.pieces = pieces
         self.loop = Place(s[stream.carries[-1]], stream.loop)
 
         # The chain's axis for each dimension of the new stages. None is the tile's terms.
@@ -67,6 +69,7 @@ class _StreamRule:
         reader = list(plan_of(part.stage).leaves)
         used = [a for a in found.chain.axes if pieces == 1 or a in rows or a in found.columns]
         own = dict(zip([*leading, *used], reader, strict=True))
+        factors = self._row_factors([own[a] for a in (*leading, *rows)]) if found.columns and self.last else None
         outer = [part.loops[own[a]] for a in (*leading, *rows) if a not in self.blocks and own[a] in part.loops]
         inner = {axis: loop for axis, loop in part.loops.items() if axis not in [own[a] for a in (*leading, *rows)]}
         for axis, size in self.blocks.items():
@@ -77,15 +80,26 @@ class _StreamRule:
         part.spread(outer, loops, work, are_tasks=True)
         self.task = part.place()
         s[stream.carries[-1]].compute_at(*self.task)
+        if factors is not None:
+            s[factors].compute_at(*self.task)
+            s[factors].vectorize(factors.op.axis[-1])
         self.inside = [*stream.products, *stream.elements, *stream.partials, *stream.carries]
         for tensor in self.inside:
             self._note_extents(tensor)
         self.schedule_tile()
 
+    def _row_factors(self, loops: Sequence[Axis]) -> Tensor | None:
+        """What the reader makes of the maximum and the plain sums is computed once for each row, in vectors."""
+        top, reader = self.stream.carries[0], self.stream.reader
+        if self.pieces > 1:
+            return None
+        loops = sorted(loops, key=lambda loop: self.last is not None and loop.public is self.found.loop(self.last))
+        return first_tensor(self.s.pack(top, "global", reader, [loop.public for loop in loops], role="scales"))
+
     def _note_extents(self, tensor: Tensor) -> None:
         stream, axes = self.stream, [axis_of(axis) for axis in self.s[tensor].op.axis]
         rows = [axis for axis in self.found.chain.rows if axis is not self.last]
-        first = sum(axis.name in ("tile", "piece") for axis in axes[: (tensor not in stream.carries) + 1])
+        first = (tensor not in stream.carries) + (self.pieces > 1)
         extents = [self.blocks.get(axis, 1) for axis in rows]
         rest = axes[first + len(rows) : -1 if self.last else None]
         extents += [self.found.size([axis]) for axis in rest] + ([self.blocks[self.last]] if self.last else [])
@@ -144,7 +158,10 @@ class _StreamRule:
             # An index that must be checked is left where it is.
             with contextlib.suppress(ScheduleError):
                 source, loops = tensor_of(reads[0].buffer), [axis.public for axis in axes]
-                packed = first_tensor(self.s.pack(source, "global", reader, loops, role="packed"))
+                is_alone = (
+                    plan_of(self.s[source]) not in inside and len(axes) == len(definition.ranges)
+                ) or not definition.reduction
+                packed = first_tensor(self.s.pack(source, "global", reader, loops, alone=is_alone, role="packed"))
                 done.update(
                     x
                     for x in loads(*self.part.kernel.analysis.simplified(reader).values)
@@ -186,19 +203,19 @@ class _StreamRule:
 
 class _AlongRows(_StreamRule):
     def __init__(self, found: Streamable, machine: Machine, lanes: int, row: Axis | None, choose: Choose) -> None:
-        super().__init__(found, machine, lanes)
+        super().__init__(found, machine, lanes, choose)
         assert row is not None
         extent = found.size([row])
         widths = [n * lanes for n in range(self.vectors, 0, -1) if n * lanes <= extent]
         width = min(widths, key=lambda width: ceildiv(extent, width) * (width + lanes * costs.NARROW_BLOCK_VECTORS))
-        self.blocks, self.last = {row: choose("rows", width, widths)}, row
+        self.blocks, self.last = {row: self.choose("rows", width, widths)}, row
         products = self.vectors * costs.STREAM_TILE_ROWS
-        self.height = choose(
+        self.height = self.choose(
             "height", min(products * lanes // self.blocks[row], costs.MAX_STREAM_TILE_ROWS), [2, 4, 6, 8]
         )
         is_fixed = int_value(found.chain.length) is not None
         terms = dividing_size(self.length, costs.STREAM_TERMS, self.height) if is_fixed else costs.STREAM_TERMS
-        self.terms = choose("terms", terms, [32, 48, 64, 96, 128, 256])
+        self.terms = self.choose("terms", terms, [32, 48, 64, 96, 128, 256])
 
     def schedule_tile(self) -> None:
         stream, width = self.stream, next(iter(self.blocks.values()))
@@ -227,12 +244,12 @@ class _AlongRows(_StreamRule):
 
 class _AlongTerms(_StreamRule):
     def __init__(self, found: Streamable, machine: Machine, lanes: int, row: Axis | None, choose: Choose) -> None:
-        super().__init__(found, machine, lanes)
+        super().__init__(found, machine, lanes, choose)
         self.blocks, room = {}, costs.MAX_SHARING_ROWS
         for axis in reversed(found.sharing):
             if (size := min(found.size([axis]), room)) > 1:
                 self.blocks, room = {axis: size} | self.blocks, room // size
-        self.terms = choose("terms", self.vectors * lanes, [16, 32, 64, 128, 256])
+        self.terms = self.choose("terms", self.vectors * lanes, [16, 32, 64, 128, 256])
 
     def schedule_tile(self) -> None:
         s, stream, width = self.s, self.stream, self.vectors * self.lanes

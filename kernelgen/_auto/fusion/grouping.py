@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from kernelgen._auto import costs
 from kernelgen._auto.analysis.describe import Analysis, unclamped
+from kernelgen._auto.analysis.plans import open_plans
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.fusion.groups import Follower, Group
 from kernelgen._core.arith.division import unwrapped
@@ -18,7 +19,6 @@ from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.schedule.schedule import planning_of
 from kernelgen._language.tensor.axis import Axis, axis_of
 from kernelgen._language.tensor.tensor import Tensor, producer_of, tensor_of
 
@@ -50,7 +50,7 @@ class Limits:
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
     """Producers first."""
-    stored = [plan for plan in planning_of(analysis.schedule).plans if plan.definition and not plan.inlined_by]
+    stored = [plan for plan in open_plans(analysis.schedule) if plan.definition and not plan.inlined_by]
     definitions = {plan: analysis.expanded(tensor_of(plan.outputs[0])) for plan in stored}
     readers: dict[Buffer, list[Plan]] = {}
     live, cores = [], dict[Plan, Plan]()

@@ -34,8 +34,8 @@ def combine_into(
     combiner: Combiner, buffers: Sequence[Buffer], indices: Sequence[Expr], values: Sequence[Expr], origin: Origin
 ) -> Body:
     """Statements for `buffers[indices] = combiner(buffers[indices], values)`."""
-    results = combined(combiner, [Load(buffer, indices) for buffer in buffers], values)
-    if not any(mentions(result, combiner.left[:k]) for k, result in enumerate(combiner.results)):
+    results = combined(combiner, old := [Load(buffer, indices) for buffer in buffers], values)
+    if not any(mentions(result, old[:k]) for k, result in enumerate(results) if k):
         return _stores(buffers, indices, results, origin)
     # Some results need the old values, so all are computed before one is stored.
     pending = [Buffer(f"{buffer.name}.next", buffer.dtype, (), "local") for buffer in buffers]

@@ -10,7 +10,7 @@ Everything here is in terms of the stage's own loops, so reshapes between the re
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -88,7 +88,10 @@ class Chain:
     Terms use `score`, which stands for `scores`, and `offset`, which is the score less the maximum so far.
     """
 
-    def __init__(self, plans: Sequence[Plan], host: Plan, maximum: Plan, origin: Origin) -> None:
+    def __init__(
+        self, plans: Sequence[Plan], host: Plan, maximum: Plan, origin: Origin, views: Collection[Plan] = ()
+    ) -> None:
+        """`views` are seen through as inlined stages are."""
         self.host, self.maximum, self._origin, self.simplify = host, maximum, origin, Simplifier()
         self._plans = {output: plan for plan in plans for output in plan.outputs}
         own, kind = maximum.computed(origin), operation_of(maximum.definition)
@@ -97,7 +100,7 @@ class Chain:
             raise refuse(origin, rule, "Name the reduction whose result is taken from the exponents.")
         self.length, self.position = own.ranges[axis][1], Var("position", INDEX)
         values = self._host_values(host.computed(origin))
-        self._survey(plans)
+        self._survey(plans, views)
         self._members: dict[Load, Definition] = {}
         values = [self._gathered(value) for value in values]
         tops = [load for load in self._members if load.buffer in maximum.outputs]
@@ -146,7 +149,7 @@ class Chain:
         """The definition of what a load reads, at its indices."""
         definition = self._plans[load.buffer].computed(self._origin)
         values = {axis.var: index for axis, index in zip(definition.axes, self._in_range(load).args, strict=True)}
-        return definition.map(lambda expr: substitute(expr, values))
+        return self._expand(definition.map(lambda expr: substitute(expr, values)))
 
     def order_of(self, load: Load) -> list[Axis] | None:
         """The axes over which a load runs through its whole tensor once, the outermost first. None if it does not."""
@@ -188,7 +191,7 @@ class Chain:
             return [Load(output, list(indices.values())) for output in definition.outputs]
         return [substitute(value, indices) for value in definition.values]
 
-    def _survey(self, plans: Sequence[Plan]) -> None:
+    def _survey(self, plans: Sequence[Plan], views: Collection[Plan]) -> None:
         """Finds the element-wise stages to see through: those that make the scores, and all that follows from them."""
         assert self.maximum.definition is not None
         seen: dict[Plan, None] = {}
@@ -219,6 +222,7 @@ class Chain:
             if plan.definition and not plan.definition.reduction and plan.outputs[0] in self._related:
                 seen[plan] = None
         carries = {output for plan in plans if plan.carry for output in plan.outputs}
+        seen |= {plan: None for plan in plans if plan.inlined_by or plan in views}
         self._expand = Inliner([plan for plan in seen if carries.isdisjoint(plan.inputs)], (), self.facts)
 
     def _gathered(self, expr: Expr) -> Expr:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelgen._core.arith.poly import is_invariant
+from kernelgen._core.arith.simplify import iterations_where
 from kernelgen._core.dtype import BOOL, INDEX
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, is_op
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value, is_op
 from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import loads, mentions, postorder, substitute
 from kernelgen._core.origin import Origin
@@ -218,7 +220,7 @@ class Streaming:
         live = [somewhere(condition, term, self._facts) for condition in conditions if tests_indices(condition)]
         if data := [condition for condition in conditions if not tests_indices(condition)]:
             axes = [axis for axis in (self._tile, *self._rows) if any(mentions(each, {axis.var}) for each in data)]
-            either = combiner_of("any", "max", [BOOL], 0)
+            either = combiner_of("any", "or", [BOOL], 0)
             live += self._stage("others", "live", axes, [make.all_of(data)], (either, term, self._inside))
         needed = [make.all_of(live)]
         if mask.floor > -math.inf:
@@ -226,18 +228,30 @@ class Streaming:
         # Zero times infinity is NaN, so nothing is skipped where a masked term may hold such a value.
         for operand, extents in (mask.operands | {each: dict[Var, Expr]() for each in chain.operands}).items():
             if any(node.dtype.is_float and isinstance(node, Load | Var) for node in postorder([operand])):
-                needed.append(make.op("not", make.op("lt", self._squares(operand, extents), _MOST_SQUARES)))
+                needed.append(make.op("not", make.op("lt", self._squares(operand, extents, mask), _MOST_SQUARES)))
         return make.any_of(needed)
 
-    def _squares(self, value: Expr, extents: Mapping[Var, Expr]) -> Expr:
+    def _squares(self, value: Expr, extents: Mapping[Var, Expr], mask: Mask) -> Expr:
+        """Their sum, over the elements that some row may skip."""
         chain, wide = self._chain, make.cast(value, self._chain.dtype)
-        along = Var("position", INDEX)
-        wide = substitute(wide, {chain.position: along})
-        ranges = {axis.var: axis.extent for axis in chain.rows} | {along: chain.length}
+        ranges = {axis.var: axis.extent for axis in chain.rows} | {chain.position: chain.length}
         ranges |= {axis.var: axis.extent for axis in chain.axes} | dict(extents)
-        used = {var: extent for var, extent in ranges.items() if mentions(wide, {var})}
+        others = {var: extent for var, extent in ranges.items() if not mentions(wide, {var})}
+        where = chain.simplified(somewhere(mask.live, others, chain.facts, holds=False))
+        if where is make.FALSE:
+            return make.constant(0, wide.dtype)
+        along, first = Var("position", INDEX), iterations_where(where, chain.position)[0]
+        if first is not None and is_invariant(first):
+            # Beside a long cache, a few queries skip only the last keys.
+            first = chain.simplified(make.op("max", first, 0) if int_value(first) != 1 else make.ZERO)
+            ranges[chain.position], where = chain.simplified(make.op("sub", chain.length, first)), make.TRUE
+        else:
+            first = make.ZERO
+        used = {along if var is chain.position else var: n for var, n in ranges.items() if var not in others}
+        square = make.select(where, make.op("mul", wide, wide), make.constant(0, wide.dtype))
         over = (combiner_of("sum", "add", [wide.dtype], 0), used, make.TRUE) if used else None
-        return self._stage("others", "squares", [], [make.op("mul", wide, wide)], over)[0]
+        square = substitute(square, {chain.position: make.op("add", along, first)})
+        return self._stage("others", "squares", [], [square], over)[0]
 
     def _merged(self, carried: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
         """Stores the carries of each piece, and combines them as a carry does its tiles."""

@@ -93,21 +93,26 @@ def log_softmax(x: object, axis: Axes = -1) -> Tensor:
 
 def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
     """Keys or values whose heads each serve several of the query's."""
-    heads, wanted = (shape_of(t)[-3] if t.ndim > 3 else 1 for t in (x, query))
+    heads, wanted = (shape_of(t)[-3] if t.ndim > 2 else 1 for t in (x, query))
     is_grouped = is_known(heads, wanted) and 1 < heads < wanted and wanted % heads == 0
     return repeat(x, wanted // heads, -3) if is_grouped else x
 
 
-def attention(q: object, k: object, v: object, mask: object = None, scale: Any = None, causal: bool = False) -> Tensor:
+def attention(
+    q: object, k: object, v: object, mask: object = None, scale: Any = None, causal: bool | str = False
+) -> Tensor:
     """`softmax(q @ k.mT * scale + mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
 
-    A bool mask is true where a key takes part. `causal` leaves out the keys after each query's own position.
-    `scale` is `1 / sqrt(features)` by default. A query with no key gives zeros.
+    A bool mask is true where a key takes part. `causal` leaves out the keys after each query's own position. With
+    `causal="end"` the queries are the last positions, as when the keys are a longer cache. Keys and values may have
+    fewer heads, each of which serves a group of the query's. `scale` is `1 / sqrt(features)` by default. A query with
+    no key gives zeros.
     """
     call = OpCall("attention")
     query, key, value = map(call.tensor, (q, k, v))
     if min(query.ndim, key.ndim, value.ndim) < 2:
         call.refuse("Queries, keys and values must have the shape (..., positions, features).")
+    is_at_end = isinstance(causal, str) and call.choice(causal, ("start", "end"), "causal") == "end"
     key, value = _shared_heads(key, query), _shared_heads(value, query)
     result = types.floating(types.common(*map(types.type_of, (query, key, value))))
     inner, features = types.working(result), shape_of(query)[-1]
@@ -132,8 +137,9 @@ def attention(q: object, k: object, v: object, mask: object = None, scale: Any =
         if masking is not None:
             entry = broadcast_read(masking, i)
             score = te.if_then_else(entry, score, -math.inf) if masking.dtype == "bool" else score + entry.astype(inner)
-        return te.if_then_else(i[-1] <= i[-2], score, -math.inf) if causal else score
+        is_seen = i[-1] - shape[-1] <= i[-2] - shape[-2] if is_at_end else i[-1] <= i[-2]
+        return te.if_then_else(is_seen, score, -math.inf) if causal else score
 
     logits = call.compute(shape, logit, "attention_logits")
-    weights = _softmax(Reducing("softmax", logits, -1), result, allows_empty_rows=masking is not None)
+    weights = _softmax(Reducing("softmax", logits, -1), result, allows_empty_rows=masking is not None or is_at_end)
     return product(term(weights, "ij"), term(value, "jf"), "if", result, "attention")

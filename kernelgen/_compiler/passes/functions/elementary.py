@@ -51,7 +51,8 @@ def exp_less_one(x: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    x = x.at_least(-(x.bias + x.fraction_bits + 2) / LOG2_E).at_most((x.bias + 2) / LOG2_E).named("clamped")
+    # At the lowest, both scales are zero. So a masked score, -inf, is spared an underflow, which some CPUs are slow at.
+    x = x.at_least(-2 * x.bias / LOG2_E).at_most((x.bias + 2) / LOG2_E).named("clamped")
     n, exponent = nearest(x * LOG2_E, 2 * x.bias)
     return scaled(small_exp_less_one(x.less_multiple(n, "ln2")) + 1, exponent)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernelgen._compiler.lower.unroll import trip_count
+from kernelgen._compiler.passes.fit.storage import size_in_bytes
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, int_value, is_op
@@ -21,6 +22,8 @@ from kernelgen._core.target.capabilities import Capabilities
 _LINE_BYTES = 64
 _STEPS_AHEAD, _LEAST_VECTORS, _LEAST_ROWS = 6, 3, 4
 _BYTES_AHEAD, _LEAST_STREAMED_BYTES = 2048, 2**18
+# An array of a kernel's own that is no larger stays in the first cache.
+_MOST_RESIDENT_BYTES = 2**14
 
 
 def prefetch_panels(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -74,6 +77,8 @@ def _with_prefetches(loop: Stmt) -> Body:
         return (loop,)
     for load in loads(store.value):
         if load.dtype.itemsize != _LINE_BYTES or not is_op(load.args[0], "ramp") or not load.args[0].is_pure:
+            continue
+        if load.buffer.scope == "local" and size_in_bytes(load.buffer) <= _MOST_RESIDENT_BYTES:
             continue
         index, lanes = Poly.of(load.args[0].args[0]), load.dtype.lanes
         if [index.split(each.var)[0].constant for each in (loop, rows, row)] == [vectors * lanes, 0, lanes]:

@@ -292,11 +292,21 @@ class _Lanes:
         return make.all_of(dict.fromkeys(conditions))
 
     def _branches(self, stmt: Stmt, conditions: Sequence[Expr], facts: Facts) -> Body:
-        body = self._one_by_one(stmt, facts)
+        body = self._statement(stmt, facts) if self._is_masked(stmt, facts) else self._one_by_one(stmt, facts)
         for condition in reversed(conditions):
             fast = facts.assume(condition)
             body = (If(condition, self.body(self._simplify.body((stmt,), self.within(fast)), fast, False), body),)
         return body
+
+    def _is_masked(self, stmt: Stmt, facts: Facts) -> bool:
+        """Whether its tests only choose between values that every lane may compute, as a causal mask's do."""
+        if self._capabilities.is_gpu or not isinstance(stmt, Store) or not self._capabilities.has_vector_arithmetic:
+            return False
+        values = self._values(facts)
+        is_contiguous = values.address(stmt.buffer, stmt.indices[0]) is not None
+        return is_contiguous and not any(
+            is_op(node, "pack") and not node.is_pure for node in postorder([values.vector(stmt.value)])
+        )
 
     def _one_by_one(self, stmt: Stmt, facts: Facts, is_unrolled: bool = False) -> Body:
         if _tests_symbolic_size(stmt) and (rolled := self._rolled(stmt, facts)):
