@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,8 @@ from kernelgen._jit.flow import functions, loops
 from kernelgen._jit.flow.branches import and_, branch, choice, not_, or_, require
 from kernelgen._jit.flow.counted import as_plain, maker_of
 from kernelgen._jit.flow.python_numbers import node_as
-from kernelgen._jit.flow.rewriter import FLOW, SITES, Site, rewritten
+from kernelgen._jit.flow.rewriter import Site, running_on
 from kernelgen._jit.flow.scopes import as_traced, tracing
-from kernelgen._jit.flow.source import source_of
 from kernelgen._jit.flow.values import Jump, is_an_array, is_traced, truth
 from kernelgen._jit.seeing import seen
 from kernelgen._language.tensor import context
@@ -33,7 +32,7 @@ _PURE_PACKAGES = {"kernelgen", "numpy", "math", "cmath", "itertools", "functools
 _PURE_BUILTINS = """abs all any bin bool bytes chr complex dict divmod enumerate filter float format frozenset hash hex
     int isinstance issubclass iter len list map max min next oct ord pow range repr reversed round set slice sorted str
     sum tuple type zip""".split()  # noqa: SIM905
-_NEW_CONTAINERS = (list, dict, set, sorted, iter, zip, map, filter, enumerate, reversed)
+_NEW_CONTAINERS = (list, dict, set, SimpleNamespace, sorted, iter, zip, map, filter, enumerate, reversed)
 # NumPy's that write to their first argument, or to something else.
 _WRITING = {"copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis", "at"}
 _OUTWARD = ("save", "load", "set", "from", "genfrom")
@@ -41,30 +40,12 @@ _IMMUTABLE = (str, bytes, tuple, int, float, complex, range, frozenset, slice, n
 _READING_METHODS = {"get", "keys", "values", "items", "index", "count", "copy"}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield", "setflags", "byteswap", "tofile", "dump"}
 
-_rewritings: dict[tuple[CodeType, str], tuple[CodeType, list[Site]] | None] = {}
-
 
 def rewritten_function(function: FunctionType) -> FunctionType | None:
     """None unless it is the user's, and its source can be had."""
-    code, state = function.__code__, tracing()
-    if (
-        context.is_in_element()
-        or type(function.__globals__) is not dict
-        or not state.manner.is_users(function.__globals__)
-    ):
-        return None
-    if (key := (code, code.co_filename)) not in _rewritings:  # code from two files can be equal
-        if len(_rewritings) > 4096:
-            _rewritings.clear()
-        _rewritings[key] = (source := source_of(function)) and rewritten(source)
-    if (found := _rewritings.get(key)) is None:
-        return None
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {FLOW: CellType(state.runtime), SITES: CellType(found[1])}
-    closure = tuple(cells[name] for name in found[0].co_freevars)
-    new = FunctionType(found[0], function.__globals__, function.__name__, function.__defaults__, closure)
-    new.__kwdefaults__ = function.__kwdefaults__
-    return new
+    scope, state = function.__globals__, tracing()
+    is_users = type(scope) is dict and state.manner.is_users(scope)
+    return running_on(state.runtime, function) if is_users and not context.is_in_element() else None
 
 
 def callee(function: Any) -> Any:
@@ -86,7 +67,10 @@ def callee(function: Any) -> Any:
             return functools.partial(_of_a_sequence, function)
         if special := functions.for_scalars(function):
             return special
-    return functools.partial(_watched, function) if tracing().regions else seen(function)
+    makes_an_object = isinstance(function, type) and (
+        function in _NEW_CONTAINERS or type(function.__init__) is FunctionType
+    )
+    return functools.partial(_watched, function) if tracing().regions or makes_an_object else seen(function)
 
 
 def iterable(function: Any) -> Any:
@@ -118,7 +102,7 @@ def _instance(cls: type, args: Any, options: Any) -> Any:
     if issubclass(cls, BaseException) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         return as_traced(cls, *args, **options)
     start = getattr(cls, "__init__")  # noqa: B009
-    if type(cls) is not type or cls.__new__ is not object.__new__ or type(start) is not FunctionType:  # type: ignore[comparison-overlap]
+    if type(cls).__call__ is not type.__call__ or cls.__new__ is not object.__new__ or type(start) is not FunctionType:  # type: ignore[comparison-overlap]
         return None
     is_a_record = (
         dataclasses.is_dataclass(cls) and not hasattr(cls, "__post_init__") and start.__code__.co_filename == "<string>"
@@ -151,7 +135,12 @@ def _changed_by(function: Any, name: str, args: Any, options: Any) -> list[Any]:
         return [] if is_a_container and name in _READING_METHODS else [owner if is_a_container else None]
     is_outward = package == "numpy" and (name.startswith(_OUTWARD) or "random" in str(function.__module__))
     is_an_operator = getattr(operator, name, None) is function and not name.startswith(("i", "set", "del", "call"))
-    is_pure = package in _PURE_PACKAGES or (package == "builtins" and name in _PURE_BUILTINS) or is_an_operator
+    is_pure = (
+        package in _PURE_PACKAGES
+        or (package == "builtins" and name in _PURE_BUILTINS)
+        or is_an_operator
+        or function is SimpleNamespace
+    )
     return arrays if is_pure and not is_outward else [None]
 
 

@@ -18,9 +18,10 @@ import ast
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from kernelgen._core.cache import MemoryCache
 from kernelgen._core.origin import Origin
 from kernelgen._jit.flow.liveness import (
     NOTHING,
@@ -32,9 +33,9 @@ from kernelgen._jit.flow.liveness import (
     own_nodes,
     parameters_of,
 )
-from kernelgen._jit.flow.source import Source
+from kernelgen._jit.flow.source import Source, source_of
 
-FLOW, SITES, _BLOCK, _ITEM = "<flow>", "<sites>", "<block ", "<item>"
+_FLOW, _SITES, _BLOCK, _ITEM = "<flow>", "<sites>", "<block ", "<item>"
 
 # These see the frame that calls them.
 _SEE_VARIABLES = {"locals", "vars", "dir", "eval", "exec"}
@@ -61,15 +62,32 @@ class Site:
     index: str = "step"
 
 
-def rewritten(source: Source) -> tuple[CodeType, list[Site]] | None:
-    """None for a function that blocks would change the meaning of."""
+_rewritings: MemoryCache[list[tuple[CodeType, list[Site]] | None]] = MemoryCache(4096)
+
+
+def running_on(runtime: object, function: FunctionType) -> FunctionType | None:
+    """None if the function's source cannot be had, or if blocks would change its meaning."""
+    code = function.__code__
+    key = code, code.co_filename  # code from two files can be equal
+    [found] = _rewritings.get(key) or _rewritings.put(key, [(source := source_of(function)) and _rewritten(source)])
+    if found is None:
+        return None
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {_FLOW: CellType(runtime), _SITES: CellType(found[1])}
+    closure = tuple(cells[name] for name in found[0].co_freevars)
+    new = FunctionType(found[0], function.__globals__, function.__name__, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+def _rewritten(source: Source) -> tuple[CodeType, list[Site]] | None:
     node: Any = copy.deepcopy(source.node)
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     if not all(map(_can_be_moved, own_nodes(body))):
         return None
     rewriter = _Rewriter(_normalised([*body, _at(body[-1], ast.Return(None))]), parameters_of(node.args), source.code)
     function = _at(node, ast.FunctionDef("function", node.args, rewriter.body(), []))
-    return _renamed(source.compiled(function, [FLOW, SITES]), source.code), rewriter.sites
+    return _renamed(source.compiled(function, [_FLOW, _SITES]), source.code), rewriter.sites
 
 
 def _can_be_moved(node: ast.AST) -> bool:
@@ -105,7 +123,7 @@ def _name(name: str) -> ast.expr:
 
 
 def _flow(place: ast.AST, function: str, *args: ast.expr) -> Any:
-    return _at(place, ast.Call(ast.Attribute(_name(FLOW), function, ast.Load()), list(args), []))
+    return _at(place, ast.Call(ast.Attribute(_name(_FLOW), function, ast.Load()), list(args), []))
 
 
 def _parameters(*names: str) -> ast.arguments:
@@ -134,7 +152,7 @@ def _normalised(body: Sequence[ast.stmt]) -> list[ast.stmt]:
         match stmt:
             case ast.Assert(test, message) if __debug__:
                 error = _flow(stmt, "Failure", *filter(None, [message]))
-                stmt = _at(stmt, ast.If(test, [], [ast.copy_location(ast.Raise(error, None), stmt)]))
+                stmt = _at(stmt, _Assert(test, [], [ast.copy_location(ast.Raise(error, None), stmt)]))
             case ast.AnnAssign(target, _, value):
                 stmt = ast.copy_location(ast.Assign([target], value) if value else ast.Pass(), stmt)
         done.append(stmt)
@@ -175,11 +193,14 @@ class _Rewriter:
                 while isinstance(node, ast.Subscript):
                     node = node.value
                 stored.update([node.id] if isinstance(node, ast.Name) else [])
-        origin, rebound = Origin(self._file, place.lineno, type(place).__name__.lower()), bound_by(nodes, True)
+        origin, rebound = (
+            Origin(self._file, place.lineno, type(place).__name__.lower().strip("_")),
+            bound_by(nodes, True),
+        )
         stored |= assigned - rebound
         index = getattr(getattr(place, "target", None), "id", "").strip("_") or "step"
         self.sites.append(Site(origin, assigned, live, carried, rebound, Names(stored), self._unsure, index))
-        return ast.Subscript(_name(SITES), ast.Constant(len(self.sites) - 1), ast.Load())
+        return ast.Subscript(_name(_SITES), ast.Constant(len(self.sites) - 1), ast.Load())
 
     def _statements(
         self, body: Sequence[ast.stmt], is_outermost: bool = False, is_guarded: bool = False
@@ -236,7 +257,7 @@ class _Rewriter:
             case _Test(value):
                 return [_at(stmt, ast.Return(self._expressions.test(value)))]
             case ast.Break() | ast.Continue():
-                return [_at(stmt, ast.Return(ast.Attribute(_name(FLOW), type(stmt).__name__.upper(), ast.Load())))]
+                return [_at(stmt, ast.Return(ast.Attribute(_name(_FLOW), type(stmt).__name__.upper(), ast.Load())))]
             case ast.Return(value) if not is_outermost:
                 return [_at(stmt, ast.Return(_flow(stmt, "returning", visit(value or ast.Constant(None)))))]
             case ast.Raise():
@@ -261,6 +282,10 @@ class _Rewriter:
         for each, statements in zip(blocks_of(stmt), made, strict=True):
             each += statements
         return [*(_at(stmt, ast.Expr(note)) for note in notes), stmt]
+
+
+class _Assert(ast.If):
+    """An assertion, as a test."""
 
 
 class _Test(ast.Expr):

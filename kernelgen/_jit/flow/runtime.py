@@ -7,6 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -154,7 +155,7 @@ class _Target:
     def __setattr__(self, name: str, value: Any) -> None:
         holder = _holder(self)
         entries = getattr(holder, "__dict__", {})
-        is_plain = type(holder).__setattr__ is object.__setattr__ and name in entries
+        is_plain = type(holder).__setattr__ in (object.__setattr__, SimpleNamespace.__setattr__) and name in entries
         if not (isinstance(value, Whole) and getattr(holder, name, MISSING) is value):
             _assigning(Place(entries, name, name), holder) if is_plain else tracing().note_effect(
                 "an assignment", holder

@@ -155,7 +155,7 @@ class _Splitter:
     def _step(self, node: Op) -> tuple[str, Expr, Expr]:
         """Its operation, the operand that has `own` in it, and the other."""
         sides = node.args[-2:]
-        inner, new = sides if mentions(sides[0], {self._own}) else sides[::-1] if len(sides) == 2 else sides * 2
+        inner, new = (sides[0], sides[-1]) if mentions(sides[0], {self._own}) else (sides[-1], sides[0])
         if node.name in _OPERATIONS and inner is not new:
             # The later operand of `and` and `or` may only be safe to evaluate where the first leaves it open.
             if node.name not in ("and", "or") or new is sides[0] or new.is_pure:
