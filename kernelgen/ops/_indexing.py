@@ -18,7 +18,8 @@ from kernelgen._language.tensor.whole import Whole, constant_array, held_type, i
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
-from kernelgen.ops._masks import Masked
+from kernelgen.ops._elementwise import where
+from kernelgen.ops._masks import Masked, unmasked
 from kernelgen.ops._shapes import moveaxis, ravel
 from kernelgen.ops._sizes import (
     Shape,
@@ -187,6 +188,8 @@ def without_known_masks(call: OpCall, x: Tensor, key: Sequence[Any]) -> list[Any
 def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] | None:
     """If a mask is the only array in a key: the view that the other parts give, the mask, and its first axis there."""
     arrays = [k for k, part in enumerate(parts) if _is_mask(part) or np.ndim(part)]
+    if arrays and all(isinstance(parts[k], Masked) for k in arrays):
+        return _at_masked_indices(x, parts, arrays)
     if not (context.stands_for_arrays() and len(arrays) == 1 and _is_mask(parts[place := arrays[0]])):
         return None
     call, before = OpCall("slice"), parts[:place]
@@ -197,6 +200,17 @@ def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] |
     if picking[-1] - picking[0] >= len(picking):  # NumPy then puts the picked axis first
         part, axis = moveaxis(part, range(axis, axis + mask.ndim), range(mask.ndim)), 0
     return part, call.unchanged(mask), axis
+
+
+def _at_masked_indices(x: Tensor, parts: Sequence[Any], arrays: list[int]) -> tuple[Tensor, Tensor, int] | None:
+    """`x[i[m], j[m]]` is `x[i, j][m]`, where the indices that the mask leaves out do not matter."""
+    picking = [k for k, part in enumerate(parts) if k in arrays or not selects_many(part)]
+    are_vectors = all(parts[k].ndim == 1 and held_type(parts[k]).is_integer for k in arrays)
+    if not (are_vectors and picking[-1] < len(picking) and (found := unmasked([parts[k] for k in arrays]))):
+        return None
+    mask, fulls = found[0].mask, dict(zip(arrays, found[1], strict=True))
+    key = [where(mask, fulls[k], 0) if k in fulls else part for k, part in enumerate(parts)]
+    return select(x, key, is_target=True), mask, 0
 
 
 def select(x: Tensor, key: Sequence[Any], is_target: bool = False) -> Tensor:

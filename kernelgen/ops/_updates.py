@@ -18,7 +18,7 @@ from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, prod
 from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_array
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
-from kernelgen.ops._elementwise import converted, is_scalar
+from kernelgen.ops._elementwise import astype, converted, is_scalar
 from kernelgen.ops._indexing import masked_part, select, without_known_masks
 from kernelgen.ops._masks import Masked
 from kernelgen.ops._promotion import kind_of
@@ -151,12 +151,12 @@ def assign(array: Whole, key: Sequence[Any], value: Any) -> None:
     fill(call, part, value)
 
 
-def _assign_masked(call: OpCall, part: Tensor, mask: Tensor, axis: int, value: Any) -> None:
+def _assign_masked(call: OpCall, part: Tensor, mask: Tensor, axis: int, value: Any, combine: str | None = None) -> None:
     """No size is read back: each element that is picked finds its own value."""
     target, shape, end = Masked(part, mask, axis), shape_of(part), axis + mask.ndim
     value = value if isinstance(value, Masked) else stored_as(call, value, types.type_of(part))
     if (full := target.beside(value)) is not None:
-        write(call, part, spread(call, full, shape), lambda *i: mask(*i[axis:end]))
+        write(call, part, spread(call, full, shape), lambda *i: mask(*i[axis:end]), combine)
         return
     values, counts = call.tensor(value), cumsum(ravel(mask))
     length = shape_of(values)[end - len(shape) - 1]
@@ -167,6 +167,7 @@ def _assign_masked(call: OpCall, part: Tensor, mask: Tensor, axis: int, value: A
         part,
         lambda *i: element(*i[:axis], counts(flatten(i[axis:end], shape_of(mask))) - 1, *i[end:]),
         lambda *i: te.if_then_else(counts(product(shape_of(mask)) - 1) == length, mask(*i[axis:end]), misfit),
+        combine,
     )
 
 
@@ -205,8 +206,13 @@ def at(ufunc: np.ufunc, array: Any, indices: Any, values: Any = None) -> None:
     call, name = OpCall(f"np.{ufunc.__name__}.at"), ufunc.__name__
     x = writable(call, array)
     dtype, key = held_type(x), without_known_masks(call, x, indices if isinstance(indices, tuple) else (indices,))
-    operands = [] if values is None else [values if is_scalar(values) else call.tensor(values)]
-    if masked_part(x, key) or not any(map(np.ndim, key)):  # then no element is named twice
+    operands = (
+        [] if values is None else [values if is_scalar(values) or isinstance(values, Masked) else call.tensor(values)]
+    )
+    masked = masked_part(x, key)
+    if (masked and not any(isinstance(part, Masked) for part in key)) or not any(
+        map(np.ndim, key)
+    ):  # then no element is named twice
         assign(x, key, ufunc(x[tuple(key)], *operands))
         return
     if (combine := (_OF_BOOLS if dtype.is_bool else _COMBINATIONS).get(name)) is None:
@@ -214,7 +220,9 @@ def at(ufunc: np.ufunc, array: Any, indices: Any, values: Any = None) -> None:
     if combine != "add" and (dtype.is_complex or memory_of(x).first.dtype.is_complex):
         call.refuse("For complex numbers and their parts, only add and subtract have .at.", "Write a loop.")
     require_cast(call, operands[0], dtype, "safe" if combine in ("min", "max") and dtype.is_integer else "same_kind")
+    value = operands[0] if name != "subtract" else -astype(operands[0], dtype)
+    if masked:
+        _assign_masked(call, *masked, value, combine)
+        return
     part = select(x, key, is_target=True)
-    element = spread(call, stored_as(call, operands[0], dtype), shape_of(part))
-    signed = (lambda *i: -types.cast(element(*i), dtype)) if name == "subtract" else element
-    write(call, part, signed, combine=combine)
+    write(call, part, spread(call, stored_as(call, value, dtype), shape_of(part)), combine=combine)

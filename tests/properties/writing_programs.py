@@ -54,6 +54,8 @@ WRITES = [
         np.matmul(V, V, out=Z); np.cumsum(V, 0, out=Z); np.add.at(Z, J, Y); np.add.at(Z, (J, J), Y); Z.fill(P)
         np.maximum.at(Z, J, P); np.fill_diagonal(Z, Y); np.copyto(Z, Y); np.copyto(Z, Y, where=M); np.putmask(Z, M, Y)
         np.place(Z, M, [1, 2]); np.put(Z, J, Y); Z.flat[K] = Y; Z.flat[::3] O P; Z.real = Y; Z.imag O Y; Z.sort(0)
+        Z[(Z.real.ravel() // 2).astype(int)[abs(Z.ravel()) < 3]] O P
+        np.add.at(Z, abs(Z).astype(int)[abs(Z) < 2], 1)
         for row in Z: row O Y; Z[M] = Y
     """),
 ]

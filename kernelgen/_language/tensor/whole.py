@@ -233,7 +233,7 @@ class Whole(ExprLike):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """For `copy.copy` and `copy.deepcopy`."""
-        return (self.copy, ()) if context.stands_for_arrays() else super().__reduce_ex__(protocol)
+        return (self.copy, ("K",)) if context.stands_for_arrays() else super().__reduce_ex__(protocol)
 
     def flatten(self, order: str = "C") -> UsuallyTensor:
         """`kg.ops.ravel` of this tensor."""
