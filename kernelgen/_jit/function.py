@@ -112,16 +112,14 @@ class Jitted(Wrapper):
         self._target = target if target is None or isinstance(target, Device) else Target(target)
         self._memory = _Learned(parameters := Parameters(function, self.__name__), self.__name__, schedule is not None)
         self._dynamic = parameters.parse_dynamic({} if dynamic is None else dynamic)
-        if "out" in parameters:
-            raise ArgumentError(
-                f"{self.__name__} has a parameter named out, which a jitted function keeps for its results."
-            )
+        self._has_own_out = "out" in parameters
         # By the id of an object, for a method. The object is held only if nothing can tell when it is gone.
         self._of_objects: dict[int, tuple[_Learned, object]] = {}
 
-    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_under_torch_compile():
-            return outside_torch_compile(self.__call__)(*args, out=out, **kwargs)
+            return outside_torch_compile(self.__call__)(*args, **kwargs)
+        out = kwargs.pop("out", None) if kwargs and not self._has_own_out else None
         memory = self._memory
         arrays: list[Any] = []
         scalars: list[Any] = []
@@ -146,7 +144,8 @@ class Jitted(Wrapper):
                 if (joined := with_overlaps_as_views(values)) is None:
                     raise
             count = len(joined) - len(keywords)
-            return self(*joined[:count], out=out, **dict(zip(keywords, joined[count:], strict=True)))
+            named = dict(zip(keywords, joined[count:], strict=True))
+            return self(*joined[:count], **named, **({} if out is None else {"out": out}))
         return self._inline(args, kwargs, out)
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
@@ -254,9 +253,16 @@ class Jitted(Wrapper):
         if home is not None and not signature.kinds:
             signature.kinds = signature.given_kinds = [home]
         where = self._device(signature.devices or ({home: "out"} if home and home.kind != "cpu" else {}))
+        counts = len(arrays), len(scalars)
         with memory.lock:
             reading = self._read(signature.arguments, keywords, where, roots, arrays, scalars, sizes=signature.sizes)
             signature.capture(reading.described, reading.passed_names)
+            if home is None and not signature.given_kinds and (found := set(signature.devices) - {where}):
+                del (
+                    arrays[counts[0] :],
+                    scalars[counts[1] :],
+                )  # with no array among its arguments, it follows the others
+                return self._specialise_with(fixed, (*key[:2], found.pop()), roots, arrays, scalars, is_tuning)
             if elsewhere := [f"{name} is on {home}" for home, name in signature.devices.items() if home is not where]:
                 raise ArgumentError(f"{self.__name__} runs on {where}, but {elsewhere[0]}. Give kg.jit that target.")
             traced = reading.traced

@@ -182,7 +182,10 @@ class Reader:
             if not any(_size(node.value) for node in passed):
                 break
             try:
-                traced = _trace_copy(reach, trace, passed, self._name)
+                traced: Traced | None = _trace_copy(reach, trace, passed, self._name)
+                is_random = effects.may_make_generators(reach)
+                if traced and is_random and not _agree(traced, _trace_copy(reach, trace, passed)):
+                    traced = None
             except Exception:
                 traced = None
             if check(roots) is None:

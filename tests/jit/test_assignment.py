@@ -150,6 +150,13 @@ def test_arrays_on_a_device_change(target, device):
         assert_array_equal(found.numpy(), wanted)
 
 
+def test_a_function_may_have_its_own_out():
+    jitted = kg.jit(defined("np.negative(x, out=out)", "x, out"), "sim")
+    jitted(x := random(4), out := np.zeros(4))
+    jitted(x, out=x)
+    assert_array_equal([out, x], [-random(4)] * 2)
+
+
 class Rod:
     def __init__(self):
         self.u, self.ends, self.rate = random(20), np.zeros(2), 0.25
@@ -172,6 +179,19 @@ def test_captured_arrays_change():
         kg.jit(ours.fails, "c")(random(2))
     assert_allclose([*ours.u, *ours.ends], [*theirs.u, *theirs.ends], rtol=1e-6)
     assert builds.count == 1 and "self_u" in step.source()
+
+
+def test_a_function_with_no_arguments_runs_where_its_arrays_are():
+    kg.jit(defined("u[1:] = 0", "", u=(u := kg.nd.array(np.ones(3), kg.device("sim")))))()
+    assert_array_equal(u.numpy(), [1, 0, 0])
+
+
+def test_random_numbers_are_not_compiled_into_a_write():
+    function = kg.jit(defined("u[:] = np.random.default_rng().random(20)", "", u=(u := np.zeros(20))), "sim")
+    function()
+    first = u.copy()
+    function()
+    assert (u != first).all()
 
 
 def test_an_argument_that_is_also_captured_is_refused():

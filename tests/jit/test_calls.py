@@ -317,7 +317,6 @@ MISUSES = {
     r"x is on sim\(0\), but y is on opencl\(0\)": lambda: add(kg.nd.array(X, "sim"), kg.nd.array(X, "opencl")),
     r"runs on cpu\(0\), but y is on sim\(0\)": lambda: kg.jit(add, "c")(X, kg.nd.array(X, "sim")),
     "takes a function, not 'opencl'": lambda: kg.jit("opencl"),
-    "a parameter named out": lambda: kg.jit(lambda x, out: x),
     "'w', which is not a parameter": lambda: kg.jit(add, dynamic={"w": [0]}),
     "maps parameters to axes": lambda: kg.jit(add, dynamic={"x": "n"}),
     "names axis 1 of x": lambda: kg.jit(add, dynamic={"x": [1]})(X, X),

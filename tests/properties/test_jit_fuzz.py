@@ -10,14 +10,20 @@ from tests.properties.jit_run import REFUSED, RIGHT, WRONG, check, run_one
 from tests.properties.numpy_programs import PAIRS, write
 
 
-def verdicts(target, numbers):
-    results = [run_one(0, target, number) for number in numbers]
+def verdicts(target, numbers, kind="reading"):
+    results = [run_one(0, target, number, kind) for number in numbers]
     assert not [reason for verdict, reason in results if verdict == WRONG]
     return collections.Counter(verdict for verdict, _ in results)
 
 
 def test_random_programs():
     tally = verdicts("sim", range(0, 40 * 37, 37))
+    assert tally[RIGHT] > 4 * tally[REFUSED]
+
+
+@pytest.mark.slow
+def test_random_programs_that_write():
+    tally = verdicts("sim", range(40), "writing")
     assert tally[RIGHT] > 4 * tally[REFUSED]
 
 

@@ -149,7 +149,7 @@ class ArrayView:
         if (key := (whole, open_arms.get())) not in self._stages:
             axes = tuple(data_axis(var.name, extent) for var, extent in zip(self.axes, self.shape, strict=True))
             value: Expr = Load(whole, self.at([axis.var for axis in axes]))
-            value = make.op(self.part, value) if self.part else value
+            value = make.parts(value)[self.part == "imag"] if self.part else value
             new = self._stages[key] = new_buffer(self.name, value.dtype, self.shape)
             Computed(self.name, Definition((new,), axes, (value,), None, self.origin)).requirements = self.requirements
         return self._stages[key]
