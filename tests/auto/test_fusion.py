@@ -22,6 +22,13 @@ def by_norm(p, m):
     return np.sum(m[None, :, None] * d / r[:, :, None] ** 3, axis=1)
 
 
+def with_a_filled_diagonal(p, m):
+    d = p[None] - p[:, None]
+    r = np.linalg.norm(d, axis=-1)
+    np.fill_diagonal(r, np.inf)
+    return (d * (m / r**3)[..., None]).sum(1)
+
+
 def by_einsum(p, m):
     d = p[None] - p[:, None]
     return np.einsum("ij,ijk,j->ik", (np.einsum("ijk,ijk->ij", d, d) + 0.1) ** -1.5, d, m)
@@ -44,6 +51,7 @@ FORCES = {
     "coordinates": n_body("", 1, is_by_coordinate=True).spellings["kernelgen"],
     "norm": by_norm,
     "einsum": by_einsum,
+    "diagonal": with_a_filled_diagonal,
     "energy": with_energy,
     "two-passes": spread_around_the_nearest,
 }
@@ -56,7 +64,7 @@ def lowered(target, function, *specs):
 
 
 @pytest.mark.parametrize("dialect", [HOST, CUDA], ids=["c", "cuda"])
-@pytest.mark.parametrize("name", [name for name in FORCES if name != "norm"])
+@pytest.mark.parametrize("name", [name for name in FORCES if name not in ("norm", "diagonal")])
 def test_no_pair_of_bodies_is_stored(name, dialect):
     text = str(lowered(dialect, FORCES[name], (50_000, 3), (50_000,)))
     shapes = re.findall(r"(?:workspace|local|shared) [\w.]+: \w+\[([\d, ]+)\]", text)
@@ -91,6 +99,19 @@ def test_a_lattice_step_is_one_kernel(axis, streams_first):
             str(lowered(dialect, row.spellings["kernelgen"], row.inputs[0], (1000, 1200, "uint8"))).count("kernel ")
             == 1
         )
+
+
+def test_assignments_to_a_diagonal_and_to_planes_store_nothing():
+    def stepped(f):
+        new = f * 2
+        for i in range(3):
+            new[..., i] = np.roll(new[..., i], i + 1, 0) + new[..., 2 - i]
+        return new
+
+    jitted, f = kg.jit(stepped, "c"), np.random.default_rng(0).random((40, 40, 4))
+    np.testing.assert_allclose(jitted(f), stepped(f))
+    assert jitted.source(f).count("// Computes") == 1
+    assert kg.jit(with_a_filled_diagonal, CUDA).source(np.ones((9000, 3)), np.ones(9000)).count("// Computes") == 2
 
 
 def test_tiles_of_rolled_stages_wrap_round(target):

@@ -27,7 +27,7 @@ def is_short_reduction(definition: Definition, sizes: Sizes) -> bool:
         return False
     reduced, reads, terms = {axis.var for axis in axes}, loads(*body_of(definition)), length(definition, axes)
     is_plain = all(index in reduced or not mentions(index, reduced) for read in reads for index in read.args)
-    is_row = any(read.args[-1] in reduced for read in reads if read.args)
+    is_row = (largest := largest_read(definition, sizes)) is not None and not reduced.isdisjoint(largest.args[-1:])
     return is_plain and terms <= (costs.MAX_SHORT_ROW if is_row else costs.MAX_SHORT_AXIS)
 
 

@@ -17,12 +17,14 @@ from kernelgen._auto.analysis.sizes import Sizes, operations_in
 from kernelgen._auto.fusion.broadcasts import length
 from kernelgen._auto.fusion.grouping import Limits
 from kernelgen._auto.fusion.restating import ShortExtents
+from kernelgen._core.arith.division import unwrapped
 from kernelgen._core.arith.facts import Facts
-from kernelgen._core.arith.poly import Poly
+from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Var, int_value, is_op
 from kernelgen._core.ir.walk import always_evaluated, loads, postorder, rewrite, substitute, variables
+from kernelgen._language.schedule.operands import has_effects
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
@@ -81,7 +83,7 @@ class Inlining:
 
     def _decide(self, plan: Plan, definition: Definition, may_inline: bool) -> None:
         places = list(dict.fromkeys(place for output in plan.outputs for place in self._places.pop(output, ())))
-        is_folded = may_inline and all(isinstance(root, Const) for p in places for root in self._body_at(definition, p))
+        is_folded = may_inline and all(self._folds_away(definition, place) for place in places)
         # The check of an index repeats it, in branches that can share nothing.
         is_index = not self._used_as_indices.isdisjoint(plan.outputs)
         may_inline &= not is_index or self._costs.get(plan.outputs[0], 0) <= _MAX_INDEX_COST
@@ -99,6 +101,11 @@ class Inlining:
             places = [_Evaluation(definition, indices, 0) for indices in itertools.product(*positions)]
         for place in places:
             self._follow(definition, place)
+
+    def _folds_away(self, definition: Definition, place: _Evaluation) -> bool:
+        """As a table does at a constant index, and a stack, which leaves a read of one of its parts."""
+        kinds = Const | Load if any(value.has_branch for value in definition.values) else Const
+        return all(isinstance(root, kinds) for root in self._body_at(definition, place))
 
     def _follow(self, definition: Definition, place: _Evaluation) -> None:
         """Notes what a stage reads where it is evaluated."""
@@ -188,9 +195,13 @@ class Inlining:
         nested = [place for place in places if place.conditions >= _MAX_CONDITIONS]
         if any(root.has_branch for place in nested for root in self._body_at(definition, place)):
             return False
+        # A vector would run a check lane by lane, where data decides whether it is reached.
+        unrolled = [place for place in places if place.conditions and self._copies(place.reader) > 1]
+        if any(has_effects(self._body_at(definition, place)) for place in unrolled):
+            return False
         cost, elements = self._costs[output], max(sizes.elements(output), 1)
         distinct = {(place.reader, place.indices): place for place in places}.values()
-        counts = [_evaluations(place, elements, sizes) / self._copies(place.reader) for place in distinct]
+        counts = [_evaluations(place, output, sizes) / self._copies(place.reader) for place in distinct]
         if cost * (sum(counts) / elements - 1) <= costs.STORING_OPERATIONS:
             return True
         # Under a condition, small integers are one field of packed weights, which is unpacked where it is multiplied.
@@ -229,9 +240,15 @@ def _extents(definition: Definition, sizes: Sizes) -> dict[Var, int]:
     return {axis.var: sizes(extent) for axis, (_, extent) in definition.ranges.items()}
 
 
-def _evaluations(place: _Evaluation, elements: int, sizes: Sizes) -> int:
+def _evaluations(place: _Evaluation, buffer: Buffer, sizes: Sizes) -> int:
     extents, used = _extents(place.reader, sizes), variables(*place.indices)
-    points = math.prod(extents.values())
+    # Symbolic sizes that every call makes equal may have different guesses.
+    symbolic = {axis.var for axis in place.reader.axes if int_value(axis.extent) is None}
+    for index, size in zip(place.indices, buffer.shape, strict=True):
+        moving = [atom for atom in unwrapped(index, size).atoms if not is_invariant(atom)]
+        if len(moving) == 1 and isinstance(var := moving[0], Var) and var in symbolic and int_value(size) is None:
+            extents[var] = min(extents[var], sizes(size))
+    points, elements = math.prod(extents.values()), max(sizes.elements(buffer), 1)
     # Under a condition, as in a concatenation, each element may be read just once.
     is_once = place.conditions and _is_one_to_one(place) and all(var in used for var, n in extents.items() if n > 1)
     return min(points, elements) if is_once else points

@@ -7,6 +7,7 @@ scheduled and checked like any other. Only lowering knows that its elements can 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,11 @@ from typing import Any
 from kernelgen._core.arith.exact import exact_comparisons
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load
+from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
 from kernelgen._core.ir.walk import loads, variables
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._language.tensor import context
-from kernelgen._language.tensor.axis import IterVar
+from kernelgen._language.tensor.axis import IterVar, data_axis, dimension_names
 from kernelgen._language.tensor.declare import compute, current_tag
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.expression import index_of, scalar_condition
@@ -31,6 +32,7 @@ from kernelgen._language.tensor.wording import counted, listing, shown
 from kernelgen.errors import DefinitionError
 
 COMBINATIONS = ("add", "mul", "min", "max")
+_MOST_PLANES, _LEAST_CHOSEN = 27, 2**12
 
 
 class Update(Producer):
@@ -149,12 +151,42 @@ def updated(
     region = replace(region, where=make.TRUE) if keeps else region
     patch, result = new_buffer(f"{name}.patch", dtype, own.shape), new_buffer(name, dtype, base.shape)
     Computed(patch.name, replace(values.only_where(region.where), outputs=(patch,)), current_tag())
+    if _is_better_chosen(base, region, values):
+        axes = tuple(map(data_axis, dimension_names(len(base.shape)), base.shape))
+        point, inside = region.locate(element := [axis.var for axis in axes])
+        choice = Definition((result,), axes, (Load(base, element),), None, values.origin)
+        facts = functools.reduce(lambda known, a: known.within(a.var, make.ZERO, a.extent), axes, choice.size_facts())
+        new = Load(patch, [simplify(point[axis.var], facts) for axis in region.axes])
+        Computed(
+            name, replace(choice, values=(make.select(simplify(inside, facts), new, *choice.values),)), current_tag()
+        )
+        return result
     Update(name, [result], values.origin, base, patch, region, "" if combines else combine).tag = current_tag()
     return result
 
 
 def combination(combine: str, old: Expr, new: Expr) -> Expr:
     return make.op({"max": "or", "min": "and"}[combine] if old.dtype.is_bool else combine, old, new)
+
+
+def _is_better_chosen(base: Buffer, region: UpdateRegion, values: Definition) -> bool:
+    """Whether the result is an ordinary stage that chooses between old and new, so that neither need be stored.
+
+    That suits the diagonal of a computed matrix, and one whole plane of a few. A plane along the last axis has a part
+    in every cache line, so after the first it suits an array in memory too.
+    """
+    maker, size = made_by(base), int_value(make.product(base.shape))
+    if not region.is_one_to_one or region.where is not make.TRUE or (size is not None and size < _LEAST_CHOSEN):
+        return False
+    pairs = [(simplify(index), extent) for index, extent in zip(region.indices, base.shape, strict=True)]
+    whole = {axis.var: axis.extent for axis in region.axes}
+    fixed = [d for d, (index, extent) in enumerate(pairs) if whole.get(index) is not extent]
+    is_diagonal = not fixed and len({index for index, _ in pairs}) < len(pairs)
+    is_plane = len(fixed) == 1 and int_value(pairs[fixed[0]][0]) is not None and len(pairs) > 1
+    is_plane = is_plane and (int_value(pairs[fixed[0]][1]) or math.inf) <= _MOST_PLANES
+    is_temporary = isinstance(maker, Computed) and maker.definition.reduction is None
+    is_interleaved = is_plane and isinstance(maker, Update) and fixed == [len(pairs) - 1]
+    return ((is_temporary and (is_plane or is_diagonal)) or is_interleaved) and _stays_inside(region, values)
 
 
 def _stays_inside(region: UpdateRegion, values: Definition) -> bool:
