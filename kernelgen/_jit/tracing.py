@@ -287,9 +287,10 @@ def assembler(result: Any) -> Callable[[Sequence[Any]], Any]:
 
 
 def wants_a_tensor(error: Exception) -> bool:
-    """Whether it comes from NumPy's being given a tensor, as for an index."""
-    is_conversion = any(frame.f_code.co_name == "__array__" for frame, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, DefinitionError) and (is_conversion or isinstance(error.__cause__, IndexError))
+    """Whether it comes from NumPy's being given a tensor: as an index, say, or to store."""
+    frames = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_refused = bool(frames & {"__array__", "writable"}) or "element with a sequence" in str(error)
+    return isinstance(error, DefinitionError) and (is_refused or isinstance(error.__cause__, IndexError))
 
 
 def _run(function: Callable[..., Any], name: str, values: Sequence[Any], keywords: Sequence[str]) -> Any:

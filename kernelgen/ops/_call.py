@@ -21,7 +21,7 @@ from kernelgen._language.tensor.constants import MOST_LITERALS, constant, requir
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, value_of, whole_operation
 from kernelgen._language.tensor.looping import known
 from kernelgen._language.tensor.tensor import Tensor, make_view, producer_of
-from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_array
+from kernelgen._language.tensor.whole import Whole, as_tensor, constant_array, held_type, is_array
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
 from kernelgen.ops._promotion import alone
@@ -61,6 +61,8 @@ class OpCall:
             kind = f"{type(value).__module__}.{kind}" if kind == Tensor.__name__ else kind
             self.refuse(f"Expected a tensor, not {kind}.", remedy)
         require_plain(value)
+        if _holds_a_tensor(value):  # NumPy would ask a loop's index for its value
+            return self._stacked(list(value))
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, DefinitionError):
@@ -199,6 +201,11 @@ class OpCall:
     def unchanged(self, tensor: Tensor) -> Tensor:
         """The tensor itself, unless a stage is needed to carry a rule."""
         return self.compute(shape_of(tensor), lambda *i: tensor(*i)) if self._open else tensor
+
+
+def _holds_a_tensor(value: object) -> bool:
+    items = map(constant_array, value) if isinstance(value, list | tuple) else ()
+    return any(isinstance(item, Whole) or _holds_a_tensor(item) for item in items)
 
 
 def listed(values: Any) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from kernelgen._core.dtype import BOOL, DType
 from kernelgen._language.tensor.expression import whole_operation
 from kernelgen._language.tensor.tensor import Tensor, unshared
-from kernelgen._language.tensor.whole import Whole, as_tensor, held_type
+from kernelgen._language.tensor.whole import Whole, as_tensor, has_dimensions, held_type
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._creation import arange
 from kernelgen.ops._elementwise import asarray, converted, is_scalar
@@ -87,7 +87,7 @@ def _mask_for(call: OpCall, x: Tensor, mask: Any) -> Tensor:
 @_writer
 def _fill(a: Any, value: Any) -> None:
     call = OpCall("fill")
-    if np.ndim(value):
+    if has_dimensions(value):
         call.refuse("The value must be a scalar.")
     fill(call, writable(call, a), value)
 

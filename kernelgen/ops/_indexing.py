@@ -14,7 +14,7 @@ from kernelgen._language.tensor.expression import PrimExpr, expr_of, value_of, v
 from kernelgen._language.tensor.looping import known
 from kernelgen._language.tensor.scalars import Element
 from kernelgen._language.tensor.tensor import Tensor, unshared
-from kernelgen._language.tensor.whole import Whole, constant_array, held_type, is_array, selects_many
+from kernelgen._language.tensor.whole import Whole, constant_array, has_dimensions, held_type, is_array, selects_many
 from kernelgen.errors import DefinitionError
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
@@ -187,7 +187,7 @@ def without_known_masks(call: OpCall, x: Tensor, key: Sequence[Any]) -> list[Any
 
 def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] | None:
     """If a mask is the only array in a key: the view that the other parts give, the mask, and its first axis there."""
-    arrays = [k for k, part in enumerate(parts) if _is_mask(part) or np.ndim(part)]
+    arrays = [k for k, part in enumerate(parts) if _is_mask(part) or has_dimensions(part)]
     if arrays and all(isinstance(parts[k], Masked) for k in arrays):
         return _at_masked_indices(x, parts, arrays)
     if not (context.stands_for_arrays() and len(arrays) == 1 and _is_mask(parts[place := arrays[0]])):

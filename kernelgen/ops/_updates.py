@@ -15,7 +15,7 @@ from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, index_of
 from kernelgen._language.tensor.memory import ArrayView
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, producer_of, tensor_of, view_in
-from kernelgen._language.tensor.whole import Whole, as_tensor, held_type, is_array
+from kernelgen._language.tensor.whole import Whole, as_tensor, has_dimensions, held_type, is_array
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import astype, converted, is_scalar
@@ -146,7 +146,7 @@ def assign(array: Whole, key: Sequence[Any], value: Any) -> None:
         _assign_masked(call, *found, value)
         return
     part = select(x, key, is_target=True)
-    if not part.ndim and np.ndim(value) and not any(each is Ellipsis for each in key):
+    if not part.ndim and has_dimensions(value) and not any(each is Ellipsis for each in key):
         call.refuse("One element cannot take an array.", "Pick one element of the value, as with [0].")
     fill(call, part, value)
 
@@ -162,13 +162,15 @@ def _assign_masked(call: OpCall, part: Tensor, mask: Tensor, axis: int, value: A
     length = shape_of(values)[end - len(shape) - 1]
     element = spread(call, values, (*shape[:axis], length, *shape[end:]))
     misfit = PrimExpr(Fault(f"{call.origin} has more or fewer values than its mask picks elements.", BOOL, []))
-    write(
-        call,
-        part,
-        lambda *i: element(*i[:axis], counts(flatten(i[axis:end], shape_of(mask))) - 1, *i[end:]),
-        lambda *i: te.if_then_else(counts(product(shape_of(mask)) - 1) == length, mask(*i[axis:end]), misfit),
-        combine,
-    )
+
+    def own(*i: Any) -> Any:
+        return element(*i[:axis], te.min(counts(flatten(i[axis:end], shape_of(mask))), length) - 1, *i[end:])
+
+    def is_picked(*i: Any) -> Any:
+        fits = te.any(counts(product(shape_of(mask)) - 1) == length, te.const(length) == 1)
+        return te.if_then_else(fits, mask(*i[axis:end]), misfit)
+
+    write(call, part, own, is_picked, combine)
 
 
 def require_cast(call: OpCall, value: Any, dtype: DType, casting: Any = "same_kind") -> None:
@@ -211,7 +213,7 @@ def at(ufunc: np.ufunc, array: Any, indices: Any, values: Any = None) -> None:
     )
     masked = masked_part(x, key)
     if (masked and not any(isinstance(part, Masked) for part in key)) or not any(
-        map(np.ndim, key)
+        map(has_dimensions, key)
     ):  # then no element is named twice
         assign(x, key, ufunc(x[tuple(key)], *operands))
         return

@@ -38,7 +38,6 @@ def same(function, *calls):
         lambda x: x * x.strides[0],
         lambda x: operator.setitem(np.zeros(3), 0, x[0]),
         lambda x: np.sort(x * 1j).real,
-        lambda x: x.sum(0, "f8", np.zeros(())),
     ],
 )
 def test_a_refusal_that_is_caught_still_counts(attempt):

@@ -222,7 +222,6 @@ def test_what_else_is_refused():
     refused(lambda x, s: x * np.hanning(s), F32, 0.5, match="float argument")
     refused(lambda x: x.reshape(3, order="A"), F32, match="no order in memory")
     refused(lambda x: setattr(x, "shape", (3, 1)), F32, match="part of NumPy's interface")
-    refused(lambda x: np.zeros(3).__setitem__(0, x[0]), F32, match="no values yet")
     refused(lambda x: x + hasattr(x, "tolist"), F32, match="has no .tolist")
     refused(lambda x: np.bincount(x, x[:1], 256), U8, match="lengths of the weights")
     refused(lambda x: x.max(), F32[:0], match="no elements")

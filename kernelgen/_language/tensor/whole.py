@@ -66,13 +66,13 @@ def _is_fixed(size: Any) -> bool:
     return isinstance(size, int) or constant_of(size) is not None
 
 
-def _has_dimensions(value: object) -> bool:
+def has_dimensions(value: object) -> bool:
     return isinstance(value, list | tuple | range) or (isinstance(value, Whole | np.ndarray) and value.ndim > 0)
 
 
 def selects_many(index: object) -> bool:
     """Whether an index asks for a part of a tensor, and not for one position."""
-    return index is None or index is Ellipsis or isinstance(index, slice) or _has_dimensions(index)
+    return index is None or index is Ellipsis or isinstance(index, slice) or has_dimensions(index)
 
 
 def _is_operand(value: object) -> bool:
@@ -160,7 +160,7 @@ class Whole(ExprLike):
         return self.name
 
     def _is_whole_beside(self, *others: object) -> bool:
-        if any(map(_has_dimensions, (self, *others))):
+        if any(map(has_dimensions, (self, *others))):
             return True
         return not is_in_element() and not any(map(uses_an_axis, others))
 
