@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelgen import ops
 from kernelgen._core.ir.expr import Expr, Var
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._core.origin import origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
 from kernelgen._jit.flow.calls import callee
@@ -37,6 +38,7 @@ from kernelgen._jit.signature import (
     regroup,
 )
 from kernelgen._jit.tape import Reader, Tape
+from kernelgen._jit.trimming import Trimmed, with_its_shape
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.constants import OUT_OF_REACH, constant, held_values
 from kernelgen._language.tensor.declare import compute, placeholder, refuse_numpy_index, var
@@ -239,6 +241,8 @@ class Traced:
                 )
             return Fixed(type(value), value)
         tensor = ops.asarray(value)
+        if is_varying(*buffer_of(tensor).shape):
+            return GroupSpec(Trimmed, None, tuple(map(self._collect, with_its_shape(tensor))))
         memory, view = memory_of(tensor), view_in(tensor)
         if self._changed and memory in self._arrays:
             if view is view_in(self._arrays[memory]):

@@ -141,6 +141,7 @@ from kernelgen.ops._reductions import (
 from kernelgen.ops._resize import resize
 from kernelgen.ops._scans import cummax, cummin, cumprod, cumsum
 from kernelgen.ops._scatters import bincount, scatter, scatter_add
+from kernelgen.ops._selection import argwhere, flatnonzero, nonzero, unique
 from kernelgen.ops._shapes import (
     broadcast_arrays,
     broadcast_to,
@@ -180,6 +181,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "argwhere",
     "array_split",
     "asarray",
     "asin",
@@ -230,6 +232,7 @@ __all__ = [
     "expm1",
     "eye",
     "fft",
+    "flatnonzero",
     "flip",
     "floor",
     "floor_divide",
@@ -284,6 +287,7 @@ __all__ = [
     "negative",
     "nextafter",
     "nn",
+    "nonzero",
     "norm",
     "not_equal",
     "one_hot",
@@ -344,6 +348,7 @@ __all__ = [
     "true_divide",
     "trunc",
     "trunc_divide",
+    "unique",
     "unstack",
     "var",
     "vstack",

@@ -53,7 +53,9 @@ class _Elimination:
             yield
 
     def _allocate(self, count: Size, scope: str | None) -> None:
-        self.a = self.ib.allocate(self._dtype, (count, self.n, self.width), "matrix", scope)
+        # Long rows start at a cache line, and are an odd number of them apart, so that they share no set of the cache.
+        stride = self.width if same(self.blocks, 1) else tidy((self.width + 7) // 16 * 16 + 8)
+        self.a = self.ib.allocate(self._dtype, (count, self.n, stride), "matrix", scope)
         self.chosen = self.ib.allocate("int32", (count,), "pivot_row", scope)
 
     def item(self, b: Any) -> Any:
@@ -127,10 +129,14 @@ class _Elimination:
             self._subtract((0, last - self.block), sides, last - self.block)
 
     def _subtract(self, rows: Range, columns: Range, first: Any) -> None:
-        if not same(self.blocks, 1):
-            with self.each(rows, columns, is_row=True, is_heavy=True) as (b, i, j):
-                terms = [self.a[b, i, first + k] * self.a[b, first + k, j] for k in range(self.block)]
-                self.a[b, i, j] -= sum(terms[2::2], terms[0]) + sum(terms[3::2], terms[1])
+        if same(self.blocks, 1) or same(self.blocks, 0):
+            return
+        ib, a, is_apart = self.ib, self.a, self._item is not None
+        with self.each(*(rows, columns)[: 2 - is_apart], is_heavy=True) as (b, i, *rest):
+            factors = [ib.let("factor", a[b, i, first + k]) for k in range(self.block)]
+            with ib.for_range(*columns, "j", kind="vectorize") if is_apart else contextlib.nullcontext(*rest) as j:
+                terms = [factor * a[b, first + k, j] for k, factor in enumerate(factors)]
+                a[b, i, j] -= sum(terms[2::2], terms[0]) + sum(terms[3::2], terms[1])
 
 
 def eliminated(call: OpCall, system: Tensor, wanted: str) -> Tensor:

@@ -181,7 +181,10 @@ def without_known_masks(call: OpCall, x: Tensor, key: Sequence[Any]) -> list[Any
     for part in _spelled_out(call, key, x.ndim):
         if _is_known_mask(part):
             _require_fit(call, part.shape, shape_of(x), sum(map(_axes_taken, parts)))
-        parts += np.nonzero(part) if _is_known_mask(part) else [part]
+        is_beside_arrays = _is_mask(part) and context.stands_for_arrays() and sum(map(bool, map(np.ndim, key))) > 1
+        if is_beside_arrays and not _is_known_mask(part):
+            _require_fit(call, shape_of(call.tensor(part)), shape_of(x), sum(map(_axes_taken, parts)))
+        parts += np.nonzero(part) if is_beside_arrays or _is_known_mask(part) else [part]
     return parts
 
 

@@ -11,11 +11,11 @@ from kernelgen._core.ir.walk import rewrite
 from kernelgen._language.tensor import promote
 from kernelgen._language.tensor.expression import PrimExpr, whole_operation
 from kernelgen._language.tensor.producers import Computed, made_by
-from kernelgen._language.tensor.tensor import Tensor, buffer_of, unshared
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, unshared
 from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._shapes import expand_dims
-from kernelgen.ops._sizes import same, shape_of
+from kernelgen.ops._sizes import product, same, shape_of, unflatten
 
 _MOST_STAGES_COMPARED = 12
 
@@ -42,9 +42,22 @@ class Masked(Whole):
     def shape(self) -> tuple[Any, ...]:
         return self._as_tensor().shape
 
+    @property
+    def size(self) -> Any:
+        others = shape_of(self.full)[: self.axis] + shape_of(self.full)[self.axis + self.mask.ndim :]
+        return whole_operation("count_nonzero")(self.mask)[()] * product(others)
+
     def _as_tensor(self) -> Tensor:
-        rule = "The length of this depends on data, so it can be used only element by element, in an assignment."
-        OpCall(self.name).refuse(rule, "Use np.where.")
+        """The picked elements side by side, whose number is then read back."""
+        positions, shape = whole_operation("flatnonzero")(self.mask), shape_of(self.full)
+        first, end = self.axis, self.axis + self.mask.ndim
+
+        def element(*i: Any) -> Any:
+            return self.full(*i[:first], *unflatten(positions(i[first]), shape[first:end]), *i[first + 1 :])
+
+        picked = OpCall("picked").compute([*shape[:first], *shape_of(positions), *shape[end:]], element)
+        memory_of(picked).protection = "What a mask has picked is found anew each time, so it cannot be changed."
+        return picked
 
     def _compared(self, name: str, other: object) -> Any:
         return whole_operation(name)(self, other)

@@ -25,6 +25,7 @@ from kernelgen.ops import fft, linalg
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, elementwise, is_scalar
 from kernelgen.ops._in_place import WRITERS
+from kernelgen.ops._masked_reductions import over_mask
 from kernelgen.ops._masks import Masked
 from kernelgen.ops._rebinding import updated_array
 from kernelgen.ops._sizes import shape_of
@@ -119,7 +120,9 @@ def _apply(call: OpCall, name: str | None, args: Sequence[Any], options: Mapping
         return _stored(call, name, args, options)
     if "dtype" in options and isinstance(getattr(np, name, None), np.ufunc):
         return _computed_in(call, options.pop("dtype"), name, args, options)
-    function = _counterpart(call, name, options)
+    if args and isinstance(args[0], Masked) and (found := over_mask(call, name, args, options)) is not None:
+        return found
+    function = _counterpart(call, "nonzero" if name == "where" and len(args) == 1 else name, options)
     try:
         inspect.signature(function).bind(*args, **options)
     except TypeError as error:
@@ -215,7 +218,7 @@ def numpy_function(function: Callable[..., Any], args: Sequence[Any], options: M
         return _vector_norm(call, *args, **options)
     args = [call.tensor(x) if k < _TAKE_ARRAYS.get(name, 0) and is_scalar(x) else x for k, x in enumerate(args)]
     result = _apply(call, _NAMES.get(module, {}).get(name, name if module == "numpy" else None), args, options)
-    if name in _GIVE_AN_ARRAY and not isinstance(result, Masked):
+    if name in _GIVE_AN_ARRAY and not isinstance(result, Masked | tuple):
         result = call.tensor(result)
         memory_of(result).is_array = True
     return result

@@ -16,7 +16,7 @@ from kernelgen.ops import _creation, _joining, _math, _reductions, _shapes
 from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall, listed
 from kernelgen.ops._elementwise import asarray, is_scalar
-from kernelgen.ops._sizes import shape_of, tidy
+from kernelgen.ops._sizes import holds, product, shape_of, tidy
 
 Formula = Callable[..., Any]
 
@@ -79,7 +79,7 @@ def _extreme(reduce: Formula, combine: Formula) -> Formula:
     def extreme(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any, where: Any = True) -> Any:
         a = _array(a)
         start = asarray(initial, a.dtype)
-        if a.size == 0:
+        if holds(product(shape_of(a)), "eq", 0):
             return _creation.full_like(_reductions.sum(a, axis, keepdims=keepdims), start, a.dtype)
         return combine(reduce(_or(a, where, start), axis, keepdims=keepdims), start)
 
@@ -179,7 +179,6 @@ FUNCTIONS |= {
     ).all(),
     "isposinf": lambda x: np.isinf(x) & (x > 0),
     "isneginf": lambda x: np.isinf(x) & (x < 0),
-    "real": lambda val: val.real,
     "isreal": lambda x: x.imag == 0,
     "iscomplex": lambda x: x.imag != 0,
     "float_power": lambda x1, x2: _at_least(x1, "float64") ** _at_least(x2, "float64"),
@@ -213,6 +212,8 @@ FUNCTIONS |= {
         :, :: 1 if increasing else -1
     ],
     "logspace": lambda start, stop, num=50, endpoint=True, base=10.0: base ** _linspace(start, stop, num, endpoint),
+    "extract": lambda condition, arr: _array(arr).ravel()[np.flatnonzero(condition)],
+    "compress": lambda condition, a, axis=None: np.take(_array(a), np.flatnonzero(_array(condition)), axis),
     "isin": lambda element, test_elements: np.equal(_array(element)[..., None], _array(test_elements).ravel()).any(-1),
 }
 

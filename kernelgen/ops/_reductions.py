@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelgen import te
 from kernelgen._core.dtype import INT64, DType
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import value_type
 from kernelgen._language.tensor.gradients import differentiated_as, held_constant
@@ -100,6 +101,8 @@ def prod(x: object, axis: Axes = None, dtype: object = None, *, keepdims: bool =
 def _extreme(r: Reducing, reducer: Callable[..., Any]) -> Tensor:
     if context.current().trace is not None and holds(r.count, "eq", 0):
         r.call.refuse("There are no elements to choose from.", "Test the size first.")
+    if context.current().trace is not None and is_varying(index(r.count)):
+        r.call.require(r.count, "gt", 0, "There are no elements to choose from.")
     return r.reduce(reducer, r.x)
 
 

@@ -17,10 +17,22 @@ from kernelgen.ops import _types as types
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import asarray, converted, is_scalar
 from kernelgen.ops._indexing import from_the_end, index_tensor
-from kernelgen.ops._sizes import Shape, Size, broadcast_read, holds, index, replaced, shape_of, wide
+from kernelgen.ops._sizes import (
+    Shape,
+    Size,
+    broadcast_read,
+    greatest,
+    holds,
+    index,
+    length_of,
+    replaced,
+    shape_of,
+    wide,
+)
 
 # The shape of the updates, and the indices of the element that each one goes to.
 _Places = tuple[Shape, Callable[..., Sequence[Any]]]
+_MOST_UNSTATED_BINS = 2**16
 
 
 def checked_position(call: OpCall, position: Any, size: Size) -> Any:
@@ -91,13 +103,18 @@ def scatter_add(x: object, indices: object, updates: object, axis: int = 0) -> T
 def bincount(x: object, weights: object = None, minlength: Any = None, *, dtype: object = None) -> Tensor:
     """How often each number occurs, as int64, or the sum of its weights, as float64.
 
-    The result has exactly `minlength` elements: a number outside is an error at the next synchronisation.
+    With `minlength` the result has exactly so many elements. Without, it has one more than the greatest number, and
+    at most as many as there are numbers, or 65,536. A number outside is an error at the next synchronisation.
     """
     call = OpCall("bincount")
     numbers = call.tensor(x)
     numbers = index_tensor(call, converted(numbers, INT32) if numbers.dtype == "bool" else numbers)
-    if minlength is None or numbers.ndim != 1:
-        call.refuse("Give a vector of numbers, and minlength=, since the size of the result cannot depend on data.")
+    if numbers.ndim != 1:
+        call.refuse("The numbers must be a vector.")
+    if minlength is None or (type(minlength) is int and not minlength):
+        k, (count,) = te.reduce_axis((0, shape_of(numbers)[0]), "k"), shape_of(numbers)
+        end = call.compute((), lambda: te.max(numbers(k).astype(INT64) + 1, axis=k), "bins")
+        minlength = length_of(end(), greatest(count, _MOST_UNSTATED_BINS))
     bins, shape = call.size(minlength, "minlength"), shape_of(numbers)
 
     def sums(inner: DType, value: Callable[[Any], Any]) -> Tensor:

@@ -16,7 +16,7 @@ from kernelgen._core.ir.expr import Expr, int_value
 from kernelgen._core.ir.varying import is_varying
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import PrimExpr, index_of, node_of, value_of
-from kernelgen._language.tensor.looping import facts_about
+from kernelgen._language.tensor.looping import facts_about, known
 from kernelgen._language.tensor.tensor import Tensor, buffer_of
 
 # An int or a PrimExpr.
@@ -54,6 +54,11 @@ def wide(value: Any) -> Any:
     """An integer as int64. Arithmetic on sizes is exact, where as an int32 value it would wrap."""
     node = node_of(value)
     return PrimExpr(make.cast(index(value) if node.is_pure else node, INT64))
+
+
+def length_of(count: Any, most: Size) -> Size:
+    """An integer that is data, as a size from 0 to `most`."""
+    return value_of(known(index(te.min(te.max(count, 0), most)), "length"))
 
 
 def is_known(*sizes: Size) -> bool:

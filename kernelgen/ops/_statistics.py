@@ -21,12 +21,12 @@ from kernelgen.ops._call import Axes, OpCall
 from kernelgen.ops._elementwise import asarray, clip, converted, is_scalar, where
 from kernelgen.ops._promotion import kind_of
 from kernelgen.ops._scatters import bincount
-from kernelgen.ops._sizes import product, shape_of
+from kernelgen.ops._sizes import holds, product, shape_of
 
 
 def _even_edges(call: OpCall, x: Any, count: Any, ends: Any, dtype: DType) -> Any:
     if ends is None:
-        ends = (0, 1) if x.size == 0 else (x.min(), x.max())
+        ends = (0, 1) if holds(shape_of(x)[0], "eq", 0) else (x.min(), x.max())
     # As in NumPy, Python's floats keep their bits until the edges are found.
     is_narrow = any(kind_of(end) == dtype for end in ends) and FLOAT64 not in map(kind_of, ends)
     inner = dtype if is_narrow else FLOAT64

@@ -91,7 +91,7 @@ class Backward:
         self._forward, self._wanted = forward, wanted
         traced = forward.traced
         self.outputs = len(traced.outputs)
-        self._heads = [output for output in traced.outputs if buffer_of(output).dtype.is_float]
+        self._heads = [output for output in traced.outputs if buffer_of(output).dtype.is_inexact]
         heads = [te.placeholder(output.shape, output.dtype) for output in self._heads]
         with forward._like._target_on(forward._device):
             gradients = self._gradients(traced.inputs, traced.outputs, heads)
@@ -107,7 +107,7 @@ class Backward:
         self.saving = forward.derived(self._saving_body, [], forward.name) if saves_stages else forward
 
     def _gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], heads: Sequence[Tensor]) -> list[Tensor]:
-        floats = [output for output in outputs if buffer_of(output).dtype.is_float]
+        floats = [output for output in outputs if buffer_of(output).dtype.is_inexact]
         return te.gradient(
             floats, [each for each, is_wanted in zip(inputs, self._wanted, strict=True) if is_wanted], list(heads)
         )

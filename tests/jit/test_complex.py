@@ -73,6 +73,27 @@ def test_like_numpy(function, dtype):
     check(function, "sim", waves(3, 5, dtype=dtype), waves(3, 5, dtype=dtype, seed=1))
 
 
+def test_parts_are_views():
+    def assign(z, x):
+        real, early = z.real, z.imag[::-1].reshape(-1, 1)
+        z[1:] *= 2j
+        real[0] = x[1]
+        z.imag[x > 0] += 1
+        z[2:].real = z.imag[:2]
+        np.add.at(z.imag, [1, 1], 3)
+        made = np.zeros(4, complex)
+        made.imag = x
+        return real + 0, early + 0, made
+
+    ours, theirs, x = waves(4), waves(4), waves(4, seed=1).real
+    for actual, wanted in zip((*kg.jit(assign, "sim")(ours, x), ours), (*assign(theirs, x), theirs), strict=True):
+        assert_allclose(actual, wanted, 1e-6, strict=True)
+
+
+def test_large_products():
+    check(lambda z, w: (z @ w, z.real @ w, z.conj().T @ w.imag), "sim", waves(32, 32), waves(32, 33, seed=1))
+
+
 def test_on_each_target(target):
     def mixed(z, w, scale):
         return np.exp(z * scale) / (w + 3), (z * w.conj()).sum(1), z.T[::-1] + 1, z @ w.T, z.real

@@ -126,6 +126,44 @@ def test_bad_bins_are_an_error(attempt):
         kg.jit(attempt, "sim")(reals(4))
 
 
+def over_masks(x, w):
+    m, rows = x > 0, w[:, 0] > -1
+    return (
+        *(x[m].mean(), x[m].sum(), x[m].max(), x[m].std(ddof=1), np.var(np.sqrt(x[m]) * w[m]), np.min(x[m] - 9)),
+        *(x[m].size, x[m].prod(), (x[m] > 1).any(), np.count_nonzero(w[m] > 0), x[m] @ w[m], x[x > 9].mean()),
+        *(x[rows].mean(0), x[rows].sum(1).max(), x[:, w[0] > 0].min(1), (x[m] - x[m].mean()).max(), x[rows].size),
+    )
+
+
+def test_reductions_over_a_mask_read_no_size():
+    x, w = reals(3, 6), reals(3, 6, seed=1)
+    check(over_masks, "sim", x, w)
+    assert "nonzero_places" not in kg.jit(over_masks, "c").source(x, w)
+    with pytest.raises(ArgumentError, match="leaves no elements"):
+        kg.jit(lambda x: x[x > 9].max(), "sim")(x)
+
+
+def picked(x, w):
+    m, small = x > 0, abs(x * 3).astype(int).ravel()
+    return (
+        *(x[m], x[x > 9], x[:, w[0] > 0] * 2, *np.nonzero(m), *np.where(w[0] > 0), np.argwhere(m), w[np.where(m)]),
+        *(np.flatnonzero(m)[-1], x[m][0], x[m].argmax(), np.cumsum(x[m]), np.diff(w[m]), np.extract(m, w)),
+        *(*np.unique(small, True, True, True), np.bincount(small), np.bincount(small, w.ravel()), np.median(x[m])),
+        *(np.sort(x[m]), np.histogram(x[m], 3)[0], x[w[:, 0] > 0] @ w.T, np.linalg.norm(x[m])),
+    )
+
+
+def test_shapes_that_depend_on_data():
+    check(picked, "sim", reals(3, 6), reals(3, 6, seed=1))
+
+
+def test_a_long_selection_on_each_target(target, device):
+    x = reals(9000).astype("float32")
+    pick = kg.jit(lambda x, least: x[x > least] * 2, target)
+    for least in (0.5, 9.0, -9.0):
+        np.testing.assert_array_equal(pick(kg.nd.array(x, device), least).numpy(), x[x > least] * 2, strict=True)
+
+
 def sparse_products(a, x):
     return a @ x, a.dot(x[:, 0]), (2 * a).T @ (a @ x), x[:4].T @ -a, a.diagonal()
 

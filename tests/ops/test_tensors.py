@@ -112,7 +112,7 @@ REFUSED = {
     "ops.einsum('ijk', A)": "does not name 2 axes",
     "ops.einsum('ii', A)": "must be equal, but are 3 and 4",
     "ops.take(A, A)": "Indices must be integers, not float32",
-    "ops.bincount(Ids)": "minlength=",
+    "ops.bincount(Ids[None])": "must be a vector",
     "ops.scatter_add(A, Ids, B)": "updates has a size of 2, which cannot be broadcast to 4",
     "ops.resize(X)": "Give the new size",
     "ops.random.normal(0.5, 3)": "A seed must be one integer",

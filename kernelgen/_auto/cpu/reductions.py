@@ -13,7 +13,7 @@ from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.fields import Fields, has_fields, packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
-from kernelgen._core.ir.walk import loads
+from kernelgen._core.ir.walk import loads, mentions
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
 from kernelgen._language.tensor.axis import Axis, axis_of, dimension_names
@@ -52,9 +52,22 @@ def _contiguous_reduction(unit: Unit, heavy: Read | None) -> int:
 
 
 def _one_by_one(part: Part) -> None:
-    assert part.unit.core is not None
-    part.spread([part.loops[axis] for axis in part.axes], [])
-    part.s[part.unit.core].compute_at(*part.place())
+    """Where ranges differ only from row to row, as in a sparse matrix, the results of a row still make vectors."""
+    unit, loops = part.unit, [part.loops[axis] for axis in part.axes]
+    assert unit.core is not None and unit.core_definition is not None
+    core, last, lanes = part.s[unit.core], part.axes[-1:], part.lanes(unit.core_definition.values)
+    steps = {term.strides.get(axis, 0) for term in unit.terms for axis in last}
+    is_alike = not any(mentions(end, {a.var for a in last}) for end in unit.core_definition.outer_expressions)
+    if not (unit.ragged and is_alike and 1 in steps and steps <= {0, 1} and loops[-1].extent >= lanes):
+        part.spread(loops, [])
+        core.compute_at(*part.place())
+        return
+    tiles, column = split(part.stage, loops.pop(), costs.WINDOW_CHAINS * lanes, "column_tile", "column")
+    part.spread([*loops, tiles], [column])
+    part.stage.vectorize(column.var)
+    core.compute_at(*part.place())
+    _reduce_outermost(core)
+    core.vectorize(core.op.axis[unit.loops.index(last[0]) - len(unit.loops)])
 
 
 def _split_over_cores(part: Part, across: Axis | None) -> bool:

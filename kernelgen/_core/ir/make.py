@@ -71,6 +71,8 @@ def _on_pairs(name: str, a: Expr, b: Expr, *other: Expr) -> Expr:
     match name:
         case "add" | "sub":
             return pair(op(name, a, c), op(name, b, d))
+        case "real" | "imag":
+            return a if name == "real" else b
         case "neg":
             return pair(op(name, a), op(name, b))
         case "mul":

@@ -10,6 +10,7 @@ import numpy as np
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.axis import IterVar
 from kernelgen._language.tensor.context import is_in_element
@@ -113,7 +114,7 @@ class Tensor(Whole):
 
     def _picked(self, given: tuple[Any, ...]) -> Any:
         """By NumPy's rules, for indices that are all scalars."""
-        if len(given) > self.ndim or not all(map(_is_position, given)):
+        if len(given) > self.ndim or not all(map(_is_position, given)) or is_varying(*self._form.shape[: len(given)]):
             return whole_operation("_select")(self, given)
         shape = self.shape
         if not all(-size <= (i if _is_size(i) else int(i)) < size for i, size in zip(given, shape, strict=False)):

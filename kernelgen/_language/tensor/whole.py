@@ -216,7 +216,7 @@ class Whole(ExprLike):
     cumsum, cumprod, argsort, dot, trace = map(_method, ["cumsum", "cumprod", "argsort", "dot", "trace"])
     clip, round, take, repeat, diagonal = map(_method, ["clip", "round", "take", "repeat", "diagonal"])
     squeeze, swapaxes, ravel, copy = map(_method, ["squeeze", "swapaxes", "ravel", "copy"])
-    searchsorted, fill, put = map(_method, ["searchsorted", "fill", "put"])
+    searchsorted, nonzero, fill, put = map(_method, ["searchsorted", "nonzero", "fill", "put"])
 
     def sort(self, *args: Any, **options: Any) -> None:
         """Sorts an array of a jitted function in place."""
@@ -296,10 +296,18 @@ class Whole(ExprLike):
         """`kg.ops.real` of this tensor. A real one is its own."""
         return whole_operation("real")(self) if self._type.is_complex else self
 
+    @real.setter
+    def real(self, value: object) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> Any:
         """`kg.ops.imag` of this tensor."""
         return whole_operation("imag")(self)
+
+    @imag.setter
+    def imag(self, value: object) -> None:
+        self.imag[...] = value
 
     def __round__(self, digits: int | None = None) -> Any:
         return self._required_constant() if digits is None else self.round(digits)
