@@ -172,6 +172,9 @@ def test_the_parts_of_a_constant_that_are_overwritten_are_not_filled():
     kg.build(s, [a, framed], "sim")(kg.nd.array(numbers(N, N), "sim"), result)
     assert_array_equal(result.numpy(), np.vstack([numbers(N, N)[5], numbers(N, N)[:-2], np.ones(N)]))
     assert f"[{N - 1}, column] = 1.0" in str(kg.lower(s, [a, framed]))
+    whole = row(framed, N - 1, lambda j: a[0, j])
+    lowered = kg.lower(te.create_schedule(whole), [a, whole])
+    assert "1.0" not in str(lowered) and not kept_aside(lowered)
 
 
 def test_small_updates_share_a_launch():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from kernelgen._compiler.lower.plain_kernels import Box, around, box_kernel, share_of
 from kernelgen._compiler.lower.steps import Work, uses_of
@@ -18,17 +17,16 @@ from kernelgen._language.tensor.producers import definitions_of, made_by
 _MOST_BOXES = 8
 
 
-def without_lost_fills(work: Sequence[Work], kept: Collection[Buffer], facts: Facts) -> list[Work]:
-    """For work that has not been given its memory yet."""
-    users, shortened = collections.defaultdict[Buffer, list[int]](list), list(work)
-    for position, item in enumerate(work):
-        for buffer in uses_of(item).all:
-            users[buffer].append(position)
+def without_lost_fills(
+    work: Sequence[Work], users: Mapping[Buffer, Collection[int]], kept: Collection[Buffer], facts: Facts
+) -> dict[int, Work]:
+    """Shorter kernels, by their positions in some work. `users` has the positions of the work that uses each buffer."""
+    shortened: dict[int, Work] = {}
 
     def left_of(tensor: Buffer) -> list[Box]:
         boxes: list[Box] = [[(make.ZERO, extent) for extent in tensor.shape]]
         while tensor not in kept and len(users[tensor]) == 2:
-            update = work[users[tensor][1]]
+            update = work[max(users[tensor])]
             if not isinstance(update, Patching) or update.update.base is not tensor or (box := update.box) is None:
                 break
             rest = [slab for each in boxes for slab in around(box, each, facts)]
@@ -38,7 +36,7 @@ def without_lost_fills(work: Sequence[Work], kept: Collection[Buffer], facts: Fa
         return boxes
 
     for base in [item.update.base for item in work if isinstance(item, Patching)]:
-        position, definitions = users[base][0], definitions_of([made_by(base)])
+        position, definitions = min(users[base]), definitions_of([made_by(base)])
         if not isinstance(work[position], Kernel) or uses_of(work[position]).written != {base} or not definitions:
             continue
         value, origin = definitions[0].values[0], definitions[0].origin

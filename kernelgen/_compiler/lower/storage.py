@@ -36,7 +36,7 @@ def assign_storage(
     if not twins and all(a is b for a, b in finals.items()) and not any(isinstance(item, Overwrite) for item in work):
         return list(work)
     kept = {*finals.values(), *twins, *twins.values()}
-    storage = _StorageAssignment(without_lost_fills(work, kept, facts), facts, finals, kept)
+    storage = _StorageAssignment(work, facts, finals, kept)
     storage.run()
     memory = {**storage.memory, **twins}
     placed = [relocated(item, memory) for item in storage.done]
@@ -55,6 +55,7 @@ class _StorageAssignment:
         for position, uses in self._uses.items():
             for buffer in uses.all:
                 self._users[buffer].add(position)
+        self._pending.update(without_lost_fills(work, self._users, kept, facts))
         self.done: list[Work] = []
         # For each tensor that has taken another's memory, the first that was in it.
         self.memory: dict[Buffer, Buffer] = {}
