@@ -45,6 +45,7 @@ from kernelgen._language.tensor.declare import compute, placeholder, refuse_nump
 from kernelgen._language.tensor.expression import ExprLike, NotConstantError, PrimExpr, held_node, index_of
 from kernelgen._language.tensor.memory import ArrayView, Memory, journal, set_order
 from kernelgen._language.tensor.producers import Input, Producer, host_variables, made_by
+from kernelgen._language.tensor.pruning import pruned
 from kernelgen._language.tensor.recurrence import Recurrence
 from kernelgen._language.tensor.tensor import (
     Tensor,
@@ -130,8 +131,9 @@ class Traced:
                     "Return a tensor, or a tuple, list or dict of them.",
                 )
             )
+        refuse_spoiled(producers_behind(self.outputs))
+        self.outputs = list(map(tensor_of, pruned(list(map(buffer_of, self.outputs)))))
         stages = producers_behind(self.outputs)
-        refuse_spoiled(stages)
         self._drop_unread(captured, stages)
         places = {buffer_of(tensor): position for position, tensor in enumerate(self.inputs)}
         # Positions among the inputs: of what is changed, what is returned as it is, and what an output is a view of.

@@ -257,3 +257,43 @@ def test_a_read_out_of_range_counts_only_in_a_pass_that_is_run(target, device):
     for wanted in (2, 99):
         with pytest.raises(ArgumentError, match="out of range"):
             run(module, device, [x, wanted], args[-1])
+
+
+def escape_times(xs, limit):
+    def count(x):
+        def step(z, n):
+            return te.cond(z[()] > 1, lambda: z[()] * z[()] / 2, lambda: z[()] + x), n[()] + 1
+
+        return te.while_loop(lambda z, n: te.all(n[()] < limit, z[()] < 9), [te.const(0.0), 0], step)[1][()]
+
+    return te.loop(xs.shape[0], te.compute(xs.shape, lambda i: 0), lambda i, out: put(out, i, count(xs[i])))
+
+
+@np.vectorize
+def numpy_escape_times(x, limit):
+    z = n = 0
+    while n < limit and z < 9:
+        z, n = np.float32(z * z / 2 if z > 1 else z + x), n + 1
+    return n
+
+
+def test_while_loops_of_different_lengths_share_a_vector(target, device):
+    xs = np.arange(45, dtype=np.float32) / 16
+    assert "is_active" in str(lowered(escape_times, xs, 0))
+    args = defined(escape_times, xs, 0)
+    module = kg.build(kg.auto_schedule(args[-1], target), args, target)
+    for limit in (0, 21):
+        assert_allclose(run(module, device, [xs, limit], args[-1]), numpy_escape_times(xs, limit))
+
+
+def test_an_array_that_is_only_scratch_does_not_tie_passes_together():
+    def norms(a):
+        out, scratch = np.zeros(len(a)), np.zeros(a.shape[1])
+        for i in range(len(a)):
+            scratch[:] = a[i] ** 2
+            while scratch.sum() > 1:
+                scratch /= 2
+            out[i] = scratch.sum()
+        return out
+
+    assert "parallel_for" in kg.jit(norms, CPU).source(np.ones((500, 300)))

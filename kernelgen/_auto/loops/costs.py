@@ -9,4 +9,5 @@ MAX_REPEATED_OPERATIONS = 2  # for each element, of a stage that is computed aga
 
 PASSES_PER_CORE = {False: 2, True: 256}  # that keep a processor's core busy, and a GPU's
 PASSES_PER_BLOCK = 128
+MASKED_VECTORS = 2  # of float64, whose lanes go round a `while` together; they hide each other's latency
 TASKS_OF_PASSES = 64  # for a CPU's driver, which hands them out as cores come free

@@ -17,13 +17,15 @@ from kernelgen._auto.loops.storing import depth_of
 from kernelgen._auto.machine import Machine
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.ranges import within_ranges
+from kernelgen._core.dtype import FLOAT64
 from kernelgen._core.ir.expr import Expr, int_value
 from kernelgen._core.ir.varying import is_varying, varyings
+from kernelgen._core.ir.walk import loads
 from kernelgen._core.target.target import Target, run_in_force, stated_options
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.planning import paths_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
-from kernelgen._language.tensor.axis import thread_axis
+from kernelgen._language.tensor.axis import IterVar, thread_axis
 from kernelgen._language.tensor.control import Carried, Loop, Path
 from kernelgen._language.tensor.independence import is_independent
 from kernelgen._language.tensor.tensor import buffer_of, tensor_of
@@ -43,13 +45,15 @@ class LoopRules:
         # Work that is done sooner than others could be told of it.
         self._little = costs.ONE_THREAD_POINTS["gpu" if allowed.is_gpu else "driver" if allowed.has_blocks else "host"]
         self._spread: set[Loop] = set()
+        loops = [plan.producer for plan in self._paths if isinstance(plan.producer, Loop)]
+        self._axes = {loop: self._in_lanes(loop) for loop in loops}
         self._choose_among(())
 
     def hand_on(self, group: Group, name: str) -> None:
         s, path = self._s, self._where[buffer_of(group.root.tensor)]
         if self._spread.isdisjoint(path) and not (depth_of(path) and self._is_little(group.units)):
             dispatch.hand_on(s, Assignment(group, self._context, name))
-        elif self._machine.capabilities.is_gpu:
+        elif self._machine.capabilities.is_gpu or all(map(_is_a_gathered_sum, group.units)):
             for stage, core in ((s[unit.tensor], unit.core) for unit in group.units if unit.core is not None):
                 s[core].compute_at(stage, (stage.leaf_iter_vars or [stage.fuse(name="once")])[-1])
         else:
@@ -107,6 +111,19 @@ class LoopRules:
             else:
                 self._choose_among(own)
 
+    def _in_lanes(self, loop: Loop) -> IterVar:
+        """Gives each pass a lane, if all that it does is to follow scalars until they say so. Gives the outer loop."""
+        stage, path = self._s[tensor_of(loop.outputs[0])], (*self._where[loop.outputs[0]], loop)
+        inner, allowed = self._loops_in(path), self._machine.capabilities
+        whiles = [each for each in inner if each.flag is not None and not any(state.shape for state in each.states)]
+        is_scalar = all(unit.points == 1 for place, units in self._units.items() if loop in place for unit in units)
+        lanes = costs.MASKED_VECTORS * allowed.vector_bytes // FLOAT64.itemsize
+        if allowed.is_gpu or len(whiles) != 1 or not is_scalar or self._count(loop) < lanes or not is_independent(loop):
+            return loop.axis.public
+        vectors, lane = stage.split(loop.axis.public, factor=lanes, names=(f"{loop.name}_group", "lane"))
+        stage.vectorize(lane)
+        return vectors
+
     def _nest(self, path: Path) -> list[Loop]:
         """The loop, and on a GPU those directly inside it, which then each take an axis of the grid."""
         nest, allowed = [path[-1]], self._machine.capabilities
@@ -125,7 +142,7 @@ class LoopRules:
         return nest
 
     def _spread_out(self, nest: Sequence[Loop]) -> None:
-        *outer, last = [(self._s[tensor_of(loop.outputs[0])], loop.axis.public) for loop in nest]
+        *outer, last = [(self._s[tensor_of(loop.outputs[0])], self._axes[loop]) for loop in nest]
         (stage, axis), allowed = last, self._machine.capabilities
         self._spread.update(nest)
         if allowed.is_gpu:
@@ -139,6 +156,11 @@ class LoopRules:
             stage.parallel(stage.split(axis, nparts=costs.TASKS_OF_PASSES, names=("task", nest[0].name))[0])
         else:
             stage.parallel(axis)
+
+
+def _is_a_gathered_sum(unit: Unit) -> bool:
+    """Vectors gain nothing on the rows of a sparse matrix."""
+    return unit.elements == 1 and any(None in term.strides.values() and loads(*term.load.args) for term in unit.terms)
 
 
 def _is_a_scalar(plan: Plan) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower import pasting
 from kernelgen._compiler.lower.finals import with_rings
+from kernelgen._compiler.lower.masked import in_masked_lanes
 from kernelgen._compiler.lower.steps import HostLoop, Overwrite, Work, map_kernels, relocated, uses_of, with_values
 from kernelgen._compiler.lower.storage import assign_storage
 from kernelgen._compiler.lower.varying_sizes import bounded, fetched, values_for
@@ -25,7 +26,7 @@ from kernelgen._core.ir.expr import Buffer, Fault, Load, Var
 from kernelgen._core.ir.printer import format_expr
 from kernelgen._core.ir.program import Check, Kernel, LaunchAxis
 from kernelgen._core.ir.stmt import Allocate, Body, For, Let, LoopKind, Store, While
-from kernelgen._core.ir.walk import expressions, substitute_in, variables
+from kernelgen._core.ir.walk import expressions, statements, substitute_in, variables
 from kernelgen._core.origin import Origin, without_warnings
 from kernelgen._language.schedule import relations
 from kernelgen._language.schedule.plan import Plan, refuse
@@ -134,7 +135,11 @@ def _spread(plan: Plan, loop: Loop, kernel: Kernel, leaves: Mapping[Axis, Var], 
             axes.append(LaunchAxis(mark.tag, leaves[axis], extents[axis], mark.origin))
         else:
             kind = mark.kind if mark and mark.kind != "bound" else "serial"
-            body = (For(leaves[axis], make.ZERO, extents[axis], body, kind, mark.origin if mark else loop.origin),)
+            around = For(leaves[axis], make.ZERO, extents[axis], body, kind, mark.origin if mark else loop.origin)
+            if kind == "vectorized" and any(isinstance(stmt, While) for stmt in statements(body)):
+                body = in_masked_lanes(around) or (replace(around, kind="serial"),)
+            else:
+                body = (around,)
     if len({axis.tag for axis in axes}) < len(axes) or loop.index in variables(*kernel.grid, *kernel.block):
         rule = "This loop and one inside it are both bound, so they need different tags and extents that stay the same."
         raise refuse(loop.origin, rule)

@@ -61,18 +61,20 @@ def plain_kernel(nests: Iterable[PlainNest], facts: Facts, origin: Origin, summa
 
 
 def element_copies(saved: Mapping[Expr, Buffer], facts: Facts, origin: Origin) -> Kernel:
-    """Stores some reads in scalars. They may have stood under conditions, so one that is out of range gives zero."""
-
-    def harmless(node: Expr) -> Expr:
-        inside = make.all_of(map(make.in_range, node.args, node.buffer.shape)) if isinstance(node, Load) else make.TRUE
-        return (
-            make.constant(0, node.dtype)
-            if isinstance(node, Fault)
-            else make.select(inside, node, make.constant(0, node.dtype))
-        )
-
-    body = tuple(Store(scalar, (), rewrite(read, harmless), origin) for read, scalar in saved.items())
+    body = tuple(Store(scalar, (), harmless(read), origin) for read, scalar in saved.items())
     return Kernel("", (), (), Simplifier().body(body, facts), origin)
+
+
+def harmless(read: Expr) -> Expr:
+    """For a read that is moved from under its conditions: out of range, it gives zero and no fault."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Load | Fault):
+            return node
+        inside = make.all_of(map(make.in_range, node.args, node.buffer.shape)) if isinstance(node, Load) else make.FALSE
+        return make.select(inside, node, make.constant(0, node.dtype))
+
+    return rewrite(read, rule)
 
 
 def box_kernel(

@@ -14,6 +14,7 @@ from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.reads import CheckedReads
 from kernelgen._language.schedule.relations import Relation
 from kernelgen._language.tensor.axis import VIRTUAL_TAG, Axis, axis_of
+from kernelgen._language.tensor.control import Carried, Loop, Path
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Input, Producer
 from kernelgen._language.tensor.recurrence import Recurrence
@@ -125,15 +126,17 @@ class Plan:
     intrinsic: Request[Intrinsic] | None = None
 
     @staticmethod
-    def default(producer: Producer, is_output: bool, needed: Mapping[Definition, Expr]) -> Plan:
-        """`needed` says which elements of a scan's stages are ever computed."""
+    def default(producer: Producer, is_output: bool, needed: Mapping[Definition, Expr], path: Path = ()) -> Plan:
+        """`needed` says which elements of a scan's stages are ever computed. `path` has the loops around it."""
         plan = Plan(producer, is_output)
         if isinstance(producer, Recurrence):
             plan.leaves = [producer.time]
+        if isinstance(producer, Loop):
+            plan.leaves = [producer.axis]
         if isinstance(producer, Update):
-            plan.reads = CheckedReads(producer.stores)
+            plan.reads = CheckedReads(producer.stores, path)
         if isinstance(producer, Computed):
-            plan.reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)))
+            plan.reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)), path)
             plan.definition = plan.reads.definition
             plan.leaves = list(plan.definition.ranges)
         return plan
@@ -175,6 +178,10 @@ class Plan:
         if isinstance(self.producer, Update):
             raise refuse(
                 origin, f"{self.name} only puts its new values in place.", f"Schedule {self.producer.patch.name}."
+            )
+        if isinstance(self.producer, Loop | Carried):
+            raise refuse(
+                origin, f"{self.name} is carried by a loop, which has its own memory.", "Schedule the stages in it."
             )
         if self.definition is None and not self.is_input:
             kind, place = ("scan", "its init and update") if self.leaves else ("extern", "the stages around it")

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._language.schedule.plan import Plan
-from kernelgen._language.schedule.reads import CheckedReads
 from kernelgen._language.schedule.trace import Trace
-from kernelgen._language.tensor.control import Loop, Path, find_paths
-from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.producers import Computed, Producer, definitions_of, host_variables, producers_first
+from kernelgen._language.tensor.control import Path, find_paths
+from kernelgen._language.tensor.producers import Producer, definitions_of, host_variables, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
-from kernelgen._language.tensor.update import Update
 
 
 class Planning:
@@ -36,7 +32,7 @@ class Planning:
         }
         paths = find_paths(producers, [buffer for each in outputs for buffer in each.outputs])
         for each in producers:
-            self.insert(len(self.plans), _default(each, each in self.outputs, needed, paths[each]))
+            self.insert(len(self.plans), Plan.default(each, each in self.outputs, needed, paths[each]))
 
     def insert(self, position: int, plan: Plan) -> None:
         self.plans.insert(position, plan)
@@ -61,17 +57,6 @@ class Planning:
     @functools.cached_property
     def _variables(self) -> list[Var]:
         return host_variables(producers_first(self.outputs))
-
-
-def _default(producer: Producer, is_output: bool, needed: Mapping[Definition, Expr], path: Path) -> Plan:
-    if not path or not isinstance(producer, Computed | Update):
-        plan = Plan.default(producer, is_output, needed)
-        plan.leaves += [producer.axis] if isinstance(producer, Loop) else []
-        return plan
-    if isinstance(producer, Update):
-        return Plan(producer, is_output, CheckedReads(producer.stores, path))
-    reads = CheckedReads(producer.definition.only_where(needed.get(producer.definition, make.TRUE)), path)
-    return Plan(producer, is_output, reads, reads.definition, list(reads.definition.ranges))
 
 
 def paths_of(plans: Sequence[Plan], arguments: Collection[Buffer] = ()) -> dict[Plan, Path]:

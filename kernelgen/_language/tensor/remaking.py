@@ -84,13 +84,16 @@ class Remaker:
         if is_same or old.outputs[0] in self._buffers:
             return
         outputs = [new_buffer(b.name, b.dtype, list(map(self._size, b.shape))) for b in old.outputs]
-        new = self._producer(old, outputs)
+        self.adopt(self._producer(old, outputs), old)
+        self._buffers.update(zip(old.outputs, outputs, strict=True))
+
+    def adopt(self, new: Producer, old: Producer) -> None:
+        """Gives a copy what its constructor does not take."""
         new.tag, new.attrs, new.arms = old.tag, dict(old.attrs), old.arms
         new.requirements = tuple(
             Check(self.expr(check.condition), tuple(x if isinstance(x, str) else self.expr(x) for x in check.message))
             for check in old.requirements
         )
-        self._buffers.update(zip(old.outputs, outputs, strict=True))
 
     def _producer(self, old: Producer, outputs: Sequence[Buffer]) -> Producer:
         def moved(*groups: Sequence[Buffer]) -> list[list[Buffer]]:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from kernelgen._compiler.lower.unroll import trip_count
 from kernelgen._compiler.passes.fit import edges
 from kernelgen._compiler.passes.optimize import interior
+from kernelgen._compiler.passes.optimize.tails import masked_tail
 from kernelgen._compiler.passes.optimize.transpose import Transposer
 from kernelgen._compiler.passes.optimize.vector_values import VectorValues
 from kernelgen._core.arith.facts import Facts
@@ -293,6 +294,9 @@ class _Lanes:
 
     def _branches(self, stmt: Stmt, conditions: Sequence[Expr], facts: Facts) -> Body:
         body = self._statement(stmt, facts) if self._is_masked(stmt, facts) else self._one_by_one(stmt, facts)
+        lanes, is_host = (self._lane, make.ZERO, make.index(self._width)), not self._capabilities.has_blocks
+        if is_host and (tail := masked_tail(stmt, lanes, self._values(facts), facts, self._simplify)):
+            body = tail[1:] if tail[0] is make.TRUE else (If(tail[0], tail[1:], body),)
         for condition in reversed(conditions):
             fast = facts.assume(condition)
             body = (If(condition, self.body(self._simplify.body((stmt,), self.within(fast)), fast, False), body),)
