@@ -14,7 +14,6 @@ LEAST_REUSE = 2  # uses of each element of both operands, for a reduction to be 
 MAIN_READ_SHARE = 1 / 4  # a smaller read, beside the output or the largest read, does not decide the order of loops
 
 # Redundancy is the points that overlapping tiles compute, over those of the unfused stages.
-MAX_REDUNDANCY = 1.3
 LEAST_REDUNDANCY_SAVED = 0.01  # by doubling a tile
 FUSION_MARGIN = 2  # bytes that fusing a contraction must save, for each that it reads again
 

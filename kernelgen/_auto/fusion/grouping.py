@@ -47,6 +47,11 @@ class Limits:
     # The cache that all cores share.
     cache_bytes: int = 0
 
+    def storing_operations(self, size: int, itemsize: int) -> int:
+        """What it costs to store an element of an array of so many bytes, and to load it in a later kernel."""
+        is_near = size <= self.resident_bytes
+        return costs.STORING_OPERATIONS if is_near else costs.FAR_BYTE_OPERATIONS * itemsize
+
 
 def find_units(analysis: Analysis, whole: Collection[Plan]) -> list[Unit]:
     """Producers first."""
@@ -171,7 +176,8 @@ def _is_better(joined: Group, before: Group, limits: Limits) -> bool:
     if has_contraction:
         return _contractions_gain(joined, limits)
     tile = joined.grown(tile, limits.tile_bytes, 1 if is_serial else limits.tiles)
-    return joined.redundancy(tile) <= costs.MAX_REDUNDANCY
+    saved = sum(each.elements * limits.storing_operations(each.bytes, each.itemsize) for each in joined.members)
+    return joined.repeated_operations(tile) <= saved
 
 
 def _contractions_gain(group: Group, limits: Limits) -> bool:

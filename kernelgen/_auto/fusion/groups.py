@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelgen._auto import costs
-from kernelgen._auto.analysis.sizes import LEAST_SYMBOLIC_SIZE, ceildiv
+from kernelgen._auto.analysis.sizes import LEAST_SYMBOLIC_SIZE, ceildiv, operations_in
 from kernelgen._auto.analysis.units import Unit
 from kernelgen._core.ir.expr import int_value
 from kernelgen._language.tensor.axis import Axis
@@ -81,6 +81,16 @@ class Group:
         tiles = math.prod(self.root.extents[axis] / tile[axis] for axis in self.tile_axes)
         each = sum(math.prod(self.region(unit, tile).values()) * unit.size(unit.reduced) for unit in self.units)
         return tiles * each / self.points
+
+    def repeated_operations(self, tile: Tile) -> float:
+        """The loads and arithmetic that overlapping tiles repeat."""
+        tiles, total = math.prod(self.root.extents[axis] / tile[axis] for axis in self.tile_axes), 0.0
+        for unit in self.members:
+            terms = unit.core_definition.values if unit.core_definition else ()
+            each = 1 + operations_in(unit.values) + len(unit.reads)
+            each += unit.size(unit.reduced) * (operations_in(terms) + len(unit.terms))
+            total += (tiles * math.prod(self.region(unit, tile).values()) - unit.elements) * each
+        return total
 
     def grown(self, tile: Tile, most_bytes: int, least_count: int) -> dict[Axis, int]:
         """The tile, doubled along the most helpful axis for as long as halos are worth shrinking."""

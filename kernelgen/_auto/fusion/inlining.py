@@ -226,10 +226,9 @@ class Inlining:
     def _storing_whole(self, buffer: Buffer) -> float:
         """What an element costs in operations. A broadcast that no cache holds may not fit in memory either."""
         size = self._sizes.elements(buffer) * buffer.dtype.itemsize
-        if size <= self._limits.resident_bytes:
-            return costs.STORING_OPERATIONS
-        is_cached = size <= self._limits.cache_bytes and int_value(make.product(buffer.shape)) is not None
-        return costs.FAR_BYTE_OPERATIONS * buffer.dtype.itemsize if is_cached else math.inf
+        is_cached = size <= max(self._limits.cache_bytes, self._limits.resident_bytes)
+        is_fixed = int_value(make.product(buffer.shape)) is not None
+        return self._limits.storing_operations(size, buffer.dtype.itemsize) if is_cached and is_fixed else math.inf
 
 
 def _size(roots: Sequence[Expr]) -> int:
