@@ -36,3 +36,5 @@ MAX_WRITTEN_TERMS, MAX_MERGED = 128, 12  # of the results that share them; parti
 LEAST_BROADCAST, LEAST_BROADCAST_ELEMENTS = 4, 2**12  # elements for each of its largest source, and in all
 FAR_BYTE_OPERATIONS = 4  # to write a byte beyond a core's own cache, and read it again
 LEAST_STORED_SCALAR = 40  # operations; compilers lift fewer out of loops themselves
+LEAST_HUGE_ELEMENTS = 2**27  # of a product that is only reduced
+ROW_PIECE, GPU_ROW_PIECE = 1024, 256  # of its rows, in one tile

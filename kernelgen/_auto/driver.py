@@ -133,7 +133,10 @@ def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Ana
     limits = dispatch.fusion_limits()
     broadcasts = Broadcasts(plans, whole, sizes)
     free = [plan for plan in plans if plan not in kept and plan.outputs[0] not in time_dimensions]
+    defined = set(plans)
     short = restate(s, free, broadcasts, sizes)
+    whole |= set(open_plans(s)) - defined  # what that adds stores little, and has work for a kernel
+    plans = open_plans(s)
     inlining = Inlining(plans, whole, sizes, limits, broadcasts.passing, short)
     for plan in inlining.inlined:
         s[tensor_of(plan.outputs[0])].compute_inline()

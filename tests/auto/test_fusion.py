@@ -9,6 +9,7 @@ import pytest
 import kernelgen as kg
 from benchmarks.rows.simulations import k_means, lattice_boltzmann, n_body
 from kernelgen import te
+from kernelgen._auto import costs
 from kernelgen.errors import ScheduleError
 from tests.auto.programs import placeholders
 from tests.auto.test_structure import AVX512, HOST, built, program_of, workspace_bytes
@@ -77,6 +78,19 @@ def test_no_pair_of_bodies_is_stored(name, dialect):
 def test_forces_are_numpys(name):
     p, m = np.random.default_rng(0).random((70, 3)), np.random.default_rng(1).random(70)
     np.testing.assert_allclose(kg.jit(FORCES[name], "c")(p, m), FORCES[name](p, m), rtol=1e-9, atol=1e-9)
+
+
+def nearest(a, b):
+    return ((a[:, None] - b[None]) ** 2).sum(-1).argmin(1)
+
+
+def test_distances_among_long_vectors_are_kept_a_piece_of_a_row_at_a_time(monkeypatch):
+    for dialect in (HOST, CUDA):
+        assert workspace_bytes(built(dialect, nearest, (50_000, 64), (50_000, 64))) < 50_000**2 / 10
+    monkeypatch.setattr(costs, "LEAST_HUGE_ELEMENTS", 2**15)
+    a, b = np.split(np.random.default_rng(0).random((2200, 20)), [100])
+    jitted = kg.jit(nearest, "c")
+    assert (jitted(a, b) == nearest(a, b)).all() and "per_piece" in jitted.source(a, b)
 
 
 def check(row, target):

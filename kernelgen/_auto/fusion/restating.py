@@ -5,11 +5,12 @@ Short reductions are written out, reductions of one broadcast share a pass, and 
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Collection, Sequence
 
 from kernelgen._auto import costs
-from kernelgen._auto.analysis.describe import body_of
+from kernelgen._auto.analysis.describe import body_of, first_tensor
 from kernelgen._auto.analysis.sizes import Sizes, operations_in
 from kernelgen._auto.fusion.broadcasts import (
     Broadcasts,
@@ -19,6 +20,7 @@ from kernelgen._auto.fusion.broadcasts import (
     reusing_axes,
     stacked_axes,
 )
+from kernelgen._auto.machine import Machine
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.ir.expr import Buffer, is_op
 from kernelgen._core.ir.walk import loads, postorder
@@ -48,6 +50,7 @@ def restate(s: Schedule, plans: Sequence[Plan], broadcasts: Broadcasts, sizes: S
         s.merge([tensor_of(plan.outputs[0]) for plan in siblings], unrolled, role="merged")
     for plan in untouched:
         _store_costly_scalars(s, plan, sizes)
+    _cut_reductions_of_huge_products(s, untouched, sizes)
     short: ShortExtents = {}
     for plan in planning_of(s).plans:
         if (definition := plan.definition) and not definition.reduction and plan in untouched:
@@ -64,11 +67,14 @@ def _extents_to_write_out(plan: Plan, broadcasts: Broadcasts, sizes: Sizes) -> s
         return set()
     terms, sharing = definition.reduction_axes, reusing_axes(definition, read)
     count, is_broadcast = length(definition, terms), broadcasts.is_broadcast(plan.outputs[0], costs.MAX_SHORT_AXIS)
+    is_product = all(is_op(value, "mul") and len(set(value.args)) > 1 for value in definition.values)
     if is_broadcast or length(definition, sharing) > costs.MAX_SHORT_AXIS:
         # Matrix instructions and register tiles soon win at a plain sum of products, or where results are stored.
-        is_product = all(is_op(value, "mul") and len(set(value.args)) > 1 for value in definition.values)
         is_few = count <= costs.MAX_COORDINATES or (plan.outputs[0] in broadcasts.paired and not is_product)
         return {count} if is_broadcast and is_few else set()
+    is_row = any(axis.var is index for axis in terms for index in read.args[-1:])
+    if is_product and is_row and min(count, length(definition, sharing)) > costs.MAX_COORDINATES:
+        return set()  # a contraction needs no gathers for such rows
     is_small = length(definition, [*terms, *sharing]) <= costs.MAX_WRITTEN_TERMS
     return {length(definition, [axis]) for axis in (*terms, *sharing)} if is_small else set()
 
@@ -113,6 +119,25 @@ def _is_shared_along(definition: Definition, axis: Axis) -> bool:
 
 def _results(members: dict[Plan, list[Axis]]) -> float:
     return sum(len(p.outputs) * length(p.definition, short) for p, short in members.items() if p.definition)
+
+
+def _cut_reductions_of_huge_products(s: Schedule, plans: Collection[Plan], sizes: Sizes) -> None:
+    """Pieces of their rows fit a tile where whole rows do not, as with the distances among many long vectors."""
+    readers = collections.Counter(buffer for plan in planning_of(s).plans for buffer in plan.inputs)
+    products, size = set[Buffer](), costs.GPU_ROW_PIECE if Machine().capabilities.is_gpu else costs.ROW_PIECE
+    for plan in plans:
+        definition, output = plan.computed(plan.producer.origin), plan.outputs[0]
+        reads = [read for read in loads(*definition.values) if read.buffer in products]
+        is_huge = sizes.elements(output) >= costs.LEAST_HUGE_ELEMENTS and readers[output] == 1 and not plan.is_output
+        if is_huge and (definition.reduction or reads):
+            products.add(output)
+        elif len(reads) == 1 and reads[0].args and merging.is_mergeable(definition):
+            *others, last = (next((a for a in definition.reduction_axes if a.var is i), None) for i in reads[0].args)
+            if last and not reusing_axes(definition, reads[0]) and sizes(last.extent) > 2 * size:
+                piece, _ = s[tensor := tensor_of(output)].split(last.public, size, names=("piece", "term"))
+                tensor = first_tensor(s.rfactor(tensor, piece, role="per_piece"))
+                for axis in filter(None, others):
+                    tensor = first_tensor(s.rfactor(tensor, axis.public, factor_axis=-1, role="per_row"))
 
 
 def _store_costly_scalars(s: Schedule, plan: Plan, sizes: Sizes) -> None:

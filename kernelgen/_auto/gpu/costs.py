@@ -60,6 +60,7 @@ LONG_ROW_LOADS = 16  # for each of the most threads, from which a row gets the l
 
 # Fused stages.
 SERIAL_POINTS, MAX_POINTS_ALONE = 2**18, 2**22  # one block's work in a few launches' time; while other cores idle
+MAX_STORED_PRODUCT = 2**29  # elements, if it is only reduced again
 RESIDENT_BYTES = 2**20  # an operand that stays in the second-level cache
 MAX_REDUNDANCY, MAX_RECOMPUTED = 1.6, 16  # how often overlapping tiles, and inlining, may repeat arithmetic
 RECOMPUTED_SHARE, RECOMPUTED_ROW_BYTES = 1 / 8, 8  # a larger stage is inlined: of shared memory; beside products

@@ -38,7 +38,10 @@ def fused(s: Schedule, kernel: Assignment) -> None:
     gpu = Gpu()
     has_products = any(unit.is_contraction for unit in kernel.group.units)
     if not (chain_products if has_products else _fuse)(s, kernel, gpu):
-        _regroup(s, kernel, gpu, has_products)
+        # Plain threads are slow at a product, but one so large might not fit in memory.
+        is_huge = any(unit.elements >= costs.MAX_STORED_PRODUCT for unit in kernel.group.members)
+        if not (has_products and is_huge and not kernel.group.root.is_contraction and _fuse(s, kernel, gpu)):
+            _regroup(s, kernel, gpu, has_products)
 
 
 def _fuse(s: Schedule, kernel: Assignment, gpu: Gpu) -> bool:
