@@ -21,10 +21,11 @@ def schedule_elements(part: Part) -> None:
         return
     # The wide integers that look up an unrolled position fold away.
     lanes = part.lanes([read.load for read in part.unit.reads] if part.unit.unrolled else part.unit.values)
-    if part.unit.unrolled or _wraps_round(part, lanes):
+    choosers = _choosers(part) if part.size(runs[-1]) >= lanes else []
+    if (part.unit.unrolled and set(choosers).issubset(part.unit.unrolled)) or _wraps_round(part, lanes):
         _vector_by_vector(part, lanes)
         return
-    if (choosers := _choosers(part)) and part.size(runs[-1]) >= lanes:
+    if choosers:
         _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
         return
     heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)

@@ -14,20 +14,22 @@ from kernelgen._compiler.passes.optimize.permutes import permute
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Address, Buffer, Const, Expr, Extern, Fault, Load, Op, Var, is_op
+from kernelgen._core.ir.expr import Address, Buffer, Const, Expr, Extern, Fault, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.naming import name_for
 from kernelgen._core.ir.operations import PARTS
 from kernelgen._core.ir.program import Binding, Kernel
 from kernelgen._core.ir.signature import kernel_buffers
-from kernelgen._core.ir.stmt import Allocate, Atomic, Body, If, Let, Prefetch, Stmt, Store
+from kernelgen._core.ir.stmt import Allocate, Atomic, Body, For, If, Let, Prefetch, Stmt, Store
 from kernelgen._core.ir.walk import (
     always_evaluated,
     convert,
     expressions,
     loads,
-    map_statements,
+    mentions,
     postorder,
     rebuild,
+    substitute_in,
+    with_bodies,
     with_expressions,
 )
 from kernelgen._core.target.capabilities import Capabilities
@@ -45,8 +47,7 @@ def lower_pairs(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     addressed = {node.buffer for node in nodes if isinstance(node, Address)}
     views = {buffer: _views(buffer, buffer.scope == "local" and buffer not in addressed) for buffer in buffers}
     bindings = (Binding(views[b.param][0], b.source) if b.param in views else b for b in kernel.bindings)
-    body = map_statements(kernel.body, _Pairs(views, capabilities).statement)
-    return replace(kernel, bindings=tuple(bindings), body=body)
+    return replace(kernel, bindings=tuple(bindings), body=_Pairs(views, capabilities).body(kernel.body))
 
 
 def _views(buffer: Buffer, is_apart: bool) -> list[Buffer]:
@@ -111,38 +112,64 @@ class _Pairs:
             return pieces
         return [self._picked(pieces, range(part, 2 * dtype.lanes, 2)) for part in (0, 1)]
 
-    def statement(self, original: Stmt) -> Body:
-        if isinstance(original, Store) and original.buffer in self._views and is_op(original.value, "select"):
-            test, *sides = original.value.args
-            if test.is_pure and test.dtype.lanes == 1:  # each side's parts can then share their work
-                return (If(self(test), *(self.statement(replace(original, value=side)) for side in sides)),)
-        stmt = with_expressions(original, self)
+    def body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self._statement(stmt))
+
+    def _choices(self, loop: Stmt) -> list[Store]:
+        """The stores of an unrolled loop that has a formula for each pass. Those share most of their work."""
+        if not (isinstance(loop, For) and loop.kind == "unrolled" and loop.start is make.ZERO and len(loop.body) == 1):
+            return []
+        [store] = loop.body
+        if not (isinstance(store, Store) and store.buffer in self._views and is_op(store.value, "select")):
+            return []
+        if not mentions(store.value.args[0], {loop.var}) or any(x.buffer is store.buffer for x in loads(store.value)):
+            return []
+        passes = (substitute_in(loop.body, {loop.var: make.index(k)}) for k in range(int_value(loop.stop) or 0))
+        return [each for [each] in passes if isinstance(each, Store)]
+
+    def _statement(self, original: Stmt) -> Body:
+        if stores := self._choices(original):
+            return self._stores(stores)
+        if isinstance(original, Store) and original.buffer in self._views:
+            test, *sides = original.value.args if is_op(original.value, "select") else (None,)
+            if test is not None and test.is_pure and test.dtype.lanes == 1:  # each side's parts can then share work
+                return (If(self(test), *(self._statement(replace(original, value=side)) for side in sides)),)
+            return self._stores([original])
+        stmt = with_bodies(with_expressions(original, self), self.body)
         if isinstance(stmt, Let) and stmt.var.dtype.is_complex:
             lets, values = _with_shared_parts(make.parts(stmt.value))
             return (*lets, *map(Let, self._variables(stmt.var), values))
-        if not isinstance(stmt, Allocate | Prefetch | Store | Atomic) or stmt.buffer not in self._views:
+        if not isinstance(stmt, Allocate | Prefetch | Atomic) or stmt.buffer not in self._views:
             return (stmt,)
         views = self._views[stmt.buffer]
         if isinstance(stmt, Allocate):
             return tuple(replace(stmt, buffer=view) for view in views)
         if isinstance(stmt, Prefetch):
             return (replace(stmt, buffer=views[0], indices=(_position(stmt.indices),)),) if len(views) == 1 else ()
-        return self._store(stmt) if isinstance(stmt, Store) else self._atomic(stmt)
+        return self._atomic(stmt)
 
     def _variables(self, var: Var) -> list[Var]:
         return [part for part in self(var).args if isinstance(part, Var)]
 
-    def _store(self, store: Store) -> Body:
-        values, lanes = make.parts(store.value), store.value.dtype.lanes
-        pieces = self._pieces(store.buffer, store.indices, store.value.dtype)
-        if len(self._views[store.buffer]) == 1:
+    def _stores(self, stores: Sequence[Store]) -> Body:
+        """All values are those from before the first store."""
+        targets, values = list[Load](), list[Expr]()
+        for store in stores:
+            parts, lanes = make.parts(self(store.value)), store.value.dtype.lanes
+            targets += (pieces := self._pieces(store.buffer, list(map(self, store.indices)), store.value.dtype))
             order, width = [k // 2 + k % 2 * lanes for k in range(2 * lanes)], pieces[0].dtype.lanes
-            values = [self._picked(values, order[first : first + width]) for first in range(0, len(order), width)]
+            is_apart = len(self._views[store.buffer]) == 2
+            values += (
+                parts if is_apart else [self._picked(parts, order[k : k + width]) for k in range(0, 2 * lanes, width)]
+            )
         lets, values = _with_shared_parts(values) if len(values) > 1 else ([], values)
-        if any(load.buffer is pieces[0].buffer for load in loads(*values[1:])):  # it must read the old element
+        if any(
+            load.buffer is targets[0].buffer for load in loads(*values[1:])
+        ):  # only a lone store may read its buffer
             lets.append(last := Let(Var(name_for(values[1]), values[1].dtype), values[1]))
             values = [values[0], last.var]
-        return (*lets, *(Store(p.buffer, p.args, value, store.origin) for p, value in zip(pieces, values, strict=True)))
+        origin = stores[0].origin
+        return (*lets, *(Store(at.buffer, at.args, value, origin) for at, value in zip(targets, values, strict=True)))
 
     def _atomic(self, atomic: Atomic) -> Body:
         """Sums of the parts are independent, so they need not be indivisible together."""
@@ -157,7 +184,7 @@ class _Pairs:
         return tuple(body)
 
 
-def _with_shared_parts(values: Sequence[Expr]) -> tuple[list[Let], Sequence[Expr]]:
+def _with_shared_parts(values: Sequence[Expr]) -> tuple[list[Let], list[Expr]]:
     """Statements share nothing, so what is needed twice gets a variable."""
     nodes = set(always_evaluated(values, lambda node: node.dtype.is_index))
     ordered = list(postorder(values))
