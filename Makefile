@@ -30,6 +30,7 @@ slow-test: $(call extras,$(OPENCL_EXTRA) test)
 # For example FUZZ="sim=500 opencl=100 --seed 7 --workers 4".
 fuzz: $(call extras,$(OPENCL_EXTRA) test)
 	$(BIN)/python -m tests.properties.jit_run $(JIT_FUZZ)
+	$(BIN)/python -m tests.properties.jit_run --kind writing $(JIT_FUZZ)
 	$(BIN)/python -m tests.properties.long_run $(FUZZ)
 
 lint: $(call extras,test dev)

@@ -52,7 +52,8 @@ class ChangingCall(BorrowingCall):
         # Whether the module's own check of overlaps sees the caller's memory. Each kind of call lies alike.
         self._is_direct = False
         self._function = specialisation.function(traced.pairs)
-        self._saved = self._worth_saving() if self._is_on_host and self._function._program.faults else []
+        self._may_fail = bool(self._function._program.faults)
+        self._saved = self._worth_saving() if self._is_on_host and self._may_fail else []
 
     def run(self, arrays: list[Any], scalars: list[Any], out: Any, values: Any = (), roots: Any = ()) -> Any:
         owners = [*_arrays_in(self._forms, values), *self._reading.captured(roots)] if self._needs_owners else arrays
@@ -109,6 +110,8 @@ class ChangingCall(BorrowingCall):
             raise
         for position in self._changed if args is not arrays else ():
             if args[position] is not arrays[position]:
+                if self._may_fail:
+                    self._device.sync()  # which raises before anything is copied back
                 copy_into(arrays[position], args[position])
         return outputs
 

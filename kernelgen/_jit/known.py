@@ -102,7 +102,7 @@ class KnownArray(Whole):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._values.shape
+        return tuple(self._values.shape)
 
     @shape.setter
     def shape(self, new: Any) -> None:

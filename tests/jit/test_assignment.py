@@ -97,9 +97,10 @@ def test_what_is_refused_changes_nothing(code):
 
 
 @pytest.mark.parametrize("code", ["v[:] = a[0][k + 2]", "a[1:][k[0]] = 0", "v[k > 1] = b[0, :3]"])
-def test_an_error_in_the_data_leaves_the_arrays_alone(code):
+@pytest.mark.parametrize("target", ["c", "sim"])
+def test_an_error_in_the_data_leaves_the_arrays_alone(code, target):
     with pytest.raises(IndexError if "k >" not in code else kg.ArgumentError, match=r"out of range|more or fewer"):
-        kg.jit(defined(code), "c")(*(args := operands()))
+        kg.jit(defined(code), target)(*(args := operands()))
     for found, wanted in zip(args, operands(), strict=True):
         assert_array_equal(found, wanted)
 

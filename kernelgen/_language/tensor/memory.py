@@ -191,7 +191,7 @@ def view_for(stage: Buffer, whole: Buffer, outer: ArrayView | None, is_writable:
         ]
         indices = outer.at(indices)
         if tests and indices:
-            indices = (make.select(make.all_of(tests), indices[0], make.index(-1)), *indices[1:])
+            indices = (make.select(make.all_of(tests), indices[0], whole.shape[0]), *indices[1:])
         requirements, is_writable = outer.requirements + requirements, is_writable and outer.is_writable
     axes = tuple(axis.var for axis in producer.definition.axes)
     stages = {(whole, open_arms.get()): stage}
