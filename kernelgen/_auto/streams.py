@@ -16,8 +16,9 @@ from kernelgen._auto.analysis.sizes import Sizes, operations_in
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value, is_op
 from kernelgen._core.ir.walk import loads, mentions, postorder, sources_first
 from kernelgen._core.origin import user_origin
-from kernelgen._language.schedule.chains import Chain, operation_of
+from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.schedule.rescaling import operation_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.schedule.stream import Stream
 from kernelgen._language.tensor.axis import Axis, IterVar
@@ -46,6 +47,13 @@ class Streamable:
     @property
     def products(self) -> list[Load]:
         return _products(self.chain)
+
+    @property
+    def picks(self) -> list[Load]:
+        """The single elements of the products that are read too."""
+        tiled, chain = {load.buffer for load in self.products}, self.chain
+        read = loads(*chain.values, *_expressions(chain))
+        return [load for load in read if load.buffer in tiled and not mentions(load, {chain.position})]
 
     @property
     def columns(self) -> list[Axis]:
@@ -146,6 +154,8 @@ class _HostSearch:
             chain = Chain(self._plans, host, self._maximum, user_origin("auto_schedule"), self._views)
         except ScheduleError:
             return None
+        if chain.rescaling.steepness == math.inf:
+            return None  # with no exponentials nothing waits for the maximum, and the general rules serve
         products = {self._by_buffer[load.buffer] for load in _products(chain)}
         members = {self._by_buffer[load.buffer]: load for load in chain.finished}
         others = [self._by_buffer[x.buffer] for x in loads(*chain.values) if self._by_buffer[x.buffer] not in products]
@@ -161,10 +171,9 @@ class _HostSearch:
             self._s[_tensor(host)].split(division[0].public, factor=division[1], names=("group", "member"))
             return self._ending_at(host)
         found = Streamable(self._s, chain, kept, self._sizes, self._views)
-        picks = [load for load in loads(*chain.values) if self._by_buffer[load.buffer] in products]
         columns = {axis.var for axis in chain.axes if axis not in chain.rows}
         is_repeated = found.size(chain.rows) > self._sizes.elements(self._maximum.outputs[0])
-        return None if is_repeated or any(mentions(load, columns) for load in picks) else found
+        return None if is_repeated or any(mentions(load, columns) for load in found.picks) else found
 
 
 def _divisions(chain: Chain) -> Iterator[tuple[Axis, int]]:

@@ -141,6 +141,13 @@ def test_narrow_floats(queries):
     check(nn.attention, plain, arrays(queries, 600, dtype=np.float16), "c", 2e-3)
 
 
+def test_the_score_of_a_label_is_equal_to_the_maximum_where_it_is_the_greatest():
+    x, w = (np.random.default_rng(n).normal(size=(n, 100)).astype(np.float32) for n in (32, 200))
+    jitted = kg.jit(lambda x, w, labels: nn.log_softmax(x @ w.T * 1e4)[np.arange(32), labels], "c")
+    given = x, w, (x @ w.T).argmax(-1)
+    assert not jitted(*given).any() and ".stream(" in str(jitted.schedule(*given))
+
+
 @pytest.mark.parametrize("target", ["c", "opencl -device=cpu"])
 def test_memory_is_linear_in_the_length(target):
     q, k, v = (te.placeholder((1, heads, 16384, 64)) for heads in (8, 2, 2))

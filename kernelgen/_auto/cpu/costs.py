@@ -88,5 +88,6 @@ STREAM_TERMS = 64  # in a tile, whose scores and weights then stay in the first 
 STREAM_TILE_ROWS, MAX_STREAM_TILE_ROWS = 4, 8  # of a register tile; they divide the usual numbers of features
 NARROW_BLOCK_VECTORS = 0.5  # what a block of rows costs besides its own vectors
 MAX_SHARING_ROWS = 32  # in a task whose lanes run along the terms
+MAX_QUEUED_CORES = 8  # that a queue of unequal tasks keeps evenly busy; a guess
 LEAST_PIECE_TILES = 4  # where cores share the terms
 MAX_OPERAND_STEP_BYTES = 512  # between the terms of an operand that is read where it lies

@@ -19,11 +19,13 @@ from kernelgen._auto.machine import Machine
 from kernelgen._auto.streams import Choose, Streamable
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Load, int_value
+from kernelgen._core.ir.expr import Load, int_value, is_op
 from kernelgen._core.ir.walk import loads, mentions, postorder
+from kernelgen._language.schedule.operands import has_effects
 from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
-from kernelgen._language.tensor.tensor import Tensor, tensor_of
+from kernelgen._language.tensor.definition import Definition
+from kernelgen._language.tensor.tensor import Tensor, producer_of, tensor_of
 from kernelgen.errors import ScheduleError
 
 
@@ -58,13 +60,13 @@ class _StreamRule:
             tasks *= ceildiv(found.size([axis]), size)
         cores, most = self.machine.cores, self.length // (costs.LEAST_PIECE_TILES * self.terms)
         is_even = tasks % cores == 0 or tasks >= costs.LEAST_TASKS_PER_CORE * cores
-        pieces = 1 if is_even else max(min(ceildiv(costs.LEAST_TASKS_PER_CORE * cores, tasks), most), 1)
+        pieces = 1 if is_even or found.picks else max(min(ceildiv(costs.LEAST_TASKS_PER_CORE * cores, tasks), most), 1)
         self.stream = stream = found.apply(self.terms, pieces, self.last)
         self.part = part = Part.alone(s, kernel_of(stream.reader))
         self.pieces = pieces
         self.loop = Place(s[stream.carries[-1]], stream.loop)
 
-        # The chain's axis for each dimension of the new stages. None is the tile's terms.
+        # The reader's loop for the pieces, and for each of the chain's axes.
         leading: list[object] = ["piece"] * (pieces > 1)
         reader = list(plan_of(part.stage).leaves)
         used = [a for a in found.chain.axes if pieces == 1 or a in rows or a in found.columns]
@@ -77,12 +79,19 @@ class _StreamRule:
             outer.append(blocks)
         loops = self.finish({axis: inner[axis] for axis in reader if axis in inner}, self.last and own[self.last])
         work = found.size(rows) * self.length * (found.depth + found.size(found.columns)) // costs.PRODUCTS_PER_POINT
-        part.spread(outer, loops, work, are_tasks=True)
+        # Under a causal mask later rows have more to do, so many cores take the blocks in turn.
+        is_dealt = cores > costs.MAX_QUEUED_CORES and bool(self.blocks) and _skips_tiles(s[stream.carries[0]])
+        part.spread(outer[::-1] if is_dealt else outer, loops, work, are_tasks=True)
+        if is_dealt:
+            part.stage.pragma(part.stage.leaf_iter_vars[0], "parallel_stride_pattern")
         self.task = part.place()
         s[stream.carries[-1]].compute_at(*self.task)
         if factors is not None:
             s[factors].compute_at(*self.task)
             s[factors].vectorize(factors.op.axis[-1])
+        for pick in stream.picks:
+            # Its terms are added in the order that a tile has, so it is equal to the maximum if it is the greatest.
+            s[pick].compute_at(*self.task)
         self.inside = [*stream.products, *stream.elements, *stream.partials, *stream.carries]
         for tensor in self.inside:
             self._note_extents(tensor)
@@ -91,7 +100,7 @@ class _StreamRule:
     def _row_factors(self, loops: Sequence[Axis]) -> Tensor | None:
         """What the reader makes of the maximum and the plain sums is computed once for each row, in vectors."""
         top, reader = self.stream.carries[0], self.stream.reader
-        if self.pieces > 1:
+        if self.pieces > 1 or self.stream.picks:
             return None
         loops = sorted(loops, key=lambda loop: self.last is not None and loop.public is self.found.loop(self.last))
         return first_tensor(self.s.pack(top, "global", reader, [loop.public for loop in loops], role="scales"))
@@ -112,8 +121,9 @@ class _StreamRule:
 
     def finish(self, loops: Mapping[Axis, Loop], across: Axis | None) -> list[Loop]:
         """The reader's loops in a task. Where the carries lie `across` its rows, squares are transposed."""
-        if not loops:
-            return []
+        # Lanes that each check an index take long to compile, and gain nothing.
+        if not loops or has_effects(self.part.unit.values):
+            return list(loops.values())
         stage, (*others, last) = self.part.stage, loops
         if across is None or across is last:
             stage.vectorize(loops[last].var)
@@ -127,49 +137,42 @@ class _StreamRule:
     def schedule_tile(self) -> None:
         raise NotImplementedError
 
-    def pack(self, reader: Tensor, wanted: Callable[[Load, bool], bool], last: Loop | None) -> None:
+    def pack(self, reader: Tensor, wanted: Callable[[Load, bool], bool], last: Loop) -> None:
         """Copies what a stage reads and is `wanted`, given whether it is converted on the way, with an axis last."""
-        done = set[Load]()
+        done, simplified = set[Load](), self.part.kernel.analysis.simplified
+        inside = {output for tensor in self.inside for output in producer_of(tensor).outputs}
         while True:
-            definition = self.part.kernel.analysis.simplified(reader)
-            inside = {plan_of(self.s[tensor]) for tensor in self.inside}
-            factors = {
-                arg for node in postorder(definition.values) if getattr(node, "name", "") == "mul" for arg in node.args
-            }
+            definition = simplified(reader)
+            factors = {arg for node in postorder(definition.values) if is_op(node, "mul") for arg in node.args}
             reads = [x for x in loads(*definition.values) if x not in done and wanted(x, x not in factors)]
-            reads = [
-                x
-                for x in reads
-                if plan_of(self.s[tensor_of(x.buffer)]) not in inside
-                or (x not in factors and len(self.axes(reader)) > 1 and definition.reduction)
-            ]
-            if not reads:
+            # What the tile has computed lies as it should, but a register tile has no time to convert it.
+            is_tiled = definition.reduction is not None and len(self.axes(reader)) > 1
+            read = next((x for x in reads if x.buffer not in inside or (is_tiled and x not in factors)), None)
+            if read is None:
                 return
-            axes = [axis for axis in definition.ranges if mentions(reads[0], {axis.var})]
-            steps = {axis: abs(self.step(reads[0], axis)) for axis in axes}
-            axes.sort(
-                key=lambda a: (
-                    a in self.extents or a.is_reduction,
-                    last is not None and a is axis_of(last.var),
-                    -steps[a],
-                )
-            )
-            done.add(reads[0])
+            done.add(read)
             # An index that must be checked is left where it is.
             with contextlib.suppress(ScheduleError):
-                source, loops = tensor_of(reads[0].buffer), [axis.public for axis in axes]
-                is_alone = (
-                    plan_of(self.s[source]) not in inside and len(axes) == len(definition.ranges)
-                ) or not definition.reduction
-                packed = first_tensor(self.s.pack(source, "global", reader, loops, alone=is_alone, role="packed"))
-                done.update(
-                    x
-                    for x in loads(*self.part.kernel.analysis.simplified(reader).values)
-                    if tensor_of(x.buffer) is packed
-                )
-                cut = {d: self.extents.get(axis, 1) for d, axis in enumerate(axes) if not axis.is_reduction}
-                place = self.loop if definition.axes[0] in axes else self.task
-                schedule_elements(self.part.attached(packed, place, cut))
+                packed = self._copy(reader, definition, read, axis_of(last.var))
+                done.update(x for x in loads(*simplified(reader).values) if x.buffer in producer_of(packed).outputs)
+
+    def _copy(self, reader: Tensor, definition: Definition, read: Load, last: Axis) -> Tensor:
+        def place(axis: Axis) -> tuple[bool, bool, int]:
+            return axis in self.extents or axis.is_reduction, axis is last, -abs(self.step(read, axis))
+
+        axes = sorted((axis for axis in definition.ranges if mentions(read, {axis.var})), key=place)
+        # Arithmetic on a mask or a bias would take the products along.
+        is_alone = definition.reduction is None or len(axes) == len(definition.ranges)
+        source, loops = tensor_of(read.buffer), [axis.public for axis in axes]
+        packed = first_tensor(self.s.pack(source, "global", reader, loops, alone=is_alone, role="packed"))
+        cut = {d: self.extents.get(axis, 1) for d, axis in enumerate(axes) if not axis.is_reduction}
+        part = self.part.attached(packed, self.loop if definition.axes[0] in axes else self.task, cut)
+        if any(mentions(inner, {last.var}) for inner in loads(*read.args)):
+            # Rows that data chooses are copied one by one.
+            part.stage.reorder(*reversed(packed.op.axis))
+        else:
+            schedule_elements(part)
+        return packed
 
     def step(self, load: Load, axis: Axis) -> int:
         """In bytes."""
@@ -210,11 +213,15 @@ class _AlongRows(_StreamRule):
         width = min(widths, key=lambda width: ceildiv(extent, width) * (width + lanes * costs.NARROW_BLOCK_VECTORS))
         self.blocks, self.last = {row: self.choose("rows", width, widths)}, row
         products = self.vectors * costs.STREAM_TILE_ROWS
-        self.height = self.choose(
-            "height", min(products * lanes // self.blocks[row], costs.MAX_STREAM_TILE_ROWS), [2, 4, 6, 8]
-        )
+        height = min(products * lanes // self.blocks[row], costs.MAX_STREAM_TILE_ROWS)
+        self.height = self.score_height = self.choose("height", height, [2, 4, 6, 8])
+        if found.depth * self.blocks[row] * found.chain.dtype.itemsize > machine.first_cache:
+            # The packed rows then come from the second cache in every step, which only a taller tile hides.
+            vectors = self.blocks[row] // lanes
+            self.score_height = min((machine.vector_registers - 1 - vectors) // vectors, costs.MAX_TILE_ROWS)
         is_fixed = int_value(found.chain.length) is not None
-        terms = dividing_size(self.length, costs.STREAM_TERMS, self.height) if is_fixed else costs.STREAM_TERMS
+        most = ceildiv(costs.STREAM_TERMS, self.score_height) * self.score_height
+        terms = dividing_size(self.length, most, self.score_height) if is_fixed else most
         self.terms = self.choose("terms", terms, [32, 48, 64, 96, 128, 256])
 
     def schedule_tile(self) -> None:
@@ -231,7 +238,7 @@ class _AlongRows(_StreamRule):
                 return bool(reduced) and len(self.axes(tensor)) > 1 and (is_converted or is_scattered)
 
             self.pack(tensor, is_wanted, row)
-        self.multiply(stream.elements[0], stream.products[:1], self.height, width)
+        self.multiply(stream.elements[0], stream.products[:1], self.score_height, width)
         for tensor in (*stream.products[1:], *stream.elements[1:]):
             self.vectorize(tensor)
         for partial, carry in zip(stream.partials, stream.carries, strict=True):
@@ -274,6 +281,11 @@ class _AlongTerms(_StreamRule):
             order(s[per_lane], [Loop(per_lane.op.axis[-1], self.lanes, True)])
             s[per_lane].vectorize(per_lane.op.axis[-1])
             s[partial].unroll(s[partial].op.reduce_axis[0])
+
+
+def _skips_tiles(carry: Stage) -> bool:
+    definition = plan_of(carry).definition
+    return definition is not None and definition.reduction is not None and definition.reduction.where is not make.TRUE
 
 
 def _mark(stage: Stage, tile: Sequence[Loop]) -> None:

@@ -16,8 +16,9 @@ from kernelgen._core.dtype import BOOL
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Fault, Load, Op, Var, is_op
 from kernelgen._core.ir.walk import mentions, postorder, rewrite, substitute
-from kernelgen._language.schedule.chains import Chain, operation_of
+from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.packing import only_what_exists
+from kernelgen._language.schedule.rescaling import operation_of
 from kernelgen._language.tensor.constants import held_values
 
 # A constant score below this is taken for a mask.

@@ -277,11 +277,11 @@ class Schedule:
         for plan in made.added:
             self._insert(self._position(host), plan)
         self._planning.move_after(host, kept)
-        loop, *kinds, reader, others = made.stream
+        loop, *inside, reader, others, picks = made.stream
         around = [axis.public for axis in made.loops_around] or [self._stages[reader].fuse()]
         self._stages[made.stream.carries[-1]].compute_at(self._stages[reader], around[-1])
-        *lists, rest = ([tensor_of(plan.outputs[0]) for plan in plans] for plans in (*kinds, others))
-        return Stream(loop.public, *lists, tensor_of(reader.outputs[0]), rest)  # type: ignore[call-arg]
+        kinds = [[tensor_of(plan.outputs[0]) for plan in plans] for plans in (*inside, [reader], others, picks)]
+        return Stream(loop.public, *kinds)._replace(reader=kinds[len(inside)][0])
 
     @recorded
     def share_tiles(

@@ -24,7 +24,6 @@ from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import loads, mentions, rewrite, substitute, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
-from kernelgen._language.schedule.chains import combiner_of, operation_of
 from kernelgen._language.schedule.dataflow import loop_extents, new_outputs
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.masks import _plain_condition as plain_condition
@@ -33,6 +32,7 @@ from kernelgen._language.schedule.operands import depending, has_effects, is_ind
 from kernelgen._language.schedule.packing import only_what_exists
 from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.schedule.planning import Planning
+from kernelgen._language.schedule.rescaling import combiner_of, operation_of
 from kernelgen._language.schedule.vanishing import magnitude, maskings
 from kernelgen._language.tensor.axis import Axis, data_axis
 from kernelgen._language.tensor.constants import held_values

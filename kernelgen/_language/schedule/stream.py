@@ -19,12 +19,13 @@ from kernelgen._core.ir.stmt import Combiner
 from kernelgen._core.ir.walk import loads, mentions, postorder, substitute
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule import relations
-from kernelgen._language.schedule.chains import Chain, Fold, combiner_of
+from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.masks import Mask, somewhere, tests_indices, within
 from kernelgen._language.schedule.plan import Attachment, Carry, Plan, refuse
+from kernelgen._language.schedule.rescaling import Fold, combiner_of
 from kernelgen._language.tensor.axis import Axis, data_axis
 from kernelgen._language.tensor.definition import Definition, Reduction
-from kernelgen._language.tensor.producers import new_buffer, output_names
+from kernelgen._language.tensor.producers import IS_SHARED, new_buffer, output_names
 
 # The exponential of anything lower is zero, in float64 too.
 _UNDERFLOW = -1100
@@ -49,6 +50,8 @@ class Stream(NamedTuple):
     reader: Any
     # Small stages with kernels of their own, which say what tiles to skip or merge the pieces.
     others: list[Any]
+    # Single elements of the products, such as the score of each row's label. They have kernels of their own too.
+    picks: list[Any]
 
 
 class Streaming:
@@ -75,7 +78,14 @@ class Streaming:
         carried = self._carries()
         results = self._merged(carried) if self._pieces else carried
         self._finish([self._without_picks(substitute(value, results)) for value in chain.values], results, kept)
-        *inside, owner = [plan for plan in self.added if plan not in (*self._kinds["others"], *self._kinds["reader"])]
+        # A score and the pick of it must round alike, so neither's products are fused with what follows.
+        for plan in (*self.added, chain.host) if self._picks else ():
+            if plan is self._kinds["elements"][0] or any(
+                pick.outputs[0] in plan.inputs for pick in self._kinds["picks"]
+            ):
+                plan.producer.attrs[IS_SHARED] = True
+        owner = self._kinds["carries"][-1]
+        inside = [plan for kind in ("products", "elements", "partials", "carries") for plan in self._kinds[kind]][:-1]
         loop = owner.leaves[0]
         for plan in inside:
             plan.attachment = Attachment(owner, loop, origin)
@@ -103,7 +113,7 @@ class Streaming:
 
         If it `is_thin`, each output but the first has one element along the axes that its value does not depend on.
         """
-        axes = axes if kind in ("reader", "others") else sorted(axes, key=lambda axis: axis is self._last)
+        axes = axes if kind in ("reader", "others", "picks") else sorted(axes, key=lambda axis: axis is self._last)
         name, own = f"{self._stem}.{role}", tuple(data_axis(axis.name, axis.extent) for axis in axes)
         fresh: dict[Var, Expr] = {old.var: new.var for old, new in zip(axes, own, strict=True)}
         if isinstance(over, tuple):
@@ -142,22 +152,24 @@ class Streaming:
         for load in self._products:
             stored[load] = self._recomputed("products", "product", [*tile, self._term], load)
         scores = self._without_picks(substitute(chain.scores, stored))
-        [stored[chain.score]] = self._stage("elements", "scores", [*tile, self._term], [scores])
+        [stored[chain.rescaling.score]] = self._stage("elements", "scores", [*tile, self._term], [scores])
 
-        [most] = self._partial("max", tile, [stored[chain.score]], combiner_of("max", "max", [dtype], -math.inf))
+        [most] = self._partial(
+            "max", tile, [stored[chain.rescaling.score]], combiner_of("max", "max", [dtype], -math.inf)
+        )
         so_far = greatest.left[0]
         top, before = self._carry("max", self._rows, [make.op("max", so_far, most), so_far], greatest, needed)
         gap = make.op("sub", _finite(before), _finite(top))
-        factors = _powers([each for fold in chain.folds for each in fold.rescaled], chain.gap)
-        values = [_finite(top), *(substitute(factor, {chain.gap: gap}) for factor in factors)]
+        factors = _powers([each for fold in chain.folds for each in fold.rescaled], chain.rescaling.gap)
+        values = [_finite(top), *(substitute(factor, {chain.rescaling.gap: gap}) for factor in factors)]
         reference, *elements = self._stage("elements", "factors", tile, values)
         stored |= dict(zip(factors, elements, strict=True))
-        stored[chain.offset] = make.op("sub", stored[chain.score], reference)
-        if weights := [each for each in _powers(terms, chain.offset) if each is not chain.offset]:
+        stored[chain.rescaling.offset] = make.op("sub", stored[chain.rescaling.score], reference)
+        if weights := [each for each in _powers(terms, chain.rescaling.offset) if each is not chain.rescaling.offset]:
             elements = self._stage("elements", "weights", [*tile, self._term], [substitute(w, stored) for w in weights])
             stored |= dict(zip(weights, elements, strict=True))
 
-        carried: dict[Expr, Expr] = {chain.top: top}
+        carried: dict[Expr, Expr] = {chain.rescaling.top: top}
         for fold in chain.folds:
             axes, role = self._axes_of(fold), self._role_of(fold)
             values = [self._without_picks(substitute(term, stored)) for term in fold.terms]
@@ -207,13 +219,18 @@ class Streaming:
         picks = [load for load in loads(expr) if load.buffer in tiled and not mentions(load, {self._chain.position})]
         for load in (load for load in picks if load not in self._picks):
             axes = [axis for axis in self._chain.axes if mentions(load, {axis.var})]
-            self._picks[load] = self._recomputed("others", "picked", axes, load)
+            self._picks[load] = self._recomputed("picks", "picked", axes, load)
         return substitute(expr, self._picks)
 
     def _needed(self, greatest: Combiner) -> Expr:
         """For a tile and a row: a condition without which the tile changes no carry."""
         chain = self._chain
-        if chain.operands is None or (mask := Mask(chain)).live is make.TRUE:
+        operands = chain.rescaling.operands
+        if (
+            operands is None
+            or any(map(chain.is_product, postorder(operands)))
+            or (mask := Mask(chain)).live is make.TRUE
+        ):
             return make.TRUE
         conditions = make.conjuncts(self._simplified(mask.live))
         term = {self._term.var: self._term.extent}
@@ -224,9 +241,9 @@ class Streaming:
             live += self._stage("others", "live", axes, [make.all_of(data)], (either, term, self._inside))
         needed = [make.all_of(live)]
         if mask.floor > -math.inf:
-            needed.append(make.op("le", greatest.left[0], mask.floor - _UNDERFLOW / chain.steepness))
+            needed.append(make.op("le", greatest.left[0], mask.floor - _UNDERFLOW / chain.rescaling.steepness))
         # Zero times infinity is NaN, so nothing is skipped where a masked term may hold such a value.
-        for operand, extents in (mask.operands | {each: dict[Var, Expr]() for each in chain.operands}).items():
+        for operand, extents in (mask.operands | {each: dict[Var, Expr]() for each in operands}).items():
             if any(node.dtype.is_float and isinstance(node, Load | Var) for node in postorder([operand])):
                 needed.append(make.op("not", make.op("lt", self._squares(operand, extents, mask), _MOST_SQUARES)))
         return make.any_of(needed)
@@ -261,13 +278,13 @@ class Streaming:
         values = self._stage("reader", "pieces", axes, [carried[name] for name in names], is_thin=True)
         stored, across = dict(zip(names, values, strict=True)), {piece.var: piece.extent}
         over = combiner_of("max", "max", [chain.dtype], -math.inf), across, make.TRUE
-        [top] = self._stage("others", "max", chain.rows, [stored[chain.top]], over)
-        merged: dict[Expr, Expr] = {chain.top: top}
+        [top] = self._stage("others", "max", chain.rows, [stored[chain.rescaling.top]], over)
+        merged: dict[Expr, Expr] = {chain.rescaling.top: top}
         for fold in chain.folds:
             known: dict[Expr, Expr] = {
                 old: stored[new] for old, new in zip(fold.combiner.left, fold.results, strict=True)
             }
-            known[chain.gap] = make.op("sub", _finite(stored[chain.top]), _finite(top))
+            known[chain.rescaling.gap] = make.op("sub", _finite(stored[chain.rescaling.top]), _finite(top))
             values = [substitute(each, known) for each in fold.rescaled]
             sums = self._stage(
                 "others", self._role_of(fold), self._axes_of(fold)[1:], values, (fold.combiner, across, make.TRUE)

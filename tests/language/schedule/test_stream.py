@@ -66,6 +66,7 @@ CHAINS = {
     "entropy": (entropy, None),
     "picked": (lambda x, _: nn.log_softmax(x)[:, 2], lambda x, _: log_softmax(x)[:, 2]),
     "soft_labels": (lambda x, v: nn.log_softmax(x) @ ops.abs(v), lambda x, v: log_softmax(x) @ abs(v)),
+    "maximum": (lambda x, _: x.max(-1), None),
     "with_argmax": (lambda x, v: after(x, v) + x.argmax(-1)[:, None].astype("float32"), None),
 }
 
