@@ -297,3 +297,24 @@ def test_an_array_that_is_only_scratch_does_not_tie_passes_together():
         return out
 
     assert "parallel_for" in kg.jit(norms, CPU).source(np.ones((500, 300)))
+
+
+def test_a_row_is_read_at_an_offset_from_data_and_a_recurrence_stays_in_a_register(target):
+    def best(weights, values, table):
+        for i in range(1, len(table)):
+            for room in range(table.shape[1]):
+                table[i, room] = table[i - 1, room]
+                if weights[i] <= room:
+                    table[i, room] = max(table[i, room], table[i - 1, room - weights[i]] + values[i])
+        for j in range(1, table.shape[1]):
+            table[0, j] += table[0, j - 1]
+            table[0, j] = min(table[0, j], table[-1, j]) + table[0, j - 1] % 3
+
+    weights = np.int64([0, 5, 2**40, 33, 0, 70, 2**32 + 3, 17] * 8)
+    given = weights, np.arange(64, dtype=np.float32), np.ones((64, 75), np.float32)
+    table, jitted = given[2].copy(), kg.jit(best, target)
+    jitted(*given[:2], table)
+    source = kg.jit(best, CPU).source(*given)
+    best(*given)
+    assert_allclose(table, given[2])
+    assert "weights_value" in source and "table_last" in source

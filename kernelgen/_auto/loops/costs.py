@@ -1,9 +1,10 @@
 """What the rules for loops assume. The numbers for a host were set by hand on two cores, and the rest are guesses."""
 
 # In points of work, such as one addition of one element. So few are done before other threads could be told of them.
-ONE_THREAD_POINTS = {"host": 2**15, "driver": 2**18, "gpu": 2**8}
+ONE_THREAD_POINTS = {"host": 2**16, "driver": 2**18, "gpu": 2**8}
 UNEVEN_PASSES_FACTOR = 4  # the longest pass may have so many times that
 OPERATIONS_PER_POINT = 4  # more arithmetic than this counts as another point
+PRODUCTS_PER_POINT = 16  # in a contraction, whose operands stay in registers
 TYPICAL_PASSES = 64  # of a loop that data ends
 MAX_REPEATED_OPERATIONS = 2  # for each element, of a stage that is computed again in each pass
 

@@ -169,5 +169,6 @@ def _is_a_scalar(plan: Plan) -> bool:
 
 def _work(unit: Unit) -> int:
     terms = unit.core_definition.values if unit.core_definition else ()
-    counted = (unit.elements, unit.values), (unit.points if terms else 0, terms)
+    shared = costs.PRODUCTS_PER_POINT if unit.is_contraction and not Machine().capabilities.is_gpu else 1
+    counted = (unit.elements, unit.values), (unit.points // shared if terms else 0, terms)
     return sum(count * (1 + operations_in(values) // costs.OPERATIONS_PER_POINT) for count, values in counted)

@@ -28,10 +28,12 @@ from kernelgen._compiler.passes.optimize.atomics import expand_atomics
 from kernelgen._compiler.passes.optimize.dots import tidy_words, use_dot_instructions
 from kernelgen._compiler.passes.optimize.interleave import interleave_stores
 from kernelgen._compiler.passes.optimize.multiply_add import fuse_products
+from kernelgen._compiler.passes.optimize.offsets import name_offsets
 from kernelgen._compiler.passes.optimize.pairs import lower_pairs
 from kernelgen._compiler.passes.optimize.panels import prefetch_panels
 from kernelgen._compiler.passes.optimize.partition import partition
 from kernelgen._compiler.passes.optimize.powers import multiply_out_powers
+from kernelgen._compiler.passes.optimize.recurrences import forward_stores
 from kernelgen._compiler.passes.optimize.representation import represent
 from kernelgen._compiler.passes.optimize.sharing import share_between_stores
 from kernelgen._compiler.passes.optimize.tables import look_up_tables
@@ -93,8 +95,10 @@ def optimize(program: Program, capabilities: Capabilities) -> tuple[Program, Exp
         kernel = after("flatten", represent(kernel))
         kernel = after("multiply out powers", multiply_out_powers(kernel, capabilities))
         kernel = after("simplify", replace(kernel, body=simplify.body(kernel.body, known)))
+        kernel = after("name offsets", name_offsets(kernel, known, simplify, capabilities))
         kernel = after("partition", partition(kernel, known, simplify, capabilities))
         kernel = after("vectorize", vectorize(kernel, known, simplify, capabilities))
+        kernel = after("forward stores", forward_stores(kernel, known, simplify))
         kernel = after("lower complex numbers", lower_pairs(kernel, capabilities))
         kernel = after("look up tables", look_up_tables(kernel, capabilities))
         kernel = after("prefetch panels", prefetch_panels(kernel, capabilities))

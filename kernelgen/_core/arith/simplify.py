@@ -7,6 +7,7 @@ from dataclasses import replace
 from kernelgen._core.arith.division import floor_divmod, recombine, rejoin
 from kernelgen._core.arith.facts import Facts, compares_indices, negate, slack, tighten
 from kernelgen._core.arith.poly import Poly, is_invariant, is_polynomial
+from kernelgen._core.arith.ranges import condition_of
 from kernelgen._core.arith.scoped import ScopedRewriter, inner_facts
 from kernelgen._core.dtype import BOOL, INDEX
 from kernelgen._core.ir import make
@@ -143,6 +144,9 @@ def _simplify_node(node: Expr, facts: Facts) -> Expr:
             node = negate(node.args[0])
         if compares_indices(node):
             poly = slack(node)
+            if poly is not None and len(poly.atoms) == 1 and (test := condition_of(poly.atoms[0])):
+                holds, fails = (poly.substitute({poly.atoms[0]: Poly.of(count)}).offset >= 0 for count in (1, 0))
+                return Const(holds, BOOL) if holds == fails else test if holds else negate(test)
             return node if poly is None else at_least_zero(recombine(poly, facts))
     if isinstance(node, Op) and node.is_pure and node.args[0].dtype.is_integer and node.dtype.lanes == 1:
         return _as_index_arithmetic(node, facts)
