@@ -179,7 +179,7 @@ def _is_better_chosen(base: Buffer, region: UpdateRegion, values: Definition) ->
     if not region.is_one_to_one or region.where is not make.TRUE or (size is not None and size < _LEAST_CHOSEN):
         return False
     pairs = [(simplify(index), extent) for index, extent in zip(region.indices, base.shape, strict=True)]
-    whole = {axis.var: axis.extent for axis in region.axes}
+    whole: dict[Expr, Expr] = {axis.var: axis.extent for axis in region.axes}
     fixed = [d for d, (index, extent) in enumerate(pairs) if whole.get(index) is not extent]
     is_diagonal = not fixed and len({index for index, _ in pairs}) < len(pairs)
     is_plane = len(fixed) == 1 and int_value(pairs[fixed[0]][0]) is not None and len(pairs) > 1
