@@ -199,6 +199,9 @@ class Inlining:
         unrolled = [place for place in places if place.conditions and self._copies(place.reader) > 1]
         if any(has_effects(self._body_at(definition, place)) for place in unrolled):
             return False
+        # Formulas that an index chooses among, inside other such formulas, multiply in number.
+        if any(_has_formulas(self._body_at(definition, place)) for place in places if place.conditions and places[1:]):
+            return False
         cost, elements = self._costs[output], max(sizes.elements(output), 1)
         distinct = {(place.reader, place.indices): place for place in places}.values()
         counts = [_evaluations(place, output, sizes) / self._copies(place.reader) for place in distinct]
@@ -229,6 +232,12 @@ class Inlining:
         is_cached = size <= max(self._limits.cache_bytes, self._limits.resident_bytes)
         is_fixed = int_value(make.product(buffer.shape)) is not None
         return self._limits.storing_operations(size, buffer.dtype.itemsize) if is_cached and is_fixed else math.inf
+
+
+def _has_formulas(roots: Sequence[Expr]) -> bool:
+    """Whether an index chooses between sides that both have arithmetic of their own, as in a butterfly."""
+    choices = (node.args for node in postorder(roots) if is_op(node, "select") and is_op(node.args[0], "eq"))
+    return any(test.is_pure and all(operations_in([side]) > 1 for side in sides) for test, *sides in choices)
 
 
 def _size(roots: Sequence[Expr]) -> int:
