@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from kernelgen._core.dtype import DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Op, Var, is_op
+from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var, is_op
 from kernelgen._core.ir.stmt import Combiner
-from kernelgen._core.ir.walk import loads, mentions, rewrite, solve
+from kernelgen._core.ir.walk import loads, mentions, postorder, rewrite, solve
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.control import Loop
 from kernelgen._language.tensor.flattening import read_through
@@ -114,8 +114,14 @@ class _Splitter:
 
     def __init__(self, own: Load) -> None:
         self._own, self._operation = own, ""
+        # The conditions of the masks below each node. Only those are worth knowing there, which keeps tasks few.
+        self._masks: dict[Expr, frozenset[Expr]] = {}
 
     def split(self, value: Expr, where: Expr) -> tuple[str, Expr | None]:
+        for node in postorder([value]):
+            is_mask = is_op(node, "select") and isinstance(node.args[2], Const)
+            own = frozenset(make.conjuncts(node.args[0]) if is_mask else ())
+            self._masks[node] = own.union(*(self._masks[arg] for arg in node.args))
         try:
             term = solve((value, frozenset(make.conjuncts(where))), self._term)
         except _NoAccumulationError:
@@ -132,6 +138,8 @@ class _Splitter:
         node, known = task
         if node is self._own:
             return None
+        if not known <= self._masks[node]:
+            return (yield node, known & self._masks[node])
         if not isinstance(node, Op) or node.dtype.is_small_float:
             raise _NoAccumulationError
         first, last = node.args[0], node.args[-1]
