@@ -31,6 +31,8 @@ from kernelgen._core.ir.stmt import (
 
 # An expression no taller than this, such as an index, remembers its nodes.
 _SHALLOW = 10
+# How far into the sides of a choice to look for what they share.
+_SHARED_DEPTH = 4
 
 Task = TypeVar("Task", bound=Hashable)
 Result = TypeVar("Result")
@@ -77,8 +79,28 @@ def always_evaluated(roots: Iterable[Expr], skip: Callable[[Expr], bool]) -> lis
     while pending:
         if (node := pending.pop()) not in reached and not skip(node):
             reached[node] = None
-            pending.extend(strict_operands(node))
+            pending.extend(_sure_to_follow(node))
     return sorted(reached, key=operator.attrgetter("height"))
+
+
+def _sure_to_follow(node: Expr) -> Sequence[Expr]:
+    """Its strict operands, and what both sides of a choice soon need, as `n` is in `n + 1 if c else n`."""
+    if not node.has_branch or not is_op(node, "select"):
+        return strict_operands(node)
+    if "sure" not in node.memo:
+        for choice in postorder([node], lambda each: not each.has_branch or "sure" in each.memo):
+            sides = list(map(_soon_evaluated, choice.args[1:])) if is_op(choice, "select") else [{}, {}]
+            choice.memo["sure"] = (*strict_operands(choice), *(each for each in sides[0] if each in sides[1]))
+    found: Sequence[Expr] = node.memo["sure"]
+    return found
+
+
+def _soon_evaluated(root: Expr) -> dict[Expr, None]:
+    found = level = {root: None}
+    for _ in range(_SHARED_DEPTH):
+        level = {arg: None for node in level for arg in node.memo.get("sure", node.args) if arg.args or not arg.is_pure}
+        found = found | level
+    return found
 
 
 def solve(
