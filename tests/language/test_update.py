@@ -85,6 +85,13 @@ CASES = {
         stored(np.tril_indices(N, -1), lambda a: a.T[np.tril_indices(N, -1)]),
         0,
     ),
+    "a pivot's row and column": (
+        lambda a, _: te.update(
+            a, (N - 1, N), lambda i, j: a[i + 1, j] - a[i + 1, 0] * a[1, j] * a[2, 2], lambda i, j: (i + 1, j)
+        ),
+        stored(np.s_[1:], lambda a: a[1:] - np.outer(a[1:, 0], a[1]) * a[2, 2]),
+        2 * N + 1,
+    ),
     "a mask": (
         lambda a, _: te.update(a, (N, N), lambda i, j: -a[i, j], where=lambda i, j: a[i, j] < 0),
         lambda a: np.abs(a, out=a),
@@ -193,10 +200,21 @@ def numpy_smoothed(u, other):
     return np.concatenate([u[:1], (u[:-2] + u[2:]) // 2 - other[1:-1] % 5, u[-1:]])
 
 
-@pytest.mark.parametrize("kind", ["one grid", "three grids", "until a test"])
+@pytest.mark.parametrize("kind", ["one grid", "three grids", "until a test", "copied back", "copied back until a test"])
 def test_the_grids_of_a_loop_change_places(kind, device):
     a, b, steps = te.placeholder((40000,), "int32", "a"), te.placeholder((40000,), "int32", "b"), te.var("steps")
-    if kind == "until a test":
+    if kind.startswith("copied back"):
+
+        def step(u, new):
+            return [te.update(new, (39998,), lambda i: (u[i] + u[i + 2]) // 2 - b[i + 1] % 5, at=lambda i: i + 1)] * 2
+
+        start = [a, kg.ops.copy(a)]
+        if kind == "copied back":
+            ends = te.loop(steps, start, lambda _, *grids: step(*grids))
+        else:
+            ends = te.while_loop(lambda *x: x[2][()] < steps, [*start, 0], lambda *x: [*step(*x[:2]), x[2][()] + 1])
+        result = te.update(ends[0], a.shape, lambda i: 2 * ends[1][i] - ends[0][i])
+    elif kind == "until a test":
         result = te.while_loop(lambda _, k: k[()] < steps, [a, 0], lambda u, k: [smoothed(u, b), k[()] + 1])[0]
     elif kind == "one grid":
         result = te.loop(steps, a, lambda _, u: smoothed(u, b))

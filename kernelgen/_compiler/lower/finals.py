@@ -11,12 +11,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen._compiler.lower import in_place
-from kernelgen._compiler.lower.plain_kernels import PlainKernel, copy_kernel
+from kernelgen._compiler.lower.plain_kernels import Box, PlainKernel, copy_kernel
 from kernelgen._compiler.lower.steps import HostLoop, MemoryUses, Work, relocated, uses_of
-from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.facts import Facts, negate
 from kernelgen._core.arith.simplify import guarded, simplify
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Load
+from kernelgen._core.ir.expr import Buffer, Expr, Load
 from kernelgen._core.ir.program import Kernel, Ring, ring_phase
 from kernelgen._core.origin import Origin
 
@@ -26,12 +26,22 @@ class _RingCopy(PlainKernel):
     """One of the copies that give each buffer of a ring the contents of the next."""
 
     ring: Ring = ()
+    # If the ring's last buffer is carried too: the copies that give its heir what the next pass needs of it, and all.
+    refills: tuple[PlainKernel, ...] = ()
 
 
 def brought_home(
-    work: list[Work], finals: Mapping[Buffer, Buffer], made: Collection[Buffer], facts: Facts, origin: Origin
+    work: list[Work],
+    finals: Mapping[Buffer, Buffer],
+    made: Collection[Buffer],
+    lost: Mapping[Buffer, Box],
+    facts: Facts,
+    origin: Origin,
 ) -> list[Work]:
-    """`finals` has, for each memory, the one that holds what must end in it. `made` are those that the work fills."""
+    """`finals` has, for each memory, the one that holds what must end in it. `made` are those that the work fills.
+
+    `lost` has the boxes of those memories whose first values the work does not need.
+    """
     moves = {home: source for home, source in finals.items() if home is not source}
     local = {source for source in moves.values() if source in made and source not in finals}
     uses, moved = list(map(uses_of, work)), dict[Buffer, Buffer]()
@@ -40,12 +50,14 @@ def brought_home(
         if is_free and _make_room(work, uses, home, source, facts):
             moved[source] = home
     moves = {home: moved.get(source, source) for home, source in moves.items() if moved.get(source) is not home}
-    rings = _rings(moves, local)
+    rings = _rings(moves, local | (lost.keys() - moves.keys()))
     others = {home: source for home, source in moves.items() if not any(home in ring for ring in rings)}
     copies: list[Kernel] = [*_all_at_once(others, facts, origin)]
     for ring in rings:
         own = _all_at_once({home: moves[home] for home in ring if home in moves}, facts, origin)
-        copies += [_RingCopy(**vars(each), ring=ring) for each in own]
+        boxes = (lost[ring[-1]], None) if ring[-1] in lost and ring[-1] not in moves else ()
+        refills = tuple(copy_kernel(ring[0], ring[-1], facts, origin, box) for box in boxes)
+        copies += [_RingCopy(**vars(each), ring=ring, refills=refills if each is own[0] else ()) for each in own]
     return [*(relocated(item, moved) for item in work), *copies]
 
 
@@ -78,7 +90,7 @@ def _all_at_once(moves: Mapping[Buffer, Buffer], facts: Facts, origin: Origin) -
 
 
 def _rings(moves: Mapping[Buffer, Buffer], local: Collection[Buffer]) -> list[Ring]:
-    """The chains of moves that close, or that end in a buffer which nothing needs afterwards."""
+    """The chains of moves that close, or that end in a buffer whose contents are all, or mostly, not needed again."""
     readers, rings = collections.Counter(moves.values()), list[Ring]()
     for head in moves:
         ring = [head]
@@ -98,14 +110,20 @@ def with_rings(loop: HostLoop, has_stop: bool) -> HostLoop:
     passes, done = make.op("sub", loop.stop, loop.start), make.op("sub", loop.var, loop.start)
     ends = make.op("ge", make.op("add", done, 1), passes) if has_stop else make.FALSE
 
-    def when_needed(copy: _RingCopy) -> Kernel:
+    def when_needed(copy: _RingCopy) -> list[Kernel]:
+        def only_if(condition: Expr, kernel: Kernel) -> Kernel:
+            return replace(kernel, condition=make.op("and", kernel.condition, condition))
+
         if loop.flag is None:
             is_early = make.op("lt", done, make.op("floormod", passes, len(copy.ring)))
-            return replace(copy, condition=make.op("and", copy.condition, is_early))
+            refills = map(only_if, (negate(is_early), make.op("and", negate(is_early), ends)), copy.refills)
+            return [*refills, only_if(is_early, copy)]
         # Only the device knows whether this pass is the last.
         is_last = make.op("or", make.op("not", Load(loop.flag, ())), ends)
-        is_in_place = simplify(make.op("eq", ring_phase(copy.ring, done, None), 0))
-        return replace(copy, condition=make.op("and", copy.condition, is_in_place), body=guarded(is_last, copy.body))
+        is_in_place = make.TRUE if copy.refills else simplify(make.op("eq", ring_phase(copy.ring, done, None), 0))
+        return [*copy.refills[:1], only_if(is_in_place, replace(copy, body=guarded(is_last, copy.body)))]
 
-    body = [when_needed(item) if isinstance(item, _RingCopy) and item in copies else item for item in loop.body]
+    body: list[Work] = []
+    for item in loop.body:
+        body += when_needed(item) if isinstance(item, _RingCopy) and item in copies else [item]
     return replace(loop, body=body, rings=rings)

@@ -11,12 +11,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from kernelgen._compiler.lower.fills import without_lost_fills
 from kernelgen._compiler.lower.finals import brought_home
-from kernelgen._compiler.lower.plain_kernels import copy_kernel, element_copies
+from kernelgen._compiler.lower.plain_kernels import Box, copy_kernel, element_copies
 from kernelgen._compiler.lower.steps import Overwrite, Work, relocated, uses_of
 from kernelgen._compiler.lower.updates import Patching, with_reads_changed
 from kernelgen._core.arith.facts import Facts
+from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.program import Kernel
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._core.ir.walk import postorder
 from kernelgen._core.origin import Origin
 
@@ -37,10 +39,12 @@ def assign_storage(
         return list(work)
     kept = {*finals.values(), *twins, *twins.values()}
     storage = _StorageAssignment(work, facts, finals, kept)
+    lost = {home: box for home in finals if home not in kept and (box := storage.never_read_in(home)) is not None}
     storage.run()
     memory = {**storage.memory, **twins}
     placed = [relocated(item, memory) for item in storage.done]
-    return brought_home(placed, {home: memory.get(b, b) for home, b in finals.items()}, storage.made, facts, origin)
+    ends = {home: memory.get(tensor, tensor) for home, tensor in finals.items()}
+    return brought_home(placed, ends, storage.made, lost, facts, origin)
 
 
 class _StorageAssignment:
@@ -59,6 +63,16 @@ class _StorageAssignment:
         self.done: list[Work] = []
         # For each tensor that has taken another's memory, the first that was in it.
         self.memory: dict[Buffer, Buffer] = {}
+
+    def never_read_in(self, tensor: Buffer) -> Box | None:
+        """Most of a tensor, if the work has no use for its values there, in any pass of a loop."""
+        users = [self._pending[position] for position in self._users[tensor]]
+        if not users:
+            return [(make.ZERO, extent) for extent in tensor.shape]
+        if len(users) > 1 or not isinstance(item := users[0], Patching) or not item.is_most_of_the_tensor:
+            return None
+        is_read = any(tensor in uses_of(inner).all for inner in item.body)
+        return None if is_read or is_varying(*(end for ends in item.box or () for end in ends)) else item.box
 
     def run(self) -> None:
         """In the given order, except that work which would overwrite a tensor lets its other readers go first."""
@@ -167,6 +181,8 @@ class _StorageAssignment:
     def _in_place(self, item: Patching) -> list[Work] | None:
         if item.direct and (direct := item.in_base(item.direct, self._facts)):
             return [direct]
+        if item.direct and (with_slabs := item.with_slabs_saved(item.direct, self._facts)):
+            return with_slabs
         if item.direct and item.is_most_of_the_tensor:
             return None
         computing, placing = item.body

@@ -22,13 +22,16 @@ from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Body, If, Stmt, Store
 from kernelgen._core.ir.walk import (
     expressions,
+    loads,
     map_statements,
     postorder,
     relocate,
     substitute,
+    variables,
     with_expressions,
 )
 from kernelgen._language.schedule.plan import Plan
+from kernelgen._language.tensor.axis import data_axis, dimension_names
 from kernelgen._language.tensor.region import UpdateRegion
 from kernelgen._language.tensor.update import Update, combination
 
@@ -84,6 +87,40 @@ class Patching(Overwrite):
             return kernel
         is_safe = region.is_one_to_one and in_place.may_overwrite(rest, base, result, facts)
         return in_place.fenced(kernel, base, result) if is_safe else None
+
+    def with_slabs_saved(self, kernel: Kernel, facts: Facts) -> list[Work] | None:
+        """`in_base`, after a copy of the rows or elements that many points read, such as a pivot."""
+        base, origin, simplify = self.update.base, self.update.origin, Simplifier()
+        rank = sum(axis.extent is not make.ONE for axis in self.region.axes)
+        slabs: dict[tuple[Expr | None, ...], Buffer] = {}
+
+        def is_fixed(index: Expr) -> bool:
+            is_scalar = all(not each.args and each.buffer.scope == "global" for each in loads(index))
+            return is_scalar and all(var.is_from_host for var in variables(index))
+
+        def read(node: Expr, known: Facts) -> Expr:
+            if not isinstance(node, Load) or node.buffer is not base:
+                return node
+            place = tuple(index if is_fixed(index) else None for index in node.args)
+            if place.count(None) >= rank or simplify(self._may_write(node.args), known) is make.FALSE:
+                return node
+            shape = tuple(size for size, index in zip(base.shape, place, strict=True) if index is None)
+            slab = slabs.setdefault(place, Buffer(f"{base.name}.old", base.dtype, shape))
+            return Load(slab, [own for own, index in zip(node.args, place, strict=True) if index is None])
+
+        changed = replace(kernel, body=ScopedRewriter(read).body(kernel.body, kernel_facts(kernel, facts)))
+        if not slabs or (direct := self.in_base(changed, facts)) is None:
+            return None
+        nests = []
+        for place, slab in slabs.items():
+            axes = list(map(data_axis, dimension_names(len(slab.shape)), slab.shape))
+            own = (axis.var for axis in axes)
+            at = [index or next(own) for index in place]
+            store = Store(slab, tuple(axis.var for axis in axes), Load(base, at), origin)
+            inside = make.all_of(make.in_range(i, size) for i, size in zip(place, base.shape, strict=True) if i)
+            nests.append(PlainNest(axes, guarded(inside, (store,))))
+        summary = f"{identifier(base.name)}_old keeps the elements that are read many times while they change"
+        return [plain_kernel(nests, facts, origin, summary), direct]
 
     def _may_write(self, element: Sequence[Expr]) -> Expr:
         (point, inside), where = self.region.locate(element), self.region.where

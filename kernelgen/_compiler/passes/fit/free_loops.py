@@ -24,10 +24,12 @@ from kernelgen._core.ir.program import Kernel, Launch, LaunchAxis, Program, Repe
 from kernelgen._core.ir.signature import bind_parameters
 from kernelgen._core.ir.stmt import Atomic, Body, For, If, Stmt, Store
 from kernelgen._core.ir.varying import is_varying
-from kernelgen._core.ir.walk import loads, map_statements, statements, substitute_in
+from kernelgen._core.ir.walk import loads, map_statements, mentions, statements, substitute_in
 from kernelgen._core.target.capabilities import Capabilities
 
-_THREADS, _MOST_TASKS, _LEAST_TASK_POINTS = 256, 32, 2**15
+_THREADS, _TASKS, _LEAST_TASK_POINTS = 256, 32, 2**15
+# An element of a column is a cache line of its own, which is best left with the core that has its row.
+_COLUMN_POINTS = 192
 # Tasks that cut a row share no more than the cache lines at its ends. Tables are this far apart too.
 _LEAST_TASK_ROW, _MOST_TABLES = 64, 16
 
@@ -40,6 +42,13 @@ class _FreeNest(NamedTuple):
     @property
     def extents(self) -> list[Expr]:
         return [make.op("max", make.op("sub", loop.stop, loop.start), 0) for loop in self.loops]
+
+    @property
+    def work(self) -> Expr:
+        is_column = all(
+            index.is_pure and not mentions(index, {a.var for a in self.loops}) for index in self.store.indices[-1:]
+        )
+        return make.op("mul", make.product(self.extents), _COLUMN_POINTS if is_column and self.loops else 1)
 
     @property
     def store(self) -> Store:
@@ -126,8 +135,8 @@ def _in_tasks(kernel: Kernel, nests: Sequence[_FreeNest], free: set[Var], facts:
     cuts = [next((k for k, loop in enumerate(nest.loops) if loop.var in free), -1) for nest in nests]
     if -1 in cuts:
         return kernel
-    points = functools.reduce(functools.partial(make.op, "add"), (make.product(nest.extents) for nest in nests))
-    count = make.op("min", make.op("floordiv", points, _LEAST_TASK_POINTS), _MOST_TASKS)
+    points = functools.reduce(functools.partial(make.op, "add"), (nest.work for nest in nests))
+    count = make.select(make.op("ge", points, 2 * _LEAST_TASK_POINTS), make.index(_TASKS), make.ONE)
     if cuts[0]:
         count = make.op("min", count, make.op("floordiv", nests[0].extents[cuts[0]], _LEAST_TASK_ROW))
     if (count := simplify(make.op("max", count, 1), facts)) is make.ONE:
