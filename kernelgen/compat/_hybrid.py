@@ -137,7 +137,8 @@ class _HybridFlow:
     def or_(self, first: Any, second: Callable[[], Any]) -> Any:
         return self.now("test", te.any(first, self._lazily(second)))
 
-    not_ = staticmethod(tir.Not)
+    not_, contains = staticmethod(tir.Not), staticmethod(lambda item, items: item in items)
+    compared = staticmethod(lambda a, b, is_equality: (a == b) == is_equality)
 
     def choice(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return self.now("chosen", te.if_then_else(test, self._lazily(then), self._lazily(otherwise)))

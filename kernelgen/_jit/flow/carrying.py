@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from types import CellType
 from typing import Any
 
-from kernelgen._core.dtype import BOOL
+from kernelgen._core.dtype import BOOL, INT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Fault, Load
-from kernelgen._core.ir.walk import loads, postorder, variables
+from kernelgen._core.ir.walk import loads, postorder
 from kernelgen._jit.flow import values
 from kernelgen._jit.flow.branches import refusing_errors
+from kernelgen._jit.flow.counters import counter, is_of_a_pass, stop_of, stride_of
 from kernelgen._jit.flow.doubles import chosen, is_spoiled, spoiled
 from kernelgen._jit.flow.python_numbers import LIMIT, TOO_LARGE, magnitude, node_as, number_of
 from kernelgen._jit.flow.rewriter import Site
@@ -77,6 +78,7 @@ class _Attempt:
     handed_on: list[Memory] = field(default_factory=list)
     continues: Expr = make.TRUE
     must_return: bool = False
+    only_tests: bool = False
 
     def carry(self, key: Any, init: Value, name: str) -> Any:
         self.inits[key], self.states[key] = init, self.looping.carry(init, name)
@@ -95,6 +97,7 @@ class Carrier:
         self._written = dict.fromkeys(memory_of(each) for each in arrays if not memory_of(each).protection)
         self._kinds: dict[Slot, Kind] = {}
         self._fixed = set[Slot]()
+        self._strides: dict[Slot, Expr] = {}
         # The arrays that may be a memory, or each other, and whether they may also be a part of it.
         self._pairs: dict[tuple[Slot, Any], bool] = {}
         self._lost, self._resting, self._may_rest = set[Memory](), list[Memory](), True
@@ -104,10 +107,31 @@ class Carrier:
         for _ in range(_MOST_ATTEMPTS):
             self._has_learned = False
             attempt = self._attempt()
-            if not self._has_learned:
+            if not self._has_learned and not self._finds_counters(attempt):
                 return self._finish(attempt)
         rule = "What this loop changes, or the type of one of its variables, differs from pass to pass."
         raise MismatchError(self._loop.site.origin.explain(rule))
+
+    def _finds_counters(self, attempt: _Attempt) -> bool:
+        loop, at, count = self._loop, attempt.looping.index, len(self._strides)
+        for slot in [slot for slot, kind in self._kinds.items() if kind is int and slot not in self._strides]:
+            first, last = attempt.states[slot], attempt.nexts[slot]
+            if isinstance(last, Expr) and last is not first and (stride := stride_of(first, last, at)) is not None:
+                self._strides[slot] = stride
+        enters = node_as(loop.enters, BOOL)
+        if (
+            loop.stop is None
+            and attempt.only_tests
+            and enters.is_pure
+            and (stop := stop_of(attempt.continues, index(loop.start), at))
+        ):
+
+            def step(at: Any) -> None:
+                loop.step(at)
+
+            stop = make.select(enters, stop, index(loop.start))
+            self._loop = replace(loop, step=step, stop=number_of(stop), enters=True)
+        return len(self._strides) > count or self._loop is not loop
 
     def _slots(self) -> dict[Slot, Any]:
         return {
@@ -140,7 +164,12 @@ class Carrier:
             is_changed_in_place = slot[0] in self._loop.variables and name not in self._loop.site.rebound
             if kind and slot not in self._fixed:
                 kind = self._kinds.setdefault(slot, kind)
-                leaf = values.scalar_of(attempt.carry(slot, node_as(leaf, values.dtype_of(kind)), name), kind)
+                first = attempt.carry(slot, init := node_as(leaf, values.dtype_of(kind)), name)
+                if slot in self._strides:
+                    first = counter(
+                        init, self._strides[slot], make.op("sub", attempt.looping.index, index(self._loop.start))
+                    )
+                leaf = values.scalar_of(first, kind)
             elif values.is_an_array(leaf) and slot not in self._fixed and not is_changed_in_place:
                 arrays[slot] = values.array_of(leaf)
                 leaf = values.new_array(attempt.carry(slot, buffer_of(arrays[slot]), name))
@@ -180,6 +209,7 @@ class Carrier:
         self._ways_out[1].set(number_of(jump.returns))
         self._result.set(jump.value)
         attempt.continues = make.op("not", jump.happens)
+        attempt.only_tests = jump.breaks is jump.returns is make.FALSE
         attempt.must_return = loop.stop is None and jump[:2] == STAYS[:2]
         if loop.stop is None and state.is_fine in self._inits:  # what follows an exception may never end
             attempt.continues = make.op("and", attempt.continues, node_as(state.is_fine.get(), BOOL))
@@ -202,7 +232,8 @@ class Carrier:
         if init is last is MISSING:
             return
         if init is MISSING or (type(init) is not Maybe and (last is MISSING or type(last) is Maybe)):
-            if init is MISSING and any(map(_follows(attempt.looping), values.flattened(last)[1])):
+            arrays = [values.array_of(each) for each in values.flattened(last)[1] if values.is_an_array(each)]
+            if is_of_a_pass([n for each in arrays for n in buffer_of(each).shape], attempt.looping.index):
                 raise MismatchError(site.origin.explain(f"The shape of {place.name} differs from pass to pass."))
             is_unsure = init is not MISSING or place.name in site.unsure
             self._inits[place] = values.as_maybe(init, last) if is_unsure else values.blank_like(last)
@@ -336,17 +367,11 @@ class Carrier:
             assert isinstance(state, Load) and isinstance(last, Expr)
             moved[state.buffer] = as_buffer(last if init is last else make.select(is_first, init, last))
             settled[key] = last if init is last else make.select(runs, last, init)
+        for slot, stride in self._strides.items() if attempt.continues is make.TRUE and runs.is_pure else ():
+            done = make.select(runs, make.op("sub", index(self._loop.stop), index(self._loop.start)), make.ZERO)
+            settled[slot] = counter(node_as(self._slots()[slot], INT64), stride, done)
         rest = [key for key in keys if key not in settled]
         continues, *lasts = remade([attempt.continues, *map(nexts.__getitem__, rest)], moved, ends=attempt.earlier)
         nexts = attempt.states | dict(zip(rest, lasts, strict=True))
         assert isinstance(continues, Expr)
         return dict(zip(keys, looping.finish([nexts[key] for key in keys], continues), strict=True)) | settled
-
-
-def _follows(looping: Looping) -> Callable[[Any], bool]:
-    """Whether a value is an array whose shape is that of one pass."""
-    first = max(var.serial for var in variables(looping.index))
-    return lambda value: (
-        values.is_an_array(value)
-        and any(var.serial >= first for var in variables(*buffer_of(values.array_of(value)).shape))
-    )

@@ -13,6 +13,8 @@ from typing import Any
 
 from kernelgen._core.dtype import BOOL
 from kernelgen._core.ir import make
+from kernelgen._core.ir.expr import Buffer
+from kernelgen._core.ir.walk import loads
 from kernelgen._jit.flow import values
 from kernelgen._jit.flow.branches import Block, and_, branch, not_, unless_jumped
 from kernelgen._jit.flow.carrying import Carrier, Passes
@@ -162,12 +164,13 @@ def _is_work(value: Any) -> bool:
 def _tried(passes: Iterator[tuple[Jump | None, bool]], loop: Passes, count: int | None, region: Region) -> Jump | None:
     """It stops early once the loop has done something that cannot be undone."""
     state, jump, earlier = tracing(), None, Earlier()
+    carried = set[Buffer]()
     first, before, pins = state.work, state.work, state.tape.pins()
     for done, (jump, is_work) in enumerate(passes, 1):
         if region.is_committed:
             break
         if is_work:
-            state.work = max(state.work, before + _cost(region, earlier))
+            state.work = max(state.work, before + _cost(region, earlier, carried))
         ends = jump is not None and jump.happens is make.TRUE
         to_come = 0 if ends or count is None else (count - done) * (state.work - before)
         is_open = (jump is not None and not ends) or (count is None and state.tape.pins() != pins)
@@ -177,7 +180,7 @@ def _tried(passes: Iterator[tuple[Jump | None, bool]], loop: Passes, count: int 
     return jump
 
 
-def _cost(region: Region, earlier: Earlier) -> int:
+def _cost(region: Region, earlier: Earlier, carried: set[Buffer]) -> int:
     """Of one pass. A write to a part of an array would stay a step of its own."""
     left = [leaf for place in region.before for leaf in values.flattened(place.get())[1] if values.is_traced(leaf)]
     found: list[Value] = [memory.buffer for memory in region.journal.before]
@@ -187,8 +190,21 @@ def _cost(region: Region, earlier: Earlier) -> int:
     if any(isinstance(each, Update) for each in stages):
         return _MOST_WORK + 1
     fusing = [each for each in stages if isinstance(each, Computed) and not each.definition.reduction]
+    others = len(stages) - len(fusing) + _mixes_elements(fusing, carried)
+    carried.update(each for each in found if isinstance(each, Buffer))
     has_arrays = any(each.outputs[0].shape for each in stages)
-    return max(len(fusing) + _OTHER_STAGE * (len(stages) - len(fusing)), 0 if has_arrays else _SCALAR_PASS)
+    return max(len(fusing) + _OTHER_STAGE * others, 0 if has_arrays else _SCALAR_PASS)
+
+
+def _mixes_elements(stages: list[Computed], carried: set[Buffer]) -> bool:
+    """Whether a pass needs other elements of what the last has left, as a stencil does."""
+    for stage in stages:
+        own = tuple(axis.var for axis in stage.definition.axes)
+        reads = [load for load in loads(*stage.definition.inner_expressions) if load.buffer in carried]
+        if any(load.args and tuple(load.args) != own[-len(load.args) :] for load in reads):
+            return True
+        carried.update(stage.outputs if reads else ())
+    return False
 
 
 def _finished(
@@ -201,6 +217,7 @@ def _finished(
     """Unrolls the rest, unless the build would then never end. `failure` says why the loop was not kept."""
     state = tracing()
     before, most = state.passes, _MOST_RETRIED if state.manner.unrolls else _MOST_UNROLLED
+    done, is_work = 0, False
     for done, (jump, is_work) in enumerate(passes, 1):
         state.passes = max(state.passes, before + is_work)
         to_come = (
@@ -215,6 +232,10 @@ def _finished(
             )
             raise TooLongError(loop.site.origin.explain(rule, cause)) from failure
         before = state.passes
+    if failure and done * _SCALAR_PASS > _MOST_UNROLLED and is_work:
+        loop.site.origin.warn(
+            f"This loop is unrolled, so its build is slow. It cannot stay a loop because of {failure}"
+        )
     return jump
 
 

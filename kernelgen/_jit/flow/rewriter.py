@@ -351,6 +351,8 @@ class _Expressions(ast.NodeTransformer):
         if isinstance(ops[0], ast.In | ast.NotIn):
             found = _flow(node, "contains", left, rights[0])
             return found if isinstance(ops[0], ast.In) else _flow(node, "not_", found)
+        if isinstance(ops[0], ast.Eq | ast.NotEq) and ast.Tuple in (type(left), type(rights[0])):
+            return _flow(node, "compared", left, rights[0], ast.Constant(isinstance(ops[0], ast.Eq)))
         return ast.copy_location(ast.Compare(left, ops, rights), node)
 
     def visit_Call(self, node: ast.Call) -> Any:

@@ -106,8 +106,20 @@ def bound(value: Any) -> Any:
 def contains(item: Any, items: Any) -> Any:
     is_listed = type(items) in (tuple, list, set, frozenset, range) and scalar_kind(item) and len(items) <= 64
     if is_listed and any(map(is_traced, (item, *items))) and all(map(scalar_kind, items)):
-        return functools.reduce(lambda found, each: or_(found, lambda: truth(item == each)), items, False)
+        return functools.reduce(
+            lambda found, each: or_(found, lambda: truth(as_traced(operator.eq, item, each))), items, False
+        )
     return as_traced(operator.contains, consuming(items), item)
+
+
+def compared(a: Any, b: Any, is_equality: bool) -> Any:
+    """`a == b` or `a != b`, where one is a tuple."""
+    if not (type(a) is type(b) is tuple and len(a) == len(b) and all(map(scalar_kind, a + b))):
+        return as_traced(operator.eq if is_equality else operator.ne, a, b)
+    same = True
+    for x, y in zip(a, b, strict=True):
+        same = and_(same, lambda: x is y or truth(as_traced(operator.eq, x, y)))  # noqa: B023
+    return same if is_equality else not_(same)
 
 
 def changing_a_global() -> None:
