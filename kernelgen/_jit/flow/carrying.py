@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 from types import CellType
 from typing import Any
 
-from kernelgen._core.dtype import BOOL, INT64
+from kernelgen._core.dtype import BOOL, FLOAT64, INT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Fault, Load
 from kernelgen._core.ir.walk import loads, postorder
+from kernelgen._core.target.target import Target, capabilities_of
 from kernelgen._jit.flow import values
 from kernelgen._jit.flow.branches import refusing_errors
-from kernelgen._jit.flow.counters import counter, is_of_a_pass, stop_of, stride_of
+from kernelgen._jit.flow.counters import conjuncts_of, counter, is_of_a_pass, stop_of, stride_of
 from kernelgen._jit.flow.doubles import chosen, is_spoiled, spoiled
 from kernelgen._jit.flow.python_numbers import LIMIT, TOO_LARGE, magnitude, node_as, number_of
 from kernelgen._jit.flow.rewriter import Site
@@ -118,19 +119,13 @@ class Carrier:
             first, last = attempt.states[slot], attempt.nexts[slot]
             if isinstance(last, Expr) and last is not first and (stride := stride_of(first, last, at)) is not None:
                 self._strides[slot] = stride
-        enters = node_as(loop.enters, BOOL)
-        if (
-            loop.stop is None
-            and attempt.only_tests
-            and enters.is_pure
-            and (stop := stop_of(attempt.continues, index(loop.start), at))
-        ):
-
-            def step(at: Any) -> None:
-                loop.step(at)
-
-            stop = make.select(enters, stop, index(loop.start))
-            self._loop = replace(loop, step=step, stop=number_of(stop), enters=True)
+        tests, enters = conjuncts_of(attempt.continues), node_as(loop.enters, BOOL)
+        stops = (stop_of(test, index(loop.start), at) for test in tests)
+        if loop.stop is None and not attempt.must_return and (stop := next(filter(None, stops), None)):
+            self._loop = replace(loop, stop=number_of(stop))
+            if len(tests) == 1 and attempt.only_tests and enters.is_pure:
+                stop = number_of(make.select(enters, stop, index(loop.start)))
+                self._loop = replace(loop, step=lambda at: loop.step(at) and None, stop=stop, enters=True)
         return len(self._strides) > count or self._loop is not loop
 
     def _slots(self) -> dict[Slot, Any]:
@@ -295,6 +290,7 @@ class Carrier:
     def _finish(self, attempt: _Attempt) -> Jump | None:
         loop, slots, doubles = self._loop, self._slots(), self._doubles
         self._check_scalars(attempt, slots)
+        _require_float64(attempt, loop.site)
         runs = node_as(loop.enters, BOOL)
         if loop.stop is not None:
             runs = make.op("and", runs, make.op("lt", index(loop.start), index(loop.stop)))
@@ -311,7 +307,8 @@ class Carrier:
         for slot, leaf in slots.items():
             if slot in results and results[slot] is not attempt.inits[slot]:
                 kind = self._kinds.get(slot)
-                slots[slot] = values.scalar_of(results[slot], kind) if kind else values.new_array(results[slot])
+                bound = max(magnitude(leaf), magnitude(attempt.lasts[slot])) if kind is int else LIMIT
+                slots[slot] = values.scalar_of(results[slot], kind, bound) if kind else values.new_array(results[slot])
             elif slot in results and slot not in self._kinds:
                 slots[slot] = values.new_array(results[slot]) if leaf is not attempt.firsts[slot] else leaf
         for slot, other in self._pairs:
@@ -375,3 +372,14 @@ class Carrier:
         nexts = attempt.states | dict(zip(rest, lasts, strict=True))
         assert isinstance(continues, Expr)
         return dict(zip(keys, looping.finish([nexts[key] for key in keys], continues), strict=True)) | settled
+
+
+def _require_float64(attempt: _Attempt, site: Site) -> None:
+    """Where kernels lack it, Python's floats can only be the host's, as they are in a loop that is unrolled."""
+    if (target := Target.current(allow_none=True)) is None or capabilities_of(target).has_float64:
+        return
+    results = [attempt.continues, *(attempt.nexts[key] for key in attempt.states)]
+    exprs = [expr for stage in producers_of(results, attempt.earlier) for expr in stage.expressions]
+    if any(node.dtype == FLOAT64 for node in postorder([*exprs, *(x for x in results if isinstance(x, Expr))])):
+        rule = "This loop computes with float64, as Python's floats are, and the target does not have that."
+        raise DefinitionError(site.origin.explain(rule, "Start from NumPy's scalars, as in t = np.float32(0)."))

@@ -34,6 +34,18 @@ def counter(init: Expr, stride: Expr, done: Expr) -> Expr:
     return make.op("add", init, make.cast(simplify(gone), INT64))
 
 
+def conjuncts_of(test: Expr, holds: bool = True) -> list[Expr]:
+    """What follows from a test that Python's `and`, `or` and `not` have made."""
+    if is_op(test, "not"):
+        return conjuncts_of(test.args[0], not holds)
+    if is_op(test, "and" if holds else "or"):
+        return [part for each in test.args for part in conjuncts_of(each, holds)]
+    if is_op(test, "select") and (ruled_out := make.FALSE if holds else make.TRUE) in test.args[1:]:
+        is_first = test.args[2] is ruled_out
+        return [*conjuncts_of(test.args[0], is_first), *conjuncts_of(test.args[2 - is_first], holds)]
+    return [test if holds else make.op("not", test)]
+
+
 def stop_of(continues: Expr, start: Expr, index: Expr) -> Expr | None:
     """For a loop that runs at least once, and then for as long as its index meets a bound."""
     test = simplify(continues) if continues.is_pure else continues

@@ -32,7 +32,7 @@ from kernelgen._language.tensor.tensor import buffer_of
 from kernelgen._language.tensor.update import Update
 
 # What an unrolled loop may cost, in element-wise stages. Nothing fuses across other stages, so those count for more.
-_MOST_WORK, _OTHER_STAGE, _SCALAR_PASS = 1024, 128, 32
+_MOST_WORK, _OTHER_STAGE, _SCALAR_PASS = 1024, 128, 112
 # The passes that Python may run on constants before the kernels take over.
 _MOST_PLAIN_PASSES = 100_000
 # The passes with tensors that are unrolled where a loop cannot be kept, and where the function has failed with it kept.
@@ -232,7 +232,7 @@ def _finished(
             )
             raise TooLongError(loop.site.origin.explain(rule, cause)) from failure
         before = state.passes
-    if failure and done * _SCALAR_PASS > _MOST_UNROLLED and is_work:
+    if failure and done > _MOST_RETRIED and is_work:
         loop.site.origin.warn(
             f"This loop is unrolled, so its build is slow. It cannot stay a loop because of {failure}"
         )

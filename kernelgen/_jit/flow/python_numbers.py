@@ -14,10 +14,14 @@ from typing import Any
 import numpy as np
 
 from kernelgen._core.arith.exact import as_index
+from kernelgen._core.arith.facts import Facts
+from kernelgen._core.arith.ranges import within_ranges
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Const, Expr, Fault
+from kernelgen._core.ir.varying import Varying, varyings
+from kernelgen._core.ir.walk import variables
 from kernelgen._core.origin import user_origin
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._language.tensor import arithmetic, context
@@ -35,6 +39,8 @@ TYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COM
 LIMIT, _SMALL = 2**62, 2**32
 TOO_LARGE = "This Python integer needs more than the 63 bits that a kernel has for it."
 _MOST_FACTORS = 8
+# No loop runs for longer.
+_MOST_PASSES = 2**48
 
 
 def checked(value: Expr, holds: Expr, rule: str) -> Expr:
@@ -65,7 +71,13 @@ def magnitude(value: Any) -> float:
     if not isinstance(value, PrimExpr | Whole):
         return abs(int(value))
     node = node_as(value, INT64)
-    low, high = facts_about(node).interval(as_index(node) if node.is_pure else node)
+    facts, known = Facts(), varyings(node)
+    for var in variables(node, *(end for each in known for end in (each.start, each.stop) if end)):
+        if var.dtype.is_integer and var.dtype.bits <= 32:
+            facts = facts.within(as_index(var), make.index(-(2**31) + 1), make.index(int(var.dtype.limits[1]) + 1))
+        elif isinstance(var, Varying) and var.stop is None and var.source is None:
+            facts = facts.within(var.index, make.index(-_MOST_PASSES), make.index(_MOST_PASSES))
+    low, high = within_ranges(facts, known).interval(as_index(node) if node.is_pure else node)
     return min(max(-low, high), value.bound if isinstance(value, PythonNumber) else LIMIT)
 
 
@@ -223,11 +235,11 @@ class PythonNumber(WeakElement):
 
     @property
     def real(self) -> Any:  # type: ignore[override]
-        return number_of(make.op("real", self._node)) if self._type.is_complex else +self
+        return number_of(make.parts(self._node)[0]) if self._type.is_complex else +self
 
     @property
     def imag(self) -> Any:
-        return number_of(make.op("imag", self._node)) if self._type.is_complex else 0 * self._example
+        return number_of(make.parts(self._node)[1]) if self._type.is_complex else 0 * self._example
 
     def conjugate(self) -> Any:
         return number_of(make.pair(held_node(self.real), held_node(-self.imag))) if self._type.is_complex else +self

@@ -5,17 +5,18 @@ Whatever has no vector form, such as a gather or a guarded read, is computed lan
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import functools
+from collections.abc import Generator, Sequence
 
 from kernelgen._compiler.passes.optimize.permutes import picked_load
 from kernelgen._core.arith.facts import Facts, compares_indices
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
-from kernelgen._core.dtype import INDEX, INT32, INT64, MAX_LANES
+from kernelgen._core.dtype import INDEX, INT32, INT64, MAX_LANES, UINT8
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Extern, Fault, Load, Op, Var, int_value, is_op
 from kernelgen._core.ir.operations import WORD
-from kernelgen._core.ir.walk import convert, mentions, postorder, solve, substitute
+from kernelgen._core.ir.walk import convert, mentions, postorder, rewrite, solve, substitute
 from kernelgen._core.target.capabilities import Capabilities
 
 _FAR = 2**30
@@ -105,8 +106,14 @@ class VectorValues:
         if node.name == WORD and (words := self._words(node)):
             return words
         is_lazy = node.name in ("select", "and", "or")
-        if is_lazy and node.args[0] in self._varying and not self._is_harmless(node):
-            return self._lane_by_lane(node)
+        if is_lazy and node.args[0] in self._varying and not self._may_run_everywhere(node.args[1:]):
+            tests = [each.args[0] for each in postorder([node]) if _is_check(each)]
+            hopeful = rewrite(node, _without_check)
+            fails = make.any_of(make.op("not", rewrite(test, _without_check)) for test in tests)
+            if not tests or self._capabilities.is_gpu or not self._may_run_everywhere([hopeful, fails]):
+                return self._lane_by_lane(node)
+            # The lanes are taken one by one only if one of them may fail.
+            return make.select(self._any_lane(self.vector(fails)), self._lane_by_lane(node), self.vector(hopeful))
         args = []
         for arg in node.args:
             args.append(make.broadcast((yield arg), self._width))
@@ -114,6 +121,13 @@ class VectorValues:
             sides = {"and": (args[1], make.FALSE), "or": (make.TRUE, args[1])}.get(node.name, args[1:])
             return make.select(node.args[0], *(make.broadcast(side, self._width) for side in sides))
         return Op(node.name, node.dtype.with_lanes(self._width), *args)
+
+    def _any_lane(self, truths: Expr) -> Expr:
+        words = make.cast(truths, UINT8.with_lanes(self._width))
+        if self._width in (4, 8, 16, 32, 64):
+            words = Op("reinterpret", INT32 if self._width == 4 else INT64.with_lanes(self._width // 8), words)
+        lanes = [make.lane(words, k) for k in range(words.dtype.lanes)]
+        return make.op("ne", functools.reduce(functools.partial(make.op, "bit_or"), lanes), 0)
 
     def _from_indices(self, node: Op) -> Expr | None:
         """An axis used as a value, or compared. Indices themselves are never vectors."""
@@ -134,9 +148,9 @@ class VectorValues:
                 )
         return None
 
-    def _is_harmless(self, lazy: Expr) -> bool:
-        """Whether the lazy operands may be evaluated in every lane."""
-        for node in postorder(lazy.args[1:], lambda node: node.is_pure):
+    def _may_run_everywhere(self, lazy: Sequence[Expr]) -> bool:
+        """Whether some lazy operands may be evaluated in every lane."""
+        for node in postorder(lazy, lambda node: node.is_pure):
             if isinstance(node, Fault | Extern) or (isinstance(node, Load) and not self.is_always_readable(node)):
                 return False
         return True
@@ -144,6 +158,15 @@ class VectorValues:
     def is_always_readable(self, load: Load) -> bool:
         inside = make.all_of(map(make.in_range, load.args, load.buffer.shape))
         return self._simplify(inside, self._facts) is make.TRUE
+
+
+def _is_check(node: Expr) -> bool:
+    """A test of a value. One of an index has that index in its fault."""
+    return is_op(node, "select") and isinstance(node.args[2], Fault) and not node.args[2].args
+
+
+def _without_check(node: Expr) -> Expr:
+    return node.args[1] if _is_check(node) else node
 
 
 def _without_vector_arithmetic(value: Expr) -> Expr:
