@@ -30,7 +30,7 @@ from kernelgen.tune import Config, Result, Template, Trial
 from kernelgen.tune._session import Budget
 from kernelgen.tune._spaces import RuleSpace
 from kernelgen.tune._template import best_records
-from kernelgen.tune._tree import Descent, Fork, following
+from kernelgen.tune._tree import Descent, Junction, following
 from kernelgen.tune._tune import Settings, Subject, run, template_subject
 from kernelgen.tune._writer import append, opened
 
@@ -108,7 +108,9 @@ class Task:
 
     def _config_of(self, knobs: Mapping[str, int | str]) -> ConfigEntity:
         with contextlib.suppress(ScheduleError):
-            self._template.template._run(self.args, {}, self._subject.target, Descent(Fork(), following(dict(knobs))))
+            self._template.template._run(
+                self.args, {}, self._subject.target, Descent(Junction(), following(dict(knobs)))
+            )
         return self._template.config
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ _MOST_PASSES = 20_000
 StageValues = Callable[[Producer, Mapping[Var, Number], Mapping[Buffer, Bounds]], Sequence[Bounds]]
 
 
-class Passes:
+class PassByPass:
     """`run` adds to `values` those of the stages in one body."""
 
     def __init__(

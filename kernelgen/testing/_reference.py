@@ -25,7 +25,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.testing import _bounds
 from kernelgen.testing._bounds import Array, Bounds
 from kernelgen.testing._expressions import ElementRequest, PointValues, Reading, UnmetDefinitionError, scalar
-from kernelgen.testing._passes import Passes
+from kernelgen.testing._passes import PassByPass
 
 # How many values of subexpressions are held at once.
 _BATCH_VALUES = 2**21
@@ -183,7 +183,7 @@ class Reference:
         self._places: dict[Update, tuple[Array, Array]] = {}
         if self._graph.paths:
             alone = functools.cache(lambda op: Definitions.of_stages(self._with_steps(op)))
-            Passes(self._graph.paths, sized.scalars, self._stored, functools.partial(_whole, alone)).run()
+            PassByPass(self._graph.paths, sized.scalars, self._stored, functools.partial(_whole, alone)).run()
 
     def _with_steps(self, op: Producer) -> dict[Producer, Definition | None]:
         """A stage, and those that it evaluates itself: a scan's steps."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelgen._core.extras import need
 from kernelgen.tune._moves import Move, Moves, are_numbers
-from kernelgen.tune._tree import Descent, Fork, Knob, Knobs, Pick, Value, following
+from kernelgen.tune._tree import Descent, Junction, Knob, Knobs, Pick, Value, following
 
 METHODS = ("guided", "random", "grid")
 # Optuna is shown this many trials at most, and asked once there are this few.
@@ -24,7 +24,7 @@ class Sampler:
     """The guided search takes turns: a point from Optuna's model of all the trials, and a neighbour of the best."""
 
     def __init__(self, method: str, seed: int, is_default_good: bool) -> None:
-        self.root = Fork()
+        self.root = Junction()
         self._method, self._rng, self._is_default_good = method, random.Random(seed), is_default_good
         self._knobs: dict[str, Knob] = {}
         # Every option that a knob has had, and the defaults that held in each trial.

@@ -17,7 +17,7 @@ from kernelgen.tune._result import DROPPED, KernelResult, Trial
 from kernelgen.tune._samplers import Sampler
 from kernelgen.tune._spaces import Candidate, Space
 from kernelgen.tune._statistics import Rounds
-from kernelgen.tune._tree import Descent, Fork, Knobs, following
+from kernelgen.tune._tree import Descent, Junction, Knobs, following
 
 _TRIAL, _HEAT, _FINAL = Rounds(3, 12, 0.3), Rounds(5, 25, 0.6), Rounds(7, 60, 1.2)
 _FINALISTS = 4
@@ -74,7 +74,7 @@ class Search:
         trials = [record for record in records if record.kind == "trial"]
         if not trials:
             return 0
-        default = self._make(Descent(Fork(), following({})))
+        default = self._make(Descent(Junction(), following({})))
         default_id = default.id if isinstance(default, Candidate) else ""
         has_failed = not default_id or any(r.schedule == default_id and r.outcome != "ok" for r in trials)
         # With rules, a default that failed is tried again, since nothing can be done without it.

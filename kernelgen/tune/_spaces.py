@@ -25,7 +25,7 @@ from kernelgen._language.tensor.producers import host_variables
 from kernelgen._language.tensor.tensor import producers_behind
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.tune._template import Template
-from kernelgen.tune._tree import Descent, Fork, Knobs, following
+from kernelgen.tune._tree import Descent, Junction, Knobs, following
 
 # For a float that no example gives.
 _ANY_FLOAT = 0.75
@@ -135,7 +135,7 @@ class TemplateSpace(Space):
 
     def remake(self, record: Record) -> Candidate | None:
         with contextlib.suppress(KernelgenError):
-            candidate = self.make(Descent(Fork(), following(dict(record.knobs))))
+            candidate = self.make(Descent(Junction(), following(dict(record.knobs))))
             if candidate.id == record.schedule:
                 return candidate
         return None

@@ -20,7 +20,7 @@ from kernelgen._language.tensor.stored import fingerprint
 from kernelgen._runtime.devices.device import Device, device
 from kernelgen.backends import resolve_target
 from kernelgen.errors import ArgumentError, KernelgenError, ScheduleError
-from kernelgen.tune._tree import Descent, Fork, Value, following
+from kernelgen.tune._tree import Descent, Junction, Value, following
 
 Option = TypeVar("Option")
 Scheduled = tuple[Schedule, list[Any]]
@@ -57,14 +57,14 @@ class Template:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Scheduled:
         """With every knob at its default."""
-        return self._run(args, kwargs, None, Descent(Fork(), following({})))
+        return self._run(args, kwargs, None, Descent(Junction(), following({})))
 
     def tuned(
         self, /, *args: Any, log: PathLike, target: TargetLike | Device | None = None, **kwargs: Any
     ) -> Scheduled:
         """With the best knobs that a log has for these arguments, this target and its device."""
         resolved, found = self._logged(args, kwargs, Log(log), target)
-        return found or self._run(args, kwargs, resolved, Descent(Fork(), following({})))
+        return found or self._run(args, kwargs, resolved, Descent(Junction(), following({})))
 
     def __repr__(self) -> str:
         return f"<template {self.name}>"
@@ -79,7 +79,7 @@ class Template:
             log.warn(f"It has no record of {self.name} with this definition, so the default knobs are used.")
         where = target if isinstance(target, Device) else device(resolved)
         for record in best_records(applicable(log, self.name, definition, resolved, where)):
-            walk = Descent(Fork(), following(dict(record.knobs)))
+            walk = Descent(Junction(), following(dict(record.knobs)))
             try:
                 scheduled = self._run(args, kwargs, resolved, walk)
                 if walk.taken == record.knobs:
@@ -94,7 +94,7 @@ class Template:
         """The definition and the shapes that its records are filed under."""
         given = [self.name, [_label(arg, 0) for arg in args], sorted((k, _label(v, 0)) for k, v in kwargs.items())]
         try:
-            schedule, tensors = self._run(args, kwargs, target, Descent(Fork(), following({})))
+            schedule, tensors = self._run(args, kwargs, target, Descent(Junction(), following({})))
         except ScheduleError:
             return short_digest(given), ""
         return short_digest([given, fingerprint(outputs_of(schedule), tensors)]), describe_shapes(tensors, {})

@@ -21,10 +21,10 @@ class Knob(NamedTuple):
 Pick = Callable[[Knob, Sequence[Value]], Value]
 
 
-class Fork:
+class Junction:
     def __init__(self) -> None:
         self.knob: Knob | None = None
-        self.children: dict[Value, Fork] = {}
+        self.children: dict[Value, Junction] = {}
         self.is_exhausted = False
 
     @property
@@ -33,7 +33,7 @@ class Fork:
         return [each for each in options if each not in self.children or not self.children[each].is_exhausted]
 
     def leads_somewhere_new(self, pick: Pick) -> bool:
-        node: Fork | None = self
+        node: Junction | None = self
         while node and node.knob and not node.is_exhausted:
             node = node.children.get(pick(node.knob, node.open_options))
         return not (node and node.is_exhausted)
@@ -42,7 +42,7 @@ class Fork:
 class Descent(Decisions):
     """One way down the tree, which rules or a template take by asking for their knobs."""
 
-    def __init__(self, root: Fork, pick: Pick) -> None:
+    def __init__(self, root: Junction, pick: Pick) -> None:
         super().__init__()
         self._path, self._pick = [root], pick
         self.knobs: list[Knob] = []
@@ -56,7 +56,7 @@ class Descent(Decisions):
         node.knob = knob = Knob(name, listed[listed.index(default)], listed)
         self.knobs.append(knob)
         self.taken[name] = value = self._pick(knob, node.open_options or listed)
-        self._path.append(node.children.setdefault(value, Fork()))
+        self._path.append(node.children.setdefault(value, Junction()))
         return value
 
     def finish(self) -> None:

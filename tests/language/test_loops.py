@@ -318,3 +318,15 @@ def test_a_row_is_read_at_an_offset_from_data_and_a_recurrence_stays_in_a_regist
     best(*given)
     assert_allclose(table, given[2])
     assert "weights_value" in source and "table_last" in source
+
+
+def test_a_view_that_is_taken_in_a_branch_can_be_scheduled():
+    def least(x, out):
+        for i in range(len(x)):
+            if i > 2:
+                out[i] += x[2:i].min()
+
+    x, out, expected = numbers(40), numbers(40), numbers(40)
+    kg.jit(least, "sim")(x, out)
+    least(x, expected)
+    assert_allclose(out, expected)

@@ -46,7 +46,7 @@ def in_masked_lanes(loop: For) -> Body | None:
     [(position, inner)] = found
     if not _is_plain(inner, written_buffers(body)):
         return None
-    return _Masking(loop, width, guard, body).around(body[:position], inner, body[position + 1 :])
+    return _MaskedWhile(loop, width, guard, body).around(body[:position], inner, body[position + 1 :])
 
 
 def _without_lets(body: Body, origin: Origin) -> Body:
@@ -71,7 +71,7 @@ def _is_plain(loop: While, written: list[Buffer]) -> bool:
     )
 
 
-class _Masking:
+class _MaskedWhile:
     def __init__(self, loop: For, width: int, guard: Expr, body: Body) -> None:
         self._loop, self._width, self._guard, self._origin = loop, width, guard, loop.origin
         values = [node.dtype for node in postorder(expressions(body)) if node.dtype.is_float]

@@ -17,7 +17,7 @@ from kernelgen._core.ir.printer import identifier
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Body, For, Store
 from kernelgen._core.ir.walk import rewrite, statements, substitute, variables
-from kernelgen._core.origin import Origin
+from kernelgen._core.origin import Origin, without_warnings
 from kernelgen._language.tensor.axis import Axis, data_axis, dimension_names
 
 _LARGE_SIZE = 1024
@@ -52,7 +52,16 @@ def plain_kernel(nests: Iterable[PlainNest], facts: Facts, origin: Origin, summa
         for axis in reversed(axes):
             is_row = axis is axes[-1] and axis not in ordered and len(store.indices) > 0
             is_row = is_row and Poly.of(store.indices[-1]).split(axis.var)[0].constant == 1
-            body = (For(axis.var, make.ZERO, axis.extent, body, "vectorized" if is_row else "serial", origin),)
+            body = (
+                For(
+                    axis.var,
+                    make.ZERO,
+                    axis.extent,
+                    body,
+                    "vectorized" if is_row else "serial",
+                    without_warnings(origin),
+                ),
+            )
         made.append(Simplifier().body(body, facts))
     body = tuple(stmt for each in made for stmt in each)
     return PlainKernel(

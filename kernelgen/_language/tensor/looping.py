@@ -79,7 +79,7 @@ def _described(buffer: Buffer) -> str:
     return f"{buffer.dtype}[{', '.join(map(format_expr, buffer.shape))}]" if buffer.shape else str(buffer.dtype)
 
 
-class _Earlier:
+class _MadeBefore:
     """The producers that exist already. With `but_views`, not those that only pick elements of another."""
 
     def __init__(self, but_views: bool = False) -> None:
@@ -98,7 +98,7 @@ class Looping:
     def __init__(
         self, start: Expr, stop: Expr | None, step: Expr | int = 1, name: str = "i", enters: Expr = make.TRUE
     ) -> None:
-        self._origin, self._earlier, self._enters = user_origin(name), _Earlier(), enters
+        self._origin, self._earlier, self._enters = user_origin(name), _MadeBefore(), enters
         start, step = known(start, "start"), known(make.index(step), "step")
         stop = stop and known(stop, "stop")
         facts = facts_about(start, step, *filter(None, [stop]))
@@ -164,7 +164,7 @@ class Fork:
     def __init__(self, condition: Expr, name: str = "if") -> None:
         assert condition.dtype == BOOL
         self._origin, self._condition = user_origin(name), simplify(condition, facts_about(condition))
-        self._earlier, self._not_views = _Earlier(), _Earlier(but_views=True)
+        self._earlier, self._not_views = _MadeBefore(), _MadeBefore(but_views=True)
         counts = [passes_if(self._condition), passes_if(simplify(make.op("not", self._condition)))]
         if not is_invariant(self._condition):
             counts = [taken := known(counts[0], "taken"), make.op("sub", 1, taken)]

@@ -412,7 +412,8 @@ def producers_behind(faces: Iterable[Tensor | Operation]) -> list[Producer]:
 def tensor_of(buffer: Buffer) -> Tensor:
     assert isinstance(buffer, TensorBuffer)
     face = _face(buffer, Tensor)
-    if memory_of(face).was_written:  # then it has gone on to stand for other values
+    # It may have gone on to stand for other values, or be a view that has another stage outside its branch.
+    if memory_of(face).was_written or buffer_of(face) is not buffer:
         face = buffer.face = Tensor(buffer)
     return face
 

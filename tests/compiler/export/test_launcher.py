@@ -176,6 +176,20 @@ def test_a_scan_loops_on_the_host(kind, export):
     np.testing.assert_array_equal(result, floats(1100, 3).cumsum(0))
 
 
+def test_the_host_reads_back_conditions_and_sizes(kind, export):
+    n = te.var("n")
+
+    def halve(x):
+        size = te.size_from(x[1].astype("int32"), n)
+        return te.update(x, (size,), lambda i: x[i] / 2)
+
+    x = te.placeholder((n,), name="x")
+    small = te.while_loop(lambda x: x[0] > 1, x, halve)
+    library = export(kg.build(kg.auto_schedule(small, kind), [x, small], kind, name="f"))
+    library("f", np.float32([8, 16, 3, 40, 5]), result := np.zeros(5, np.float32))
+    np.testing.assert_array_equal(result, [1, 2, 0.375, 5, 1.25])
+
+
 def test_dynamic_shared_memory_has_the_calls_size(kind, export):
     def reverse(inputs, outputs):
         ib = tir.ir_builder.create()
