@@ -17,7 +17,7 @@ import numpy as np
 
 from kernelgen._core.origin import setting, user_origin
 from kernelgen._jit import effects, state
-from kernelgen._jit.flow.manners import in_any_manner
+from kernelgen._jit.flow.manners import acts_unseen, in_any_manner
 from kernelgen._jit.identity import watches, watching_identity
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.reach import Reach
@@ -245,9 +245,14 @@ def _is_restored(reach: Reach, check: state.Check, roots: Sequence[Any]) -> bool
 def _seeing(trace: Tracer, reach: Reach, unrolls: bool, may_repeat: Callable[[], bool]) -> Tracer:
     """Tries both NumPy's own arrays and those that can hold tensors, the likelier first."""
 
+    is_plain = acts_unseen([node.value for node in reach.nodes], reach._is_users)
+
+    def is_rewritten(scope: Any) -> bool:
+        return not is_plain and reach._is_users(scope)
+
     def attempt(is_seeing: bool, roots: Roots, captured: Sequence[Any]) -> Traced:
         with setting(sees_through, reach._is_users if is_seeing else None):
-            return in_any_manner(lambda: trace(roots, captured), reach._is_users, unrolls, may_repeat)
+            return in_any_manner(lambda: trace(roots, captured), is_rewritten, unrolls, may_repeat)
 
     def either(roots: Roots, captured: Sequence[Any]) -> Traced:
         first = reach.mentions.writes or reach.mentions.loops

@@ -158,8 +158,9 @@ class Traced:
                 rule = f"The placeholder {tensor.name} is not an argument of {name}, so no call can give it values."
                 raise DefinitionError(producer_of(tensor).origin.explain(rule, f"Make it a parameter of {name}."))
         self._passed = self._scalars(used := host_variables(stages), counts)
-        for count in counts if sizes else ():
-            others = ({**sizes, count.name: sizes[count.name] + more} for more in (1, 2, 16))
+        for count in counts:
+            assert sizes is not None
+            others = [{**sizes, count.name: sizes[count.name] + more} for more in (1, 2, 16)]
             is_idle = not (self._manner.has_kept_loops and any(map(self.accepts, others)))
             self._manner.has_idle_counts |= is_idle and held_node(self.sizes[count.name]) in used
         del self._manner  # which leads to all that the function can read

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernelgen import te, tir
 from kernelgen._core.origin import Origin, user_origin
-from kernelgen._jit.flow.rewriter import Site, running_on
+from kernelgen._jit.flow.rewriter import FlowSite, running_on
 from kernelgen._jit.flow.scopes import variables_of
 from kernelgen._language.tensor.builder import Pointer
 from kernelgen.errors import DefinitionError
@@ -149,11 +149,11 @@ class _HybridFlow:
     def result(self, returned: list[Any]) -> Any:
         return returned[0]
 
-    def unless_jumped(self, returned: list[Any] | None, rest: Callable[[], Any], site: Site) -> Any:
+    def unless_jumped(self, returned: list[Any] | None, rest: Callable[[], Any], site: FlowSite) -> Any:
         return returned or rest()
 
     @contextlib.contextmanager
-    def _in_memory(self, site: Site, *blocks: Any) -> Iterator[Callable[..., Any]]:
+    def _in_memory(self, site: FlowSite, *blocks: Any) -> Iterator[Callable[..., Any]]:
         """Keeps the numbers that some blocks assign in memory, and gives a function that runs one of the blocks."""
         places = variables_of(site, *blocks)
         before = {place: place.get() for place in places}
@@ -184,7 +184,7 @@ class _HybridFlow:
         yield run
         load()
 
-    def if_(self, test: Any, then: Any, otherwise: Any, site: Site) -> Any:
+    def if_(self, test: Any, then: Any, otherwise: Any, site: FlowSite) -> Any:
         if hasattr(test := convert(test), "value") or site.origin.action == "assert":
             block = then if test else otherwise  # the other need not be valid, and this one may declare names
             return block and block()
@@ -195,12 +195,12 @@ class _HybridFlow:
                 run(otherwise)
         return None
 
-    def while_(self, test: Any, body: Any, site: Site) -> None:
+    def while_(self, test: Any, body: Any, site: FlowSite) -> None:
         site = replace(site, live=site.assigned)
         with self._in_memory(site, body) as run, self._builder.while_loop(self._lazily(lambda: run(test))):
             run(body)
 
-    def for_(self, items: Any, body: Any, site: Site) -> Any:
+    def for_(self, items: Any, body: Any, site: FlowSite) -> Any:
         match items:
             case range():
                 return next(filter(None, map(body, items)), None)

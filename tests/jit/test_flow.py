@@ -139,6 +139,22 @@ def test_what_needs_python_is_unrolled():
     assert_allclose(kg.jit(slope, "sim")(X, 3), 4 * X**3)
 
 
+def test_a_property_runs_in_every_pass():
+    class Ticks:
+        count = 0
+
+        @property
+        def another(self):
+            self.count += 1
+            return self.count
+
+    def weighted(x):
+        ticks = Ticks()
+        return sum(value * ticks.another for value in x)
+
+    builds(weighted, (X,), target="sim")
+
+
 def test_a_short_loop_is_fused():
     def short(x):
         for _ in range(3):

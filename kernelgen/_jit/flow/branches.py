@@ -17,8 +17,8 @@ from kernelgen._jit.effects import refusing_caught_errors
 from kernelgen._jit.flow import values
 from kernelgen._jit.flow.doubles import Sameness, is_spoiled
 from kernelgen._jit.flow.python_numbers import LIMIT, checked, magnitude, node_as, number_of, python_type
-from kernelgen._jit.flow.rewriter import Site
-from kernelgen._jit.flow.scopes import Place, tracing, variables_of
+from kernelgen._jit.flow.rewriter import FlowSite
+from kernelgen._jit.flow.scopes import HeldPlace, tracing, variables_of
 from kernelgen._jit.flow.values import STAYS, Jump, Maybe, MismatchError, truth, truth_of
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.state import MISSING
@@ -38,12 +38,14 @@ RAISED_AT = "_kernelgen_raised_at"
 class _Arm(NamedTuple):
     jump: Jump
     # What it has left in the places and memories that it changed.
-    values: dict[Place, Any]
+    values: dict[HeldPlace, Any]
     buffers: dict[Memory, Buffer]
     error: Exception | None
 
 
-def branch(test: Any, then: Block, otherwise: Block, site: Site, variables: Sequence[Place] = ()) -> Jump | None:
+def branch(
+    test: Any, then: Block, otherwise: Block, site: FlowSite, variables: Sequence[HeldPlace] = ()
+) -> Jump | None:
     """`variables` are those that the arms assign, if they are not blocks of the function's own."""
     if type(test := truth(test)) is bool:
         block = then if test else otherwise
@@ -107,7 +109,7 @@ def refusing_errors(origin: Origin) -> Iterator[None]:
         raise DefinitionError(origin_of(error).explain(rule)) from error
 
 
-def _traced(fork: Fork, test: Any, is_taken: bool, block: Block, site: Site, places: list[Place]) -> _Arm:
+def _traced(fork: Fork, test: Any, is_taken: bool, block: Block, site: FlowSite, places: list[HeldPlace]) -> _Arm:
     state, error = tracing(), None
     guard = test.guarding(is_taken) if isinstance(test, RuntimeNumber) else contextlib.nullcontext()
     with state.region(site.origin, places) as region, fork.arm(is_taken), guard:
@@ -119,7 +121,7 @@ def _traced(fork: Fork, test: Any, is_taken: bool, block: Block, site: Site, pla
                 except Exception as raised:
                     if not (origin := getattr(raised, RAISED_AT, None)):
                         raise
-                    require(False, f"The function raises an exception. {_text_of(origin)}")
+                    require(False, f"The function raises an exception at {_text_of(origin)}")
                     jump, error = Jump(returns=make.TRUE), raised
             left = {place: place.get() for place in region.before}
             return _Arm(jump, left, {memory: memory.buffer for memory in region.journal.before}, error)
@@ -130,11 +132,13 @@ def _traced(fork: Fork, test: Any, is_taken: bool, block: Block, site: Site, pla
 class _Join:
     """Gathers pairs of values, and makes a function for each result that gives it once the fork is joined."""
 
-    def __init__(self, fork: Fork, test: Any, arms: list[_Arm], site: Site, own: list[Place], began: int) -> None:
+    def __init__(
+        self, fork: Fork, test: Any, arms: list[_Arm], site: FlowSite, own: list[HeldPlace], began: int
+    ) -> None:
         self._fork, self._test, self._arms, self._site, self._own, self._began = fork, test, arms, site, own, began
         self._triples: list[tuple[Value | None, Value, Value]] = []
         self._joined: list[Any] = []
-        self._arrays: list[tuple[list[Tensor | None], Callable[[], Tensor]]] = []
+        self._arrays: list[tuple[list[Tensor], Callable[[], Tensor]]] = []
 
     def finish(self) -> Jump | None:
         arms, doubles = self._arms, tracing().doubles
@@ -151,7 +155,7 @@ class _Join:
                 memory.replace(buffer())
         for place, result in places.items():
             place.set(result())
-        jump = Jump(*(flag() for flag in flags), value())
+        jump = Jump._make(part() for part in (*flags, value))
         return None if jump.happens is make.FALSE else jump
 
     def _pair(self, before: Value | None, then: Value, otherwise: Value) -> Callable[[], Any]:
@@ -170,7 +174,7 @@ class _Join:
             return lambda: lost[0]
         return self._pair(memory.buffer, *buffers)
 
-    def _place(self, place: Place) -> Callable[[], Any]:
+    def _place(self, place: HeldPlace) -> Callable[[], Any]:
         before, is_own = place.get(), place in self._own
         if is_own and place.name not in self._site.live:
             return lambda: MISSING
@@ -264,8 +268,9 @@ def choice(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     """`then() if test else otherwise()`."""
     if type(test := truth(test)) is bool:
         return then() if test else otherwise()
-    arms = [lambda arm=arm: Jump(returns=make.TRUE, value=arm()) for arm in (then, otherwise)]
-    jump = branch(test, *arms, Site(user_origin("if")))
+    ends = Jump(returns=make.TRUE)
+    site = FlowSite(user_origin("if"))
+    jump = branch(test, lambda: ends._replace(value=then()), lambda: ends._replace(value=otherwise()), site)
     assert jump
     return jump.value
 
@@ -287,11 +292,11 @@ def not_(value: Any) -> Any:
     return not test if type(test) is bool else truth_of(make.op("not", node_as(test, BOOL)))
 
 
-def unless_jumped(jump: Jump | None, rest: Block, site: Site, variables: Sequence[Place] = ()) -> Jump | None:
+def unless_jumped(jump: Jump | None, rest: Block, site: FlowSite, variables: Sequence[HeldPlace] = ()) -> Jump | None:
     """Runs what follows a statement that may have jumped."""
     if jump is None:
         return rest() if rest else None
     flags: list[Expr] = list(jump[:3])
     if sum(flag is not make.FALSE for flag in flags) == 1:
         flags = [flag if flag is make.FALSE else make.TRUE for flag in flags]
-    return branch(truth_of(jump.happens), lambda: Jump(*flags, jump.value), rest, site, variables)
+    return branch(truth_of(jump.happens), lambda: Jump._make([*flags, jump.value]), rest, site, variables)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -22,7 +23,7 @@ from kernelgen._jit.flow import functions, loops
 from kernelgen._jit.flow.branches import and_, branch, choice, not_, or_, require
 from kernelgen._jit.flow.counted import as_plain, maker_of
 from kernelgen._jit.flow.python_numbers import node_as
-from kernelgen._jit.flow.rewriter import Site, running_on
+from kernelgen._jit.flow.rewriter import FlowSite, running_on
 from kernelgen._jit.flow.scopes import as_traced, tracing
 from kernelgen._jit.flow.values import Jump, is_an_array, is_traced, truth
 from kernelgen._jit.seeing import seen
@@ -68,7 +69,7 @@ def callee(function: Any) -> Any:
         if special := functions.for_scalars(function):
             return special
     makes_an_object = isinstance(function, type) and (
-        function in _NEW_CONTAINERS or type(function.__init__) is FunctionType
+        function in _NEW_CONTAINERS or type(inspect.getattr_static(function, "__init__")) is FunctionType
     )
     return functools.partial(_watched, function) if tracing().regions or makes_an_object else seen(function)
 
@@ -102,7 +103,7 @@ def _instance(cls: type, args: Any, options: Any) -> Any:
     if issubclass(cls, BaseException) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         return as_traced(cls, *args, **options)
     start = getattr(cls, "__init__")  # noqa: B009
-    if type(cls).__call__ is not type.__call__ or cls.__new__ is not object.__new__ or type(start) is not FunctionType:  # type: ignore[comparison-overlap]
+    if type(cls).__call__ is not type.__call__ or cls.__new__ is not object.__new__ or type(start) is not FunctionType:
         return None
     is_a_record = (
         dataclasses.is_dataclass(cls) and not hasattr(cls, "__post_init__") and start.__code__.co_filename == "<string>"
@@ -202,7 +203,7 @@ def fold(
     names = frozenset(
         ["total", "best", "has_any"] if measure else ["total", "has_any"] if function in (min, max) else ["total"]
     )
-    site = Site(user_origin("for"), names, names, names, names)
+    site = FlowSite(user_origin("for"), names, names, names, names)
     loops.for_(items, each, site)
     if function in (min, max) and has_any is not True:
         if has_any is False or context.decide(node_as(has_any, BOOL)) is False:

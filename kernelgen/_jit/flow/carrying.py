@@ -22,8 +22,8 @@ from kernelgen._jit.flow.branches import refusing_errors
 from kernelgen._jit.flow.counters import conjuncts_of, counter, is_of_a_pass, stop_of, stride_of
 from kernelgen._jit.flow.doubles import chosen, is_spoiled, spoiled
 from kernelgen._jit.flow.python_numbers import LIMIT, TOO_LARGE, magnitude, node_as, number_of
-from kernelgen._jit.flow.rewriter import Site
-from kernelgen._jit.flow.scopes import Earlier, Place, Region, tracing
+from kernelgen._jit.flow.rewriter import FlowSite
+from kernelgen._jit.flow.scopes import FlowRegion, HeldPlace, OlderProducers, tracing
 from kernelgen._jit.flow.values import STAYS, Jump, Kind, Maybe, MismatchError
 from kernelgen._jit.state import MISSING
 from kernelgen._language.tensor import context
@@ -36,7 +36,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.ops._sizes import index
 
 # A place, and the position of a number or an array in what it holds.
-Slot = tuple[Place, int]
+Slot = tuple[HeldPlace, int]
 
 _MOST_ATTEMPTS = 12
 # Up to this count, a loop whose integers may outgrow 64 bits is left to Python's.
@@ -44,14 +44,14 @@ _MOST_EXACT_PASSES = 1000
 
 
 @dataclass(frozen=True)
-class Passes:
+class PythonLoop:
     """A loop of any kind. It ends at `stop`, if it has one, or after a step that gives any jump."""
 
     step: Callable[[Any], Jump | None]
     start: Any
     stop: Any
-    site: Site
-    variables: Sequence[Place]
+    site: FlowSite
+    variables: Sequence[HeldPlace]
     # What its source stores to.
     targets: Sequence[Any] = ()
     enters: Any = True
@@ -59,7 +59,7 @@ class Passes:
     tells_of_breaks: bool = False
 
     @functools.cached_property
-    def between(self) -> Site:
+    def between(self) -> FlowSite:
         """For what joins before the next pass."""
         return replace(self.site, live=self.site.live | self.site.carried)
 
@@ -67,7 +67,7 @@ class Passes:
 @dataclass
 class _Attempt:
     looping: Looping
-    earlier: Earlier
+    earlier: OlderProducers
     # For each carry, by the memory, slot or pair that it is for.
     inits: dict[Any, Value] = field(default_factory=dict)
     states: dict[Any, Any] = field(default_factory=dict)
@@ -87,11 +87,13 @@ class _Attempt:
 
 
 class Carrier:
-    def __init__(self, loop: Passes, is_exacting: bool) -> None:
+    def __init__(self, loop: PythonLoop, is_exacting: bool) -> None:
         """If it is exacting, it refuses a type that is wider than a pass gives, so that the first can be set apart."""
         self._loop, self._is_exacting, self._doubles = loop, is_exacting, tracing().doubles
-        self._ways_out = [Place(CellType(value), name=name) for name, value in (("breaks", False), ("returns", False))]
-        self._result = Place(CellType(), name="The result")
+        self._ways_out = [
+            HeldPlace(CellType(value), name=name) for name, value in (("breaks", False), ("returns", False))
+        ]
+        self._result = HeldPlace(CellType(), name="The result")
         needed = [place for place in loop.variables if place.name in loop.between.live]
         self._inits = {place: place.get() for place in (*needed, *self._ways_out, self._result)}
         arrays = [values.array_of(each) for each in loop.targets if values.is_traced_array(each)]
@@ -134,7 +136,7 @@ class Carrier:
         }
 
     def _attempt(self) -> _Attempt:
-        loop, state, began, earlier = self._loop, tracing(), now(), Earlier()
+        loop, state, began, earlier = self._loop, tracing(), now(), OlderProducers()
         stop = None if loop.stop is None else index(loop.stop)
         attempt = _Attempt(Looping(index(loop.start), stop, 1, loop.site.index, node_as(loop.enters, BOOL)), earlier)
         resting = set(self._doubles.resting)
@@ -172,8 +174,10 @@ class Carrier:
         self._find_pairs(arrays, attempt)
         for pair, has_parts in self._pairs.items():
             other = pair[1] if isinstance(pair[1], Memory) else memory_of(attempt.firsts[pair[1]])
-            init = None if has_parts else doubles.sameness(arrays[pair[0]], arrays.get(pair[1], pair[1]))
-            doubles.link(memory_of(attempt.firsts[pair[0]]), other, init and attempt.carry(pair, init, "is_same"))
+            sameness = None if has_parts else doubles.sameness(arrays[pair[0]], arrays.get(pair[1], pair[1]))
+            doubles.link(
+                memory_of(attempt.firsts[pair[0]]), other, sameness and attempt.carry(pair, sameness, "is_same")
+            )
         doubles.resting.update(self._resting)
         for memory in self._written:
             is_lost = memory in self._lost or memory in self._resting or is_spoiled(made_by(memory.buffer))
@@ -193,12 +197,13 @@ class Carrier:
         slots = list(arrays)
         for position, (slot, array) in enumerate(arrays.items()):
             memories = [memory for memory in self._doubles.candidates(array) if memory.born < before]
-            for other in (*memories, *slots[:position]):
+            others: list[Any] = [*memories, *slots[:position]]
+            for other in others:
                 sameness = self._doubles.sameness(array, other if isinstance(other, Memory) else arrays[other])
                 if sameness is not make.FALSE and self._pairs.get((slot, other)) not in (True, sameness is None):
                     self._pairs[slot, other], self._has_learned = sameness is None, True
 
-    def _leave(self, attempt: _Attempt, region: Region, jump: Jump) -> None:
+    def _leave(self, attempt: _Attempt, region: FlowRegion, jump: Jump) -> None:
         loop, state = self._loop, tracing()
         self._ways_out[0].set(number_of(jump.breaks) if loop.tells_of_breaks else False)
         self._ways_out[1].set(number_of(jump.returns))
@@ -221,7 +226,7 @@ class Carrier:
                 self._has_learned = True
         self._follow_arrays(attempt, region)
 
-    def _take(self, place: Place, attempt: _Attempt) -> None:
+    def _take(self, place: HeldPlace, attempt: _Attempt) -> None:
         """What a pass leaves in a place."""
         init, last, site = self._inits[place], place.get(), self._loop.site
         if init is last is MISSING:
@@ -260,7 +265,7 @@ class Carrier:
             else:
                 attempt.nexts[slot] = buffer_of(values.array_of(leaf))
 
-    def _follow_arrays(self, attempt: _Attempt, region: Region) -> None:
+    def _follow_arrays(self, attempt: _Attempt, region: FlowRegion) -> None:
         """Arrays that only change places, as in `u, v = v, u`, need not be written under their first names too."""
         doubles, slots = self._doubles, self._slots()
         lasts = {
@@ -319,9 +324,13 @@ class Carrier:
             )
         with doubles.ignoring_writes():
             for memory in self._written:
-                heirs = [(results.get((slot, m)), buffer_of(slots[slot])) for slot, m in self._pairs if m is memory]
+                heirs: list[Any] = [
+                    (results.get((slot, m)), buffer_of(slots[slot])) for slot, m in self._pairs if m is memory
+                ]
                 if memory in self._resting and memory not in doubles.resting:
-                    memory.replace(functools.reduce(lambda rest, heir: chosen(*heir, rest), heirs[:-1], heirs[-1][1]))
+                    memory.replace(
+                        functools.reduce(lambda rest, heir: chosen(heir[0], heir[1], rest), heirs[:-1], heirs[-1][1])
+                    )
                 elif results.get(memory) is not memory.buffer:
                     memory.replace(results.get(memory) or spoiled(memory.buffer))
         for memory in attempt.handed_on:
@@ -374,7 +383,7 @@ class Carrier:
         return dict(zip(keys, looping.finish([nexts[key] for key in keys], continues), strict=True)) | settled
 
 
-def _require_float64(attempt: _Attempt, site: Site) -> None:
+def _require_float64(attempt: _Attempt, site: FlowSite) -> None:
     """Where kernels lack it, Python's floats can only be the host's, as they are in a loop that is unrolled."""
     if (target := Target.current(allow_none=True)) is None or capabilities_of(target).has_float64:
         return

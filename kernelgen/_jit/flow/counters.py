@@ -49,11 +49,11 @@ def conjuncts_of(test: Expr, holds: bool = True) -> list[Expr]:
 def stop_of(continues: Expr, start: Expr, index: Expr) -> Expr | None:
     """For a loop that runs at least once, and then for as long as its index meets a bound."""
     test = simplify(continues) if continues.is_pure else continues
-    if not (test.is_pure and is_op(test, "lt", "le", "gt", "ge") and test.args[0].dtype.is_index):
+    if not is_op(test, "lt", "le", "gt", "ge") or not test.is_pure or not test.args[0].dtype.is_index:
         return None
-    low, high = test.args if test.name in ("lt", "le") else test.args[::-1]
+    low, high = test.args if is_op(test, "lt", "le") else test.args[::-1]
     slope, rest = (Poly.of(high) - Poly.of(low)).split(index)
-    room = make.op("add", rest.expr(), int(test.name in ("le", "ge")))
+    room = make.op("add", rest.expr(), int(is_op(test, "le", "ge")))
     if (slope.constant or 0) >= 0 or is_of_a_pass([room], index):
         return None
     last = make.ceildiv(room, -(slope.constant or 0))

@@ -66,7 +66,7 @@ def to_int(value: Any, rounding: str = "trunc") -> Any:
     if kind is int:
         return value
     if isinstance(value, RuntimeNumber):
-        return value.derived({"trunc": int, "rint": round}.get(rounding) or getattr(math, rounding))
+        return value.derived(round if rounding == "rint" else int if rounding == "trunc" else getattr(math, rounding))
     node = expr_of(value)
     if node.dtype.is_float:
         whole = make.op(rounding, make.cast(node, FLOAT32) if node.dtype.is_small_float else node)
@@ -84,11 +84,17 @@ def _round(value: Any, digits: Any = None) -> Any:
     )
 
 
+def _to_index(value: Any) -> Any:
+    if not values.dtype_of(scalar_kind(value) or float).is_integer:
+        raise TypeError(f"{value.dtype!r} cannot be interpreted as an integer")
+    return to_int(value)
+
+
 def _to_float(value: Any) -> Any:
     return number_of(node_as(value, FLOAT64))
 
 
-def _strong(value: Any) -> Element:
+def _strong(value: Any) -> Any:
     return Element(node_as(value, FLOAT64))
 
 
@@ -147,9 +153,7 @@ _OF_SCALARS: dict[Any, Callable[..., Any]] = {
     cmath.rect: lambda size, angle: _to_complex(size * _from_numpy("cos", angle), size * _from_numpy("sin", angle)),
     **{getattr(cmath, x): functools.partial(_of_complex, getattr(np, x)) for x in _OF_COMPLEX.split()},
     round: _round,
-    operator.index: lambda value: (
-        to_int(value) if values.dtype_of(scalar_kind(value)).is_integer else operator.index(0.0)
-    ),
+    operator.index: _to_index,
     math.sqrt: _sqrt,
     math.isclose: _isclose,
     math.hypot: lambda *sides: _to_float(functools.reduce(np.hypot, map(_strong, (*sides, 0.0)))),
@@ -174,7 +178,7 @@ def for_scalars(function: Any) -> Callable[..., Any] | None:
                 return args[0]
             return args[is_later.index(True)].derived(lambda _, *each: function(*each, **options), *args)
         if is_numpys:
-            return _as_numpys(parse_dtype(function), *args) if are_numbers else ops.astype(*args, function)
+            return _as_numpys(parse_dtype(function), *args) if are_numbers else ops.astype(args[0], function)
         return _OF_SCALARS.get(function, functools.partial(as_traced, function))(*args, **options)
 
     return call

@@ -17,11 +17,19 @@ from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.walk import loads
 from kernelgen._jit.flow import values
 from kernelgen._jit.flow.branches import Block, and_, branch, not_, unless_jumped
-from kernelgen._jit.flow.carrying import Carrier, Passes
+from kernelgen._jit.flow.carrying import Carrier, PythonLoop
 from kernelgen._jit.flow.counted import Counted, Grid, counted
 from kernelgen._jit.flow.python_numbers import node_as
-from kernelgen._jit.flow.rewriter import Site
-from kernelgen._jit.flow.scopes import Earlier, Region, TooLongError, as_traced, cells_of, tracing, variables_of
+from kernelgen._jit.flow.rewriter import FlowSite
+from kernelgen._jit.flow.scopes import (
+    FlowRegion,
+    OlderProducers,
+    TooLongError,
+    as_traced,
+    cells_of,
+    tracing,
+    variables_of,
+)
 from kernelgen._jit.flow.values import Jump, MismatchError, truth, truth_of
 from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._jit.state import contents_of
@@ -44,14 +52,14 @@ class _Abandoned(BaseException):
     """Ends the trial of the innermost loop. It is no `Exception`, lest the function catch it."""
 
 
-def for_(items: Any, body: Callable[[Any], Jump | None], site: Site, *ending: Any) -> Jump | None:
+def for_(items: Any, body: Callable[[Any], Jump | None], site: FlowSite, *ending: Any) -> Jump | None:
     """`ending` is the block of `else`, and its site."""
-    loop = Passes(lambda item: _stopping(body(item)), 0, None, site, variables_of(site, body), _targets(site, body))
+    loop = PythonLoop(lambda item: _stopping(body(item)), 0, None, site, variables_of(site, body), _targets(site, body))
     loop = replace(loop, tells_of_breaks=bool(ending))
     return _ended(_over_grid(items, loop, ()) if type(items) is Grid else _over(items, loop), *ending)
 
 
-def while_(test: Callable[[], Any], body: Block, site: Site, *ending: Any) -> Jump | None:
+def while_(test: Callable[[], Any], body: Block, site: FlowSite, *ending: Any) -> Jump | None:
     def tested() -> Jump | None:
         ends = not_(test())
         return None if ends is False else Jump(continues=node_as(ends, BOOL))
@@ -60,7 +68,7 @@ def while_(test: Callable[[], Any], body: Block, site: Site, *ending: Any) -> Ju
         return unless_jumped(_stopping(body() if body else None), tested, loop.between, loop.variables)
 
     variables = variables_of(site, test, body)
-    loop = Passes(step, 0, None, site, variables, _targets(site, body), truth(test()), bool(ending))
+    loop = PythonLoop(step, 0, None, site, variables, _targets(site, body), truth(test()), bool(ending))
     jump = (
         None
         if loop.enters is False
@@ -69,7 +77,7 @@ def while_(test: Callable[[], Any], body: Block, site: Site, *ending: Any) -> Ju
     return _ended(jump and jump._replace(continues=make.FALSE), *ending)
 
 
-def _targets(site: Site, body: Any) -> list[Any]:
+def _targets(site: FlowSite, body: Any) -> list[Any]:
     return [contents_of(cell) for name, cell in cells_of(body).items() if name in site.stored - site.rebound]
 
 
@@ -79,12 +87,12 @@ def _stopping(jump: Jump | None) -> Jump | None:
     return None if jump is None or jump.happens is make.FALSE else jump
 
 
-def _ended(jump: Jump | None, otherwise: Block = None, site: Site | None = None) -> Jump | None:
+def _ended(jump: Jump | None, otherwise: Block = None, site: FlowSite | None = None) -> Jump | None:
     returning = _stopping(jump and jump._replace(breaks=make.FALSE))
     return branch(truth_of(jump.happens) if jump else False, lambda: returning, otherwise, site) if site else returning
 
 
-def _over(items: Any, loop: Passes) -> Jump | None:
+def _over(items: Any, loop: PythonLoop) -> Jump | None:
     if (found := counted(items)) is None:
         return _finished(_unrolled(loop, as_traced(iter, consuming(items))), loop, None, None)
     count = found.fixed_count
@@ -93,7 +101,7 @@ def _over(items: Any, loop: Passes) -> Jump | None:
     return _run(kept, indices, count) if count != 0 else None
 
 
-def _over_grid(grid: Grid, loop: Passes, at: tuple[Any, ...]) -> Jump | None:
+def _over_grid(grid: Grid, loop: PythonLoop, at: tuple[Any, ...]) -> Jump | None:
     if len(at) == len(grid.axes):
         return loop.step(grid.item(at))
     inner = replace(loop, site=loop.between, tells_of_breaks=True)
@@ -108,7 +116,7 @@ def consuming(items: Any) -> Any:
     return items
 
 
-def _run(loop: Passes, indices: Iterable[Any] | None, count: int | None) -> Jump | None:
+def _run(loop: PythonLoop, indices: Iterable[Any] | None, count: int | None) -> Jump | None:
     """Without `indices`, it cannot be unrolled."""
     state = tracing()
     if indices is None:
@@ -137,7 +145,7 @@ def _run(loop: Passes, indices: Iterable[Any] | None, count: int | None) -> Jump
     return _finished(_unrolled(loop, indices), loop, count, failure)
 
 
-def _unrolled(loop: Passes, indices: Iterable[Any]) -> Iterator[tuple[Jump | None, bool]]:
+def _unrolled(loop: PythonLoop, indices: Iterable[Any]) -> Iterator[tuple[Jump | None, bool]]:
     """Runs the passes one by one. After each it gives how they have jumped, and whether it made work for a kernel."""
     jump: Jump | None = None
     for position, at in enumerate(indices):
@@ -161,9 +169,11 @@ def _is_work(value: Any) -> bool:
     return type(value) not in (int, float) and values.is_traced(value)
 
 
-def _tried(passes: Iterator[tuple[Jump | None, bool]], loop: Passes, count: int | None, region: Region) -> Jump | None:
+def _tried(
+    passes: Iterator[tuple[Jump | None, bool]], loop: PythonLoop, count: int | None, region: FlowRegion
+) -> Jump | None:
     """It stops early once the loop has done something that cannot be undone."""
-    state, jump, earlier = tracing(), None, Earlier()
+    state, jump, earlier = tracing(), None, OlderProducers()
     carried = set[Buffer]()
     first, before, pins = state.work, state.work, state.tape.pins()
     for done, (jump, is_work) in enumerate(passes, 1):
@@ -176,11 +186,11 @@ def _tried(passes: Iterator[tuple[Jump | None, bool]], loop: Passes, count: int 
         is_open = (jump is not None and not ends) or (count is None and state.tape.pins() != pins)
         if is_open or state.work - first + to_come > _MOST_WORK or (done > _MOST_PLAIN_PASSES and not ends):
             raise _Abandoned
-        before, earlier = state.work, Earlier()
+        before, earlier = state.work, OlderProducers()
     return jump
 
 
-def _cost(region: Region, earlier: Earlier, carried: set[Buffer]) -> int:
+def _cost(region: FlowRegion, earlier: OlderProducers, carried: set[Buffer]) -> int:
     """Of one pass. A write to a part of an array would stay a step of its own."""
     left = [leaf for place in region.before for leaf in values.flattened(place.get())[1] if values.is_traced(leaf)]
     found: list[Value] = [memory.buffer for memory in region.journal.before]
@@ -209,7 +219,7 @@ def _mixes_elements(stages: list[Computed], carried: set[Buffer]) -> bool:
 
 def _finished(
     passes: Iterator[tuple[Jump | None, bool]],
-    loop: Passes,
+    loop: PythonLoop,
     count: int | None,
     failure: Exception | None,
     jump: Jump | None = None,
@@ -239,7 +249,7 @@ def _finished(
     return jump
 
 
-def _kept(loop: Passes) -> Jump | None:
+def _kept(loop: PythonLoop) -> Jump | None:
     state = tracing()
     if any(region.is_tried and not region.is_committed for region in state.regions):
         raise _Abandoned
@@ -252,7 +262,7 @@ def _kept(loop: Passes) -> Jump | None:
             raise
 
 
-def _peeled(loop: Passes, most: int) -> Jump | None:
+def _peeled(loop: PythonLoop, most: int) -> Jump | None:
     """A first pass may bind a variable, or change its shape, as when a sum of arrays starts from 0."""
     is_decided = not any(map(values.is_traced, (loop.start, loop.stop, loop.enters)))
     try:

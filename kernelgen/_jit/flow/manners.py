@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterator
+import dis
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, TypeVar
 
 from kernelgen._core.origin import setting
 from kernelgen._language.tensor.context import SizeError
 
 Result = TypeVar("Result")
+
+# The special methods that Python calls by itself, but for those of an assignment.
+_IMPLICIT = re.compile(r"__(?!init|post_init|new|call|set|del|i(add|sub|mul|truediv|or)_)\w+__")
+_CHANGING = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "next", "print", "setattr"}
+_CHANGING |= {"append", "extend", "insert", "pop", "popleft", "remove", "update", "setdefault"}
 
 
 @dataclass
@@ -36,6 +44,19 @@ class Manner:
 
 
 chosen_manner = contextvars.ContextVar[Manner | None]("kernelgen_manner", default=None)
+
+
+def acts_unseen(reached: Sequence[Any], is_users: Callable[[Any], bool]) -> bool:
+    """Whether a property or an operator of the user's may have an effect. Rewritten code is not asked about those."""
+    functions = [each for each in reached if type(each) is FunctionType and is_users(each.__globals__)]
+    pending = [each.fget for each in reached if type(each) is property and each.fget in functions]
+    pending += [each for each in functions if _IMPLICIT.fullmatch(each.__name__)]
+    for function in pending:
+        names = function.__code__.co_names
+        if not _CHANGING.isdisjoint([*names, *(step.opname for step in dis.get_instructions(function))]):
+            return True
+        pending += [each for each in functions if each.__name__ in names and each not in pending]
+    return False
 
 
 def in_any_manner(

@@ -233,11 +233,11 @@ class PythonNumber(WeakElement):
     def __invert__(self) -> Any:
         return -self + ~(self._example * 0)
 
-    @property
-    def real(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def real(self) -> Any:
         return number_of(make.parts(self._node)[0]) if self._type.is_complex else +self
 
-    @property
+    @property  # type: ignore[misc]
     def imag(self) -> Any:
         return number_of(make.parts(self._node)[1]) if self._type.is_complex else 0 * self._example
 

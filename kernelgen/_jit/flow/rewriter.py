@@ -33,7 +33,7 @@ from kernelgen._jit.flow.liveness import (
     own_nodes,
     parameters_of,
 )
-from kernelgen._jit.flow.source import Source, source_of
+from kernelgen._jit.flow.source import FunctionSource, source_of
 
 _FLOW, _SITES, _BLOCK, _ITEM = "<flow>", "<sites>", "<block ", "<item>"
 
@@ -45,7 +45,7 @@ _FOLDS = {"sum", "min", "max", "any", "all"}
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class FlowSite:
     """A loop or a branch in the source, and what it does with the function's variables."""
 
     origin: Origin
@@ -62,7 +62,7 @@ class Site:
     index: str = "step"
 
 
-_rewritings: MemoryCache[list[tuple[CodeType, list[Site]] | None]] = MemoryCache(4096)
+_rewritings: MemoryCache[list[tuple[CodeType, list[FlowSite]] | None]] = MemoryCache(4096)
 
 
 def running_on(runtime: object, function: FunctionType) -> FunctionType | None:
@@ -80,7 +80,7 @@ def running_on(runtime: object, function: FunctionType) -> FunctionType | None:
     return new
 
 
-def _rewritten(source: Source) -> tuple[CodeType, list[Site]] | None:
+def _rewritten(source: FunctionSource) -> tuple[CodeType, list[FlowSite]] | None:
     node: Any = copy.deepcopy(source.node)
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     if not all(map(_can_be_moved, own_nodes(body))):
@@ -174,7 +174,7 @@ class _Rewriter:
         self._locals = bound_by(body) - self._globals - self._shared
         self._unsure = self._locals & self._liveness.at_entry - Names(parameters)
         self._expressions = _Expressions(self._unsure, parameters[:1] if "__class__" in code.co_freevars else [])
-        self.sites: list[Site] = []
+        self.sites: list[FlowSite] = []
         self._blocks = 0
 
     def body(self) -> list[ast.stmt]:
@@ -199,7 +199,7 @@ class _Rewriter:
         )
         stored |= assigned - rebound
         index = getattr(getattr(place, "target", None), "id", "").strip("_") or "step"
-        self.sites.append(Site(origin, assigned, live, carried, rebound, Names(stored), self._unsure, index))
+        self.sites.append(FlowSite(origin, assigned, live, carried, rebound, Names(stored), self._unsure, index))
         return ast.Subscript(_name(_SITES), ast.Constant(len(self.sites) - 1), ast.Load())
 
     def _statements(
@@ -247,14 +247,14 @@ class _Rewriter:
         if isinstance(stmt, ast.For):
             body = block([_at(stmt, ast.Assign([first], _name(_ITEM))), *stmt.body], _ITEM)
             return _flow(stmt, "for_", visit.iterable(stmt.iter), body, site, *ending)
-        return _flow(stmt, "while_", block([_at(first, _Test(first))]), block(stmt.body), site, *ending)
+        return _flow(stmt, "while_", block([_at(first, _WhileTest(first))]), block(stmt.body), site, *ending)
 
     def _simple(self, stmt: ast.stmt, is_outermost: bool) -> list[ast.stmt]:
         visit = self._expressions.visit
         match stmt:
             case ast.Global() | ast.Nonlocal():
                 return [_at(stmt, ast.Pass())]
-            case _Test(value):
+            case _WhileTest(value):
                 return [_at(stmt, ast.Return(self._expressions.test(value)))]
             case ast.Break() | ast.Continue():
                 return [_at(stmt, ast.Return(ast.Attribute(_name(_FLOW), type(stmt).__name__.upper(), ast.Load())))]
@@ -288,7 +288,7 @@ class _Assert(ast.If):
     """An assertion, as a test."""
 
 
-class _Test(ast.Expr):
+class _WhileTest(ast.Expr):
     """The condition of `while`, as a block."""
 
 

@@ -23,7 +23,7 @@ from kernelgen._jit.flow.calls import callee, fold, iterable, rewritten_function
 from kernelgen._jit.flow.loops import consuming, for_, while_
 from kernelgen._jit.flow.manners import Manner, chosen_manner
 from kernelgen._jit.flow.python_numbers import TYPES, checked, node_as, number_of
-from kernelgen._jit.flow.scopes import Place, Tracing, active, as_traced, cells_of, tracing
+from kernelgen._jit.flow.scopes import HeldPlace, Tracing, active, as_traced, cells_of, tracing
 from kernelgen._jit.flow.values import Jump, Maybe, dtype_of, is_traced, scalar_kind, scalar_of, truth
 from kernelgen._jit.numbers import RuntimeNumber, SizeTrace
 from kernelgen._jit.seeing import rewrites, subscripted
@@ -129,7 +129,7 @@ def changing_a_global() -> None:
 def rebinding(read: Callable[[], Any]) -> None:
     """Before an assignment to a variable of an outer function."""
     [(name, cell)] = cells_of(read).items()
-    _assigning(Place(cell, name=name), None)
+    _assigning(HeldPlace(cell, name=name), None)
 
 
 def augmenting(value: Any) -> Any:
@@ -139,7 +139,7 @@ def augmenting(value: Any) -> Any:
     return value
 
 
-def _assigning(place: Place, owner: Any) -> None:
+def _assigning(place: HeldPlace, owner: Any) -> None:
     """A place is carried like a variable if it is the function's own, which one that holds a tensor must be."""
     state = tracing()
     if id(owner) in state.made or isinstance(place.get(), Whole):
@@ -151,10 +151,10 @@ def _assigning(place: Place, owner: Any) -> None:
 def target(holder: Any) -> Any:
     """What stands for an object whose item or attribute is assigned."""
     is_ours = type(holder).__module__.startswith("kernelgen.")
-    return holder if is_ours or not tracing().regions else _Target(holder)
+    return holder if is_ours or not tracing().regions else _Assigned(holder)
 
 
-class _Target:
+class _Assigned:
     def __init__(self, holder: Any) -> None:
         object.__setattr__(self, "holder", holder)
 
@@ -167,9 +167,10 @@ class _Target:
     def __setattr__(self, name: str, value: Any) -> None:
         holder = _holder(self)
         entries = getattr(holder, "__dict__", {})
-        is_plain = type(holder).__setattr__ in (object.__setattr__, SimpleNamespace.__setattr__) and name in entries
+        setter: object = type(holder).__setattr__
+        is_plain = setter in (object.__setattr__, SimpleNamespace.__setattr__) and name in entries
         if not (isinstance(value, Whole) and getattr(holder, name, MISSING) is value):
-            _assigning(Place(entries, name, name), holder) if is_plain else tracing().note_effect(
+            _assigning(HeldPlace(entries, name, name), holder) if is_plain else tracing().note_effect(
                 "an assignment", holder
             )
         setattr(holder, name, value)
@@ -182,7 +183,7 @@ class _Target:
             tracing().note_effect("an assignment", holder)
             return as_traced(operator.setitem, holder, key, value)  # type: ignore[no-any-return]
         if holder[key] is not value:
-            _assigning(Place(holder, key, "item"), holder)
+            _assigning(HeldPlace(holder, key, "item"), holder)
             holder[key] = value
         return None
 
@@ -195,7 +196,7 @@ class _Target:
         as_traced(operator.delitem, _holder(self), key)
 
 
-def _holder(stand_in: _Target) -> Any:
+def _holder(stand_in: _Assigned) -> Any:
     return object.__getattribute__(stand_in, "holder")
 
 
@@ -218,12 +219,12 @@ class _Table:
             return constant(items)[key]
         if type(items) is not np.ndarray and scalar_kind(key) and _has_traced_scalars(key):
             kinds = set(map(type, items))
-            if len(kinds) == 1 and (dtype := TYPES.get(*kinds)):
+            if len(kinds) == 1 and (dtype := TYPES.get(kinds.pop())):
                 return number_of(expr_of(ops.asarray(np.array(items, dtype.numpy()))[key]))
         return as_traced(operator.getitem, items, key)
 
 
 def _has_traced_scalars(key: Any) -> bool:
-    if type(key) is tuple or type(key) is slice:
+    if type(key) in (tuple, slice):
         return any(map(_has_traced_scalars, key if type(key) is tuple else (key.start, key.stop, key.step)))
     return is_traced(key) and not isinstance(key, RuntimeNumber) and scalar_kind(key) is not None

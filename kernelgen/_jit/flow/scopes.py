@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from kernelgen._core.origin import Origin, user_origin
 from kernelgen._jit.flow.doubles import Doubles
 from kernelgen._jit.flow.manners import Manner
-from kernelgen._jit.flow.rewriter import Site
+from kernelgen._jit.flow.rewriter import FlowSite
 from kernelgen._jit.state import MISSING, contents_of
 from kernelgen._jit.tape import Tape
 from kernelgen._language.tensor.memory import Journal, journal, now
@@ -30,14 +30,14 @@ def _call(function: Any, /, *args: Any, **options: Any) -> Any:
 as_traced: Any = FunctionType(_call.__code__, {"__name__": "traced code"})
 
 
-class Place:
+class HeldPlace:
     """A variable, or an item of a list or a dict. Its value is MISSING while it has none."""
 
     def __init__(self, holder: Any, key: Any = None, name: str = "") -> None:
         self.holder, self._key, self.name = holder, key, name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Place) and self.holder is other.holder and self._key == other._key
+        return isinstance(other, HeldPlace) and self.holder is other.holder and self._key == other._key
 
     def __hash__(self) -> int:
         return id(self.holder)
@@ -62,20 +62,20 @@ def cells_of(*blocks: Any) -> dict[str, CellType]:
     }
 
 
-def variables_of(site: Site, *blocks: Any) -> list[Place]:
+def variables_of(site: FlowSite, *blocks: Any) -> list[HeldPlace]:
     """Those that some blocks assign."""
-    return [Place(cell, name=name) for name, cell in sorted(cells_of(*blocks).items()) if name in site.assigned]
+    return [HeldPlace(cell, name=name) for name, cell in sorted(cells_of(*blocks).items()) if name in site.assigned]
 
 
 @dataclass(eq=False)
-class Region:
+class FlowRegion:
     """Code that is traced once for any number of runs, or else that is only tried, and may yet be undone."""
 
     origin: Origin
     is_tried: bool
     journal: Journal
     # What it has assigned, each with the value that it had.
-    before: dict[Place, Any]
+    before: dict[HeldPlace, Any]
     # Whether the host knows if it runs.
     is_for_the_host: bool = False
     # Whether it has done something that cannot be undone.
@@ -90,35 +90,35 @@ class Tracing:
     # The module that rewritten code calls.
     runtime: Any
     manner: Manner
-    regions: list[Region] = field(default_factory=list)
+    regions: list[FlowRegion] = field(default_factory=list)
     doubles: Doubles = field(default_factory=Doubles)
     # By id, the containers and iterators that the function has made, and when.
     made: dict[int, tuple[Any, int]] = field(default_factory=dict)
     # False, in a kernel, once the function has raised an exception under a test of data.
-    is_fine: Place = field(default_factory=lambda: Place(CellType(True), name="is_fine"))
+    is_fine: HeldPlace = field(default_factory=lambda: HeldPlace(CellType(True), name="is_fine"))
     # What the passes that were unrolled have cost, and how many there were.
     work: int = 0
     passes: int = 0
 
     @contextlib.contextmanager
-    def region(self, origin: Origin, variables: list[Place], is_tried: bool = False) -> Iterator[Region]:
+    def region(self, origin: Origin, variables: list[HeldPlace], is_tried: bool = False) -> Iterator[FlowRegion]:
         if sum(not each.is_tried for each in self.regions) > _MOST_NESTED:
             rule = "Loops and tests of data nest too deeply here, as they do if data decides when a recursion ends."
             raise TooLongError(origin.explain(rule, "Write it as a while loop."))
         with journal() as opened:
-            self.regions.append(Region(origin, is_tried, opened, {place: place.get() for place in variables}))
+            self.regions.append(FlowRegion(origin, is_tried, opened, {place: place.get() for place in variables}))
             try:
                 yield self.regions[-1]
             finally:
                 self.regions.pop()
 
-    def undo(self, region: Region) -> None:
+    def undo(self, region: FlowRegion) -> None:
         with self.doubles.ignoring_writes():
             region.journal.undo()
         for place, value in region.before.items():
             place.set(value)
 
-    def _since(self, thing: object) -> list[Region]:
+    def _since(self, thing: object) -> list[FlowRegion]:
         """The regions that have begun since something was made."""
         _, born = self.made.get(id(thing), (None, -1))
         return [region for region in self.regions if region.journal.opened > born]
@@ -127,7 +127,7 @@ class Tracing:
         self.made.setdefault(id(thing), (thing, now()))
         return thing
 
-    def note_assigned(self, place: Place, owner: object = None) -> None:
+    def note_assigned(self, place: HeldPlace, owner: object = None) -> None:
         for region in self._since(owner):
             region.before.setdefault(place, place.get())
 
@@ -141,7 +141,7 @@ class Tracing:
             region.is_committed = True
 
 
-class Earlier:
+class OlderProducers:
     """The producers that exist already."""
 
     def __init__(self) -> None:

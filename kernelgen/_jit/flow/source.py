@@ -21,7 +21,7 @@ _IMMATERIAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 _JUMPS = frozenset(dis.hasjrel)
 
 
-class Source(NamedTuple):
+class FunctionSource(NamedTuple):
     node: FunctionNode
     # The class around it, whose name is a part of its private names.
     owner: str
@@ -46,12 +46,12 @@ class Source(NamedTuple):
         return code
 
 
-def source_of(function: FunctionType) -> Source | None:
+def source_of(function: FunctionType) -> FunctionSource | None:
     code = function.__code__
     for _ in ("as it was read", "as it is now"):
         text = "".join(linecache.getlines(code.co_filename, function.__globals__))
         for node, owner in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
-            if _is_current(found := Source(node, owner, code)):
+            if _is_current(found := FunctionSource(node, owner, code)):
                 return found
         linecache.checkcache(code.co_filename)
     return None
@@ -75,7 +75,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[tuple[FunctionNode, st
     return found
 
 
-def _is_current(source: Source) -> bool:
+def _is_current(source: FunctionSource) -> bool:
     try:
         again = source.compiled(source.node)
     except SyntaxError:

@@ -76,7 +76,7 @@ def truth(value: Any) -> Any:
         return as_traced(bool, value)
     if isinstance(value, RuntimeNumber):
         return value if python_type(value) is bool else value.derived(bool)
-    node = expr_of(value[(0,) * value.ndim] if isinstance(value, Whole) and value.ndim else value)
+    node = expr_of(as_tensor(value)(*[0] * value.ndim) if isinstance(value, Whole) and value.ndim else value)
     return truth_of(make.cast(node, BOOL))
 
 
