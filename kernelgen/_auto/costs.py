@@ -38,3 +38,8 @@ FAR_BYTE_OPERATIONS = 4  # to write a byte beyond a core's own cache, and read i
 LEAST_STORED_SCALAR = 40  # operations; compilers lift fewer out of loops themselves
 LEAST_HUGE_ELEMENTS = 2**27  # of a product that is only reduced
 ROW_PIECE, GPU_ROW_PIECE = 1024, 256  # of its rows, in one tile
+
+# By hand: products that are computed again in tiles.
+LEAST_RECOMPUTED_BYTES, LEAST_GROWTH = 2**25, 4  # of such a product; its elements, for each of its operands'
+MAX_QUICK_DEPTH, LEAST_QUICK_SIDE = 128, 512  # a CPU makes such tiles again faster than it stores and reads them
+CPU_TILE_ROWS, CPU_TILE_COLUMNS = 128, 128  # of a tile, which then stays in the second cache with its operands

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kernelgen._auto.fusion.grouping import Limits
 from kernelgen._auto.kernel import Assignment, Kernel, assignment_of
+from kernelgen._auto.recomputing import Recomputable
 from kernelgen._auto.streams import Choose, Streamable
 from kernelgen._core.target.dispatch import GenericFunction, generic_func
 from kernelgen._core.target.target import Target
@@ -73,6 +74,11 @@ def register(
 @generic_func
 def stream(found: Streamable, choose: Choose, kernel_of: Callable[[Tensor], Assignment]) -> None:
     """May stream a chain, and schedule the kernel that holds it. `kernel_of` describes a stage as it then is."""
+
+
+@generic_func
+def share_tiles(found: Recomputable, choose: Choose, kernel_of: Callable[[Tensor], Assignment]) -> None:
+    """May have the readers of a large product compute it again in tiles, and schedule their kernels."""
 
 
 @generic_func

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kernelgen._auto import cpu, dispatch, gpu
@@ -21,7 +23,8 @@ from kernelgen._auto.fusion.restating import restate
 from kernelgen._auto.kernel import Assignment, Context
 from kernelgen._auto.loops.spreading import LoopRules
 from kernelgen._auto.loops.storing import stored_around_loops, stored_for_other_bodies
-from kernelgen._auto.streams import find_streams
+from kernelgen._auto.recomputing import NotSharedError, Recomputing
+from kernelgen._auto.streams import Choose, find_streams
 from kernelgen._core.ir.expr import Buffer, Var
 from kernelgen._core.origin import automatic_calls, user_origin
 from kernelgen._core.target.target import Target, TargetLike, capabilities_of, run_in_force
@@ -41,6 +44,7 @@ for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
     for _name in ("elementwise", "reduction", "contraction", "fused"):
         dispatch.register(getattr(dispatch, _name), _keys, getattr(_rules, _name))
     dispatch.fusion_limits.register(_keys, _rules.fusion_limits)
+    dispatch.share_tiles.register(_keys, _rules.share_tiles)
 dispatch.stream.register(["cpu", "opencl_cpu"], cpu.stream)
 
 
@@ -118,9 +122,19 @@ def _streams(s: Schedule, sizes: Sizes, decisions: Decisions, constants: frozens
     def choose(name: str, decision: str, default: int, options: Sequence[int]) -> int:
         return decisions.choose(f"{name}.{decision}", default, options)
 
-    for position, found in enumerate(find_streams(s, sizes, _time_dimensions(planning_of(s).plans))):
-        name = f"stream{position}"
-        dispatch.stream(found, functools.partial(choose, name), functools.partial(kernel_of, name))
+    def helpers(name: str) -> tuple[Choose, Callable[[Tensor], Assignment]]:
+        return functools.partial(choose, name), functools.partial(kernel_of, name)
+
+    stepped, streams = _time_dimensions(planning_of(s).plans), itertools.count()
+    recomputing = Recomputing(s, sizes, dispatch.fusion_limits(), stepped)
+    for position in itertools.count():
+        for chain in find_streams(s, sizes, stepped):
+            dispatch.stream(chain, *helpers(f"stream{next(streams)}"))
+        if (found := recomputing.next()) is None:
+            return
+        if choose(f"tiles{position}", "recomputed", 1, [0, 1]):
+            with contextlib.suppress(NotSharedError):
+                dispatch.share_tiles(found, *helpers(f"tiles{position}"))
 
 
 def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Analysis, list[Group]]:

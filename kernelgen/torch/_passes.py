@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from kernelgen import ops, te
+from kernelgen._auto.analysis.sizes import Sizes
+from kernelgen._auto.recomputing import is_best_recomputed
 from kernelgen._core.ir.expr import Buffer, int_value
 from kernelgen._jit.function import Jitted
 from kernelgen._jit.signature import ArraySpec, Scalar, Size
@@ -84,7 +86,7 @@ class Backward:
     """The gradients of the `wanted` inputs, from a head for each output that is of floats.
 
     What it needs of the forward pass is computed again if that is element by element. An output, a reduction or an
-    imperative stage is `saved` instead, by its position among the `_savable`.
+    imperative stage is `saved` instead, by its position among the `_savable`, unless tiles recompute it.
     """
 
     def __init__(self, forward: TracedPass, wanted: Mask, may_save: Saving) -> None:
@@ -153,6 +155,7 @@ def _downstream(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Pro
 def _savable(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and then the tensors that would be costly to compute again, in the same order in every trace."""
     costly = [op for op in _downstream(inputs, outputs) if not isinstance(op, Computed) or op.definition.reduction_axes]
+    costly = [op for op in costly if not (isinstance(op, Computed) and is_best_recomputed(op.definition, Sizes({})))]
     return [*outputs, *(tensor for op in costly for tensor in outputs_of(op) if tensor not in outputs)]
 
 

@@ -31,15 +31,15 @@ def is_needed_anyway(plan: Plan) -> bool:
 
 
 def streaming_plans(s: Schedule) -> list[Plan]:
-    """The stages of the kernels that hold a stream."""
+    """The stages of the kernels that hold a stream, or shared tiles."""
 
     def root(plan: Plan) -> Plan:
-        while plan.attachment:
-            plan = plan.attachment.parent
+        while (place := plan.attachment or plan.sharing) and place.parent is not plan:
+            plan = place.parent
         return plan
 
     plans = planning_of(s).plans
-    roots = {root(plan) for plan in plans if plan.carry}
+    roots = {root(plan) for plan in plans if plan.carry or plan.sharing}
     return [plan for plan in plans if root(plan) in roots] if roots else []
 
 

@@ -7,6 +7,7 @@ from kernelgen._auto.cpu.contractions import schedule_contraction
 from kernelgen._auto.cpu.elements import schedule_elements
 from kernelgen._auto.cpu.part import Part
 from kernelgen._auto.cpu.reductions import schedule_reduction
+from kernelgen._auto.cpu.shared_tiles import share_tiles
 from kernelgen._auto.cpu.streams import stream
 from kernelgen._auto.cpu.tiles import schedule_tiles
 from kernelgen._auto.fusion.grouping import Limits
@@ -14,7 +15,7 @@ from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
 from kernelgen._language.schedule.schedule import Schedule
 
-__all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction", "stream"]
+__all__ = ["contraction", "elementwise", "fused", "fusion_limits", "reduction", "share_tiles", "stream"]
 
 
 def fusion_limits() -> Limits:

@@ -123,7 +123,7 @@ def _tiles(
             if row_axes[-1] in part.cut and height % rows:
                 continue
             whole, last = (
-                depth * max(_step_cycles(each, vectors), streaming) + each * vectors * store + costs.TILE_CYCLES
+                depth * max(step_cycles(each, vectors), streaming) + each * vectors * store + costs.TILE_CYCLES
                 for each in (rows, height % rows)
             )
             panel = repeats * (height // rows * whole + (last if height % rows else 0))
@@ -137,7 +137,7 @@ def _tiles(
             )
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
+def step_cycles(rows: int, vectors: int) -> float:
     products, loads = rows * vectors, rows + vectors
     issue = max(products / costs.PRODUCTS_PER_CYCLE, loads / costs.LOADS_PER_CYCLE)
     # With no slack in either, every late load shows.

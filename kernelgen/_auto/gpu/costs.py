@@ -68,3 +68,4 @@ HALO_TILES = ((128, 32), (64, 32), (64, 16), (32, 16), (32, 8), (32, 1))  # widt
 FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
 SMALL_HALO_TILE, SMALL_FLAT_TILE = 1024, 128  # elements; no smaller one is tried to keep more cores busy
 BAND_ROWS, BAND_WARPS, SHORT_BAND_ROWS = (64, 32, 16), 4, 32  # of a block that keeps whole rows of products
+SHARED_TILE_SIDES, SHARED_TILE_THREADS = (64, 32, 16), 16  # of a product that several sums share; along each side

@@ -42,7 +42,7 @@ from kernelgen._language.tensor.update import Update
 
 
 class SharedTiles(NamedTuple):
-    """What `Schedule.share_tiles` gives. The dimensions of an added stage start with the shared loops that it uses."""
+    """What `Schedule.share_tiles` gives. An attached stage has a first dimension for each shared loop around it."""
 
     # For each stage that was given, its shared loops. All but the `others` are attached to those of the last stage.
     loops: list[list[Any]]
@@ -149,6 +149,8 @@ class TileSharing:
         if not all(map(is_invariant, lengths)):
             raise refuse(self._origin, "The range of a shared loop must be the same for every element.")
         self._outer, self._inner, self._positions, self._inside = list[Axis](), dict[int, Axis](), list[Expr](), {}
+        # The sides of all tiles together, and the values that restate an expression in those.
+        self._whole, self._untiled = list[Axis](), dict[Expr, Expr]()
         for k, (loop, length, factor) in enumerate(zip(next(iter(loops.values())), lengths, factors, strict=True)):
             count = self._simplified(make.ceildiv(make.op("max", length, 0), factor))
             self._outer.append(outer := data_axis(f"{loop.name}_block" if factor > 1 else loop.name, count))
@@ -157,6 +159,8 @@ class TileSharing:
                 self._inner[k] = inner = data_axis(loop.name, make.index(factor))
                 self._positions[k] = make.flatten([outer.var, inner.var], [count, inner.extent])
                 self._inside[inner] = make.op("lt", self._positions[k], length)
+                self._whole.append(data_axis(loop.name, length))
+                self._untiled |= {outer.var: make.ZERO, inner.var: self._whole[-1].var}
         self._tile = list(self._inner.values())
         self._facts = within(self._facts, {axis.var: axis.extent for axis in (*self._outer, *self._tile)})
 
@@ -213,8 +217,10 @@ class TileSharing:
         where: Expr = make.TRUE,
     ) -> list[Load]:
         """Adds a stage, and gives its elements at `axes` and the shared loops."""
-        leading = [a for a in self._outer if a not in over and any(mentions(e, {a.var}) for e in (*values, where))]
-        axes = [*leading, *axes]
+        used = [a for a in self._outer if a not in over and any(mentions(e, {a.var}) for e in (*values, where))]
+        depth = max(map(self._outer.index, used), default=0) + 1 if kind == "operands" else len(self._outer)
+        leading = [axis if axis in used else data_axis(axis.name, make.ONE) for axis in self._outer[:depth]]
+        axes = [*(used if kind == "others" else leading), *axes]
         own = tuple(data_axis(axis.name, axis.extent) for axis in axes)
         reduced = tuple(Axis(axis.name, "reduction", Var(axis.name, INDEX), axis.extent) for axis in over)
         fresh = {old.var: new.var for old, new in zip((*axes, *over), (*own, *reduced), strict=True)}
@@ -226,9 +232,9 @@ class TileSharing:
         self.order.append(plan)
         self.added[kind].append(plan)
         if kind != "others":
-            last = max(map(self._outer.index, leading), default=0) + 1
-            self.depths[plan] = last if kind == "operands" else len(self._outer)
-        return [Load(output, [axis.var for axis in axes]) for output in outputs]
+            self.depths[plan] = depth
+        at = [make.ZERO if axis.extent is make.ONE else axis.var for axis in axes]
+        return [Load(output, at) for output in outputs]
 
     def _safe(self, value: Expr, axes: Sequence[Axis]) -> Expr:
         """Zero beyond the edges."""
@@ -321,7 +327,7 @@ class TileSharing:
     def _anywhere(self, role: str, test: Expr, over: Sequence[Axis]) -> Expr:
         used = [axis for axis in over if mentions(test, {axis.var})]
         safe = self._safe(test, used)
-        either = combiner_of("any", "max", [BOOL], 0)
+        either = combiner_of("any", "or", [BOOL], 0)
         return self._stage("others", self._named(role), [], [safe], used, either)[0] if used else safe
 
     def _may_not_vanish(self, masked: Sequence[Expr]) -> Expr | None:
@@ -333,21 +339,19 @@ class TileSharing:
             operands[operand], marks[operand] = list(reader.extras.values()), Var("bound", operand.dtype)
         sizes = [magnitude(substitute(term, marks), {mark: mark for mark in marks.values()}) for term in masked]
         test = make.any_of(make.op("ne", size, 0) for size in dict.fromkeys(sizes) if size)
-        tiled = [[self._outer[k], axis] for k, axis in self._inner.items()]
-        if None in sizes or has_effects([test]) or all(mentions(test, {inner.var}) for _, inner in tiled):
+        if None in sizes or has_effects([test]) or all(mentions(test, {axis.var}) for axis in self._tile):
             return None
         bounds: dict[Expr, Expr] = {}
         for part, mark in marks.items():
             if mentions(test, {mark}):
                 bounds[mark] = self._greatest(part, operands[part]) if part in operands else self._product_bound(part)
-        test = self._simplified(substitute(test, bounds), inside=True)
-        return self._anywhere("unsure", test, [axis for pair in tiled for axis in pair])
+        return self._anywhere("unsure", substitute(test, {**bounds, **self._untiled}), self._whole)
 
     def _greatest(self, value: Expr, axes: Sequence[Axis]) -> Expr:
-        tiled = [axis for k, inner in self._inner.items() for axis in (self._outer[k], inner)]
-        over = [axis for axis in (*tiled, *axes) if mentions(value, {axis.var})]
+        value = substitute(value, self._untiled)
+        over = [axis for axis in (*self._whole, *axes) if mentions(value, {axis.var})]
         if (key := self._key("greatest", value, axes)) not in self._copies:
-            size, most = make.op("abs", self._safe(value, axes)), combiner_of("max", "max", [value.dtype], -math.inf)
+            size, most = make.op("abs", self._safe(value, over)), combiner_of("max", "max", [value.dtype], -math.inf)
             name = self._named("greatest", value)
             [self._copies[key]] = self._stage("others", name, [], [size], over, most if over else None)
         return self._copies[key]

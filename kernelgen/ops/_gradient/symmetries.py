@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, Protocol
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Load, Op, Var
-from kernelgen._core.ir.walk import mentions, postorder, substitute
+from kernelgen._core.ir.walk import loads, mentions, postorder, substitute, variables
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor, buffer_of
 from kernelgen.ops._gradient.slopes import is_flat
@@ -114,7 +114,7 @@ def _followed(
         if change := _of_stage(definition, changed):
             reduction = definition.reduction
             is_end = stops_at_sums and reduction is not None and reduction_kind(reduction.combiner, 0) == "add"
-            if is_end and not _saves_work(definition, changed):
+            if is_end and not _saves_work(definition, change):
                 raise _IrregularError
             axes = {axis.var: axis.extent for axis in definition.axes}
             (ends if is_end else changed)[definition.outputs[0]] = _Changed(axes, change)
@@ -123,10 +123,10 @@ def _followed(
     return ends
 
 
-def _saves_work(reduction: Definition, changed: Collection[Buffer]) -> bool:
-    """The reduction may have to be computed just for this, which pays only where its terms dwarf all else."""
-    others = sum(elements_in(buffer) for buffer in reduction.buffers if buffer not in changed)
-    return any(elements_in(buffer) > others for buffer in reduction.inputs if buffer in changed)
+def _saves_work(reduction: Definition, change: _Change) -> bool:
+    """The reduction may have to be computed just for this, which pays only where the rows dwarf all else."""
+    rows, total = set(variables(*change.at)), sum(map(elements_in, reduction.buffers))
+    return any(rows <= set(variables(x)) and 2 * elements_in(x.buffer) > total for x in loads(*reduction.values))
 
 
 def _of_stage(definition: Definition, changed: Mapping[Buffer, _Changed]) -> _Change | None:

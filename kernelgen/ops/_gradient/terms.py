@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kernelgen import te
@@ -13,8 +13,8 @@ from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.arith.simplify import Simplifier
 from kernelgen._core.dtype import FLOAT32, INDEX, DType
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value
-from kernelgen._core.ir.walk import convert, loads, rebuild, substitute, variables
+from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, int_value, is_op
+from kernelgen._core.ir.walk import convert, loads, mentions, rebuild, substitute, variables
 from kernelgen._language.tensor.axis import Axis, axis_of
 from kernelgen._language.tensor.expression import PrimExpr, index_of, value_of
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, tensor_of
@@ -145,6 +145,33 @@ def summed(name: str, axes: Box, term: Term) -> Expr:
     over = {var: extent for var, extent in term.box.items() if var not in axes}
     if not over:
         return term.guarded
+    if (factored := _without_factors(name, axes, term, over)) is not None:
+        return factored
     where = make.all_of(test for test in term.conditions if test.is_pure)
     value = only_if(make.all_of(test for test in term.conditions if not test.is_pure), term.value)
     return Load(buffer_of(reduced(name, axes, over, [value], where)[0]), list(axes))
+
+
+def _without_factors(name: str, axes: Box, term: Term, over: Box) -> Expr | None:
+    """The sum, times the factors that are the same for all its terms and differ for all its elements.
+
+    Inside, such a factor would keep the sum from being a product of matrices.
+    """
+
+    def split(value: Expr) -> tuple[Expr, list[tuple[str, Expr]]]:
+        for kept, factor in (value.args, value.args[::-1])[: 2 if is_op(value, "mul") else is_op(value, "div")]:
+            if not mentions(factor, over) and mentions(kept, over):
+                inner, factors = split(kept)
+                return inner, [*factors, (getattr(value, "name", ""), factor)]
+        return value, []
+
+    inner, factors = split(term.value)
+    varying = {var for var, extent in axes.items() if extent is not make.ONE}
+    is_spread = len(varying) > 1 and any(varying <= set(variables(factor)) for _, factor in factors)
+    has_terms = all((int_value(extent) or 0) > 0 for extent in over.values())
+    if not (is_spread and has_terms and is_op(inner, "mul")) or any(mentions(test, over) for test in term.conditions):
+        return None
+    value = summed(name, axes, replace(term, value=inner))
+    for operation, factor in factors:
+        value = make.op(operation, value, factor)
+    return replace(term, value=value).guarded
