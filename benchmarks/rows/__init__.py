@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchmarks.models.quantized import minilm_file, resnet18_file
 from benchmarks.rows.chains import log_sum_exp, long_attention
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise, in_a_batch
-from benchmarks.rows.gradients import convolution_backward, matmul_backward
+from benchmarks.rows.gradients import attention_backward, convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
 from benchmarks.rows.models import minilm, quantized, resnet18
 from benchmarks.rows.narrow import (
@@ -97,6 +97,9 @@ WORKLOADS = (
     quantized_matrix_vector("weights-4-bit-32", 32768, 8192, bits=4, group=32),
     quantized_matrix_vector("weights-4-bit-128", 32768, 8192, bits=4, group=128),
     quantized_matrix_vector("weights-4-bit-spelled", 32768, 8192, bits=4, group=32, is_spelled_out=True),
+    attention_backward("backward-attention", 8, 512, 64),
+    attention_backward("backward-attention-grouped-causal", 8, 2048, 64, groups=2, causal=True),
+    attention_backward("backward-attention-16384", 2, 16384, 64, causal=True),
     *matmul_backward("backward-matmul", 1024, 1024, 1024),
     *matmul_backward("backward-dense", 128, 3072, 768),
     *convolution_backward("backward-conv-stem", 8, 3, 64, size=224, window=7, stride=2),
@@ -157,6 +160,7 @@ SMALL_WORKLOADS = tuple(
         quantized_matrix_vector("weights-8-bit", 16, 64, bits=8, group=64),
         quantized_matrix_vector("weights-8-bit-groups", 16, 64, bits=8, group=32),
         quantized_matrix_vector("weights-4-bit-spelled", 16, 64, bits=4, group=32, is_spelled_out=True),
+        attention_backward("backward-attention", 4, 16, 8, groups=2, causal=True),
         *matmul_backward("backward-matmul", 13, 24, 17),
         *convolution_backward("backward-conv", 2, 4, 6, size=7, window=3, stride=2, dilation=2, groups=2),
         scheduled_matmul("scheduled-matmul", 40),

@@ -12,6 +12,9 @@ import kernelgen as kg
 from benchmarks.workload import Array, Shape, Spelling, Workload
 from kernelgen import te
 
+# NumPy takes so many queries at a time, so that its scores fit in memory.
+_BLOCK = 256
+
 
 def _derived(product: Callable[[Any, Any], Any], wanted: int, shape: Shape) -> Spelling:
     """A product is linear in each operand, so the one that is differentiated needs no values."""
@@ -92,3 +95,46 @@ def convolution_backward(
         )
 
     return [row(0, of_input), row(1, of_weights)]
+
+
+def attention_backward(
+    name: str, heads: int, length: int, width: int, groups: int = 0, causal: bool = False
+) -> Workload:
+    """The forward pass and all three gradients, which are added to make one result."""
+    groups = groups or heads
+    step, scale = heads // groups, width**-0.5
+
+    def ours(q: Any, k: Any, v: Any, head: Any) -> Any:
+        dq, dk, dv = te.gradient(kg.ops.nn.attention(q, k, v, causal=causal), [q, k, v], head)
+        return dq[:, ::step] + dk + dv
+
+    def in_numpy(q: Array, k: Array, v: Array, head: Array, out: Array) -> None:
+        out[...] = 0
+        for h, start in np.ndindex(heads, -(-length // _BLOCK)):
+            rows, g = slice(start * _BLOCK, (start + 1) * _BLOCK), h // step
+            scores = q[0, h, rows] @ k[0, g].T * scale
+            if causal:
+                scores[~np.tri(*scores.shape, rows.start, dtype=bool)] = -np.inf
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            weights /= weights.sum(axis=-1, keepdims=True)
+            of_weights = head[0, h, rows] @ v[0, g].T
+            of_scores = weights * (of_weights - (of_weights * weights).sum(axis=-1, keepdims=True)) * scale
+            out[0, g] += of_scores.T @ q[0, h, rows] + weights.T @ head[0, h, rows]
+            out[0, g, rows] += 0 if h % step else of_scores @ k[0, g]
+
+    def in_torch(torch: Any, q: Any, k: Any, v: Any, head: Any, out: Any) -> Any:
+        with torch.inference_mode(False), torch.enable_grad():
+            given = [each.detach().requires_grad_() for each in (q, k, v)]
+            found = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=causal, enable_gqa=step > 1)
+            dq, dk, dv = torch.autograd.grad(found, given, head)
+        return dq[:, ::step] + dk + dv
+
+    queries, keys = (1, heads, length, width), (1, groups, length, width)
+    return Workload(
+        name,
+        "backward",
+        inputs=(queries, keys, keys, queries),
+        output=keys,
+        operations=14 * heads * length * ((length + 1) // 2 if causal else length) * width,
+        spellings={"kernelgen": ours, "NumPy": in_numpy, "PyTorch": in_torch},
+    )

@@ -278,9 +278,12 @@ def is_best_recomputed(definition: Definition | None, sizes: Sizes, is_gpu: bool
 
 def _sides_of(definition: Definition | None, sizes: Sizes) -> ProductSides | None:
     """If it is a sum over two operands: the longest dimension that only the one has, and the same for the other."""
-    if definition is None or operation_of(definition) != "add" or len(reads := loads(*definition.values)) != 2:
+    if definition is None or operation_of(definition) != "add":
         return None
-    left, right = (set(variables(read)) for read in reads)
+    reads = loads(*definition.values)
+    if len(operands := reads if len(reads) <= 2 else definition.values[0].args) != 2:
+        return None
+    left, right = (set(variables(operand)) for operand in operands)
     lengths = {axis.var: (int_value(axis.extent) or math.inf, d) for d, axis in enumerate(definition.axes)}
     sides = [[lengths[var] for var in own if var in lengths] for own in (left - right, right - left)]
     if not all(sides):

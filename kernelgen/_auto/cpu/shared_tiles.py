@@ -16,6 +16,7 @@ from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
 from kernelgen._auto.recomputing import Recomputable, SharedNest, attach_operands
 from kernelgen._auto.streams import Choose
+from kernelgen._core.dtype import FLOAT32
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import int_value
 from kernelgen._core.ir.walk import loads
@@ -30,11 +31,11 @@ def share_tiles(found: Recomputable, choose: Choose, kernel_of: Callable[[Tensor
     together = found.work(found.readers) * ceildiv(tasks := found.tasks(found.readers), machine.cores)
     apart = sum(map(found.work, passes)) * tasks / machine.cores
     is_one_pass = len(passes) == 1 or choose("one_pass", int(together <= apart), [0, 1])
-    lanes = max(machine.vector_bytes // max(found.product.outputs[0].dtype.itemsize, 4), 1)
+    lanes = max(machine.vector_bytes // max(found.product.outputs[0].dtype.itemsize, FLOAT32.itemsize), 1)
 
     def side(name: str, dimension: int, most: int, multiple: int) -> int:
         length = int_value(found.product.outputs[0].shape[dimension])
-        return choose(name, even_size(length or most, most, multiple), [64, 128, 256])
+        return choose(name, even_size(length or most, most, multiple), [most // 2, most, 2 * most])
 
     rows = side("rows", found.sides.row, CPU_TILE_ROWS, lanes)
     columns = side("columns", found.sides.column, CPU_TILE_COLUMNS, costs.MAX_TILE_VECTORS * lanes)

@@ -20,14 +20,16 @@ _LOW = -1000
 _MOST_MASKS = 8
 
 
-class Masking(NamedTuple):
+class MaskedTerms(NamedTuple):
     """Where `live` is false, the terms are these."""
 
     live: Expr
     terms: list[Expr]
 
 
-def maskings(terms: Sequence[Expr], products: Collection[Expr], may_mask: Callable[[Load], bool]) -> Iterator[Masking]:
+def maskings(
+    terms: Sequence[Expr], products: Collection[Expr], may_mask: Callable[[Load], bool]
+) -> Iterator[MaskedTerms]:
     """Those that seem to make every term zero. `may_mask` says which arrays are worth searching for -inf."""
     options: dict[Expr, dict[Expr, Expr]] = {}
     for node in postorder(terms):
@@ -40,7 +42,7 @@ def maskings(terms: Sequence[Expr], products: Collection[Expr], may_mask: Callab
             read = arg.args[0] if is_op(arg, "cast") else arg
             if isinstance(read, Load) and read.dtype.is_float and read not in products and may_mask(read):
                 options[make.op("ne", read, -math.inf)] = {read: make.constant(-math.inf, read.dtype)}
-    found = (Masking(live, [substitute(term, known) for term in terms]) for live, known in options.items())
+    found = (MaskedTerms(live, [substitute(term, known) for term in terms]) for live, known in options.items())
     kept = [each for each in found if all(map(_seems_zero, each.terms))][:_MOST_MASKS]
     lives = {each.live for each in kept}
     # The parts of a conjunction say as much as it does.
