@@ -227,7 +227,9 @@ class _Statement:
         return tuple(solve(self._top, self._evaluate).statements)
 
     def _reached(self, roots: Sequence[Expr]) -> list[Expr]:
-        return sorted(always_evaluated(roots, self.values.__contains__), key=self._order.__getitem__)
+        # What both sides of a choice need may lie below a part that has a name already.
+        reached = always_evaluated(roots, lambda node: node in self.values or node not in self._order)
+        return sorted(reached, key=self._order.__getitem__)
 
     def _evaluate(self, region: _Evaluated) -> Generator[_Evaluated, _Evaluated, _Evaluated]:
         nodes = self._reached([*region.extra, *region.roots])
