@@ -34,7 +34,7 @@ def with_its_shape(tensor: Tensor) -> tuple[Tensor, Tensor]:
         inside = te.all(*(k < size for k, size in zip(i, sizes, strict=True)))
         return te.if_then_else(inside, tensor(*i), te.const(0, tensor.dtype))
 
-    shape = ops.stack([te.compute((), lambda size=size: size.astype("int64"), "size") for size in sizes])  # type: ignore[misc]
+    shape = ops.stack([te.compute((), lambda size=size: size.astype("int64"), "size") for size in sizes])
     return te.compute(list(map(bound, extents)), element, tensor.name), shape
 
 

@@ -67,7 +67,7 @@ def shapes(z, w):
     )
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("dtype", ["complex64", pytest.param("complex128", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("function", [arithmetic, promotion, functions, reductions, shapes])
 def test_like_numpy(function, dtype):
     check(function, "sim", waves(3, 5, dtype=dtype), waves(3, 5, dtype=dtype, seed=1))
@@ -101,7 +101,7 @@ def test_on_each_target(target):
     check(mixed, target, waves(19, 37), waves(19, 37, seed=1), 0.5 - 0.25j)
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("dtype", [pytest.param("complex64", marks=pytest.mark.slow), "complex128"])
 def test_ends_of_the_range_and_cuts(dtype):
     huge, tiny = np.finfo(dtype).max / 4, np.finfo(dtype).tiny * 4
     pairs = [(huge, huge), (tiny, -tiny), (huge, 1), (0, 0), (-4, 0.0), (-4, -0.0), (1, 1e-9), (0.0, 2), (-0.0, 2)]

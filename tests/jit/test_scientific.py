@@ -29,7 +29,7 @@ def more_solving(a, b):
     )
 
 
-@pytest.mark.parametrize("n", [3, 33])
+@pytest.mark.parametrize("n", [3, pytest.param(33, marks=pytest.mark.slow)])
 def test_solving(target, n):
     a = np.roll(reals(2, n, n) / n + 3 * np.eye(n), 1, 1).astype("float32")
     check(solving, target, a, reals(2, n, 2).astype("float32"), tolerance=1e-4)
@@ -61,6 +61,16 @@ def test_transforms():
 
 def test_a_transform_on_each_target(target):
     check(lambda z: [np.fft.fft2(z)], target, waves(6, 80), tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_transforms_in_a_loop():
+    def split_step(psi, kinetic, steps):
+        for _ in range(steps):
+            psi = np.fft.ifft(kinetic * np.fft.fft(psi * np.exp(0.1j * abs(psi) ** 2)))
+        return [psi]
+
+    check(split_step, "c", waves(256, dtype="complex128"), np.exp(1j * reals(256)), 9, tolerance=1e-9)
 
 
 def test_frequencies_and_a_transform_without_jit():
@@ -113,7 +123,7 @@ def others(x, w):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "float64"])
 @pytest.mark.parametrize("function", [histograms, statistics, calculus, others])
 def test_like_numpy(function, dtype):
     tolerance = 3e-5 if dtype == "float32" else None
@@ -153,6 +163,7 @@ def picked(x, w):
     )
 
 
+@pytest.mark.slow
 def test_shapes_that_depend_on_data():
     check(picked, "sim", reals(3, 6), reals(3, 6, seed=1))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from kernelgen._language.tensor.update import Update
 KEEPS_GREATEST, KEEPS_LEAST = "greatest", "least"
 _NAMES = {"add": "sum", "mul": "prod", "and": "all", "or": "any", KEEPS_GREATEST: "max", KEEPS_LEAST: "min"}
 _OPERATIONS = ("add", "mul", "min", "max", "and", "or", "bit_or", "bit_xor")
+
+_MOST_PLACES = 8
 
 
 class Accumulation(NamedTuple):
@@ -80,12 +83,16 @@ def accumulations(loop: Loop, position: int) -> list[Accumulation] | None:
 
 
 def _expanded(expr: Expr, following: set[Buffer]) -> Expr:
+    """A stage that is read in many places is left a read, since a chain of such stages would grow exponentially."""
     memo: dict[Expr, Expr] = {}
+    places = collections.defaultdict[Buffer, set[Load]](set)
 
     def expand(node: Expr) -> Expr:
         stage = made_by(node.buffer) if isinstance(node, Load) and node.buffer in following else None
         if isinstance(node, Load) and isinstance(stage, Computed) and not stage.definition.reduction:
-            return rewrite(read_through(node, stage), expand, memo)
+            places[node.buffer].add(node)
+            if len(places[node.buffer]) <= _MOST_PLACES:
+                return rewrite(read_through(node, stage), expand, memo)
         return node
 
     return rewrite(expr, expand, memo)
