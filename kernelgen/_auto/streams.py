@@ -95,6 +95,7 @@ class Streamable:
         options: dict[str, Any] = {"pieces": pieces} if pieces > 1 else {}
         options |= {"keep": list(map(_tensor, self.kept))} if self.kept else {}
         options |= {"last": self.loop(last)} if last else {}
+        options |= {"skip": False} if (int_value(chain.length) or math.inf) < costs.LEAST_SKIPPED_TERMS else {}
         return s.stream(_tensor(chain.host), _tensor(chain.maximum), factor, **options)
 
 

@@ -11,7 +11,7 @@ import kernelgen as kg
 from kernelgen import ops, te
 from kernelgen.ops import nn
 
-HEADS, QUERIES, KEYS, WIDTH = 4, 70, 150, 8
+HEADS, QUERIES, KEYS, WIDTH = 4, 70, 270, 8
 
 
 def softmax(x):

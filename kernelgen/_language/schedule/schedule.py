@@ -253,6 +253,7 @@ class Schedule:
         pieces: int = 1,
         keep: Sequence[Tensor] = (),
         last: IterVar | None = None,
+        skip: bool = True,
     ) -> Stream:
         """Computes the reductions that `tensor` needs along the axis of `maximum`, in one pass over tiles.
 
@@ -263,7 +264,8 @@ class Schedule:
         ```
 
         The rescaling is derived from the definitions, and a chain that has none is refused. A tile has `factor` terms.
-        It computes its part of the products that the scores are made of, and is skipped if a mask empties it.
+        It computes its part of the products that the scores are made of, and is skipped if a mask empties it,
+        unless `skip` is false.
 
         With `pieces`, that many passes share the axis, and are merged afterwards. `keep` names reductions of the chain
         that other stages read too. The loop `last` of `tensor` becomes the last dimension of the stages in a tile.
@@ -272,7 +274,7 @@ class Schedule:
         host, kept = self._plan(tensor, origin), [self._plan(each, origin) for each in as_list(keep)]
         chain = Chain(self._planning.plans, host, self._plan(maximum, origin), origin)
         sizes = whole_number(factor, 1, origin), whole_number(pieces, 1, origin)
-        made = Streaming(chain, *sizes, kept, None if last is None else host.leaf(last, origin), origin)
+        made = Streaming(chain, *sizes, kept, None if last is None else host.leaf(last, origin), bool(skip), origin)
         self._stems.update({plan.name: plan.name for plan in made.added})
         for plan in made.added:
             self._insert(self._position(host), plan)

@@ -58,11 +58,12 @@ class Streaming:
     """`added` are the new plans, producers first, and `stream` sorts them by kind."""
 
     def __init__(
-        self, chain: Chain, size: int, pieces: int, kept: Sequence[Plan], last: Axis | None, origin: Origin
+        self, chain: Chain, size: int, pieces: int, kept: Sequence[Plan], last: Axis | None, skips: bool, origin: Origin
     ) -> None:
         self._last = dict(zip(chain.loops, chain.axes, strict=True)).get(last) if last else None
         self._chain, self._origin, self._stem = chain, origin, chain.host.name
         self.added: list[Plan] = []
+        self._skips = skips
         self._picks: dict[Expr, Expr] = {}
         self._kinds: dict[str, list[Plan]] = {kind: [] for kind in Stream._fields[1:]}
         count = chain.simplified(make.ceildiv(chain.length, size * pieces))
@@ -225,7 +226,7 @@ class Streaming:
     def _needed(self, greatest: Combiner) -> Expr:
         """For a tile and a row: a condition without which the tile changes no carry."""
         chain = self._chain
-        operands = chain.rescaling.operands
+        operands = chain.rescaling.operands if self._skips else None
         if (
             operands is None
             or any(map(chain.is_product, postorder(operands)))
