@@ -98,7 +98,8 @@ class _SharedTile:
             row_tile, row = stage.split(row, factor=height, names=("row_tile", "row"))
             outer, tile = [*outer, row_tile], [row, column]
         stage.reorder(*outer, *tile)
-        _mark(stage, tile if is_unrolled else tile[-1:])
+        # Every copy of a long formula would have its own code for edges and masks, and take seconds to compile.
+        _mark(stage, tile if is_unrolled else stage.split(column, factor=self._lanes, names=("vector", "lane"))[1:])
         for each in map(self._s.__getitem__, sums):
             own = [axis for axis in each.op.axis if axis_of(axis).extent is not make.ONE][-len(tile) :]
             each.compute_at(stage, outer[-1])
