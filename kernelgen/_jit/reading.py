@@ -8,9 +8,11 @@ place. Where that works they are passed like arguments, and may change freely.
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import re
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -115,7 +117,8 @@ class Reader:
 
     def __init__(self, name: str, unrolls: bool = False) -> None:
         self._name, self._unrolls, self._retraces = name, unrolls, 0
-        self._reaches_too_much = False
+        # If it can read too many objects to check, their code alone, so that every trace is made in the same way.
+        self._unchecked: Reach | None = None
         # By path.
         self._last: dict[str, Any] = {}
         self._changing: set[str] = set()
@@ -124,11 +127,14 @@ class Reader:
         self, roots: Sequence[Any], trace: Tracer, arrays: list[Any], scalars: list[Any], may_pass: bool = True
     ) -> Reading:
         """Also appends the captured values to a call's own."""
-        if self._reaches_too_much:
+        if self._unchecked:
             self._count_trace("it can read too many objects to check")
-            return Reading(trace(lambda _: roots, ()), None)
+            return Reading(_seeing(trace, self._unchecked, self._unrolls, lambda: False)(lambda _: roots, ()), None)
         reach = Reach(roots)
-        self._reaches_too_much = reach.is_too_large
+        if reach.is_too_large:
+            self._unchecked = copy.copy(reach)
+            code = [node.value for node in reach.nodes if type(node.value) in (FunctionType, property)]
+            self._unchecked.nodes, self._unchecked._found = [StateNode(each, "", "") for each in code], {}
         self._compare(reach)
         effects.refuse_floating_point_errors(reach)
         if reach.mentions.tests_identity or watches(reach.mentions):

@@ -22,9 +22,12 @@ _SNIPPET = re.compile(
 )
 # Runs each snippet under its page's name and line, so that a traceback points there, and ends its output with a NUL.
 _RUNNER = """
-page = {"__name__": "__main__"}
+import linecache
+page, source = {"__name__": "__main__"}, []
 for line, code in %r:
-    exec(compile("\\n" * line + code, %r, "exec"), page)
+    source += ["\\n"] * (line - len(source)) + code.splitlines(True)
+    linecache.cache[file] = (0, None, source, file := %r)  # kg.jit reads a function's source
+    exec(compile("\\n" * line + code, file, "exec"), page)
     print(end="\\0", flush=True)
 """
 

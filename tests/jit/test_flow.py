@@ -155,6 +155,14 @@ def test_a_property_runs_in_every_pass():
     builds(weighted, (X,), target="sim")
 
 
+def test_a_function_that_reads_too_much_to_check_keeps_its_tests(monkeypatch):
+    monkeypatch.setattr("kernelgen._jit.reach._MOST_NODES", 10)
+    many = [[each] for each in range(20)]
+    jitted = kg.jit(lambda x: x * len(many) if x[0] > 0 else x, "sim")
+    for x in (abs(X), -abs(X)):
+        assert_allclose(jitted(x), x * 20 if x[0] > 0 else x)
+
+
 def test_a_short_loop_is_fused():
     def short(x):
         for _ in range(3):

@@ -121,7 +121,7 @@ def _traced(fork: Fork, test: Any, is_taken: bool, block: Block, site: FlowSite,
                 except Exception as raised:
                     if not (origin := getattr(raised, RAISED_AT, None)):
                         raise
-                    require(False, f"The function raises an exception at {_text_of(origin)}")
+                    require(False, f"The function raises an exception: {_text_of(origin).partition(': ')[2]}")
                     jump, error = Jump(returns=make.TRUE), raised
             left = {place: place.get() for place in region.before}
             return _Arm(jump, left, {memory: memory.buffer for memory in region.journal.before}, error)

@@ -344,6 +344,7 @@ class Whole(ExprLike):
             user_origin(self._spelling).explain(
                 f"{what} a tensor, whose values are known only when the kernel runs.",
                 "Use np.where, np.minimum, np.maximum or the operators &, | and ~. For an option, test `is not None`.",
+                "kg.jit can test a single value, but only in a function whose source file it can read.",
             )
         )
 
