@@ -286,6 +286,23 @@ def test_while_loops_of_different_lengths_share_a_vector(target, device):
         assert_allclose(run(module, device, [xs, limit], args[-1]), numpy_escape_times(xs, limit))
 
 
+def test_a_lane_stores_its_result_once_the_others_have_ended():
+    def first_large(xs, out):
+        for i in range(len(xs)):
+            z = 0.0
+            for n in range(30):
+                z = z * z + xs[i]
+                if z > 2:
+                    out[i] = n
+                    break
+
+    xs, out, expected = np.arange(45) / 64, np.full(45, -1), np.full(45, -1)
+    kg.jit(first_large, "c")(xs, out)
+    first_large(xs, expected)
+    assert_allclose(out, expected)
+    assert "is_active" in kg.jit(first_large, "c").source(xs, out)
+
+
 def test_an_array_that_is_only_scratch_does_not_tie_passes_together():
     def norms(a):
         out, scratch = np.zeros(len(a)), np.zeros(a.shape[1])
@@ -329,4 +346,22 @@ def test_a_view_that_is_taken_in_a_branch_can_be_scheduled():
     x, out, expected = numbers(40), numbers(40), numbers(40)
     kg.jit(least, "sim")(x, out)
     least(x, expected)
+    assert_allclose(out, expected)
+
+
+def test_a_while_loop_that_reads_a_private_array_at_a_changing_index_is_right():
+    def walks(a, out):
+        for i in range(len(a)):
+            sums = np.zeros(8)
+            for k in range(1, 8):
+                sums[k] = sums[k - 1] + a[i, k]
+            for j in range(out.shape[1]):
+                left, steps = j * 1.0, 0
+                while left > 0:
+                    left, steps = left - sums[steps % 8], steps + 1
+                out[i, j] = steps
+
+    a, out, expected = numbers(600, 8) + 5.0, np.zeros((600, 20)), np.zeros((600, 20))
+    kg.jit(walks, "c")(a, out)
+    walks(a, expected)
     assert_allclose(out, expected)

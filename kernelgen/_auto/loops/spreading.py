@@ -115,7 +115,7 @@ class LoopRules:
         """Gives each pass a lane, if all that it does is to follow scalars until they say so. Gives the outer loop."""
         stage, path = self._s[tensor_of(loop.outputs[0])], (*self._where[loop.outputs[0]], loop)
         inner, allowed = self._loops_in(path), self._machine.capabilities
-        whiles = [each for each in inner if each.flag is not None and not any(state.shape for state in each.states)]
+        whiles = [each for each in inner if each.flag is not None]
         is_scalar = all(unit.points == 1 for place, units in self._units.items() if loop in place for unit in units)
         lanes = costs.MASKED_VECTORS * allowed.vector_bytes // FLOAT64.itemsize
         if allowed.is_gpu or len(whiles) != 1 or not is_scalar or self._count(loop) < lanes or not is_independent(loop):

@@ -39,12 +39,12 @@ def in_masked_lanes(loop: For) -> Body | None:
     guard, body, width = make.TRUE, loop.body, int_value(loop.stop)
     if len(body) == 1 and isinstance(first := body[0], If) and not first.otherwise and first.condition.is_pure:
         guard, body = first.condition, first.body
-    body = _without_lets(body, loop.origin)
+    body = tuple(each for stmt in _without_lets(body, loop.origin) for each in _with_stores_after(stmt))
     found = [(position, stmt) for position, stmt in enumerate(body) if isinstance(stmt, While)]
     if width is None or len(found) != 1 or any(a.buffer.shape for a in allocations(body)):
         return None
     [(position, inner)] = found
-    if not _is_plain(inner, written_buffers(body)):
+    if not _is_plain(inner):
         return None
     return _MaskedWhile(loop, width, guard, body).around(body[:position], inner, body[position + 1 :])
 
@@ -60,9 +60,35 @@ def _without_lets(body: Body, origin: Origin) -> Body:
     return substitute_in(map_statements(body, stored), {var: Load(cell, ()) for var, cell in cells.items()})
 
 
-def _is_plain(loop: While, written: list[Buffer]) -> bool:
+def _with_stores_after(loop: Stmt) -> Body:
+    """A `while` that stores to one element of an array, as it may before a `break`, leaves that until it has ended."""
+    if not isinstance(loop, While):
+        return (loop,)
+    places = {s.buffer: s.indices for s in statements(loop.body) if isinstance(s, Store) and s.indices}
+    stores = [stmt for stmt in statements(loop.body) if isinstance(stmt, Store) and stmt.indices]
+    is_fixed = all(s.indices == places[s.buffer] and all(index.is_pure for index in s.indices) for s in stores)
+    if not is_fixed or any(read.buffer in places for read in loads(*expressions((loop,)))):
+        return (loop,)
+    origin = loop.origin
+    values = {array: Buffer(f"{array.name}.value", array.dtype, (), "local") for array in places}
+    flags = {array: Buffer(f"{array.name}.is_set", BOOL, (), "local") for array in places}
+
+    def kept(stmt: Stmt) -> Body:
+        if not isinstance(stmt, Store) or stmt.buffer not in places:
+            return (stmt,)
+        return Store(values[stmt.buffer], (), stmt.value, origin), Store(flags[stmt.buffer], (), make.TRUE, origin)
+
+    return (
+        *(Allocate(cell, origin) for cell in (*values.values(), *flags.values())),
+        *(Store(flag, (), make.FALSE, origin) for flag in flags.values()),
+        replace(loop, body=map_statements(loop.body, kept)),
+        *(If(Load(flags[a], ()), (Store(a, at, Load(values[a], ()), origin),)) for a, at in places.items()),
+    )
+
+
+def _is_plain(loop: While) -> bool:
     nodes = list(postorder(expressions((loop,))))
-    reads = [node for node in nodes if isinstance(node, Load) and node.buffer.scope != "local"]
+    reads = [node for node in nodes if isinstance(node, Load)]
     return (
         all(isinstance(stmt, Allocate | Store | If) for stmt in statements(loop.body))
         and all(buffer.scope == "local" and not buffer.shape for buffer in written_buffers(loop.body))

@@ -60,7 +60,7 @@ def _offsets(loop: For, facts: Facts) -> list[Load]:
         for read in loads(other)
         if read.dtype.is_integer
     ]
-    own, written = {loop.var, *map(bound_variable, statements(loop.body))}, written_buffers(loop.body)
+    own, written = {loop.var, *filter(None, map(bound_variable, statements(loop.body)))}, written_buffers(loop.body)
     return [
         read
         for read in dict.fromkeys(found)
