@@ -38,7 +38,9 @@ def with_rule(tensor: Value, make_rule: Callable[[], Rule]) -> Value:
         @as_of(moment)  # the arrays that it speaks of may be written before it is wanted
         def made() -> Rule:
             inputs, backward = make_rule()
-            return Rule([tensor_of(buffer_of(each)) for each in inputs], as_of(moment)(backward))
+            # A scan knows a twin by that very function.
+            timely = backward if backward is passed_on else as_of(moment)(backward)
+            return Rule([tensor_of(buffer_of(each)) for each in inputs], timely)
 
         buffer.gradient_rule = made
     return tensor
