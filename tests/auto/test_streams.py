@@ -136,6 +136,11 @@ def test_lengths_may_be_dynamic(target):
         assert_allclose(jitted(*given), in_numpy(*given), rtol=2e-5, atol=2e-5)
 
 
+def test_keys_beyond_the_cache_are_fetched_ahead():
+    given = arrays(keys=1001)
+    assert ".prefetch(" in str(check(*SPELLINGS["causal"], given, "c -l2_cache_size_bytes=32768").schedule(*given))
+
+
 @pytest.mark.parametrize("queries", [2, 32])
 def test_narrow_floats(queries):
     check(nn.attention, plain, arrays(queries, 600, dtype=np.float16), "c", 2e-3)

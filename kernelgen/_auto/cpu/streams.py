@@ -22,6 +22,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Load, int_value, is_op
 from kernelgen._core.ir.walk import loads, mentions, postorder
 from kernelgen._language.schedule.operands import has_effects
+from kernelgen._language.schedule.schedule import planning_of
 from kernelgen._language.schedule.stage import Stage, plan_of
 from kernelgen._language.tensor.axis import Axis, IterVar, axis_of
 from kernelgen._language.tensor.definition import Definition
@@ -224,8 +225,25 @@ class _AlongRows(_StreamRule):
         terms = dividing_size(self.length, most, self.score_height) if is_fixed else most
         self.terms = self.choose("terms", terms, [32, 48, 64, 96, 128, 256])
 
+    @property
+    def is_far(self) -> bool:
+        """Whether the keys and values leave the second cache between one block of rows and the next."""
+        size = self.length * (self.found.depth + self.found.size(self.found.columns)) * self.found.chain.dtype.itemsize
+        return size > self.machine.second_cache
+
+    def prefetch(self) -> None:
+        """Each register tile of scores asks for the keys that it will need in the next tile."""
+        stage, by_buffer = self.s[self.stream.elements[0]], planning_of(self.s).by_buffer
+        read = loads(*self.part.kernel.analysis.expanded(self.stream.products[0]).values)
+        for buffer in dict.fromkeys(load.buffer for load in read):
+            is_plain = all(index.is_pure for load in read if load.buffer is buffer for index in load.args)
+            if is_plain and not by_buffer[buffer].attachment:
+                stage.prefetch(tensor_of(buffer), stage.leaf_iter_vars[-3], ceildiv(self.terms, self.score_height))
+
     def schedule_tile(self) -> None:
         stream, width = self.stream, next(iter(self.blocks.values()))
+        # A register tile walks down the columns of the values, which no prefetcher foresees. A copy goes in order.
+        copies_values = self.choose("copy_values", self.is_far, [0, 1])
         for tensor in (*stream.products, stream.elements[0], *stream.partials):
             row = self.axes(tensor)[-1]
 
@@ -235,10 +253,13 @@ class _AlongRows(_StreamRule):
                 # Rows far apart fall into the same few sets of the cache.
                 reduced = [axis_of(axis) for axis in self.s[tensor].op.reduce_axis]
                 is_scattered = any(self.step(load, axis) > costs.MAX_OPERAND_STEP_BYTES for axis in reduced)
+                is_scattered |= bool(copies_values) and any(tensor is each for each in stream.partials)
                 return bool(reduced) and len(self.axes(tensor)) > 1 and (is_converted or is_scattered)
 
             self.pack(tensor, is_wanted, row)
         self.multiply(stream.elements[0], stream.products[:1], self.score_height, width)
+        if self.choose("prefetch", self.is_far, [0, 1]):
+            self.prefetch()
         for tensor in (*stream.products[1:], *stream.elements[1:]):
             self.vectorize(tensor)
         for partial, carry in zip(stream.partials, stream.carries, strict=True):
