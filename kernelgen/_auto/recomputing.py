@@ -24,11 +24,11 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, int_value
 from kernelgen._core.ir.walk import loads, mentions, substitute, variables
 from kernelgen._language.schedule import relations
-from kernelgen._language.schedule.chains import operation_of
 from kernelgen._language.schedule.inline import Inliner
 from kernelgen._language.schedule.masks import within
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.planning import paths_of
+from kernelgen._language.schedule.rescaling import operation_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.schedule.shared_tiles import SharedTiles
 from kernelgen._language.schedule.stage import Stage, plan_of
