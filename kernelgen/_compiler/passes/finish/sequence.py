@@ -45,6 +45,7 @@ from kernelgen._core.ir.walk import (
     synchronizes,
     with_bodies,
     with_expressions,
+    written_buffers,
 )
 from kernelgen._core.origin import Origin
 from kernelgen._language.schedule.plan import refuse
@@ -67,8 +68,8 @@ class Sequencer:
         self._functions: dict[HelperFunction, HelperFunction] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        body = map_statements(kernel.body, self._ended_by_faults) if self._messages else kernel.body
-        body = self._opened(body, [axis.var for axis in kernel.axes], {}, kernel)
+        body = self._opened(kernel.body, [axis.var for axis in kernel.axes], {}, kernel)
+        body = map_statements(body, self._ended_by_faults) if self._messages else body
         if nesting(body) > _MAX_NESTING:
             rule = f"Loops and conditions are nested more than {_MAX_NESTING} deep."
             raise refuse(kernel.origin, rule, "Store some parts of the expression, with compute_root or compute_at.")
@@ -76,17 +77,20 @@ class Sequencer:
 
     def _ended_by_faults(self, loop: Stmt) -> list[Stmt]:
         """A read out of range gives zero, which could keep a loop going for ever."""
-        if not isinstance(loop, While) or synchronizes(loop.body):
+        if not isinstance(loop, While) or self._flags not in written_buffers(loop.body) or synchronizes(loop.body):
             return [loop]
-        slots = dict.fromkeys(self._slot(node) for node in postorder(expressions((loop,))) if isinstance(node, Fault))
-        are_clear = [make.op("eq", Load(self._flags, [slot]), 0) for slot in slots]
-        return [replace(loop, condition=make.all_of([loop.condition, *are_clear]))]
+        is_sound, origin = Buffer("is_sound", BOOL, (), "local"), loop.origin
 
-    def _slot(self, fault: Fault) -> Expr:
-        return Const(self._messages.index(fault.message), self._flags.dtype)
+        def noted(stmt: Stmt) -> list[Stmt]:
+            is_report = isinstance(stmt, Store) and stmt.buffer is self._flags
+            return [stmt, Store(is_sound, (), make.FALSE, origin)] if is_report else [stmt]
+
+        ended = While(make.op("and", Load(is_sound, ()), loop.condition), map_statements(loop.body, noted), origin)
+        return [Allocate(is_sound, origin), Store(is_sound, (), make.TRUE, origin), ended]
 
     def report(self, fault: Fault, flag: Sequence[Expr], origin: Origin) -> Store:
-        return Store(self._flags, (self._slot(fault),), flag[0] if flag else Const(1, self._flags.dtype), origin)
+        slot = Const(self._messages.index(fault.message), self._flags.dtype)
+        return Store(self._flags, (slot,), flag[0] if flag else Const(1, self._flags.dtype), origin)
 
     def function(self, function: HelperFunction, kernel: Kernel) -> HelperFunction:
         if function not in self._functions:
