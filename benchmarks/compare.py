@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,21 @@ from benchmarks.timing import interleave
 from benchmarks.workload import Array, BenchmarkError, Workload
 
 # Of the largest expected value. float32 sums of a few thousand terms stay inside it; TF32 and float16 do not.
-TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 8e-3, "uint8": 0.0, "int32": 0.0}
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 8e-3, "uint8": 0.0, "int32": 0.0, "int64": 0.0}
+TOLERANCES |= {"float64": 1e-9, "complex128": 1e-9}
 TRIALS = 3
 # A wrong result or a failure costs these their cell, and anyone else the row.
 OTHER_COMPILERS = ("Halide", "tinygrad", COMPILED, "Numba", "OpenVINO")
 
 
-def check(who: str, actual: Array, expected: Array, scale: float = 0.0, slack: float = 0.0) -> None:
+def check(who: str, actual: Any, expected: Any, scale: float = 0.0, slack: float = 0.0) -> None:
+    """Of an array, or of a list of them, which must have the expected types too."""
+    if isinstance(expected, list):
+        if (types := [one.dtype.name for one in actual]) != [one.dtype.name for one in expected]:
+            raise BenchmarkError(f"{who} has arrays of {', '.join(types)}, which are not those expected")
+        for k, pair in enumerate(zip(actual, expected, strict=True)):
+            check(f"{who}, in array {k},", *pair)
+        return
     if actual.shape != expected.shape:
         raise BenchmarkError(f"{who} has the shape {actual.shape}, and not {expected.shape}")
     allowed = TOLERANCES[actual.dtype.name] * max(np.abs(expected).max(), scale) + slack

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,9 @@ import kernelgen as kg
 from benchmarks.device_clock import DeviceClock, clock_for, in_rotation
 from benchmarks.results import COMPILED, OWN
 from benchmarks.rows.models import RUNTIME, Model
+from benchmarks.rows.programs import ScientificProgram, outcome
 from benchmarks.rows.scheduled import ByHand
-from benchmarks.timing import Sampler, batched
+from benchmarks.timing import Sampler, batched, one_by_one
 from benchmarks.workload import Array, BenchmarkError, Spelling, Workload
 
 Arrays = Sequence[kg.nd.NDArray]
@@ -29,7 +30,7 @@ class Prepared:
 
     call: Callable[[], object]
     wait: Callable[[], object]
-    read_output: Callable[[], Array]
+    read_output: Callable[[], Any]
     # What a reader of its time should know.
     note: str = ""
     # The name and the bytes of each.
@@ -38,11 +39,15 @@ class Prepared:
     clock: DeviceClock | None = None
     # Of its arrays, which `call` uses in rotation. `read_output` reads what the first call wrote.
     sets: int = 1
+    # Puts back the inputs, where a call changes them.
+    restore: Callable[[], object] | None = None
 
     def sampler(self) -> Sampler:
+        if self.restore:
+            return one_by_one(self.call, self.wait, self.restore)
         return self.clock.batched(self.call) if self.clock else batched(self.call, self.wait)
 
-    def first_result(self) -> Array:
+    def first_result(self) -> Any:
         self.call()
         self.wait()
         return self.read_output()
@@ -62,6 +67,26 @@ def _sets_of(arrays: Sequence[Array], clock: DeviceClock | None, copy: Callable[
     return [list(map(copy, arrays)) for _ in range(count)]
 
 
+def _program(function: Spelling, arguments: Sequence[Any], device: Any = None) -> Prepared:
+    """The arrays are NumPy's, or else the device's. Only those that the first call changes are restored."""
+    copy = partial(kg.nd.array, device=device) if device else np.copy
+    own = [copy(one) if isinstance(one, np.ndarray) else one for one in arguments]
+    results: list[Any] = [None]
+
+    @cache
+    def changed() -> list[int]:
+        return [k for k, now in enumerate(outcome(None, own)) if not np.array_equal(now, arguments[k])]
+
+    def restore() -> None:
+        for k in changed():
+            (type(own[k]).copyfrom if device else np.copyto)(own[k], arguments[k])
+
+    def call() -> None:
+        results[0] = function(*own)
+
+    return Prepared(call, device.sync if device else lambda: None, lambda: outcome(results[0], own), restore=restore)
+
+
 class Kernelgen:
     """A spelling is a function for `kg.jit`, or `ByHand`."""
 
@@ -75,6 +100,10 @@ class Kernelgen:
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
         if isinstance(workload, Model):
             yield self.load(workload, arrays[:-1])
+            return
+        if isinstance(workload, ScientificProgram):
+            device = None if self.device == kg.cpu() else self.device
+            yield _program(self.jit(workload.spelled_for(OWN)[0], arrays[:-1]), arrays[:-1], device)
             return
         for spelling in workload.spelled_for(OWN):
             sets = _sets_of(arrays, self.clock, lambda array: kg.nd.array(array, self.device))
@@ -114,6 +143,9 @@ class NumPy:
     description = f"{np.__version__} on the CPU"
 
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
+        if isinstance(workload, ScientificProgram):
+            yield _program(workload.spelled_for(self.name)[0], arrays[:-1])
+            return
         inputs = [array.copy() for array in arrays[:-1]]
         for spelling in workload.spelled_for(self.name):
             output = arrays[-1].copy()
@@ -189,7 +221,7 @@ class TorchCompile(PyTorch):
 
 
 class Numba:
-    """A spelling takes the module `in_numba`, and gives one of its functions."""
+    """A spelling takes the module `in_numba`, and gives one of its functions. A program's takes nothing."""
 
     name = "Numba"
 
@@ -203,8 +235,11 @@ class Numba:
         from benchmarks.rows import in_numba
 
         for spelling in workload.spelled_for(self.name):
-            own = [array.copy() for array in arrays]
-            yield Prepared(partial(self.compile(spelling(in_numba)), *own), lambda: None, own[-1].view)
+            if isinstance(workload, ScientificProgram):
+                yield _program(spelling(), arrays[:-1])
+            else:
+                own = [array.copy() for array in arrays]
+                yield Prepared(partial(self.compile(spelling(in_numba)), *own), lambda: None, own[-1].view)
 
 
 class OpenVino:

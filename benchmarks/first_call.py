@@ -17,6 +17,7 @@ import kernelgen as kg
 from benchmarks.contestants import Kernelgen
 from benchmarks.rows import BY_NAME
 from benchmarks.rows.models import RUNTIME, Model
+from benchmarks.timing import seconds_for
 from benchmarks.workload import BenchmarkError
 
 ROOT = Path(__file__).parent.parent
@@ -71,6 +72,9 @@ def _measure_model(name: str, target: str, file: str) -> tuple[float, int, int]:
 
 def _measure(name: str, target: str) -> float:
     contestant, workload = Kernelgen(target), BY_NAME[name]
+    if workload.kind == "program":
+        [prepared] = contestant.prepare(workload, workload.arrays())
+        return seconds_for(prepared.first_result)
     arrays = [kg.nd.array(array, contestant.device) for array in workload.arrays()]
     contestant.device.sync()
     start = time.perf_counter()

@@ -89,10 +89,14 @@ def goals(results: Results) -> Iterator[Goal]:
             )
         yield goal("Aim: geometric mean", 1.5, Comparison.speedup, pick="mean")
         yield goal("Aim: geometric mean, of the roofline", 0.9, share, pick="mean", unit="{:.0%}")
+    if any(row.kind == "program" for row in results.workloads.values()):
+        if not results.is_gpu:
+            yield goal("Scientific programs, geometric mean", 1.5, Comparison.speedup, "program", "mean")
+        yield goal("Scientific programs, slowest first call", 5.0, _first_call, "program", "most", "{:.2f} s")
     if TUNED in results.contestants:
         yield goal("Gain from tuning, geometric mean", 1.15, _tuning_gain, pick="mean")
         yield goal("Gain from tuning, worst row", 1.0, _tuning_gain)
-    yield goal("Slowest first call", 2.0, lambda row: row.first_call, pick="most", unit="{:.2f} s")
+    yield goal("Slowest first call", 2.0, _first_call, pick="most", unit="{:.2f} s")
     # These have no operand to pack. Partial sums are a small fraction of their data.
     for name, kind in (("memory-bound rows", "memory"), ("the fused chain", "chain")):
         yield goal(f"Workspaces of {name}, of their data", 0.01, _workspace_share, kind, "most", "{:.1%}")
@@ -115,9 +119,13 @@ def model_goals(results: Results) -> Iterator[Goal]:
     yield goal("Models, against the fastest peer", 0.7, Comparison.speedup, "least", "{:.2f}x")
     yield goal("Quantised models, against the fastest peer", 0.9, quantized, "least", "{:.2f}x")
     yield goal("Aim: models, against the fastest peer", 1.0, Comparison.speedup, "least", "{:.2f}x")
-    yield goal("Slowest cold build", 60.0, lambda row: row.first_call, "most", "{:.1f} s")
+    yield goal("Slowest cold build", 60.0, _first_call, "most", "{:.1f} s")
     yield goal("Slowest warm build", 5.0, lambda row: row.warm_call, "most", "{:.1f} s")
     yield goal("Peak memory, of twice the weights and 200 MB", 1.0, memory_share, "most", "{:.0%}")
+
+
+def _first_call(row: Comparison) -> float | None:
+    return row.first_call
 
 
 def _tuning_gain(row: Comparison) -> float | None:

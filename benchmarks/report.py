@@ -39,14 +39,14 @@ def comparison_cells(row: Comparison, contestants: Iterable[str], roofline: Roof
         "Row": row.name,
         **{name: times.get(name, "") for name in contestants},
         **{heading: f"{speedup:.2f}x" if speedup else "" for heading, speedup in speedups.items()},
-        "Rate": show_rate(row),
+        "Rate": "" if row.kind == "program" else show_rate(row),
         "Of roofline": f"{share:.0%}" if share else "",
         "Of a plain read": f"{row.share_of_plain_read():.0%}" if row.plain_read else "",
         "First call": f"{row.first_call:.2f} s" if row.first_call else "",
         "Warm": f"{row.warm_call:.2f} s" if row.warm_call else "",
         "Weights": show_bytes(row.weights) if row.weights else "",
         "Peak memory": show_bytes(row.peak_memory) if row.peak_memory else "",
-        "Workspaces": "" if row.kind == "model" else workspaces or "none",
+        "Workspaces": "" if row.kind in ("model", "program") else workspaces or "none",
     }
 
 
@@ -89,7 +89,7 @@ def report(results: Results) -> str:
     if rows := results.workloads.values():
         parts.append(table([comparison_cells(row, results.contestants, results.roofline) for row in rows]))
         parts.append("Speed-up is the time of the fastest peer, over kernelgen's.")
-        if any(row.kind not in APART or row.kind in ("backward", "simulation", *NARROW) for row in rows):
+        if any(row.kind not in APART or row.kind in ("backward", "simulation", "program", *NARROW) for row in rows):
             parts.append(table(list(map(goal_cells, goals(results)))))
         if any(row.kind == "model" for row in rows):
             parts.append(table(list(map(goal_cells, model_goals(results)))))

@@ -19,7 +19,7 @@ from benchmarks.plot import plot
 from benchmarks.report import report
 from benchmarks.results import COMPILED, Comparison, Results, load, save
 from benchmarks.roofline import measure_roofline
-from benchmarks.rows import BY_NAME, GPU_WORKLOADS, SMALL_WORKLOADS, WORKLOADS
+from benchmarks.rows import BY_NAME, GPU_WORKLOADS, SMALL_PROGRAMS, SMALL_WORKLOADS, WORKLOADS
 from benchmarks.schedules import is_cpu
 from benchmarks.tinygrad_peer import Tinygrad
 from benchmarks.tuned import Tuned
@@ -92,7 +92,8 @@ def measure(options: Namespace) -> Results:
     target, words = options.target, [word.strip().lower() for word in options.words]
     options.full |= not words
     is_gpu = not is_cpu(target)
-    offered = (*WORKLOADS, *(SMALL_WORKLOADS if any(word.startswith("small") for word in words) else ()))
+    small = (*SMALL_WORKLOADS, *SMALL_PROGRAMS) if any(word.startswith("small") for word in words) else ()
+    offered = (*WORKLOADS, *small)
     kinds_out, rows_out = (NARROW, ()) if is_gpu else (("half matmul",), GPU_WORKLOADS)
     names = [one.name for one in offered if one.kind not in kinds_out and one not in rows_out]
     chosen = choose([*names, *overheads_for(target), ROOFLINE], words)
@@ -111,7 +112,7 @@ def measure(options: Namespace) -> Results:
     if options.add and options.json.exists():
         results.take_rows_of(load(options.json))
     if (
-        any(name in BY_NAME and BY_NAME[name].kind != "model" for name in chosen)
+        any(name in BY_NAME and BY_NAME[name].kind not in ("model", "program") for name in chosen)
         and options.full
         and not results.roofline
         and ROOFLINE not in chosen

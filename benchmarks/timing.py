@@ -52,6 +52,22 @@ def batched(call: Callable[[], object], wait: Callable[[], object]) -> Sampler:
     return sample
 
 
+def one_by_one(call: Callable[[], object], wait: Callable[[], object], restore: Callable[[], object]) -> Sampler:
+    """The same for a call that changes its inputs. Restoring them before each call is not timed."""
+
+    def seconds_for_one() -> float:
+        restore()
+        wait()
+        return seconds_for(lambda: (call(), wait()))
+
+    def sample() -> float:
+        if (first := seconds_for_one()) > PAUSE_SECONDS:  # Waking the threads is nothing beside this.
+            return first
+        return statistics.fmean(seconds_for_one() for _ in range(math.ceil(BATCH_SECONDS / seconds_for_one())))
+
+    return sample
+
+
 def _turns(count: int, round_number: int) -> list[int]:
     """A row of a balanced Latin square: over the rounds, each takes every place and follows every other equally."""
     offsets = [(k + 1) // 2 if k % 2 else -k // 2 for k in range(count)]

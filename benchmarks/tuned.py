@@ -31,7 +31,7 @@ class Tuned(Kernelgen):
         self._log, self._note = logs, ""
 
     def prepare(self, workload: Workload, arrays: Sequence[Array]) -> Iterator[Prepared]:
-        if not any(isinstance(spelling, ByHand) for spelling in workload.spelled_for(OWN)):
+        if workload.kind != "program" and not any(isinstance(one, ByHand) for one in workload.spelled_for(OWN)):
             self._log = self._logs / f"{workload.name}.jsonl"
             self._log.unlink(missing_ok=True)
             for prepared in super().prepare(workload, arrays):

@@ -17,12 +17,12 @@ Spelling = Callable[..., Any]
 # Which goals a row counts toward.
 Kind = Literal[
     "general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model", "backward", "narrow",
-    "small weights", "simulation",
+    "small weights", "simulation", "program",
 ]  # fmt: skip
 # PyTorch's kernels for these are a processor's, so a GPU sits them out.
 NARROW = ("narrow", "small weights")
 # These have goals of their own, or none. The others are the untuned operators, which share a geometric mean.
-APART = ("scheduled", "model", "backward", "simulation", *NARROW)
+APART = ("scheduled", "model", "backward", "simulation", "program", *NARROW)
 
 
 class BenchmarkError(Exception):

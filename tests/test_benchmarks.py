@@ -99,6 +99,22 @@ def test_kernelgen_is_right_on_the_host(workload):
     assert_right(Kernelgen("c"), workload)
 
 
+def test_every_call_of_a_program_has_the_same_inputs_and_all_that_it_changes_is_checked():
+    row, seen = BY_NAME["small-program-heat-2d"], []
+    heat = row.spellings["NumPy"]
+
+    def watched(u, steps):
+        seen.append(u.copy())
+        heat(u, steps)
+
+    timings = compare(replace(row, spellings={**row.spellings, "NumPy": watched}), [Kernelgen("c"), NumPy()], 1).timings
+    assert list(timings) == ["kernelgen", "NumPy"]
+    assert len(seen) >= 4 and all(np.array_equal(u, seen[0]) for u in seen)
+    with pytest.raises(BenchmarkError, match="in array 0, is wrong"):
+        idle = replace(row, spellings={**row.spellings, "kernelgen": lambda u, steps: heat(u, 1)})
+        compare(idle, [Kernelgen("c")], rounds=1)
+
+
 def test_workspaces_are_named():
     def with_a_stage(target):
         A, B = te.placeholder((1001,)), te.placeholder((1001,))
@@ -148,6 +164,8 @@ def check_threaded_peers(path):
     for workload in SMALL_WORKLOADS:
         if workload.spelled_for("Numba"):
             assert_right(Numba(), workload)
+    for name in ("small-program-heat-2d", "small-program-alignment"):
+        assert compare(BY_NAME[name], [Numba()], rounds=1).notes == {"Numba": ""}
     graph = "square (float[n, 64] x) => (float[n, n] y) { t = Transpose(x) y = MatMul(x, t) }"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}'), path)
     feeds = {"x": lambda random, shape: random.standard_normal(shape, np.float32)}

@@ -16,6 +16,7 @@ from benchmarks.rows.narrow import (
     quantized_matrix_vector,
 )
 from benchmarks.rows.products import attention, batched_matmul, half_matmul, matmul, matmul_in_te, matrix_vector
+from benchmarks.rows.programs import programs
 from benchmarks.rows.scheduled import scheduled_add, scheduled_matmul, scheduled_row_sums
 from benchmarks.rows.simulations import distances, k_means, lattice_boltzmann, n_body
 from benchmarks.rows.streams import chain, layer_norm, softmax, sums
@@ -75,6 +76,7 @@ WORKLOADS = (
     lattice_boltzmann("lattice-boltzmann", 1000, 1200),
     lattice_boltzmann("lattice-boltzmann-push", 1000, 1200, streams_first=False),
     lattice_boltzmann("lattice-boltzmann-last", 1000, 1200, axis=-1),
+    *programs(),
     int8_matmul("int8-matmul-1024", 1024, 1024, 1024),
     int8_matmul("int8-matmul-primes", 1009, 1013, 997),
     int8_matmul("int8-matmul-dense", 128, 1536, 384),
@@ -169,4 +171,6 @@ SMALL_WORKLOADS = tuple(
     )
 )
 
-BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *SMALL_WORKLOADS)}
+SMALL_PROGRAMS = tuple(replace(row, name=f"small-{row.name}") for row in programs(is_small=True))
+
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *SMALL_WORKLOADS, *SMALL_PROGRAMS)}

@@ -28,7 +28,7 @@ def sources_of(row, target):
     if isinstance(row, Model):
         mod, params = row.imported()
         return [kg.graph.build(mod, target, params=params).get_source()]
-    inputs = [np.empty(shape, dtype) for shape, dtype in row.typed[:-1]]
+    inputs = row.arguments() if row.kind == "program" else [np.empty(*typed) for typed in row.typed[:-1]]
     return [
         kg.build(*spelling(target), target).get_source()
         if isinstance(spelling, ByHand)
@@ -41,7 +41,11 @@ def sources_of(row, target):
 @pytest.mark.parametrize("dialect", ["c", "opencl", CUDA], ids=["c", "opencl", "cuda"])
 @pytest.mark.parametrize(
     "row",
-    [pytest.param(row, id=row.name, marks=[pytest.mark.needs("models")] * isinstance(row, Model)) for row in WORKLOADS],
+    [
+        pytest.param(row, id=row.name, marks=[pytest.mark.needs("models")] * isinstance(row, Model))
+        for row in WORKLOADS
+        if row.kind != "program" or row.name in ("program-lu", "program-mandelbrot")
+    ],
 )
 def test_no_line_of_a_harness_row_is_too_wide(row, dialect, monkeypatch):
     monkeypatch.setattr(kg.target.Target, "from_device", resolve_target)  # the schedules by hand would ask a device
