@@ -115,7 +115,7 @@ class _MaskedWhile:
         start.append(Store(active.buffer, (), condition, origin))
         step = [*self._masked(body, active), Store(active.buffer, (), make.op("and", active, condition), origin)]
         zeros = [Store(scalar, (), make.constant(0, scalar.dtype), origin) for scalar in self._arrays]
-        truths = [Load(self._arrays[active.buffer], [make.index(lane)]) for lane in range(width)]
+        truths: list[Expr] = [Load(self._arrays[active.buffer], [make.index(lane)]) for lane in range(width)]
         is_any_active = make.op("ne", functools.reduce(functools.partial(make.op, "bit_or"), truths), 0)
         rounds = make.index(_PASSES_BETWEEN_TESTS)
         passes = For(Var("round", INDEX), make.ZERO, rounds, (self._in_lanes(step),), "serial", origin)

@@ -68,6 +68,7 @@ def _forwarded(loop: For, position: int, facts: Facts, simplify: Simplifier) -> 
     first = harmless(Load(buffer, [substitute(earlier.expr(), {loop.var: loop.start})]))
     stores = Store(now, (), store.value, origin), replace(store, value=Load(now, ()))
     body = (*loop.body[:position], Allocate(now, origin), *stores, *loop.body[position + 1 :])
-    body = substitute_in(body, dict[Expr, Expr].fromkeys(reads, Load(last, ())))
+    values: dict[Expr, Expr] = {read: Load(last, ()) for read in reads}
+    body = substitute_in(body, values)
     passes = replace(loop, body=(*body, Store(last, (), Load(now, ()), origin)))
     return Allocate(last, origin), Store(last, (), simplify(first, facts), origin), passes
