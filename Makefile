@@ -31,6 +31,7 @@ slow-test: $(call extras,$(OPENCL_EXTRA) test)
 fuzz: $(call extras,$(OPENCL_EXTRA) test)
 	$(BIN)/python -m tests.properties.jit_run $(JIT_FUZZ)
 	$(BIN)/python -m tests.properties.jit_run --kind writing $(JIT_FUZZ)
+	$(BIN)/python -m tests.properties.jit_run --kind looping $(JIT_FUZZ)
 	$(BIN)/python -m tests.properties.long_run $(FUZZ)
 
 lint: $(call extras,test dev)

@@ -16,11 +16,11 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen import te
-from tests.properties import numpy_programs, writing_programs
+from tests.properties import looping_programs, numpy_programs, writing_programs
 from tests.properties.numpy_programs import FILE, enter, quietly
 
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
-WRITERS = {"reading": numpy_programs.write, "writing": writing_programs.write}
+WRITERS = {"reading": numpy_programs.write, "writing": writing_programs.write, "looping": looping_programs.write}
 _ROUNDINGS = 16
 # It names a line of the program, unless the fault is with the whole.
 _REFUSAL = re.compile(rf"{FILE}:\d+: .*\n  \S|.*\n  f returns no tensor|f changes .*, which shares memory")
@@ -42,9 +42,13 @@ def _compare(name, actual, expected, slack):
 
 
 def check(program, target):
-    """The verdict and its reason. The simulator gets the plainest schedule, which is quickest to make."""
+    """The verdict and its reason. The simulator gets the plainest schedule, which is quickest to make.
+
+    That would unroll loops, so a program that has some gets the automatic one.
+    """
     plain, traced = program.function(), program.function()
-    jitted = kg.jit(traced, target, dynamic=program.dynamic, schedule=te.create_schedule if target == "sim" else None)
+    is_plain = target == "sim" and not any(line.endswith(":") for line in program.lines)
+    jitted = kg.jit(traced, target, dynamic=program.dynamic, schedule=te.create_schedule if is_plain else None)
     verdict = RIGHT, ""
     for number, call in enumerate(program.calls):
         with quietly():
@@ -85,7 +89,7 @@ def run_one(seed, target, number, kind="reading"):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=["sim=4700", "c=300"], metavar="TARGET=COUNT")
-    parser.add_argument("--kind", choices=WRITERS, default="reading", help="whether the programs change their arrays")
+    parser.add_argument("--kind", choices=WRITERS, default="reading", help="what the programs do to their arrays")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--workers", type=int, default=os.cpu_count())

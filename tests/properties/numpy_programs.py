@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import linecache
 import random
 import re
 import types
@@ -129,6 +130,7 @@ class Program:
     def function(self):
         """With its own globals, which `enter` sets."""
         names = {"__name__": "program", "np": np, "math": __import__("math"), "numbers": __import__("numbers")}
+        linecache.cache[FILE] = 0, None, self.source().splitlines(keepends=True), FILE
         exec(compile(self.source(), FILE, "exec"), names)
         return names["f"]
 

@@ -22,8 +22,9 @@ def test_random_programs():
 
 
 @pytest.mark.slow
-def test_random_programs_that_write():
-    tally = verdicts("sim", range(40), "writing")
+@pytest.mark.parametrize(("kind", "count"), [("writing", 40), ("looping", 20)])
+def test_random_programs_that_write(kind, count):
+    tally = verdicts("sim", range(count), kind)
     assert tally[RIGHT] > 4 * tally[REFUSED]
 
 
