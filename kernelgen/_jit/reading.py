@@ -34,6 +34,7 @@ from kernelgen._language.tensor.tensor import Tensor, buffer_of, producers_behin
 from kernelgen._runtime.devices.device import Device
 from kernelgen._runtime.devices.ndarray import NDArray, array
 from kernelgen.errors import KernelgenError
+from kernelgen.ops._sparse import fields_of
 
 # Traces, given the forms of the captured values that are passed, and how to make the roots from stand-ins for them.
 Tracer = Callable[[Roots, Sequence[Any]], Traced]
@@ -207,7 +208,8 @@ class Reader:
         """A tensor can index a captured array, or meet one of another library, only if that is a tensor too."""
         foreign = [node for node in nodes if _size(node.value) == math.inf]
         arrays = [node for node in nodes if _size(node.value) or node in wanted]
-        if not (reach.is_complete and arrays and (foreign or wants_a_tensor(failure))):
+        has_sparse = any(fields_of(node.value) for node in reach.nodes)
+        if not (reach.is_complete and arrays and (foreign or has_sparse or wants_a_tensor(failure))):
             raise failure
         first: Exception | None = None
         for passed in [arrays, wanted, foreign, *([*foreign, node] for node in arrays if node not in foreign)][

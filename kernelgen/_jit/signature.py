@@ -21,7 +21,7 @@ from kernelgen._runtime.devices.ndarray import HostArray, Layout, NDArray, numpy
 from kernelgen._runtime.interop.libraries import NUMPY, PYTORCH, ArrayLibrary, library_of
 from kernelgen._runtime.interop.views import View, ViewForm
 from kernelgen.errors import ArgumentError, DefinitionError
-from kernelgen.ops._sparse import CompressedMatrix
+from kernelgen.ops._sparse import CompressedMatrix, fields_of
 
 # By parameter and axis, the name of a size. Sizes without a name are not tied to any other.
 Dynamic = Mapping[str, Mapping[int, str | None]]
@@ -193,9 +193,8 @@ def _describe_other(value: Any, arrays: list[Any], scalars: list[Any], roots: li
         scalars.append(kind(value))  # type: ignore[arg-type]
         return kind
     if cls.__module__.startswith("scipy.sparse.") and hasattr(value, "tocsr"):
-        if value.format not in ("csr", "csc") or value.ndim != 2:
+        if not (fields := fields_of(value)):
             raise ArgumentError(f"A jitted function cannot take a {cls.__name__}. Pass a matrix's .tocsr().")
-        fields = value.data, value.indices, value.indptr, value.shape, value.format, cls.__name__.endswith("array")
         return GroupSpec(CompressedMatrix, None, describe(fields, arrays, scalars, roots))
     if cls is slice:
         return GroupSpec(cls, None, describe((value.start, value.stop, value.step), arrays, scalars, roots))

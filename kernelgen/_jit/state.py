@@ -18,6 +18,7 @@ from kernelgen._runtime.devices.ndarray import NDArray
 from kernelgen._runtime.interop.borrowing import host_copy
 from kernelgen._runtime.interop.libraries import library_of
 from kernelgen._runtime.interop.views import View
+from kernelgen.ops._sparse import CompressedMatrix, fields_of
 
 MISSING = object()
 
@@ -113,6 +114,9 @@ def replaced(nodes: Sequence[StateNode], values: Mapping[StateNode, Any]) -> Any
         if node in copied and node not in made:
             if isinstance(node.value, tuple | MethodType | functools.partial):
                 made[node] = _rebuilt(node.value, {edge.key: make(edge.child) for edge in node.edges})
+            elif fields := fields_of(node.value):
+                parts = {id(edge.child.value): make(edge.child) for edge in node.edges}
+                made[node] = CompressedMatrix._make([*(parts.get(id(x), x) for x in fields[:3]), *fields[3:]])
             else:  # these may be in a cycle, so they are filled later
                 made[node] = _copy(node.value)
                 unfilled.append(node)

@@ -191,7 +191,7 @@ def without_known_masks(call: OpCall, x: Tensor, key: Sequence[Any]) -> list[Any
 def masked_part(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Tensor, int] | None:
     """If a mask is the only array in a key: the view that the other parts give, the mask, and its first axis there."""
     arrays = [k for k, part in enumerate(parts) if _is_mask(part) or has_dimensions(part)]
-    if arrays and all(isinstance(parts[k], Masked) for k in arrays):
+    if arrays and all(isinstance(parts[k], Masked) and not _is_mask(parts[k]) for k in arrays):
         return _at_masked_indices(x, parts, arrays)
     if not (context.stands_for_arrays() and len(arrays) == 1 and _is_mask(parts[place := arrays[0]])):
         return None

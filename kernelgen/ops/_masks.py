@@ -11,7 +11,7 @@ from kernelgen._core.ir.walk import rewrite
 from kernelgen._language.tensor import promote
 from kernelgen._language.tensor.expression import PrimExpr, whole_operation
 from kernelgen._language.tensor.producers import Computed, made_by
-from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of, unshared
+from kernelgen._language.tensor.tensor import Tensor, buffer_of, make_view, unshared
 from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.ops._call import OpCall
 from kernelgen.ops._shapes import expand_dims
@@ -23,8 +23,9 @@ _MOST_STAGES_COMPARED = 12
 class Masked(Whole):
     """The elements of `full` that `mask` picks. Its own `axis` stands for as many of theirs as the mask has."""
 
-    def __init__(self, full: Tensor, mask: Tensor, axis: int) -> None:
-        self.full, self.mask, self.axis = unshared(full), unshared(mask), axis
+    def __init__(self, full: Tensor, mask: Tensor, axis: int, is_view: bool = False) -> None:
+        """`full` is its memory, which its views share."""
+        self.full, self.mask, self.axis = full if is_view else unshared(full), unshared(mask), axis
 
     @property
     def name(self) -> str:
@@ -56,8 +57,7 @@ class Masked(Whole):
             return self.full(*i[:first], *unflatten(positions(i[first]), shape[first:end]), *i[first + 1 :])
 
         picked = OpCall("picked").compute([*shape[:first], *shape_of(positions), *shape[end:]], element)
-        memory_of(picked).protection = "What a mask has picked is found anew each time, so it cannot be changed."
-        return picked
+        return make_view(picked, self.full)
 
     def _compared(self, name: str, other: object) -> Any:
         return whole_operation(name)(self, other)
@@ -86,7 +86,7 @@ class Masked(Whole):
         key = indices if isinstance(indices, tuple) else (indices,)
         is_basic = all(part is None or isinstance(part, slice | int) for part in key)
         if self.axis == 0 and key and is_basic and key[0] == slice(None):
-            return Masked(self.full[(*key[:1] * self.mask.ndim, *key[1:])], self.mask, 0)
+            return Masked(self.full[(*key[:1] * self.mask.ndim, *key[1:])], self.mask, 0, is_view=True)
         return self._as_tensor()[indices]
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from kernelgen import te
+from kernelgen._language.tensor import context
 from kernelgen._language.tensor.tensor import Tensor
 from kernelgen.ops import _creation, _scatters, _sorting
 from kernelgen.ops import _types as types
@@ -14,6 +16,14 @@ from kernelgen.ops._call import OpCall
 from kernelgen.ops._elementwise import is_scalar
 from kernelgen.ops._products import sum_of_products
 from kernelgen.ops._sizes import shape_of
+
+
+def fields_of(value: Any) -> tuple[Any, ...]:
+    """Those of the stand-in for a value. None at all, unless it is such a matrix."""
+    cls = type(value)
+    if not (cls.__module__.startswith("scipy.sparse.") and cls.__name__[:4] in ("csr_", "csc_") and value.ndim == 2):
+        return ()
+    return value.data, value.indices, value.indptr, value.shape, value.format, cls.__name__.endswith("array")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +45,15 @@ class CompressedMatrix:
     def _make(cls, fields: Sequence[Any]) -> CompressedMatrix:
         return cls(*fields)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance` and `issparse`."""
+        name = f"{self.format}_{'array' if self.is_array else 'matrix'}"
+        return getattr(sys.modules["scipy.sparse"], name) if context.is_asked_by_traced_code() else type(self)
+
+    def _with(self, **fields: Any) -> CompressedMatrix:
+        return CompressedMatrix(**vars(self) | fields)
+
     @property
     def dtype(self) -> Any:
         return self.data.dtype
@@ -45,13 +64,13 @@ class CompressedMatrix:
 
     @property
     def T(self) -> CompressedMatrix:
-        return dataclasses.replace(self, shape=self.shape[::-1], format="csc" if self.format == "csr" else "csr")
+        return self._with(shape=self.shape[::-1], format="csc" if self.format == "csr" else "csr")
 
     def transpose(self) -> CompressedMatrix:
         return self.T
 
     def conj(self) -> CompressedMatrix:
-        return dataclasses.replace(self, data=self.data.conj())
+        return self._with(data=self.data.conj())
 
     def _lines(self) -> Any:
         """The row of each entry, or its column."""
@@ -84,7 +103,7 @@ class CompressedMatrix:
 
     def __mul__(self, other: object) -> Any:
         if is_scalar(other):
-            return dataclasses.replace(self, data=self.data * other)
+            return self._with(data=self.data * other)
         return self._refuse("* with an array") if self.is_array else self @ other
 
     def __rmul__(self, other: object) -> Any:

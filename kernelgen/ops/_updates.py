@@ -186,6 +186,9 @@ def _numpy_type(dtype: DType) -> Any:
 
 def store(call: OpCall, out: Any, result: Any, where: Any = True, casting: Any = "same_kind") -> Any:
     """What `out=` does with a result."""
+    if isinstance(out, Masked) and where is True and (full := out.beside(result)) is not None:
+        store(call, out.full, full, casting=casting)
+        return out
     x = writable(call, out)
     require_cast(call, result, types.type_of(x), casting)
     if np.ndim(result) > x.ndim:
@@ -196,11 +199,7 @@ def store(call: OpCall, out: Any, result: Any, where: Any = True, casting: Any =
 
 def updated(old: Whole, result: Any, symbol: str) -> Any:
     """What `old += x` gives. `result` is that of the plain operator."""
-    call = OpCall(symbol)
-    if isinstance(old, Masked) and isinstance(result, Masked):
-        store(call, old.full, result.full)
-        return old
-    return store(call, old, result) if is_array(old) else result
+    return store(OpCall(symbol), old, result) if is_array(old) else result
 
 
 def at(ufunc: np.ufunc, array: Any, indices: Any, values: Any = None) -> None:

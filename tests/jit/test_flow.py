@@ -204,10 +204,17 @@ def unbound(x):
     return found
 
 
+def changes_either_list(x):
+    first, second = [x[0]], [x[1]]
+    (first if x[0] > 0 else second)[0] = x[2]
+    return first, second
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (overflows, "63 bits"),
+        (changes_either_list, "Which list"),
         (unbound, "UnboundLocalError"),
         (lambda x: raises(abs(x)) if x[0] else None, "raises an exception"),
         (lambda x: sum(math.sqrt(value) for value in x), "math.sqrt"),

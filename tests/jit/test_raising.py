@@ -131,6 +131,31 @@ def test_a_loop_of_no_passes_touches_nothing_and_one_too_long_is_an_error():
         gather(a, out, 31)
 
 
+def test_a_product_of_floats_keeps_its_order():
+    def scaled(x, count):
+        total = 1e-300
+        for i in range(count):
+            total *= x[i]
+        return total
+
+    np.testing.assert_allclose(kg.jit(scaled, "sim")(np.full(12, 1e40), 12), 1e180)
+
+
+def test_data_may_give_a_count_that_nothing_limits():
+    def marks(x, ends):
+        total = 0.0
+        for _ in range(ends[0], ends[1]):
+            total += x[0]
+        for i in range(ends[1]):
+            for j in ends:
+                x[(i + j) % len(x)] = x.size
+        return total
+
+    x = np.arange(8.0) + 1
+    assert kg.jit(marks, "sim")(x, np.array([1, 3])) == 2
+    assert x.tolist() == [1, 8, 8, 8, 8, 8, 7, 8]
+
+
 def test_what_each_pass_stores_is_not_stored_for_all():
     def powers(a, out):
         for i in range(len(out)):

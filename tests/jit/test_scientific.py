@@ -185,6 +185,14 @@ def test_sparse_products(kind):
     check(sparse_products, "sim", kind(dense), reals(5, 3))
 
 
+def test_a_sparse_matrix_may_be_captured():
+    a, x = scipy.sparse.csr_array(np.triu(reals(4, 4))), reals(4)
+    jitted = kg.jit(lambda x: x @ a + a @ x if scipy.sparse.issparse(a) else x, "sim")
+    for _ in range(2):
+        np.testing.assert_allclose(jitted(x), x @ a + a @ x)
+        a.data *= 2
+
+
 def test_sparse_refusals():
     a = scipy.sparse.eye_array(3, format="csr")
     assert kg.jit(lambda a, x: a * x, "sim")(scipy.sparse.csr_matrix(a), np.ones(3)).shape == (3,)

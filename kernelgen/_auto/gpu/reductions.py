@@ -20,6 +20,7 @@ from kernelgen._auto.gpu.spreading import (
     summing_order,
 )
 from kernelgen._auto.kernel import Assignment
+from kernelgen._core.arith.ranges import is_bounded
 from kernelgen._language.schedule.schedule import Schedule
 from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import IterVar
@@ -87,6 +88,8 @@ def _split(s: Schedule, kernel: Assignment, gpu: Gpu, sharers: int, threads: int
     if unit.core is None or unit.ragged or unit.is_stepped or 2 * threads > gpu.busy_threads:
         return False
     order = summing_order(unit)
+    if not all(is_bounded(unit.exact_extent(axis)) for axis in order):
+        return False
     outermost = unit.runs(order, accesses.main_reads(unit.terms))[0]
     terms = unit.size(order)
     piece = max(sharers * costs.LOADS, round_up(terms * threads / (2 * gpu.busy_threads)))

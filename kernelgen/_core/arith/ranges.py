@@ -9,7 +9,7 @@ from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, rank
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, is_op
-from kernelgen._core.ir.varying import Varying
+from kernelgen._core.ir.varying import Varying, is_varying, varyings
 
 # A bound that takes more steps than this is given up.
 _MAX_DEPTH = 24
@@ -24,6 +24,12 @@ def within_ranges(facts: Facts, known: Iterable[Varying]) -> Facts:
         elif var.stop is not None:
             facts = facts.assume(make.op("lt", var.index, var.stop))
     return facts
+
+
+def is_bounded(size: Expr) -> bool:
+    """Whether something limits a size all through a call, so that there can be memory for it."""
+    facts = within_ranges(Facts(), varyings(size))
+    return extreme(size, 1, lambda part: part.is_pure and not is_varying(part), facts) is not None
 
 
 def passes_if(condition: Expr) -> Expr:

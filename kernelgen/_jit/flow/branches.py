@@ -201,7 +201,13 @@ class _Join:
         if form != other:
             raise values.refuse_mismatch(self._site.origin, name, a, b)
         leaves = [self._leaf(name, *pair) for pair in zip(firsts, seconds, strict=True)]
-        return lambda: values.unflattened(form, [leaf() for leaf in leaves])
+
+        def joined() -> Any:
+            value = values.unflattened(form, [leaf() for leaf in leaves])
+            tracing().note_copied(self._site.origin, a, b, value)
+            return value
+
+        return joined
 
     def _leaf(self, name: str, a: Any, b: Any) -> Callable[[], Any]:
         if values.are_equal(a, b):

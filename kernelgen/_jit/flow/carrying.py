@@ -75,6 +75,8 @@ class _Attempt:
     # What each slot holds at the start of a pass, and at its end.
     firsts: dict[Slot, Any] = field(default_factory=dict)
     lasts: dict[Slot, Any] = field(default_factory=dict)
+    # What each place holds at the end of a pass.
+    held: dict[HeldPlace, Any] = field(default_factory=dict)
     # The memories that the carried arrays are sure to include after every pass.
     handed_on: list[Memory] = field(default_factory=list)
     continues: Expr = make.TRUE
@@ -228,7 +230,7 @@ class Carrier:
 
     def _take(self, place: HeldPlace, attempt: _Attempt) -> None:
         """What a pass leaves in a place."""
-        init, last, site = self._inits[place], place.get(), self._loop.site
+        init, last, site = self._inits[place], attempt.held.setdefault(place, place.get()), self._loop.site
         if init is last is MISSING:
             return
         if init is MISSING or (type(init) is not Maybe and (last is MISSING or type(last) is Maybe)):
@@ -336,6 +338,9 @@ class Carrier:
         for memory in attempt.handed_on:
             doubles.note_heirs(memory, [memory_of(slots[slot]) for slot, other in self._pairs if other is memory])
         self._place(slots)
+        for place, init in self._inits.items():
+            if place.get() is not init:
+                tracing().note_copied(loop.site.origin, init, attempt.held.get(place), place.get())
         for place in loop.variables:
             if place.name not in loop.site.live:
                 place.set(MISSING)

@@ -53,6 +53,7 @@ def following(tape: Tape, manner: Manner) -> Iterator[None]:
     state = Tracing(tape, sys.modules[__name__], manner)
     with setting(active, state), setting(rewrites, rewritten_function), setting(chosen_manner, None):
         yield
+    state.refuse_changed_copies()
 
 
 def unless_raised(output: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from kernelgen._core.origin import Origin, user_origin
 from kernelgen._jit.flow.doubles import Doubles
 from kernelgen._jit.flow.manners import Manner
 from kernelgen._jit.flow.rewriter import FlowSite
+from kernelgen._jit.signature import is_group, map_group
 from kernelgen._jit.state import MISSING, contents_of
 from kernelgen._jit.tape import Tape
 from kernelgen._language.tensor.memory import Journal, journal, now
@@ -96,6 +97,8 @@ class Tracing:
     made: dict[int, tuple[Any, int]] = field(default_factory=dict)
     # False, in a kernel, once the function has raised an exception under a test of data.
     is_fine: HeldPlace = field(default_factory=lambda: HeldPlace(CellType(True), name="is_fine"))
+    # The lists and dicts that were copied where paths meet, and their copies, each with the items that it had then.
+    copied: list[tuple[Origin, Any, list[Any]]] = field(default_factory=list)
     # What the passes that were unrolled have cost, and how many there were.
     work: int = 0
     passes: int = 0
@@ -127,6 +130,20 @@ class Tracing:
         self.made.setdefault(id(thing), (thing, now()))
         return thing
 
+    def note_copied(self, origin: Origin, *values: Any) -> None:
+        for each in filter(is_group, values):
+            self.copied += [(origin, each, _items_of(each))] if isinstance(each, list | dict) else []
+            map_group(each, lambda item: self.note_copied(origin, item))
+
+    def refuse_changed_copies(self) -> None:
+        """A change to one may have been a change to another."""
+        for origin, container, items in self.copied:
+            if list(map(id, _items_of(container))) != list(map(id, items)):
+                rule = (
+                    f"Which {type(container).__name__} a variable holds after this depends on data, and one is changed."
+                )
+                raise DefinitionError(origin.explain(rule, "Make a new one in place of the change, or use arrays."))
+
     def note_assigned(self, place: HeldPlace, owner: object = None) -> None:
         for region in self._since(owner):
             region.before.setdefault(place, place.get())
@@ -139,6 +156,10 @@ class Tracing:
                 _refuse_effect(what, region.origin)
         for region in regions:
             region.is_committed = True
+
+
+def _items_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 class OlderProducers:

@@ -77,6 +77,8 @@ def accumulations(loop: Loop, position: int) -> list[Accumulation] | None:
         operation, term = _Splitter(own).split(value, where)
         if term is None or any(load.buffer in following for load in loads(term, where, *indices)):
             return None
+        if operation == "mul" and state.dtype.is_inexact:  # a part of a product may overflow where the whole does not
+            return None
         found.append(Accumulation(operation, term, axes, indices, where))
         last = base
     return _merged(found[::-1]) if len({each.operation for each in found}) == 1 else None

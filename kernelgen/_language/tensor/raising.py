@@ -12,7 +12,7 @@ from dataclasses import replace
 from kernelgen._core.arith.facts import Facts, slack
 from kernelgen._core.arith.monotone import least
 from kernelgen._core.arith.poly import Poly
-from kernelgen._core.arith.ranges import within_ranges
+from kernelgen._core.arith.ranges import is_bounded, within_ranges
 from kernelgen._core.arith.scoped import call_facts
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.dtype import INDEX
@@ -190,6 +190,9 @@ class _Raising:
         most = max(_FREE_ELEMENTS, *(_MAX_GROWTH * _elements(each.shape) for each in self._outside))
         for each in sources_first(list(map(made_by, results)), added):
             is_stored = not isinstance(each, Computed) or each.definition.reduction
+            needs = [each.patch] if isinstance(each, Update) else each.outputs[: bool(is_stored)]
+            if any(self._count in buffer.shape for buffer in needs) and not is_bounded(self._count):
+                raise NotLiftedError
             shapes = [output.shape for output in each.outputs if output not in shared and self._count in output.shape]
             if is_stored and any(passes * _elements(shape) > most * _elements([self._count]) for shape in shapes):
                 raise NotLiftedError
