@@ -45,7 +45,7 @@ for _rules, _keys in ((cpu, ["cpu", "opencl_cpu"]), (gpu, ["gpu"])):
         dispatch.register(getattr(dispatch, _name), _keys, getattr(_rules, _name))
     dispatch.fusion_limits.register(_keys, _rules.fusion_limits)
     dispatch.share_tiles.register(_keys, _rules.share_tiles)
-dispatch.stream.register(["cpu", "opencl_cpu"], cpu.stream)
+    dispatch.stream.register(_keys, _rules.stream)
 
 
 def auto_schedule(

@@ -69,3 +69,10 @@ FLAT_TILES = tuple((2**power, 1) for power in range(10, 4, -1))
 SMALL_HALO_TILE, SMALL_FLAT_TILE = 1024, 128  # elements; no smaller one is tried to keep more cores busy
 BAND_ROWS, BAND_WARPS, SHORT_BAND_ROWS = (64, 32, 16), 4, 32  # of a block that keeps whole rows of products
 SHARED_TILE_SIDES, SHARED_TILE_THREADS = (64, 32, 16), 16  # of a product that several sums share; along each side
+
+# Streams.
+STREAM_WARPS, STREAM_TERMS = (4, 2, 1), (64, 32, 16)  # of a block; of a tile
+STREAM_LANES, STREAM_ROWS = 16, (8, 4, 2, 1)  # without tensor cores: the threads that share a row; a thread's rows
+STREAM_COLUMNS, STREAM_DEPTHS = (256, 128, 64, 32, 16), (64, 32, 16)  # of a block; between barriers, of a deep product
+SCORE_CYCLES, ROW_CYCLES = 24 / 128, 60 / 128  # for a score and its weight; for each thread's row of a tile
+LEAST_STREAM_PIECES, MAX_STREAM_PIECES = 4, 128  # fewer do not pay for the kernels that merge them

@@ -66,7 +66,7 @@ class Product:
         if instruction:
             # A transposing load moves pairs of bytes, so it gives each lane twice as many neighbouring results.
             left, right = (size == 1 and not side.is_along_depth for side, size in zip(sides, sizes, strict=True))
-            (lane_rows, run_rows), (lane_columns, run_columns) = (_lanes_and_run(instruction.sums, a) for a in "mn")
+            (lane_rows, run_rows), (lane_columns, run_columns) = (lanes_and_run(instruction.sums, a) for a in "mn")
             self.problem = replace(
                 self.problem,
                 matrix_depth=instruction.shape[2],
@@ -219,7 +219,7 @@ class Product:
         lanes = min(side.lanes, width, max(length * depth // block.threads, 1))
         loops = [outer, inner]
         if self.problem.has_tensor_cores:
-            _swizzle(stage, width, side.is_along_depth)
+            swizzle(stage, width, side.is_along_depth)
         elif side.is_along_depth:
             # A warp loads one sector of several rows, and scatters them to columns in different banks.
             stage.storage_align(outer, WARP, costs.PLAIN_PADDING)
@@ -230,13 +230,13 @@ class Product:
         stage.unroll(spread(stage, loops, block, lanes)[0])
 
 
-def _lanes_and_run(sums: Fragment, axis: str) -> Pair:
+def lanes_and_run(sums: Fragment, axis: str) -> Pair:
     """How many lanes lie side by side along an axis, and how many neighbouring elements each has."""
     steps = [int(bit[1:]) for bit in sums.lanes.split() if bit[0] == axis]
     return 1 << len(steps), min(steps)
 
 
-def _swizzle(stage: Stage, width: int, is_along_depth: bool) -> None:
+def swizzle(stage: Stage, width: int, is_along_depth: bool) -> None:
     """Exchanges the vectors of each row, so that those of the eight rows of a matrix lie in different banks."""
     *batch, outer, inner = stage.op.axis
     itemsize = buffer_of(stage.op.output(0)).dtype.itemsize

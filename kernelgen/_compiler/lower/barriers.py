@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from kernelgen._core.arith.facts import Facts
+from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Barrier, Body, For, Stmt
@@ -88,7 +89,7 @@ class _Placer:
             body = (*body, Barrier(stmt.origin))
             inner = _Summary(inner.head | _Accesses(doubled), _Accesses(), True)
         bounds = self._accesses((replace(stmt, body=()),))
-        always_waits = inner.always_waits and self._facts.positive(stmt.stop)
+        always_waits = inner.always_waits and self._facts.positive(make.op("sub", stmt.stop, stmt.start))
         return replace(stmt, body=body), _Summary(bounds | inner.head, bounds | inner.tail, always_waits)
 
     def _accesses(self, body: Body) -> _Accesses:

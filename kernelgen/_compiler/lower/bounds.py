@@ -213,6 +213,18 @@ class StageBounds:
                 values[axis.var] = make.op("add", substitute(start, values), positions[axis])
         return values
 
+    def replacements(self, positions: ByAxis) -> dict[Expr, Expr]:
+        """The values of the axes, and for the threads that read a stream, of parts such as `head // 4`.
+
+        A thread that is past the end of one part then still belongs to its block's value of the others.
+        """
+        site, values = self.site, dict[Expr, Expr](self._values(positions).items())
+        if self.parent or not self.threads or not any(each.plan.carry for each in site.root.members):
+            return values
+        layout = [relation for relation in site.plan.relations if not relations.is_reduction(relation)]
+        parts = relations.positions_from_roots(layout, self.extents, {a: a.var for a in site.definition.axes})
+        return {part: positions[a] for a, part in parts.items() if part.args} | values
+
     def _allocate(self, output: Buffer) -> Buffer:
         if self.parent is None:
             return output
@@ -405,7 +417,7 @@ class StageBounds:
                 f"Attach {self.site.name} outside the reduction axes.",
             )
 
-    def values_while(self, varying: dict[Var, Expr], is_in_body: bool = True) -> tuple[dict[Var, Expr], Facts]:
+    def values_while(self, varying: dict[Var, Expr], is_in_body: bool = True) -> tuple[dict[Expr, Expr], Facts]:
         """Like `values`, with one new variable in `varying` for each axis all of whose loops vary.
 
         Its range is then exact, even where splits overshoot it or a fuse has hidden it.
@@ -421,4 +433,4 @@ class StageBounds:
                     known[axis] = var = Var(axis.name, INDEX)
                     varying[var] = self.extents[axis]
                     facts = facts.within(var, make.ZERO, self.extents[axis])
-        return self._values(relations.positions_from_leaves(self.site.plan.relations, self.extents, known)), facts
+        return self.replacements(relations.positions_from_leaves(self.site.plan.relations, self.extents, known)), facts

@@ -14,8 +14,8 @@ from kernelgen._core.arith.simplify import iterations_where
 from kernelgen._core.dtype import BOOL, INDEX
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, Var, is_op
-from kernelgen._core.ir.stmt import Allocate, Body, For, If, Stmt, Store
-from kernelgen._core.ir.walk import loads, map_statements, mentions, substitute
+from kernelgen._core.ir.stmt import Allocate, Body, For, If, Let, Stmt, Store
+from kernelgen._core.ir.walk import loads, map_statements, mentions, substitute, written_buffers
 from kernelgen._language.schedule.masks import somewhere, tests_indices, within
 from kernelgen._language.schedule.plan import refuse
 
@@ -29,16 +29,18 @@ def skip_tiles(body: Body, owner: StageBounds, kernel: KernelBounds) -> Body:
     ]
     for carry in (each for each in carries if each.site.needed is not make.TRUE):
         if isinstance(tile := owner.tile_variable, Var):
-            skipping = _Skipping(carry, tile, kernel, is_pipelined=bool(owner.site.plan.pipelines))
+            skipping = _Skipping(carry, tile, kernel)
             body = map_statements(body, skipping.shortened)
     return body
 
 
 class _Skipping:
-    def __init__(self, carry: StageBounds, tile: Var, kernel: KernelBounds, is_pipelined: bool) -> None:
+    def __init__(self, carry: StageBounds, tile: Var, kernel: KernelBounds) -> None:
         site, reduction = carry.site, carry.site.definition.reduction
         assert reduction is not None and site.plan.carry is not None
-        self._tile, self._origin, self._is_pipelined = tile, site.plan.carry.origin, is_pipelined
+        self._tile, self._origin = tile, site.plan.carry.origin
+        ahead = [each for each in kernel.stages.values() if each.filled_ahead_in and each.filled_ahead_in.var is tile]
+        self._filled_ahead = {buffer for each in ahead for buffer in each.storage.values()}
         if inside := [load.buffer.name for load in loads(site.needed) if load.buffer in kernel.owners]:
             rule = f"{inside[0]} says which tiles to skip, so it must be computed before the kernel that has them."
             raise refuse(self._origin, rule, f"Use s[{inside[0]}].compute_root().")
@@ -55,7 +57,8 @@ class _Skipping:
 
         so_far = reduction.combiner.left[0]
         values[reduction.axes[0].var] = tile
-        if not (has_threads := any(axis.var in kernel.threads for axis in kernel.axes) or bool(threads)):
+        self._has_threads = has_threads = any(axis.var in kernel.threads for axis in kernel.axes) or bool(threads)
+        if not has_threads:
             values[so_far] = Load(
                 carry.storage[site.definition.outputs[0]], carry.layout.of_positions(list(positions.values()))
             )
@@ -81,11 +84,13 @@ class _Skipping:
             )
             start, stop = make.op("max", start, first or start), make.op("min", stop, last or stop)
             others += [] if first or last else [condition]
-        # What a pipeline fills before the loop is for its first iterations.
-        if not self._is_pipelined:
-            body = self._guarded(make.all_of(others), loop.body) if others else loop.body
-            loop = replace(loop, start=make.select(self._always, loop.start, self._simplify(start)), body=body)
-        return [replace(loop, stop=make.select(self._always, loop.stop, self._simplify(stop)))]
+        if others:
+            # A later iteration may need what a pipeline fills in this one.
+            fills = [stmt for stmt in loop.body if not self._filled_ahead.isdisjoint(written_buffers((stmt,)))]
+            work = tuple(stmt for stmt in loop.body if stmt not in fills)
+            loop = replace(loop, body=(*fills, *self._guarded(make.all_of(others), work)))
+        start = make.select(self._always, loop.start, self._simplify(start))
+        return [replace(loop, start=start, stop=make.select(self._always, loop.stop, self._simplify(stop)))]
 
     def _guarded(self, condition: Expr, body: Body) -> Body:
         used = {var: extent for var, extent in self._extents.items() if mentions(condition, {var})}
@@ -96,7 +101,16 @@ class _Skipping:
         for var, extent in reversed(used.items()):
             search = (For(var, make.ZERO, extent, search, "serial", self._origin),)
         start = Allocate(flag, self._origin), Store(flag, (), self._always, self._origin)
-        return (*start, *search, If(Load(flag, ()), body))
+        if not self._has_threads:
+            return (*start, *search, If(Load(flag, ()), body))
+        # Every thread finds the same answer. Barriers are placed in loops, and never in branches.
+        count = Let(Var("passes", INDEX), make.select(Load(flag, ()), make.ONE, make.ZERO))
+        return (
+            *start,
+            *search,
+            count,
+            For(Var("if_needed", INDEX), make.ZERO, count.var, body, "serial", self._origin),
+        )
 
 
 def _disjuncts(condition: Expr) -> list[Expr]:

@@ -74,9 +74,10 @@ def _nests(bounds: KernelBounds) -> Body:
             attached.setdefault(site.parent, {}).setdefault(0, [])[:0] = nest.opening()
         else:
             body = (*nest.opening(), *body)
+        body = skip_tiles(body, stage, bounds) if site.plan.carry else body
         for pipeline in pipelines.pop(site, {}).values():
             body = map_statements(body, pipeline.around)
-        body = _apply_pragmas(skip_tiles(body, stage, bounds) if site.plan.carry else body, stage)
+        body = _apply_pragmas(body, stage)
         if loop := stage.filled_ahead_in:
             around = pipelines.setdefault(site.parent, {})
             pipeline = around.setdefault(loop.var, PipelinedLoop(loop, stage.stages, has_threads))

@@ -87,7 +87,7 @@ class Nest:
         self._bounds, self._kernel, self._attached = bounds, kernel, attached
         site = bounds.site
         self._origin, self._buffers = site.definition.origin, list(bounds.storage.values())
-        self._memo: dict[Expr, Expr] = dict(bounds.values.items())
+        self._memo = bounds.replacements(bounds.positions)
         self._definition = site.definition.map(self._in_loops)
 
         tails = relations.tail_guards(site.plan.relations, bounds.extents, bounds.positions)

@@ -21,7 +21,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Var
 from kernelgen._core.ir.instructions import COMMIT, WAIT, Instruction
 from kernelgen._core.ir.stmt import Allocate, Body, Evaluate, For, Stmt
-from kernelgen._core.ir.walk import substitute_in, used_buffers
+from kernelgen._core.ir.walk import substitute_in, used_buffers, written_buffers
 
 
 class PipelinedLoop:
@@ -49,9 +49,12 @@ class PipelinedLoop:
             (Evaluate(Instruction.of(name), stmt.origin),) * is_shared for name in (COMMIT, f"{WAIT}{self._stages - 2}")
         )
         stage = Var("stage", INDEX)
-        first = (*(each for fill in self._fills for each in self._fill(fill, stage)), *commit)
+        ahead = make.op("add", stmt.start, stage)
+        first = (*(each for fill in self._fills for each in self._fill(fill, ahead)), *commit)
         if self._stages > 2:
             first = (For(stage, make.ZERO, make.index(self._stages - 1), first, "serial", stmt.origin),)
         else:
             first = substitute_in(first, {stage: make.ZERO})
-        return (*self._declarations, *first, *wait, replace(stmt, body=(*stmt.body, *commit, *wait)))
+        # The sooner a fill starts, the more work hides it.
+        body = sorted(stmt.body, key=lambda each: set(buffers).isdisjoint(written_buffers((each,))))
+        return (*self._declarations, *first, *wait, replace(stmt, body=(*body, *commit, *wait)))

@@ -61,12 +61,12 @@ def can_narrow(plan: Plan, plans: Sequence[Plan], operands: Operands, dtypes: Se
         return False
     factors = {} if isinstance(found, str) else {factor.value: factor for factor in found}
     return all(
-        _is_widened(side, dtype) or (side.value in factors and factors[side.value].offset_in(dtype) == 0)
+        is_widened(side, dtype) or (side.value in factors and factors[side.value].offset_in(dtype) == 0)
         for side, dtype in zip(sides, dtypes, strict=True)
     )
 
 
-def _is_widened(operand: Operand, source: DType) -> bool:
+def is_widened(operand: Operand, source: DType) -> bool:
     """From a type, in one step that loses nothing."""
     wide, narrow = operand.value.dtype, operand.narrowest.dtype
     is_exact = wide.is_float if narrow.is_float else wide.is_integer and wide.holds(*narrow.limits)
@@ -91,7 +91,10 @@ def as_matmul(
     rule = f"{plan.name} is not a matrix product of these rows and columns, because"
     if (reduction := definition.reduction) is None or len(definition.values) > 1:
         raise refuse(origin, f"{rule} it is not a reduction of one value.")
-    if (operands := find_operands(definition, groups[0], groups[1])).obstacle:
+    # The tile of a stream may hang over an edge, beyond which the operands of that side are zero.
+    edges = [_side_of(edge, groups) for edge in make.conjuncts(definition.domain)]
+    boxed = definition if None in edges else replace(definition, domain=make.TRUE)
+    if (operands := find_operands(boxed, groups[0], groups[1])).obstacle:
         raise refuse(origin, f"{rule} {operands.obstacle}.")
     if dtypes and not can_narrow(plan, plans, operands, dtypes):
         raise refuse(origin, f"{plan.name} is not a sum of products whose factors fit {', '.join(map(str, dtypes))}.")
@@ -102,26 +105,28 @@ def as_matmul(
     in_product: dict[Expr, Expr] = {axis.var: new.var for axis, new in outer.items()}
     in_product.update((rows.values(i.var) | columns.values(j.var) | depth.values(k.var)).items())
 
-    def operand(name: str, value: Expr, dimensions: Mapping[_Dimension, Axis]) -> Plan:
-        used = [axis for axis in batch if mentions(value, {axis.var}) or mentions(reduction.where, {axis.var})]
+    def operand(number: int, value: Expr, dimensions: Mapping[_Dimension, Axis]) -> Plan:
+        own = (edge for edge, side in zip(make.conjuncts(definition.domain), edges, strict=True) if side == number)
+        where = make.all_of([reduction.where, *own])
+        used = [axis for axis in batch if mentions(value, {axis.var}) or mentions(where, {axis.var})]
         axes = [*(data_axis(axis.name, axis.extent) for axis in used), *(each.axis() for each in dimensions)]
         values, inside = {old.var: new.var for old, new in zip(used, axes, strict=False)}, []
         for dimension, axis in zip(dimensions, axes[len(used) :], strict=True):
             values |= dimension.values(axis.var)  # type: ignore[arg-type]
             inside.append(dimension.holds(axis.var))
-        condition = make.all_of([*inside, substitute(reduction.where, values)])
+        condition = make.all_of([*inside, substitute(where, values)])
         padded = make.select(condition, substitute(value, values), make.constant(0, value.dtype))
-        stage = _stage(name, axes, padded, value.dtype, None, definition)
+        stage = _stage(names[1 + number], axes, padded, value.dtype, None, definition)
         in_product[value] = Load(stage.outputs[0], [a.var for a in (*map(outer.get, used), *dimensions.values()) if a])
         return stage
 
     sides, factors = operands.narrowest, (*operands.left, *operands.right) if dtypes else ()
     for parts, factor, dtype in zip(sides, factors, dtypes, strict=False):
-        parts[0] = parts[0] if _is_widened(factor, dtype) else make.cast(factor.value, dtype)
+        parts[0] = parts[0] if is_widened(factor, dtype) else make.cast(factor.value, dtype)
     layouts = [(rows, i), (depth, k)], [(depth, k), (columns, j)]
     left, right = (
-        [operand(name, part, dict(layout[::-1] if is_transposed else layout)) for part in parts]
-        for name, parts, layout, is_transposed in zip(names[1:], sides, layouts, transposed, strict=True)
+        [operand(number, part, dict(layout[::-1] if is_transposed else layout)) for part in parts]
+        for number, (parts, layout, is_transposed) in enumerate(zip(sides, layouts, transposed, strict=True))
     )
     for factor, parts in zip(factors, sides, strict=False):
         in_product[factor.value] = make.cast(in_product.pop(parts[0]), factor.value.dtype)
@@ -140,6 +145,12 @@ def as_matmul(
     plan.redefine(replace(definition, values=(make.cast(result, definition.outputs[0].dtype),), reduction=None))
     plan.restart_loops(origin)
     return product, left, right
+
+
+def _side_of(condition: Expr, groups: Sequence[Sequence[Axis]]) -> int | None:
+    """0 if it follows the rows alone, and 1 if the columns."""
+    sides = [side for side in (0, 1) if mentions(condition, {axis.var for axis in groups[side]})]
+    return sides[0] if len(sides) == 1 and condition.is_pure else None
 
 
 def _stage(

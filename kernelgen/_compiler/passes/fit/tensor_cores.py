@@ -6,10 +6,13 @@ leave every sum where the plain loop would, so the code around it does not chang
 
 No layout is stated here. Each bit of an element's place is followed from the load that brings it, through the factor's
 fragment, to the sums' fragment. That tells which lane and iteration of the plain loop would have read the element.
+
+A left factor stays in registers if each lane has itself computed the elements that the instruction wants from it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -17,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelgen._compiler.passes.fit.held_factors import HeldFactor, in_words
 from kernelgen._compiler.passes.fit.launch import linear_index
 from kernelgen._compiler.passes.fit.widening import unwidened
 from kernelgen._core.arith.facts import Facts
@@ -30,9 +34,10 @@ from kernelgen._core.ir.instructions import Instruction
 from kernelgen._core.ir.operations import FUSABLE
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, Evaluate, For, Stmt, Store
-from kernelgen._core.ir.walk import mentions, own_expressions, statements, substitute
+from kernelgen._core.ir.walk import loads, mentions, own_expressions, statements, substitute
 from kernelgen._core.target.capabilities import Capabilities
 from kernelgen._core.target.instructions import WARP_LOADS, Fragment, MatrixInstruction
+from kernelgen._language.schedule.operands import has_effects
 
 _WORD_BITS = 32
 # A variable and the step that some bit adds to it.
@@ -47,12 +52,16 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
     if not any(isinstance(stmt, For) and stmt.kind == "matrix" for stmt in statements(kernel.body)):
         return kernel
 
+    held: list[HeldFactor] = []
+
     def visit(body: Body, known: Facts, around: tuple[Stmt, ...]) -> Body:
         result = []
         for stmt in body:
             if isinstance(stmt, For) and stmt.kind == "matrix":
                 try:
-                    result.append(_on_tensor_cores(stmt, kernel, known, around, capabilities))
+                    product = _on_tensor_cores(stmt, kernel, known, around, capabilities)
+                    result.append(product.build())
+                    held.extend([product.held] if product.held else [])
                     continue
                 except _UnsuitableError as why:
                     stmt.origin.warn(f"{stmt.var.name} stays a plain loop, because {why}.")
@@ -65,10 +74,13 @@ def use_tensor_cores(kernel: Kernel, facts: Facts, capabilities: Capabilities) -
             result.append(with_scoped_bodies(plain, inner_facts(stmt, known), inside))
         return tuple(result)
 
-    return replace(kernel, body=visit(kernel.body, kernel_facts(kernel, facts), ()))
+    body = visit(kernel.body, kernel_facts(kernel, facts), ())
+    for factor in held:
+        body = factor.in_registers(body)
+    return replace(kernel, body=body)
 
 
-def _on_tensor_cores(loop: For, kernel: Kernel, facts: Facts, around: Body, capabilities: Capabilities) -> Stmt:
+def _on_tensor_cores(loop: For, kernel: Kernel, facts: Facts, around: Body, capabilities: Capabilities) -> _WarpProduct:
     tile, store = _nest(loop)
     factors = _factors(store)
     dtypes = [each.dtype for each in factors]
@@ -86,7 +98,7 @@ def _on_tensor_cores(loop: For, kernel: Kernel, facts: Facts, around: Body, capa
         for left, right in itertools.permutations(map(warps, factors)):
             is_apart = not (mentions(left, warps.along("n")) or mentions(right, warps.along("m")))
             if is_apart and (left.dtype, right.dtype) == instruction.dtypes[:2]:
-                return _WarpProduct(loop, tile, store, {"m": left, "n": right}, warps).build()
+                return _WarpProduct(loop, tile, store, {"m": left, "n": right}, warps, kernel)
     rows, columns = (_spelled(suited[0].sums, axis) for axis in "mn")
     raise _UnsuitableError(f"a thread's rows must depend on its {rows} alone, and its columns on its {columns}")
 
@@ -120,7 +132,9 @@ class _Warps:
         indices = make.unflatten(number.expr(), [axis.extent for axis in axes])
         self._threads = dict(zip((axis.var for axis in axes), indices, strict=True))
         for stmt in around:
-            is_uniform = all(e.is_pure and not mentions(self(e), self.along("mn")) for e in own_expressions(stmt))
+            own = list(map(self, own_expressions(stmt)))
+            is_uniform = not any(mentions(each, self.along("mn")) for each in own) and not has_effects(own)
+            is_uniform &= all(load.buffer.scope == "global" for load in loads(*own))
             if not is_uniform or (isinstance(stmt, For) and stmt.kind in VECTOR_KINDS):
                 raise _UnsuitableError("the lanes of a warp do not reach it together")
 
@@ -148,7 +162,9 @@ class _LoadedFactor(NamedTuple):
 
 
 class _WarpProduct:
-    def __init__(self, loop: For, tile: list[For], store: Store, factors: dict[str, Expr], warps: _Warps) -> None:
+    def __init__(
+        self, loop: For, tile: list[For], store: Store, factors: dict[str, Expr], warps: _Warps, kernel: Kernel
+    ) -> None:
         self._loop, self._store, self._factors, self._warps = loop, store, factors, warps
         self._instruction = warps.instruction
         self._tile = {axis: [lp for lp in tile if mentions(e, {lp.var})] for axis, e in factors.items()}
@@ -160,9 +176,22 @@ class _WarpProduct:
         if left_over:
             raise _UnsuitableError(f"its extent must be a multiple of {depth}")
         self._step = warps.variable(f"{loop.var.name}.step", self._steps)
+        # What each bit of the instruction's depth adds to the loop's. Any order gives the same sums.
+        self._depths = {f"k{1 << place}": 1 << place for place in range(depth.bit_length() - 1)}
+        self.held = HeldFactor.of(factors["m"], loop, kernel, warps)
 
     def build(self) -> Stmt:
-        left = self._operand("left", "m", self._instruction.left)
+        if self.held:
+            natural = self._depths
+            for steps in itertools.permutations(natural.values()):
+                self._depths = dict(zip(natural, steps, strict=True))
+                if left := self._held_operand(self.held):
+                    with contextlib.suppress(_UnsuitableError):
+                        return self._multiply(left)
+            self.held, self._depths = None, natural
+        return self._multiply(self._operand("left", "m", self._instruction.left))
+
+    def _multiply(self, left: _LoadedFactor) -> Stmt:
         right = self._operand("right", "n", self._instruction.right)
         sums = [
             Address(self._store.buffer, [substitute(index, row | column) for index in self._store.indices], True)
@@ -172,6 +201,29 @@ class _WarpProduct:
         products = self._unrolled(left.which, left.uses, self._unrolled(right.which, right.uses, product))
         return self._unrolled(self._step, self._steps, *left.loading, *right.loading, products)
 
+    def _held_operand(self, held: HeldFactor) -> _LoadedFactor | None:
+        """None unless each lane has the elements of its own fragment."""
+        warps, fragment, sums = self._warps, self._instruction.left, self._instruction.sums
+        own = [bit for bit in sums.values.split() if bit[0] == "m"]
+        uses, left_over = divmod(_count(self._tile["m"]), 1 << len(own))
+        which, depth = warps.variable("row", uses), Poly.of(self._step) * self._instruction.shape[2]
+        for bit, other in zip(fragment.lanes.split(), sums.lanes.split(), strict=True):
+            digit, step = warps.places[other]
+            if bit[0] == "k":
+                depth += Poly.of(make.op("floormod", make.op("floordiv", digit, step), 2)) * self._depths[bit]
+            elif bit != other:
+                return None
+        elements = []
+        for value in range(fragment.count):
+            ones = [bit for place, bit in enumerate(fragment.values.split()) if value >> place & 1]
+            place = _values(self._tile["m"], _number(which, 1, own, fragment.values, value))
+            place[self._loop.var] = (depth + sum(self._depths.get(bit, 0) for bit in ones)).expr()
+            if left_over or (element := held.element(substitute(self._factors["m"], place), warps)) is None:
+                return None
+            elements.append(element)
+        rows = [_values(self._tile["m"], _number(which, 1, own, sums.values, v)) for v in range(sums.count)]
+        return _LoadedFactor((), uses, which, in_words(elements), rows)
+
     def _operand(self, name: str, axis: str, fragment: Fragment) -> _LoadedFactor:
         """Tries the ways of loading it, until each lane points to an aligned run."""
         warps, factor, origin = self._warps, self._factors[axis], self._loop.origin
@@ -179,11 +231,11 @@ class _WarpProduct:
         sums, per_word = self._instruction.sums.values.split(), _WORD_BITS // factor.dtype.bits
         for load, loaded, values, own in _ways(fragment, factor.dtype.bits, [bit for bit in sums if bit[0] == axis]):
             shared, words = loaded.count // fragment.count, loaded.count // per_word
-            loads, left_over = divmod(_count(self._tile[axis]), 1 << len(own))
+            groups, left_over = divmod(_count(self._tile[axis]), 1 << len(own))
             if left_over:
                 side = self._instruction.shape["mn".index(axis)] * shared
                 raise _UnsuitableError(f"the rows and columns of a warp must be multiples of {side}")
-            group, pointer = warps.variable("group", loads), warps.variable("pointer", self._instruction.threads)
+            group, pointer = warps.variable("group", groups), warps.variable("pointer", self._instruction.threads)
             along = warps.variable("along", loaded.count)
             sources = f"{loaded.lanes} {loaded.values}".split()
             targets = dict(zip(sources, [*fragment.lanes.split(), *values], strict=True))
@@ -194,19 +246,19 @@ class _WarpProduct:
             is_run = first[:-1] == indices[:-1] and Poly.of(indices[-1]) - first[-1] == Poly.of(along)
             if not is_run or warps.simplify(offset, warps.facts) is not make.ZERO:
                 continue
-            registers = Buffer(f"{name}.fragments", UINT32, (make.index(loads * words),), "local")
+            registers = Buffer(f"{name}.fragments", UINT32, (make.index(groups * words),), "local")
             parts = make.unflatten(warps.thread, [make.ONE, make.index(self._instruction.threads)])
             lane = dict(zip((warps.warp, pointer), parts, strict=True))
             source = Address(factor.buffer, [substitute(index, lane) for index in first], False)
             call = Instruction.of(load, Address(registers, [make.op("mul", group, words)], True), source)
-            loading = Allocate(registers, origin), self._unrolled(group, loads, Evaluate(call, origin))
+            loading = Allocate(registers, origin), self._unrolled(group, groups, Evaluate(call, origin))
 
             which = Var("row" if axis == "m" else "column", INDEX)
             held = [_number(which, shared, values, fragment.values, v) for v in range(0, fragment.count, per_word)]
             kept = [_number(which, shared, own, self._instruction.sums.values, v) for v in range(1 << len(sums))]
             taken: list[Expr] = [Load(registers, [make.op("floordiv", value, per_word)]) for value in held]
             return _LoadedFactor(
-                loading, loads * shared, which, taken, [_values(self._tile[axis], each) for each in kept]
+                loading, groups * shared, which, taken, [_values(self._tile[axis], each) for each in kept]
             )
         run = 4 * per_word
         raise _UnsuitableError(f"a warp does not read {factor.buffer.name} in aligned runs of {run} elements")
@@ -219,7 +271,7 @@ class _WarpProduct:
         places = self._warps.places | {bit: (kept, 1 << place) for place, bit in enumerate(own)}
         totals = {kept: Poly.of(group) * (1 << len(own)), depth: Poly.of(self._step) * self._instruction.shape[2]}
         for source, target in targets.items():
-            var, step = (depth, int(target[1:])) if target[0] == "k" else places[target]
+            var, step = (depth, self._depths[target]) if target[0] == "k" else places[target]
             bit = make.op("floormod", make.op("floordiv", sources[source[0]], int(source[1:])), 2)
             totals[var] = totals.get(var, Poly.of(0)) + Poly.of(bit) * step
         values = {var: self._warps.simplify(total.expr(), self._warps.facts) for var, total in totals.items()}
