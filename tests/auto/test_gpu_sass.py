@@ -143,6 +143,12 @@ def test_tensor_cores_never_wait_for_the_latest_copies(instructions, name, arch)
     check(instructions(function, specs, arch), wanted, ["wait0", r"LDG\.\S*", "FFMA"])
 
 
+@pytest.mark.parametrize(("arch", "width", "causal"), [("sm_80", 64, True), ("sm_90", 128, False)])
+def test_attention_keeps_its_scores_in_registers(instructions, arch, width, causal):
+    found = instructions(lambda *x: nn.attention(*x, causal=causal), [(16, 4096, width, "float16")] * 3, arch)
+    check(found, [r"HMMA\.16816\.F32", r"LDSM\.16\.MT88\.4", r"LDGSTS\S*\.128", r"F2FP\S*"], [r"STS\.U16"])
+
+
 def test_bytes_take_dot_products_where_tensor_cores_do_not(instructions):
     check(instructions(widened, [BYTES] * 2, "sm_75"), [r"IDP\.4A\.S8\.S8", r"LDS\S*\.128"], [r"IMMA\S*"])
 

@@ -92,7 +92,7 @@ def test_the_score_of_a_label_is_equal_to_the_maximum_where_it_is_the_greatest()
 
 @pytest.mark.parametrize("dtype", ["float32", HALF])
 def test_loads_are_wide_and_free_of_bank_conflicts(dtype):
-    module, profile = run(Case(nn.attention, [(1, 128, 64, dtype)] * 3, attention), BUSY, kg.testing.profile)
+    module, profile = run(Case(nn.attention, [(1, 128, 32, dtype)] * 3, attention), BUSY, kg.testing.profile)
     read = [access for access in profile.accesses if access.tensor in "xyz"]
     assert profile.bank_conflicts == 0 and {access.width for access in read} == {16}, profile
     assert kernels_in(module) == 1 and has_scores_in_registers(module.get_source()) == (dtype == HALF)

@@ -86,9 +86,9 @@ class StreamTiling:
 
     @property
     def sums(self) -> int:
-        """The registers of a thread for its carries, and for a tile's scores or its part of the carries."""
+        """The registers of a thread for its carries, and for a tile's scores or else its weights and their sums."""
         problem, carried = self.problem, self.columns * max(len(self.problem.summing), 1)
-        elements = self.rows * (carried + max(carried, self.terms * max(len(problem.scoring), 1)))
+        elements = self.rows * (carried + max(carried + self.terms // 2, self.terms * len(problem.scoring)))
         return elements // self.block.threads * ceildiv(problem.itemsize, costs.WORD_BYTES)
 
     @property
@@ -130,9 +130,9 @@ class StreamTiling:
 def stream_tilings(gpu: Gpu, problem: StreamProblem) -> Iterator[StreamTiling]:
     """Those that fit the registers and the shared memory."""
     local = int(costs.SUMS_LOCAL_SHARE * gpu.capabilities.max_local_bytes_per_thread) // costs.WORD_BYTES
-    most_sums = min(gpu.block_registers // costs.REGISTERS_PER_SUM, costs.MAX_SUMS, local)
+    most_sums = min(gpu.block_registers // costs.REGISTERS_PER_SUM, costs.MAX_SUMS, local) * costs.STREAM_SUMS_GROWTH
     # Threads that multiply by themselves need registers for their operands too.
-    most_sums //= 1 if all(each.instruction for each in (*problem.scoring, *problem.summing)) else 2
+    most_sums *= 1 if all(p.instruction for p in (*problem.scoring, *problem.summing)) else costs.PLAIN_SUMS_SHARE
     room = max(gpu.capabilities.max_dynamic_shared_bytes - costs.ALIGNMENT_BYTES - costs.REDUCTION_BYTES, 0)
     widths = [n for n in costs.STREAM_COLUMNS if n <= max(round_up(problem.columns), costs.STREAM_COLUMNS[-1])]
     steps = [*[0] * all(each.is_fixed for each in problem.scoring), *costs.STREAM_DEPTHS]
