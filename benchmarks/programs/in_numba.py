@@ -21,6 +21,14 @@ def without_threads(compiled):
     return serial(renamed) if compiled.targetoptions.get("parallel") else compiled
 
 
+@serial
+def _assign(target, values):
+    """`target[:] = values` is slower, and takes seconds to compile."""
+    flat, given = target.ravel(), values.ravel()
+    for i in range(len(flat)):
+        flat[i] = given[i]
+
+
 @parallel
 def heat_2d(u, steps):
     a, b = u, u.copy()
@@ -32,7 +40,7 @@ def heat_2d(u, steps):
             b[0, j] = b[1, j]
         a, b = b, a
     if steps % 2:
-        u[:] = a
+        _assign(u, a)
 
 
 @parallel
@@ -50,7 +58,7 @@ def heat_3d(T, source, alpha, steps):
                 b[i, j, 0], b[i, j, nz - 1] = b[i, j, 1], b[i, j, nz - 2]
         a, b = b, a
     if steps % 2:
-        T[:] = a
+        _assign(T, a)
     return T.mean()
 
 
@@ -119,7 +127,7 @@ def cavity(u, v, p, nu, dt, steps, sweeps):
             for j in range(n - 2):
                 u[i, j + 1] = us[i, j + 1] - dt / (2 * h) * (a[i, j + 2] - a[i, j])
                 v[i, j + 1] = vs[i, j + 1] - dt / (2 * h) * (a[i + 1, j + 1] - a[i - 1, j + 1])
-    p[:] = a
+    _assign(p, a)
 
 
 @parallel
@@ -172,7 +180,8 @@ def gray_scott(U, V, feed, kill, steps):
                 new_v[i, j] = b + 0.08 * new_v[i, j] + a * b * b - (feed + kill) * b
         u, v, new_u, new_v = new_u, new_v, u, v
     if steps % 2:
-        U[:], V[:] = u, v
+        _assign(U, u)
+        _assign(V, v)
 
 
 @parallel
@@ -248,7 +257,8 @@ def gram_schmidt(A):
             R[i, j] = _dot(Q[i], Q[j])
             _subtract(Q[j], R[i, j], Q[i])
         R[j, j] = np.sqrt(_dot(Q[j], Q[j]))
-        Q[j] /= R[j, j]
+        for k in range(Q.shape[1]):
+            Q[j, k] /= R[j, j]
     return Q.T, R
 
 
@@ -299,7 +309,9 @@ def covariance(samples):
     n, m = samples.shape
     columns, cov = samples.T.copy(), np.empty((m, m))
     for i in prange(m):
-        columns[i] -= columns[i].mean()
+        mean = columns[i].mean()
+        for k in range(n):
+            columns[i, k] -= mean
     for pair in prange((m + 1) // 2):
         for i in (np.int64(pair), np.int64(m - 1 - pair)):
             for j in range(i, m):
@@ -342,7 +354,7 @@ def knapsack(weights, values, capacity):
     best, new = np.zeros(capacity + 1), np.zeros(capacity + 1)
     for item in range(len(weights)):
         w, value = weights[item], values[item]
-        new[:w] = best[:w]
+        _assign(new[:w], best)
         without, result = best[w:], new[w:]
         for c in range(len(result)):
             result[c] = max(without[c], best[c] + value)
@@ -392,7 +404,7 @@ def train_perceptron(X, labels, W1, b1, W2, b2, rate, epochs):
             p, loss = hidden @ W2 + b2, 0.0
             for i in range(batch):
                 row = np.exp(p[i] - p[i].max())
-                p[i] = row / row.sum()
+                _assign(p[i], row / row.sum())
                 loss -= np.log(p[i, labels[start + i]]) / batch
                 p[i, labels[start + i]] -= 1
             p *= rate / batch
@@ -413,7 +425,7 @@ def lstm(xs, Wx, Wh, bias):
     for b in prange(batch):
         h, z = np.zeros(size, xs.dtype), np.empty(4 * size, xs.dtype)
         for t in range(steps):
-            z[:] = bias
+            _assign(z, bias)
             for k in range(len(Wx)):
                 _subtract(z, -xs[t, b, k], Wx[k])
             for k in range(size):
@@ -509,6 +521,6 @@ def greens_function(energies, slices, hopping, eta):
     for e in prange(len(energies)):
         g = np.zeros((width, width), np.complex128)
         for s in range(len(slices)):
-            g[:] = np.linalg.inv((energies[e] + 1j * eta) * identity - slices[s] - back @ g @ hopping)
+            _assign(g, np.linalg.inv((energies[e] + 1j * eta) * identity - slices[s] - back @ g @ hopping))
         density[e] = -np.trace(g).imag / np.pi
     return density

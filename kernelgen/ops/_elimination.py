@@ -44,7 +44,7 @@ class _Elimination:
         with contextlib.ExitStack() as stack:
             if not self.is_private:
                 self._allocate(self._count, "global")
-            if same(self._count, 1) and self._is_cpu:
+            if same(self._count, 1) and (self._is_cpu or self.is_private):
                 self._item = 0
             elif self.is_private or self._is_cpu:
                 [self._item] = stack.enter_context(work_items(self.ib, [self._count], is_long=self.block > 8))

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernelgen._auto import costs
+from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly, is_invariant
+from kernelgen._core.arith.ranges import within_ranges
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value, is_op
+from kernelgen._core.ir.varying import varyings
 from kernelgen._language.tensor.axis import Axis, dimension_names
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.tensor import Tensor, producer_of
@@ -107,6 +110,12 @@ class Unit:
 
     def is_symbolic(self, axes: Iterable[Axis]) -> bool:
         return any(int_value(self.exact_extent(axis)) is None for axis in axes)
+
+    def most(self, axes: Iterable[Axis]) -> float:
+        """A bound on their points. The ranges of the loops around the stage bound the sizes that follow them."""
+        extents = list(map(self.exact_extent, axes))
+        facts = within_ranges(Facts(), varyings(*extents))
+        return math.prod(max(facts.interval(each)[1], 1) if is_invariant(each) else math.inf for each in extents)
 
     @property
     def itemsize(self) -> int:

@@ -64,7 +64,7 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
         inner.insert(0, piece)
     blocks = fuse(stage, outer, "term_block")
     stages = [first_tensor(s.rfactor(core, blocks.var, role="per_block"))]
-    count, is_growing = blocks.extent, not blocks.is_fixed
+    count, is_growing = blocks.extent, not blocks.is_fixed and part.unit.most(part.unit.reduced) > MAX_CHAIN * terms
     while rounds(part) and (count > MAX_CHAIN or is_growing):
         size = even_size(count, MAX_CHAIN) if blocks.is_fixed else MAX_CHAIN
         groups, _ = stage.split(stage.op.reduce_axis[0], factor=size, names=("term_group", "term_block"))

@@ -82,13 +82,15 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     # Each task streams several pieces at once.
     parts = min(parts * (1 if across else costs.STREAMS), unit.size(unit.reduced) // costs.LEAST_PIECE_TERMS)
     has_enough = pieces >= costs.LEAST_TASKS_PER_CORE * part.machine.cores or parts < 2 * pieces
+    open_size = max(costs.SYMBOLIC_PIECE_POINTS // row, costs.PIECE_MULTIPLE)
+    has_enough |= is_symbolic and unit.most(unit.reduced) <= open_size
     if part.tile is not None or part.kernel.is_helper or has_enough:
         return False
     stage = part.s[unit.core]
     loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
     multiple = costs.PIECE_MULTIPLE if loop.extent > costs.PIECE_MULTIPLE * parts else 1
     size = even_size(loop.extent, ceildiv(loop.extent * pieces, parts), multiple)
-    size = size if loop.is_fixed else max(costs.SYMBOLIC_PIECE_POINTS // row, costs.PIECE_MULTIPLE)
+    size = size if loop.is_fixed else open_size
     piece, _ = split(stage, loop, size, "piece", "term")
     partials = first_tensor(part.s.rfactor(unit.core, piece.var, role="per_piece"))
     dispatch.hand_on(part.s, part.kernel.helper(partials, "pieces"))
@@ -115,7 +117,7 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
     while vectors > 1 and loops[-1].extent < costs.LONG_ROW_VECTORS * vectors * lanes:
         vectors //= 2
     terms = MAX_CHAIN * vectors * lanes
-    if rounds(part) and (size_of(loops) > terms or not all(loop.is_fixed for loop in loops)):
+    if rounds(part) and unit.most(unit.reduced) > terms:
         levels, loops = into_blocks(part, core, loops, terms)
         for level in levels[:-1]:
             s[level].compute_at(*place)
@@ -264,7 +266,7 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     *outer, column = part.fused([*(run for run in others if run not in row_run), *row_run, vector])
     row = [outer.pop()] if row_run else []
 
-    is_long = unit.size(unit.reduced) > MAX_CHAIN or unit.is_symbolic(unit.reduced)
+    is_long = unit.most(unit.reduced) > MAX_CHAIN
     rows_here, columns_here = rows, columns
     if is_long and not unit.is_pairwise:
         rows_here = min(size_of(row), costs.STRIP_TILE_ROWS * rows) if shared else rows

@@ -6,6 +6,7 @@ import collections
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernelgen._auto import dispatch
 from kernelgen._auto.analysis.sizes import operations_in
@@ -18,7 +19,7 @@ from kernelgen._auto.machine import Machine
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.ranges import within_ranges
 from kernelgen._core.dtype import FLOAT64
-from kernelgen._core.ir.expr import Expr, int_value
+from kernelgen._core.ir.expr import Buffer, Expr, int_value
 from kernelgen._core.ir.varying import is_varying, varyings
 from kernelgen._core.ir.walk import loads
 from kernelgen._core.target.target import Target, run_in_force, stated_options
@@ -28,6 +29,7 @@ from kernelgen._language.schedule.schedule import Schedule, planning_of
 from kernelgen._language.tensor.axis import IterVar, thread_axis
 from kernelgen._language.tensor.control import Carried, Loop, Path
 from kernelgen._language.tensor.independence import is_independent
+from kernelgen._language.tensor.producers import Imperative
 from kernelgen._language.tensor.tensor import buffer_of, tensor_of
 
 
@@ -51,16 +53,24 @@ class LoopRules:
 
     def hand_on(self, group: Group, name: str) -> None:
         s, path = self._s, self._where[buffer_of(group.root.tensor)]
+        context = replace(self._context, constants=self._context.constants | self._unchanging(group, path))
         if self._spread.isdisjoint(path) and not (depth_of(path) and self._is_little(group.units)):
-            dispatch.hand_on(s, Assignment(group, self._context, name))
+            dispatch.hand_on(s, Assignment(group, context, name))
         elif self._machine.capabilities.is_gpu or all(map(_is_a_gathered_sum, group.units)):
             for stage, core in ((s[unit.tensor], unit.core) for unit in group.units if unit.core is not None):
                 s[core].compute_at(stage, (stage.leaf_iter_vars or [stage.fuse(name="once")])[-1])
         else:
             target = Target.current(allow_none=False)
             one_core = Target({"kind": target.kind.name, **stated_options(target), "num-cores": 1})
-            kernel = Assignment(group, self._context, name, is_helper=True)
+            kernel = Assignment(group, context, name, is_helper=True)
             run_in_force(one_core, functools.partial(dispatch.hand_on, s, kernel))
+
+    def _unchanging(self, group: Group, path: Path) -> set[Buffer]:
+        """The operands that each pass reads alike. They are packed once, before the loop."""
+        units = [unit for unit in group.units if unit.is_contraction and not unit.is_symbolic(unit.extents)]
+        terms = [term for unit in units for term in unit.terms]
+        moving = {term.buffer for term in terms if is_varying(term.load) or loads(*term.load.args)}
+        return {t.buffer for t in terms if depth_of(self._where.get(t.buffer, path)) < depth_of(path)} - moving
 
     def _is_little(self, units: Sequence[Unit]) -> bool:
         """A size that only the call knows may be any. On a CPU, one that is read from data is taken for a small one."""
@@ -117,6 +127,7 @@ class LoopRules:
         inner, allowed = self._loops_in(path), self._machine.capabilities
         whiles = [each for each in inner if each.flag is not None]
         is_scalar = all(unit.points == 1 for place, units in self._units.items() if loop in place for unit in units)
+        is_scalar &= not any(isinstance(each, Imperative) for each in loop.body)
         lanes = costs.MASKED_VECTORS * allowed.vector_bytes // FLOAT64.itemsize
         if allowed.is_gpu or len(whiles) != 1 or not is_scalar or self._count(loop) < lanes or not is_independent(loop):
             return loop.axis.public

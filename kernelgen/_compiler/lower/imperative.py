@@ -55,6 +55,15 @@ def lower_extern(op: Imperative, facts: Facts) -> list[Work]:
     return cutter.finish(cutter.cut(body, make.TRUE))
 
 
+def on_its_tensors(kernel: Kernel, facts: Facts) -> Kernel:
+    """Without its flat views, code for one thread can be pasted into a loop's kernel."""
+    tensors = {
+        b.param: b.source for b in kernel.bindings if isinstance(b.param, Buffer) and isinstance(b.source, Buffer)
+    }
+    body = relocate(kernel.body, tensors, lambda view, at: make.unflatten(at[0], tensors[view].shape))
+    return replace(kernel, bindings=(), body=Simplifier().body(body, kernel_facts(kernel, facts)))
+
+
 def _unwrap_scope(stmt: Stmt) -> Body:
     return stmt.body if isinstance(stmt, If) and stmt.condition is make.TRUE else (stmt,)
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower import pasting
 from kernelgen._compiler.lower.finals import with_rings
+from kernelgen._compiler.lower.imperative import on_its_tensors
 from kernelgen._compiler.lower.masked import in_masked_lanes
 from kernelgen._compiler.lower.steps import HostLoop, Overwrite, Work, map_kernels, relocated, uses_of, with_values
 from kernelgen._compiler.lower.storage import assign_storage
@@ -33,7 +34,7 @@ from kernelgen._language.schedule.plan import Plan, refuse
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.control import Loop, Path, is_checked_by_the_call
 from kernelgen._language.tensor.independence import conflicts, is_independent, versions
-from kernelgen._language.tensor.producers import made_by
+from kernelgen._language.tensor.producers import Imperative, made_by
 
 # Where the host's loop would stop, if only its flag ends it.
 _NEVER = make.index(2**62)
@@ -70,8 +71,10 @@ class NestedLowering:
         for plan in plans:
             late = [c for c in made_by(plan.outputs[0]).requirements if not is_checked_by_the_call(c.condition, path)]
             work += [_test(check, facts, plan.producer.origin) for check in late]
-            if isinstance(loop := plan.producer, Loop):
-                work.append(self._loop(plan, loop, (*path, loop), facts, is_one_thread))
+            if isinstance(producer := plan.producer, Loop):
+                work.append(self._loop(plan, producer, (*path, producer), facts, is_one_thread))
+            elif path and isinstance(producer, Imperative) and producer.is_one_threads_work:
+                work += [on_its_tensors(k, facts) for k in self._lower_plan(plan, facts) if isinstance(k, Kernel)]
             else:
                 work += self._lower_plan(plan, facts)
         work = assign_storage(work, facts, finals, origin, twins)

@@ -15,7 +15,7 @@ from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.varying import Varying, varyings
 from kernelgen._core.ir.walk import convert, loads, rebuild, rewrite, substitute
 from kernelgen._language.tensor.control import Carried, Loop
-from kernelgen._language.tensor.producers import Computed, Producer, made_by
+from kernelgen._language.tensor.producers import Computed, Imperative, Producer, made_by
 from kernelgen._language.tensor.update import Update
 
 # A proof compares each write with every access. With more pairs than this, it would take longer than the loop gains.
@@ -33,7 +33,8 @@ class _Touch(NamedTuple):
 def is_independent(loop: Loop) -> bool:
     """Whether its passes may run in any order."""
     if loop not in _proved:
-        is_plain = all(isinstance(each, Computed | Update | Loop | Carried) for each in loop.body)
+        others = [each for each in loop.body if not isinstance(each, Computed | Update | Loop | Carried)]
+        is_plain = all(isinstance(each, Imperative) and each.is_one_threads_work for each in others)
         _proved[loop] = loop.flag is None and loop.arm is None and is_plain and not any(conflicts(loop))
     return _proved[loop]
 
@@ -85,7 +86,7 @@ def _are_apart(loop: Loop, chain: Collection[Buffer]) -> bool:
         else:
             roots, bounds = (), {}
         # What takes a version as a whole must make the next one of it.
-        if not isinstance(each, Computed) and not _only_continues(each, chain):
+        if not isinstance(each, Computed) and not only_continues(each, chain):
             return False
         if each.outputs[0] in views and not _is_stored(each.outputs[0], loop):
             roots = tuple(index for load in roots for index in load.args)
@@ -101,7 +102,7 @@ def _is_stored(view: Buffer, loop: Loop) -> bool:
     return view in loop.nexts or any(view in each.inputs for each in loop.body if not isinstance(each, Computed))
 
 
-def _only_continues(producer: Producer, chain: Collection[Buffer]) -> bool:
+def only_continues(producer: Producer, chain: Collection[Buffer]) -> bool:
     if isinstance(producer, Loop):
         carries = zip(producer.inits, producer.nexts, producer.outputs, strict=True)
         return all(output in chain for init, last, output in carries if init in chain or last in chain)

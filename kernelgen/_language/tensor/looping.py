@@ -25,6 +25,7 @@ from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, Producer, made_by, new_buffer, next_serial, open_arms
 from kernelgen._language.tensor.raising import raised
 from kernelgen._language.tensor.remaking import Value, producers_of, remade
+from kernelgen._language.tensor.turning import turned
 from kernelgen.errors import DefinitionError
 
 
@@ -153,6 +154,8 @@ class Looping:
         loop.requirements = tuple(self._checks)
         # Whoever writes a definition may schedule its stages, so those must stay.
         outputs = raised(loop) if context.stands_for_arrays() else loop.outputs
+        if outputs is loop.outputs and context.stands_for_arrays():
+            outputs = turned(loop)
         for k, output in zip(kept[:flag], outputs, strict=False):
             results[k] = _as_given(output, results[k])
         return results

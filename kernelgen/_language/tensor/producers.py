@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelgen._core.dtype import DType
-from kernelgen._core.ir.expr import Buffer, Expr, Var
+from kernelgen._core.ir.expr import Address, Buffer, Expr, Extern, Var
 from kernelgen._core.ir.program import Check
-from kernelgen._core.ir.stmt import Allocate, Body
+from kernelgen._core.ir.stmt import Allocate, Body, For, If, Let, Store, is_parallel
 from kernelgen._core.ir.varying import Varying, varyings
-from kernelgen._core.ir.walk import expressions, sources_first, statements, variables
+from kernelgen._core.ir.walk import expressions, postorder, sources_first, statements, variables
 from kernelgen._core.origin import Origin
 from kernelgen._language.tensor.definition import Definition
 
@@ -153,6 +153,17 @@ class Imperative(Producer):
     def expressions(self) -> list[Expr]:
         allocated = [stmt.buffer for stmt in statements(self.code.body) if isinstance(stmt, Allocate)]
         return [*super().expressions, *expressions(self.code.body), *(n for each in allocated for n in each.shape)]
+
+    @functools.cached_property
+    def is_one_threads_work(self) -> bool:
+        """Whether it is plain loops over its own tensors and local arrays, which any thread could run."""
+        for stmt in statements(self.code.body):
+            is_spread = isinstance(stmt, For) and (stmt.kind == "bound" or is_parallel(stmt))
+            is_shared = isinstance(stmt, Allocate) and stmt.buffer.scope != "local"
+            if is_spread or is_shared or not isinstance(stmt, For | If | Let | Store | Allocate):
+                return False
+        is_direct = all(view.dtype == buffer.dtype and len(view.shape) == 1 for view, buffer in self.views.items())
+        return is_direct and not any(isinstance(node, Address | Extern) for node in postorder(self.expressions))
 
 
 def new_buffer(name: str, dtype: DType, shape: Sequence[Expr]) -> Buffer:

@@ -74,6 +74,9 @@ class Remaker:
     def _size(self, size: Expr) -> Expr:
         return size if (moved := self.expr(size)) is size else simplify(moved)
 
+    def _shape(self, buffer: Buffer) -> list[Expr]:
+        return list(map(self._size, buffer.shape))
+
     def _axis(self, axis: Axis) -> Axis:
         start, extent = self._size(axis.start), self._size(axis.extent)
         return axis if (start, extent) == (axis.start, axis.extent) else replace(axis, start=start, extent=extent)
@@ -83,7 +86,7 @@ class Remaker:
         is_same = self._buffers.keys().isdisjoint(old.inputs) and all(self.expr(root) is root for root in roots)
         if is_same or old.outputs[0] in self._buffers:
             return
-        outputs = [new_buffer(b.name, b.dtype, list(map(self._size, b.shape))) for b in old.outputs]
+        outputs = [new_buffer(b.name, b.dtype, self._shape(b)) for b in old.outputs]
         self.adopt(self._producer(old, outputs), old)
         self._buffers.update(zip(old.outputs, outputs, strict=True))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelgen._compiler.lower.unroll import trip_count, unrolled_size
 from kernelgen._compiler.passes.fit.storage import choose_spills, size_in_bytes
-from kernelgen._core.ir.expr import Buffer, Load
+from kernelgen._core.ir.expr import Buffer, Fault, Load, is_op
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.stmt import Atomic, Body, Evaluate, For, Let, Stmt, Store, While
 from kernelgen._core.ir.walk import (
@@ -18,6 +18,7 @@ from kernelgen._core.ir.walk import (
     map_statements,
     mentions,
     own_expressions,
+    postorder,
     statements,
     synchronizes,
 )
@@ -54,6 +55,8 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     """A CPU's compiler would unroll a short loop around many vectors, then spill them, and take its time."""
 
     def mark(stmt: Stmt) -> Body:
+        if isinstance(stmt, For) and stmt.kind == "unrolled" and not stmt.is_tile and _checks_lanes(stmt.body):
+            return (replace(stmt, kind="rolled"),)
         if not isinstance(stmt, For) or stmt.kind != "serial" or not 0 < (trip_count(stmt) or 0) <= _MAX_PEELED:
             return (stmt,)
         inside = list(statements(stmt.body))
@@ -71,6 +74,12 @@ def keep_rolled(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     if not capabilities.unrolls_cheaply:
         return replace(kernel, body=map_statements(kernel.body, _roll_many_accesses))
     return kernel if capabilities.is_gpu else replace(kernel, body=map_statements(kernel.body, mark))
+
+
+def _checks_lanes(body: Body) -> bool:
+    """Whether each lane of a vector branches on a check of its own. gcc takes many seconds over a long row of those."""
+    packs = [node for node in postorder(expressions(body)) if is_op(node, "pack")]
+    return any(isinstance(node, Fault) for node in postorder(packs))
 
 
 def _roll_many_accesses(stmt: Stmt) -> Body:

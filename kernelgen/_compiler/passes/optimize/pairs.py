@@ -6,6 +6,8 @@ A thread's own array becomes two arrays. In any other memory the parts alternate
 from __future__ import annotations
 
 import collections
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,6 +36,9 @@ from kernelgen._core.ir.walk import (
 )
 from kernelgen._core.target.capabilities import Capabilities
 from kernelgen.errors import CompileError
+
+# The most stores that are written out, so that they can share their work.
+_MAX_FORMULAS = 36
 
 
 def lower_pairs(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -113,18 +118,30 @@ class _Pairs:
         return [self._picked(pieces, range(part, 2 * dtype.lanes, 2)) for part in (0, 1)]
 
     def body(self, body: Body) -> Body:
-        return tuple(new for stmt in body for new in self._statement(stmt))
+        result: list[Stmt] = []
+        for buffer, (*run,) in itertools.groupby(body, self._filled):
+            stores = [stmt for stmt in run if isinstance(stmt, Store)] if buffer else []
+            result += self._stores(stores) if stores else (new for stmt in run for new in self._statement(stmt))
+        return tuple(result)
 
-    def _choices(self, loop: Stmt) -> list[Store]:
-        """The stores of an unrolled loop that has a formula for each pass. Those share most of their work."""
-        if not (isinstance(loop, For) and loop.kind == "unrolled" and loop.start is make.ZERO and len(loop.body) == 1):
+    def _filled(self, stmt: Stmt) -> Buffer | None:
+        """The complex buffer that it stores to without reading it. Such stores in a row may share their work."""
+        if not isinstance(stmt, Store) or stmt.buffer not in self._views or is_op(stmt.value, "select"):
+            return None
+        return None if any(x.buffer is stmt.buffer for x in loads(stmt.value, *stmt.indices)) else stmt.buffer
+
+    def _choices(self, stmt: Stmt) -> list[Store]:
+        """The stores of unrolled loops that have a formula for each pass. Those share most of their work."""
+        counts: dict[Var, int] = {}
+        while isinstance(stmt, For) and stmt.kind == "unrolled" and stmt.start is make.ZERO and len(stmt.body) == 1:
+            counts[stmt.var], [stmt] = int_value(stmt.stop) or 0, stmt.body
+        if not (isinstance(stmt, Store) and stmt.buffer in self._views and is_op(stmt.value, "select")):
             return []
-        [store] = loop.body
-        if not (isinstance(store, Store) and store.buffer in self._views and is_op(store.value, "select")):
+        is_chosen = mentions(stmt.value.args[0], list(counts)[:1]) and math.prod(counts.values()) <= _MAX_FORMULAS
+        if not is_chosen or any(x.buffer is stmt.buffer for x in loads(stmt.value)):
             return []
-        if not mentions(store.value.args[0], {loop.var}) or any(x.buffer is store.buffer for x in loads(store.value)):
-            return []
-        passes = (substitute_in(loop.body, {loop.var: make.index(k)}) for k in range(int_value(loop.stop) or 0))
+        points = itertools.product(*(map(make.index, range(count)) for count in counts.values()))
+        passes = (substitute_in((stmt,), dict(zip(counts, point, strict=True))) for point in points)
         return [each for [each] in passes if isinstance(each, Store)]
 
     def _statement(self, original: Stmt) -> Body:
