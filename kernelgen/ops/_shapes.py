@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelgen._core.ir import make
+from kernelgen._core.ir.varying import is_varying
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.expression import value_of
 from kernelgen._language.tensor.memory import lies_in_rows
@@ -21,6 +22,7 @@ from kernelgen.ops._sizes import (
     flatten,
     greatest,
     holds,
+    index,
     inserted,
     is_known,
     least,
@@ -193,8 +195,9 @@ def squeeze(x: object, axis: Axes = None) -> Tensor:
     for d in dropped:
         call.require(shape[d], "eq", 1, f"Axis {d} has the size {{0}}, so it cannot be squeezed out.")
     kept = [d for d in range(tensor.ndim) if d not in dropped]
-    # A model's rank is fixed, as is that of an operator of PyTorch's, which is traced with no sizes.
-    for d in kept if axis is None and context.current().is_classic and not context.decide(make.TRUE) else ():
+    # A rank cannot follow data. A model's is fixed, as is that of a PyTorch operator, which is traced with no sizes.
+    is_fixed = context.current().is_classic and not context.decide(make.TRUE)
+    for d in [d for d in kept if axis is None and (is_fixed or is_varying(index(shape[d])))]:
         call.require(
             shape[d], "ne", 1, f"Axis {d} has the size 1 in this call, but was kept. Name the axes to squeeze."
         )

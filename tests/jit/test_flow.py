@@ -99,6 +99,31 @@ def test_jumps_and_variables():
     assert builds(jumps, (X,), (-np.sort(X),)) == 1
 
 
+def test_is_follows_the_data():
+    def settles(u, new, steps):
+        first, found = u, False
+        for _ in range(steps):
+            u, new = new, u
+            if u[0] > 0:
+                found = True
+        if u is not first:
+            first[:] = u + 1
+        return u * 2 if found is True else u * 3
+
+    builds(settles, *((X[:3] * 0 + k, X[3:6] * 0 - 1, steps) for k in (-1, 1) for steps in (1, 2)), target="sim")
+
+
+def test_a_test_guards_the_reads_after_it():
+    def walk(a, i):
+        total = 0.0
+        while i > 0 and a[0, i - 1] > a[-i][i]:
+            i -= 1
+            total += a[0, i]
+        return total
+
+    builds(walk, (np.eye(6)[:, :1] + np.zeros(6), 2), target="sim", dynamic={"a": {0: "n", 1: "n"}})
+
+
 def test_a_loop_of_no_steps_leaves_the_type_alone():
     def grow(x, n):
         s = 0
@@ -215,6 +240,7 @@ def changes_either_list(x):
     [
         (overflows, "63 bits"),
         (changes_either_list, "Which list"),
+        (lambda x: x[x == x[0]].squeeze(), "Name the axes"),
         (unbound, "UnboundLocalError"),
         (lambda x: raises(abs(x)) if x[0] else None, "raises an exception"),
         (lambda x: sum(math.sqrt(value) for value in x), "math.sqrt"),

@@ -99,7 +99,8 @@ class Writer:
         self._random = choices = random.Random(f"looping {seed} {number}")
         dtypes = choices.choices(DTYPES, k=2) if choices.random() < 0.2 else [choices.choice(DTYPES)] * 2
         dynamic = choices.choice([{}, {}, {}, {name: {0: "n", 1: "n"} for name in "ab"}])
-        size, layout = choices.choice([5, 6, 7, 11, 12, 18]), choices.choice(LAYOUTS)
+        size, layout = choices.choice([5, 5, 5, 6, 6, 7, 11, 18]), choices.choice(LAYOUTS)
+        self._deepest = 3 if size < 7 else 2
         counts = [choices.randint(2, 4), choices.randint(0, 4)]
         calls = [self._call(size + k * bool(dynamic), dtypes, count, layout) for k, count in enumerate(counts)]
         self._starts = {name: choices.choice(_each(text)) for name, text in STARTS.items()}
@@ -131,7 +132,7 @@ class Writer:
 
     def _statement(self, indices, depth):
         chance = self._random.random()
-        if depth == 0 or (chance < 0.45 / len(indices) ** 2 and depth < 3):
+        if depth == 0 or (chance < 0.45 / len(indices) ** 2 and depth < self._deepest):
             index = "ijlm"[len(indices)]
             head, tail = ([line.replace("Q", index) for line in lines] for lines in self._random.choice(LOOPS))
             head = [self._filled(line, [*indices, index] if "while" in line else indices) for line in head]

@@ -61,6 +61,10 @@ class Doubles:
         self.resting = set[Memory]()
         self._is_ignoring = False
 
+    @property
+    def has_links(self) -> bool:
+        return bool(self._links)
+
     def link(self, a: Memory, b: Memory, sameness: Sameness) -> None:
         if sameness is not make.FALSE:
             self._links.setdefault(a, {})[b] = self._links.setdefault(b, {})[a] = sameness

@@ -94,6 +94,8 @@ def _can_be_moved(node: ast.AST) -> bool:
     match node:
         case ast.Yield() | ast.YieldFrom() | ast.Await():
             return False
+        case ast.MatchSingleton(bool()):
+            return False
         case ast.Call(ast.Name(name)):
             return name not in _SEE_VARIABLES
         case ast.Name(name):
@@ -137,6 +139,10 @@ def _lazy(value: ast.expr, *names: str) -> ast.expr:
 def _binds(*values: ast.AST) -> bool:
     """Whether some expressions have `:=`, which a lambda would keep to itself."""
     return bool(bound_by(values))
+
+
+def _may_be_traced(node: ast.expr) -> bool:
+    return type(node.value) is bool if isinstance(node, ast.Constant) else getattr(node, "attr", "") != "dtype"
 
 
 def _always_jumps(body: Sequence[ast.stmt]) -> bool:
@@ -353,7 +359,13 @@ class _Expressions(ast.NodeTransformer):
             return found if isinstance(ops[0], ast.In) else _flow(node, "not_", found)
         if isinstance(ops[0], ast.Eq | ast.NotEq) and ast.Tuple in (type(left), type(rights[0])):
             return _flow(node, "compared", left, rights[0], ast.Constant(isinstance(ops[0], ast.Eq)))
-        return ast.copy_location(ast.Compare(left, ops, rights), node)
+        plain = ast.copy_location(ast.Compare(left, ops, rights), node)
+        if isinstance(ops[0], ast.Is | ast.IsNot) and all(map(_may_be_traced, pair := [left, rights[0]])):
+            # `identity` looks for the test of two variables in the bytecode.
+            seen = [plain] if all(isinstance(each, ast.Name) for each in pair) else []
+            found = _flow(node, "identical", *pair, *seen)
+            return found if isinstance(ops[0], ast.Is) else _flow(node, "not_", found)
+        return plain
 
     def visit_Call(self, node: ast.Call) -> Any:
         match node:

@@ -22,9 +22,20 @@ from kernelgen._jit.flow.branches import branch as if_
 from kernelgen._jit.flow.calls import callee, fold, iterable, rewritten_function
 from kernelgen._jit.flow.loops import consuming, for_, while_
 from kernelgen._jit.flow.manners import Manner, chosen_manner
-from kernelgen._jit.flow.python_numbers import TYPES, checked, node_as, number_of
+from kernelgen._jit.flow.python_numbers import TYPES, checked, node_as, number_of, python_type
 from kernelgen._jit.flow.scopes import HeldPlace, Tracing, active, as_traced, cells_of, tracing
-from kernelgen._jit.flow.values import Jump, Maybe, dtype_of, is_traced, scalar_kind, scalar_of, truth
+from kernelgen._jit.flow.values import (
+    Jump,
+    Maybe,
+    array_of,
+    dtype_of,
+    is_traced,
+    is_traced_array,
+    scalar_kind,
+    scalar_of,
+    truth,
+    truth_of,
+)
 from kernelgen._jit.numbers import RuntimeNumber, SizeTrace
 from kernelgen._jit.seeing import rewrites, subscripted
 from kernelgen._jit.state import MISSING
@@ -32,8 +43,9 @@ from kernelgen._jit.tape import Tape
 from kernelgen._language.tensor import context
 from kernelgen._language.tensor.constants import constant
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, expr_of
-from kernelgen._language.tensor.tensor import Tensor
+from kernelgen._language.tensor.tensor import Tensor, memory_of
 from kernelgen._language.tensor.whole import Whole
+from kernelgen.errors import DefinitionError
 
 __all__ = ["and_", "callee", "choice", "consuming", "fold", "for_", "if_", "iterable", "not_", "or_", "truth"]
 __all__ += ["unless_jumped", "while_"]
@@ -121,6 +133,23 @@ def compared(a: Any, b: Any, is_equality: bool) -> Any:
     for x, y in zip(a, b, strict=True):
         same = and_(same, lambda: x is y or truth(as_traced(operator.eq, x, y)))  # noqa: B023
     return same if is_equality else not_(same)
+
+
+def identical(a: Any, b: Any, *_: bool) -> Any:
+    """`a is b`, where data may have chosen either."""
+    if a is b:
+        return True
+    if python_type(a) is python_type(b) is bool:
+        return truth(a == b)
+    doubles = tracing().doubles
+    if not (doubles.has_links and is_traced_array(a) and is_traced_array(b)):
+        return False
+    pair = array_of(a), array_of(b)
+    sameness = make.FALSE if memory_of(pair[0]) is memory_of(pair[1]) else doubles.sameness(*pair)
+    if sameness is None:
+        rule = "Whether these are one array depends on which part of another a loop or a test has left in a variable."
+        raise DefinitionError(user_origin("is").explain(rule, "Keep a flag in a variable, and test that."))
+    return truth_of(sameness)
 
 
 def changing_a_global() -> None:

@@ -6,8 +6,9 @@ from collections.abc import Container, Sequence
 
 from kernelgen._core.ir.expr import Buffer
 from kernelgen._core.ir.varying import Varying
+from kernelgen._core.origin import setting
 from kernelgen._language.tensor.control import Loop
-from kernelgen._language.tensor.producers import Producer, made_by, producers_first
+from kernelgen._language.tensor.producers import Producer, made_by, open_arms, producers_first
 from kernelgen._language.tensor.raising import raised
 from kernelgen._language.tensor.remaking import Remaker
 
@@ -61,5 +62,6 @@ class _Pruner(Remaker):
         assert isinstance(index, Varying)
         new = Loop(index, groups[0], groups[1], groups[2], flag, old.origin, arm=old.arm)
         self.adopt(new, old)
-        outputs = new.outputs if old.arm else raised(new)
+        with setting(open_arms, old.arms):
+            outputs = new.outputs if old.arm else raised(new)
         self._buffers.update(zip((old.outputs[k] for k in kept), outputs, strict=True))
