@@ -141,7 +141,8 @@ def test_a_product_of_floats_keeps_its_order():
     np.testing.assert_allclose(kg.jit(scaled, "sim")(np.full(12, 1e40), 12), 1e180)
 
 
-def test_data_may_give_a_count_that_nothing_limits():
+@pytest.mark.parametrize("where", ["c", "sim"])
+def test_data_may_give_a_count_that_nothing_limits(where):
     def marks(x, ends):
         total = 0.0
         for _ in range(ends[0], ends[1]):
@@ -152,7 +153,7 @@ def test_data_may_give_a_count_that_nothing_limits():
         return total
 
     x = np.arange(8.0) + 1
-    assert kg.jit(marks, "sim")(x, np.array([1, 3])) == 2
+    assert kg.jit(marks, where)(x, np.array([1, 3])) == 2
     assert x.tolist() == [1, 8, 8, 8, 8, 8, 7, 8]
 
 

@@ -13,6 +13,7 @@ from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.fields import Fields, has_fields, packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
+from kernelgen._core.arith.ranges import is_bounded
 from kernelgen._core.ir.walk import loads, mentions
 from kernelgen._core.target.kinds import KIB
 from kernelgen._language.schedule.stage import Stage
@@ -86,6 +87,8 @@ def _split_over_cores(part: Part, across: Axis | None) -> bool:
     has_enough |= is_symbolic and unit.most(unit.reduced) <= open_size
     if part.tile is not None or part.kernel.is_helper or has_enough:
         return False
+    if not all(is_bounded(unit.exact_extent(axis)) for axis in unit.reduced if axis not in unit.ragged):
+        return False  # there could be no memory for the pieces
     stage = part.s[unit.core]
     loop = max(reduction_loops(part, unit.core), key=lambda loop: min(loop.extent, parts))
     multiple = costs.PIECE_MULTIPLE if loop.extent > costs.PIECE_MULTIPLE * parts else 1
