@@ -18,6 +18,7 @@ from kernelgen._core.ir.expr import Buffer, Expr, Load, Var
 from kernelgen._core.ir.walk import loads, rewrite, variables
 from kernelgen._language.tensor.axis import data_axis
 from kernelgen._language.tensor.constants import held_values
+from kernelgen._language.tensor.control import find_paths
 from kernelgen._language.tensor.definition import Definition
 from kernelgen._language.tensor.producers import Computed, new_buffer
 from kernelgen._language.tensor.recurrence import Recurrence
@@ -35,8 +36,9 @@ def move_channels_last(outputs: Sequence[Tensor], sizes: Sizes) -> None:
         return
     mover = _Mover(sizes)
     patches = {part for op in stages for part in op.parts}
+    paths = find_paths(stages, list(map(buffer_of, outputs)))
     for op in stages:
-        if isinstance(op, Computed):
+        if isinstance(op, Computed) and not paths[op]:
             mover.visit(op, may_move=op.outputs[0] not in patches)
 
 

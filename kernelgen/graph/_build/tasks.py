@@ -27,6 +27,7 @@ from kernelgen._core.target.target import Target, TargetLike, capabilities_of
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.schedule import planning_of
 from kernelgen._language.tensor.constants import held_values
+from kernelgen._language.tensor.control import Loop, find_paths
 from kernelgen._language.tensor.expression import PrimExpr, held_node
 from kernelgen._language.tensor.producers import Computed, Input, Producer, host_variables, made_by, producers_first
 from kernelgen._language.tensor.recurrence import Recurrence
@@ -108,14 +109,17 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
         outputs = new_outputs(leaves(values[function.body]))
     if not outputs:
         raise DefinitionError(function._origin.explain("The function gives no tensor."))
-    typical = _typical(inputs, sizes or {})
+    typical = _typical(inputs, outputs, sizes or {})
     if context.enables("AlterOpLayout") and not capabilities_of(target).is_gpu:
         move_channels_last(outputs, Sizes(typical))
     stages = producers_behind(outputs)
+    # A loop is one piece, with all that runs in it and what reads its count from data.
+    looped = {op for op, path in find_paths(stages, list(map(buffer_of, outputs))).items() if path}
+    looped |= {made_by(var.source) for op in stages for var in op.varyings if var.source}
     has_winograd = context.enables("Winograd") and not capabilities_of(target).is_gpu
-    tiles, stored = winograd.choose_tiles(stages if has_winograd else ())
+    tiles, stored = winograd.choose_tiles([op for op in stages if has_winograd and op not in looped])
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]
-    live = {op for op in stages if isinstance(op, Computed)}
+    live = {op for op in stages if isinstance(op, Computed)} - looped
     stored += [*(producer_of(tensor) for tensor in unfused), *finished_products(stages, Sizes(typical))]
     stored += quantized_results(stages, Sizes(typical))
     s = te.create_schedule([*(operation_of(op) for op in stored if op in live), *outputs])
@@ -125,7 +129,7 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     # An integer product copies its input into words, and can pad it on the way.
     ends -= {op for op in stages if op.name == INTEGER_PADDING}
     ends |= {op for op in stages if not isinstance(op, Computed)}
-    ends -= {made_by(part) for op in stages for part in op.parts}
+    ends -= {made_by(part) for op in stages for part in op.parts} | looped
     for scan in (op for op in stages if isinstance(op, Recurrence)):
         ends -= set(map(made_by, (*scan.inputs, *scan.states)))
     copies = Counter(op for end in ends for op in producers_first([end], ends))
@@ -157,18 +161,21 @@ def _opaque(result: Tensor, operands: list[Tensor], node: Call) -> Tensor:
     return stage
 
 
-def usual_sizes(shapes: Sequence[Sequence[Extent]]) -> dict[Scalar, int]:
-    """For the symbolic sizes in the shapes of a model's inputs."""
+def usual_sizes(shapes: Sequence[Sequence[Extent]], counts: Collection[Scalar] = ()) -> dict[Scalar, int]:
+    """For the symbolic sizes in the shapes of a model's inputs. After the `counts` of loops comes the batch."""
     usual: dict[Scalar, int] = {}
     for shape in shapes:
+        batch = int(any(size in counts for size in variables(*shape[:1])))
         for position, extent in enumerate(shape):
             for size in variables(extent):
-                usual.setdefault(size, _TYPICAL_LENGTH if position or len(shape) == 1 else _TYPICAL_BATCH)
+                is_batch = position == batch and len(shape) > batch + 1 and size not in counts
+                usual.setdefault(size, _TYPICAL_BATCH if is_batch else _TYPICAL_LENGTH)
     return usual
 
 
-def _typical(inputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
-    typical = usual_sizes([buffer_of(tensor).shape for tensor in inputs])
+def _typical(inputs: Sequence[Tensor], outputs: Sequence[Tensor], given: Mapping[Any, int]) -> dict[Scalar, int]:
+    stops = [op.stop for op in producers_behind(outputs) if isinstance(op, Loop) and op.stop and not op.arm]
+    typical = usual_sizes([buffer_of(tensor).shape for tensor in inputs], set(variables(*stops)))
     for key, value in given.items():
         meant = [
             size for size in typical if (held_node(key) is size if isinstance(key, PrimExpr) else key == size.name)

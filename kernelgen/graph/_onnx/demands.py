@@ -24,10 +24,15 @@ from kernelgen.graph._onnx.values import Value
 
 
 class Demands:
-    def __init__(self) -> None:
+    def __init__(self, unrolls: bool = False) -> None:
+        # Whether loops are written out where they can be, and whether one was kept for which that might matter.
+        self.unrolls, self.could_unroll = unrolls, False
+        # The inputs on which counts and conditions depend.
+        self.deciding: set[str] = set()
         self._shapes: list[Sequence[Expr]] = []
         self._checks: dict[Expr, Check] = {}
         self._read: dict[GraphExpr, None] = {}
+        self._in_bodies: set[GraphExpr] = set()
         # The parameters whose values the import has used, which therefore cannot be replaced.
         self.fixed: set[Var] = set()
 
@@ -36,6 +41,10 @@ class Demands:
 
     def add_operands(self, values: Iterable[Value]) -> None:
         self._read.update(dict.fromkeys(value for value in values if isinstance(value, GraphExpr)))
+
+    def add_body(self, nodes: Iterable[GraphExpr]) -> None:
+        """The loop or the branch that has these checks them itself, where they run."""
+        self._in_bodies.update(nodes)
 
     def usually_holds(self, condition: Expr) -> bool:
         return bool(evaluate(condition, usual_sizes(self._shapes)))
@@ -50,7 +59,7 @@ class Demands:
 
     def imposed_on(self, outputs: Sequence[Any]) -> list[Any]:
         """The first output carries the checks, with those of operators of which only the shape is used."""
-        live, checks = set(operands_first(Tuple(outputs))), list(self._checks.values())
+        live, checks = {*operands_first(Tuple(outputs)), *self._in_bodies}, list(self._checks.values())
         for node in operands_first(Tuple(self._read)):
             if isinstance(node, Call) and node not in live:
                 checks += [check for stage in stages_of(node) for check in stage.requirements]

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelgen._core.dtype import parse_dtype
+from kernelgen.errors import DefinitionError, FormatError
 from kernelgen.graph._ir.expr import Constant, Tuple, var
 from kernelgen.graph._ir.function import Function, IRModule, free_vars
 from kernelgen.graph._ir.walk import substitute
 from kernelgen.graph._onnx.definitions import opsets_of
+from kernelgen.graph._onnx.demands import Demands
 from kernelgen.graph._onnx.folding import MOST_ELEMENTS
 from kernelgen.graph._onnx.idioms import restore_operators
 from kernelgen.graph._onnx.inputs import InputTypes
@@ -39,8 +41,24 @@ def convert(
     fixed: Mapping[str, Array] | None = None,
     opset: int | None = None,
 ) -> tuple[Any, dict[str, Array]]:
-    """The module, and the values of its parameters. The inputs that are `fixed` become constants."""
-    main, walk = source.model.graph, Walk(source)
+    """The module, and the values of its parameters. The inputs that are `fixed` become constants.
+
+    Loops stay loops, unless the model then cannot be imported: a shape may follow an index, for example.
+    """
+    demands = Demands()
+    try:
+        return _converted(source, types, freezes, fixed, opset, demands)
+    except (DefinitionError, FormatError):
+        if not demands.could_unroll:
+            raise
+    return _converted(source, types, freezes, fixed, opset, Demands(unrolls=True))
+
+
+def _converted(
+    source: Source, types: InputTypes, freezes: bool, fixed: Mapping[str, Array] | None, opset: int | None,
+    demands: Demands,
+) -> tuple[Any, dict[str, Array]]:  # fmt: skip
+    main, walk = source.model.graph, Walk(source, demands)
     # Before IR version 4, every initializer had to be listed as an input.
     values, declared = walk.initializers(main), {info.name for info in main.input if source.model.ir_version >= 4}
     inputs, weights = [], {}
@@ -83,6 +101,6 @@ def _body(walk: Walk, names: list[str], results: list[Value]) -> Any:
             kind = "optional" if result is None else "sequence" if isinstance(result, list) else result.dtype.upper()
             walk.refusals.add("An output", Unsupported(f"the type {kind}"), repr(name))
     if any(result is REFUSED or isinstance(result, list | FourBits | None) for result in results):
-        raise walk.refusals.error()
+        raise walk.refusals.error(walk.demands.deciding)
     expressions = walk.demands.imposed_on(list(map(expression_of, results)))
     return expressions[0] if len(expressions) == 1 else Tuple(expressions)

@@ -45,6 +45,8 @@ class Node:
     # For each output, whether the model names it.
     outputs: Sequence[bool]
     demands: Demands
+    # What its subgraphs may take from around them.
+    outer: Sequence[Value] = ()
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes.get(name)

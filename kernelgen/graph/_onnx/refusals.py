@@ -37,9 +37,10 @@ class Refusals:
         places += [] if node is None else [node]
         self._inputs |= cause.inputs
 
-    def error(self) -> UnsupportedModel:
+    def error(self, inputs: Iterable[str] = ()) -> UnsupportedModel:
         def where(nodes: list[str]) -> str:
             return f" (at {nodes[0]}{f' and {len(nodes) - 1} more' if nodes[1:] else ''})" if nodes else ""
 
         lines = [line + where(nodes) for line, nodes in sorted(self._places.items())]
-        return UnsupportedModel("\n  ".join(["These parts of the ONNX model are not supported:", *lines]), self._inputs)
+        message = "\n  ".join(["These parts of the ONNX model are not supported:", *lines])
+        return UnsupportedModel(message, self._inputs.union(inputs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from kernelgen._language.tensor.expression import PrimExpr
 from kernelgen.graph._ir.expr import Constant, call
 from kernelgen.graph._ir.quantized import unpack
 from kernelgen.graph._onnx.reading import Array
+from kernelgen.graph._onnx.refusals import Unsupported
 from kernelgen.graph._onnx.symbolic import Symbolic, item_of
 from kernelgen.ops._sizes import Shape, Size, index, tidy, wide
 
@@ -71,6 +72,21 @@ class FourBits:
             return self.stored
         rows = call(unpack, self.stored.as_expression(), 4, (self.shape or [1])[-1], self.dtype[:-1] + "8")
         return rows if self.shape else call(ops.reshape, rows, ())
+
+
+class Stacks(list[Value]):
+    """A sequence that a loop adds to, as tensors whose rows are its items. Inside the loop, the first is unknown."""
+
+    def __init__(self, stacks: list[Value]) -> None:
+        self.stacks = stacks
+
+    def finished(self) -> list[Value]:
+        if not hasattr(self.stacks[0], "shape"):
+            raise Unsupported("it reads a sequence inside the loop that adds to it")
+        return self.stacks
+
+    def __len__(self) -> NoReturn:
+        raise Unsupported("it changes the middle of a sequence that a loop adds to")
 
 
 def from_sizes(fractions: Sequence[tuple[Size, int]], shape: Shape, dtype: str) -> Any:

@@ -48,12 +48,12 @@ class Scope(NamedTuple):
 
 
 class Walk:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, demands: Demands | None = None) -> None:
         self._source, self._origin = source, user_origin("from_onnx")
         self._functions = {(domain_of(f), f.name, f.overload): f for f in source.model.functions}
         self._surveyed: set[tuple[str, str, str]] = set()
         self._count = 0
-        self.refusals, self.demands = Refusals(), Demands()
+        self.refusals, self.demands = Refusals(), demands or Demands()
 
     def initializers(self, graph: GraphProto) -> dict[str, Value]:
         found: dict[str, Value] = {}
@@ -160,6 +160,7 @@ class Walk:
                 {formal.name: value for formal, value in zip(schema.inputs, given, strict=False)},
                 list(map(bool, node.output)),
                 self.demands,
+                [scope.values[name] for name in names_read(node)] if any(subgraphs(node)) else (),
             )
             results = CONVERTERS[title(node)](view, *given)
             return results if isinstance(results, tuple) else [results]

@@ -12,11 +12,12 @@ from kernelgen.graph._onnx.operators import (
     recurrent,
     reductions,
     resampling,
+    sequences,
     shapes,
     windows,
 )
 
 __all__ = [
     "CONVERTERS", "control", "creation", "elementwise", "indexing", "layers", "microsoft", "quantized", "recurrent",
-    "reductions", "resampling", "shapes", "windows",
+    "reductions", "resampling", "sequences", "shapes", "windows",
 ]  # fmt: skip

@@ -1,45 +1,36 @@
-"""Branches, loops and sequences. All are resolved at import, so their conditions and lengths cannot be data."""
+"""Branches and loops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from kernelgen._core.arith.facts import negate
 from kernelgen._core.arith.simplify import simplify
 from kernelgen._core.ir import make
 from kernelgen._core.ir.printer import format_expr
-from kernelgen.errors import DefinitionError
-from kernelgen.graph._ir.expr import var
-from kernelgen.graph._onnx.folding import F, along, scalar
-from kernelgen.graph._onnx.node import BIND, Node, converts, number
-from kernelgen.graph._onnx.operators.shapes import cut
+from kernelgen.graph._ir.control import branch, closed
+from kernelgen.graph._ir.expr import Expr, Tuple, call
+from kernelgen.graph._ir.operator import leaves
+from kernelgen.graph._ir.walk import operands_first
+from kernelgen.graph._onnx.folding import F
+from kernelgen.graph._onnx.node import BIND, Node, converts
 from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.repeating import TRUE, Repetition, decided_by
 from kernelgen.graph._onnx.symbolic import Ratio
-from kernelgen.graph._onnx.values import Value, rank_of, shape_of
-from kernelgen.ops._sizes import Size, replaced
+from kernelgen.graph._onnx.values import Value, expression_of, is_constant, rank_of, shape_of
+from kernelgen.ops._sizes import greatest, tidy
 
-MOST_STEPS = 1024
-
-
-def steps_of(size: Size) -> range:
-    """Those of a loop that is unrolled."""
-    if not isinstance(size, int):
-        raise Unsupported(f"the number of steps is the symbolic size {size}, which shape= can bind")
-    if size > MOST_STEPS:
-        raise Unsupported(f"more than {MOST_STEPS} steps")
-    return range(size)
-
-
-def _holds(node: Node, condition: Value) -> bool:
-    (item,) = node.known_items(condition, "the condition")
-    return bool(number(item, "the condition"))
+# PyTorch gives a `while` the largest count that there is.
+_ENDLESS = 2**62
 
 
 @converts("If")
 def _branch(node: Node, condition: Value) -> Value:
-    (item,) = node.known_items(condition, "the condition")
+    try:
+        (item,) = node.known_items(condition, "the condition")
+    except Unsupported:
+        with decided_by(node, condition):
+            return _branch_on_data(node, F.reshape(condition, ()))
     if not isinstance(item, Ratio):
         return tuple(node["then_branch" if item else "else_branch"]())
     test = simplify(make.op("ne", item.above, 0))
@@ -49,33 +40,46 @@ def _branch(node: Node, condition: Value) -> Value:
     return tuple(node["then_branch" if holds else "else_branch"]())
 
 
-def stacked(steps: list[Any], axis: int, example: Callable[[], Value]) -> Value:
-    """With no steps, `example` gives a value of the type that one would have."""
-    if steps:
-        return F.stack(steps, axis)
-    one = F.expand_dims(example(), axis)
-    return F.zeros(replaced(shape_of(one), axis % rank_of(one), 0), one.dtype)
+def _branch_on_data(node: Node, condition: Value) -> Value:
+    sides = [list(map(expression_of, node[name]())) for name in ("then_branch", "else_branch")]
+    if not all(isinstance(value, Expr) for side in sides for value in side):
+        raise Unsupported("the condition is computed at run time, and a result is not a tensor")
+    then, otherwise = map(Tuple, sides)
+    if (kinds := (then.checked_type, otherwise.checked_type))[0] != kinds[1]:
+        raise Unsupported(f"the condition is computed at run time, and the branches give {kinds[0]} and {kinds[1]}")
+    outer = [value for value in map(expression_of, leaves(node.outer)) if isinstance(value, Expr)]
+    inside = {each for each in operands_first(Tuple([then, otherwise])) if each._operands}
+    inside -= set(operands_first(Tuple(outer)))
+    node.demands.add_body(inside)
+    return tuple(call(branch, expression_of(condition), *closed([], then, inside), *closed([], otherwise, inside)))
+
+
+def _count(node: Node, given: Value) -> Any:
+    try:
+        (size,) = node.sizes("M") or [_ENDLESS]
+    except Unsupported:
+        return expression_of(F.reshape(given, ()))
+    return None if isinstance(size, int) and size >= _ENDLESS else tidy(greatest(size, 0))
 
 
 @converts("Loop")
-def _loop(node: Node, count: Value, condition: Value, *state: Value) -> Value:
-    most, rows = None if count is None else node.numbers("M")[0], list[Any]()
-    # With no condition at the start, those that the body gives are ignored.
-    is_conditional, condition = condition is not None, scalar(True, "bool") if condition is None else condition
-    while (most is None or len(rows) < most) and (not is_conditional or _holds(node, condition)):
-        steps_of(len(rows) + 1)
-        condition, *results = node["body"](scalar(len(rows), "int64"), condition, *state)
-        state = tuple(results[: len(state)])
-        rows.append(results[len(state) :])
+def _loop(node: Node, count: Value, condition: Value, *states: Value) -> Value:
+    most = 0 if is_constant(condition) and not condition.array.all() else _count(node, count)
+    has_rows = len(node.outputs) > len(states)
+    if condition is not None:
+        holding = F.broadcast_to(TRUE, shape_of(condition))
 
-    def example(k: int) -> Value:
-        try:
-            return node["body"](scalar(0, "int64"), condition, *state)[1 + len(state) + k]
-        except DefinitionError:  # it may read an axis that has no first element
-            return node["body"](var("step", shape=(), dtype="int64"), condition, *state)[1 + len(state) + k]
+        def body(index: Value, *now: Value) -> Any:
+            return node["body"](index, holding, *now)
 
-    scanned = range(len(node.outputs) - len(state))
-    return *state, *(stacked([row[k] for row in rows], 0, partial(example, k)) for k in scanned)
+        return tuple(Repetition(node, body, most, states, enters=condition, has_rows=has_rows).results())
+
+    # With no condition at the start, those that the body gives are only handed on.
+    def step(index: Value, *now: Value) -> list[Value]:
+        handed, *results = node["body"](index, *now)
+        return [TRUE, F.reshape(handed, ()), *results]
+
+    return tuple(Repetition(node, step, most, [TRUE, *states], has_rows=has_rows).results()[1:])
 
 
 @converts("Scan")
@@ -83,90 +87,22 @@ def _scan(node: Node, *inputs: Value) -> Value:
     if node.version < 9:
         raise Unsupported("its form of opset 8")
     count = len(inputs) - node["num_scan_inputs"]
-    state, scanned, rows = inputs[:count], inputs[count:], []
 
     def option(name: str, position: int) -> int:
         return int(node[name][position]) if node[name] else 0
 
-    axes = [node.axis(rank_of(x), option("scan_input_axes", k)) for k, x in enumerate(scanned)]
-    length, *others = (shape_of(x)[axis] for x, axis in zip(scanned, axes, strict=True))
+    def directed(x: Value, name: str, position: int) -> Value:
+        return F.flip(x, 0) if option(name, position) else x
+
+    def moved(x: Value, source: int, destination: int) -> Value:
+        return F.moveaxis(x, source, destination) if source != destination else x
+
+    scanned = [moved(x, node.axis(rank_of(x), option("scan_input_axes", k)), 0) for k, x in enumerate(inputs[count:])]
+    length, *others = (shape_of(x)[0] for x in scanned)
     for other in others:
         node.require(length, "eq", other, f"The scanned inputs have the lengths {length} and {other}, which differ.")
-    for step in steps_of(length):
-        items = [
-            along(x, axes[k], ~step if option("scan_input_directions", k) else step) for k, x in enumerate(scanned)
-        ]
-        results = node["body"](*state, *items)
-        state = tuple(results[:count])
-        rows.append(results[count:])
-
-    def example(k: int) -> Value:
-        items = [F.zeros(replaced(shape_of(x), axis), x.dtype) for x, axis in zip(scanned, axes, strict=True)]
-        return node["body"](*state, *items)[count + k]
-
-    def output(k: int) -> Value:
-        steps = [row[k] for row in rows][:: -1 if option("scan_output_directions", k) else 1]
-        return stacked(steps, option("scan_output_axes", k), partial(example, k))
-
-    return *state, *map(output, range(len(node.outputs) - count))
-
-
-@converts("SequenceConstruct", "SequenceEmpty")
-def _sequence(node: Node, *tensors: Value) -> Value:
-    return list(tensors)
-
-
-@converts("SequenceLength")
-def _length(node: Node, sequence: list[Value]) -> Value:
-    return scalar(len(sequence), "int64")
-
-
-def _position(node: Node, sequence: list[Value], last: int) -> int:
-    (position,) = node.numbers("position") or [last]
-    if not -len(sequence) <= position <= last:
-        node.reject(f"A sequence of {len(sequence)} tensors has no position {position}.")
-    return int(position + len(sequence) if position < 0 else position)
-
-
-@converts("SequenceAt")
-def _item(node: Node, sequence: list[Value], position: Value) -> Value:
-    return sequence[_position(node, sequence, len(sequence) - 1)]
-
-
-@converts("SequenceInsert")
-def _insert(node: Node, sequence: list[Value], tensor: Value, position: Value) -> Value:
-    place = _position(node, sequence, len(sequence))
-    return [*sequence[:place], tensor, *sequence[place:]]
-
-
-@converts("SequenceErase")
-def _erase(node: Node, sequence: list[Value], position: Value) -> Value:
-    place = _position(node, sequence, len(sequence) - 1)
-    return [*sequence[:place], *sequence[place + 1 :]]
-
-
-@converts("SplitToSequence")
-def _split(node: Node, x: Value, split: Value) -> Value:
-    axis = node.axis(rank_of(x))
-    size = shape_of(x)[axis]
-    if split is None:
-        return [along(x, axis, slice(k, k + 1) if node["keepdims"] else k) for k in steps_of(size)]
-    if rank_of(split):
-        return cut(node, x, axis, node.sizes("split"))
-    (each,) = node.numbers("split")
-    return [along(x, axis, slice(k * each, (k + 1) * each)) for k in steps_of((size + each - 1) // each)]
-
-
-@converts("ConcatFromSequence")
-def _join(node: Node, sequence: list[Value]) -> Value:
-    return (F.stack if node["new_axis"] else F.concatenate)(sequence, node["axis"])
-
-
-@converts("Optional", "OptionalGetElement")
-def _optional(node: Node, x: Value) -> Value:
-    return (x,)
-
-
-@converts("OptionalHasElement")
-def _has_element(node: Node, x: Value) -> Value:
-    return scalar(x is not None, "bool")
+    scanned = [F.reshape(x, (length, *shape_of(x)[1:])) for x in scanned]
+    scanned = [directed(x, "scan_input_directions", k) for k, x in enumerate(scanned)]
+    results = Repetition(node, lambda _, *now: [TRUE, *node["body"](*now)], length, inputs[:count], scanned).results()
+    outputs = [directed(x, "scan_output_directions", k) for k, x in enumerate(results[count:])]
+    return *results[:count], *(moved(x, 0, option("scan_output_axes", k)) for k, x in enumerate(outputs))

@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over a length that is known at import."""
+"""Recurrent layers. The input's share of the gates is one product for all steps, before the loop."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen.graph._onnx.folding import F, along
+from kernelgen.graph._onnx.folding import F, along, scalar
 from kernelgen.graph._onnx.node import Node, converts
-from kernelgen.graph._onnx.operators.control import stacked, steps_of
 from kernelgen.graph._onnx.refusals import Unsupported
+from kernelgen.graph._onnx.repeating import TRUE, Repetition
 from kernelgen.graph._onnx.values import Value, shape_of
 
 Activation = Callable[[Value], Value]
@@ -45,31 +45,44 @@ class _Cell(NamedTuple):
     """One direction's weights of the state, and its activations. A step takes the input's share of the gates."""
 
     node: Node
+    # With the gates along the last axis, where a vector takes several at once.
     weights: Value
     bias: Value
     peepholes: Value
     activations: Sequence[Activation]
+    lengths: Value
+
+    def step(self, index: Value, *given: Value) -> list[Value]:
+        *states, x = given
+        nexts = getattr(self, self.node.operator.lower())(x, *states)
+        row = nexts[0]
+        if self.lengths is not None:
+            is_running = F.expand_dims(F.greater(self.lengths, index), 1)
+            row = F.where(is_running, row, 0.0)
+            nexts = [F.where(is_running, after, before) for after, before in zip(nexts, states, strict=True)]
+        return [TRUE, *nexts, *[row] * self.node.wants(0)]
 
     def _activate(self, which: int, x: Value) -> Value:
         limit = self.node["clip"]
         return self.activations[which](x if limit is None else F.clip(x, -limit, limit))
 
     def _gate(self, x: Value, first: int, count: int = 1, axis: int = 1) -> Value:
-        size = shape_of(self.weights)[1]
+        size = shape_of(self.weights)[0]
         return along(x, axis, slice(first * size, (first + count) * size))
 
     def _recur(self, h: Value, first: int, count: int = 1) -> Value:
-        product = F.nn.dense(h, self._gate(self.weights, first, count, 0))
+        product = F.matmul(h, self._gate(self.weights, first, count))
         return product if self.bias is None else F.add(product, self._gate(self.bias, first, count, 0))
 
     def rnn(self, x: Value, h: Value) -> list[Value]:
         return [self._activate(0, F.add(x, self._recur(h, 0)))]
 
     def gru(self, x: Value, h: Value) -> list[Value]:
-        gates = self._activate(0, F.add(self._gate(x, 0, 2), self._recur(h, 0, 2)))
-        update, reset = self._gate(gates, 0), self._gate(gates, 1)
         is_late = self.node["linear_before_reset"]
-        memory = F.multiply(reset, self._recur(h, 2)) if is_late else self._recur(F.multiply(reset, h), 2)
+        products = self._recur(h, 0, 3 if is_late else 2)
+        gates = self._activate(0, F.add(self._gate(x, 0, 2), self._gate(products, 0, 2)))
+        update, reset = self._gate(gates, 0), self._gate(gates, 1)
+        memory = F.multiply(reset, self._gate(products, 2)) if is_late else self._recur(F.multiply(reset, h), 2)
         candidate = self._activate(1, F.add(self._gate(x, 2), memory))
         return [F.add(F.multiply(F.subtract(1.0, update), candidate), F.multiply(update, h))]
 
@@ -92,28 +105,23 @@ class _Cell(NamedTuple):
 def _recurrent(node: Node, x: Value, w: Value, r: Value, b: Value, lengths: Value, *others: Value) -> Value:
     backwards = node.choice("direction", {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     batch_axis = 0 if node["layout"] else 1
-    steps, batch = steps_of(shape_of(x)[1 - batch_axis]), shape_of(x)[batch_axis]
+    x = F.swapaxes(x, 0, 1) if node["layout"] else x
+    (length, batch, _), (_, rows, size) = shape_of(x), shape_of(r)
     activations, each = list(_activations(node, len(backwards))), len(_USUAL[node.operator])
-    _, rows, size = shape_of(r)
     outputs, finals = [], []
     for d, is_backward in enumerate(backwards):
         shares = F.nn.dense(x, along(w, 0, d))
         shares = shares if b is None else F.add(shares, F.index(b, (d, slice(rows))))
         bias = None if b is None else F.index(b, (d, slice(rows, None)))
         peepholes = along(others[2], 0, d) if others[2:] and others[2] is not None else None
-        cell = _Cell(node, along(r, 0, d), bias, peepholes, activations[d * each : (d + 1) * each])
-        state = [F.zeros((batch, size), x.dtype) if s is None else along(s, 1 - batch_axis, d) for s in others[:2]]
-        history = {}
-        for step in reversed(steps) if is_backward else steps:
-            new = getattr(cell, node.operator.lower())(along(shares, 1 - batch_axis, step), *state)
-            if lengths is None:
-                history[step], state = new[0], new
-                continue
-            is_running = F.expand_dims(F.greater(lengths, step), 1)
-            history[step] = F.where(is_running, new[0], 0.0)
-            state = [F.where(is_running, after, before) for after, before in zip(new, state, strict=True)]
-        ordered = [history[step] for step in steps]
-        outputs.append(stacked(ordered, 1 - batch_axis, lambda: F.zeros((batch, size), x.dtype)))
-        finals.append(state)
-    everything = F.stack(outputs, 2 if node["layout"] else 1) if node.wants(0) else None
+        cell = _Cell(
+            node, F.transpose(along(r, 0, d)), bias, peepholes, activations[d * each : (d + 1) * each], lengths
+        )
+        first = [scalar(0, x.dtype) if s is None else along(s, 1 - batch_axis, d) for s in others[:2]]
+        first = [F.broadcast_to(state, (batch, size)) for state in first]
+        results = Repetition(node, cell.step, length, first, [shares], backwards=is_backward).results(False)
+        finals.append(results[: len(first)])
+        outputs += results[len(first) :]
+    everything = F.stack(outputs, 1) if outputs else None
+    everything = F.moveaxis(everything, 2, 0) if outputs and node["layout"] else everything
     return everything, *(F.stack(list(states), 1 - batch_axis) for states in zip(*finals, strict=True))
