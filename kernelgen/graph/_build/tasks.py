@@ -113,9 +113,11 @@ def cut(function: Function, target: Target, sizes: Mapping[Any, int] | None) -> 
     if context.enables("AlterOpLayout") and not capabilities_of(target).is_gpu:
         move_channels_last(outputs, Sizes(typical))
     stages = producers_behind(outputs)
-    # A loop is one piece, with all that runs in it and what reads its count from data.
+    # A loop is one piece, with all that runs in it, what reads its count from data, and the fills that it starts from.
     looped = {op for op, path in find_paths(stages, list(map(buffer_of, outputs))).items() if path}
     looped |= {made_by(var.source) for op in stages for var in op.varyings if var.source}
+    inits = {made_by(init) for op in stages if isinstance(op, Loop) for init in op.inits}
+    looped |= {op for op in inits if isinstance(op, Computed) and not op.inputs} - set(map(producer_of, outputs))
     has_winograd = context.enables("Winograd") and not capabilities_of(target).is_gpu
     tiles, stored = winograd.choose_tiles([op for op in stages if has_winograd and op not in looped])
     unfused = [] if context.enables("FuseOps") else [t for value in values.values() for t in leaves(value)]

@@ -19,7 +19,7 @@ from kernelgen.graph._ir.walk import operands_first, substitute
 
 
 def closed(params: Sequence[Var], results: Tuple, inside: Container[Expr]) -> tuple[Function, list[Expr]]:
-    """A function of what is `inside`. After `params` it takes the other expressions that it reads, which come with it."""
+    """A function of what is `inside`. After `params` it takes the other expressions that it reads, listed with it."""
     nodes = [node for node in operands_first(results) if node in inside or node is results]
     read = list(dict.fromkeys(operand for node in nodes for operand in node._operands if operand not in inside))
     own = [Var(f"outer{position}", node.checked_type) for position, node in enumerate(read)]
@@ -36,15 +36,16 @@ def loop(
 ) -> list[Any]:  # fmt: skip
     """The last states, and then the rows that the passes give, stacked.
 
-    `body` takes the index, the states, that row of each scanned tensor, and the outer values. It gives whether to go on,
-    the next states and its rows. `count` and `enters` may be None, for no limit and for no condition.
+    `body` takes the index, the states, that row of each scanned tensor, and the outer values. It gives whether to go
+    on, the next states and its rows. `count` and `enters` may be None, for no limit and for no condition.
     """
     stop = None if count is None else index_of(count, "The count")
     looping = Looping(make.ZERO, stop, name="step", enters=make.TRUE if enters is None else _truth(enters))
     step = PrimExpr(make.cast(looping.index, INT64))
     step = count - 1 - step if backwards else step
     empty = [ops.zeros((count, *row.shape), row.dtype) for row in body.ret_type.fields[1 + len(states) :]]
-    carried = [tensor_of(as_buffer(looping.carry(buffer_of(each)))) for each in (*states, *empty)]
+    named = [*((each, "state") for each in states), *((each, "rows") for each in empty)]
+    carried = [tensor_of(as_buffer(looping.carry(buffer_of(each), name))) for each, name in named]
     index, items = te.compute((), lambda: step, "step"), [_row(each, step) for each in scanned]
     goes_on, *nexts = _applied(body, [index, *carried[: len(states)], *items, *outer])
     nexts[len(states) :] = map(functools.partial(_with_row, step), carried[len(states) :], nexts[len(states) :])

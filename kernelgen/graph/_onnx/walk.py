@@ -115,6 +115,8 @@ class Walk:
             self.survey([inner for graph in subgraphs(node) for inner in graph.node], scope.opsets)
         except _RefusedInside:
             pass
+        except DefinitionError:  # it names the node already, and may also be one of Python's errors
+            raise
         except _INVALID as error:
             raise FormatError(f"The {title(own)} node {describe(own)} is not valid: {error}") from error
         return [REFUSED] * len(node.output)

@@ -58,3 +58,32 @@ class Vision(nn.Module):
         q, k, v = self.mix(self.norm(x)).reshape(x.shape[0], -1, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
         context = (q @ k.transpose(-2, -1) * 8**-0.5).softmax(-1) @ v
         return functional.gelu(x + context.transpose(1, 2).flatten(2))[:, 0]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(6, 8, batch_first=True, bidirectional=True), nn.GRU(16, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x)[0])[0]
+
+
+class Stepping(nn.Module):
+    """For `torch.jit.script`, which keeps Python's loops and tests."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(6, 6)
+
+    def forward(self, x):
+        state, rows = torch.zeros(x.size(0), 6), []
+        for t in range(x.size(1)):
+            state = torch.tanh(self.mix(state) + x[:, t])
+            if bool(state.sum() > 0):
+                state = state * 0.5
+            rows.append(state)
+        y = torch.stack(rows, 1)
+        while bool(y.abs().max() < 50):
+            y = y * 2
+        return y
