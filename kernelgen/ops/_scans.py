@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ from kernelgen.ops._sizes import ceildiv, greatest, is_known, least, replaced, s
 
 # How often an axis of symbolic size is cut up. One work-item scans what is then left.
 _SYMBOLIC_LEVELS = 2
+# A CPU's work-item scans so many neighbouring columns together, and so reads whole cache lines.
+_STRIP = 256
 
 _log_sum = te.comm_reducer(logaddexp_of, lambda dtype: te.const(-math.inf, dtype), "log_sum")
 
@@ -48,16 +51,24 @@ def _scan(call: OpCall, reducer: Callable[..., Any], x: Tensor, axis: int, resul
         ib = tir.ir_builder.create()
         source, target = ib.buffer_ptr(ins[0]), ib.buffer_ptr(outs[0])
         parts = tidy(ceildiv(length, chunk)) if is_cut else 1
-        with work_items(ib, (outer, parts, stride), is_long=same(stride, 1)) as (line, part, column):
-            running = ib.allocate(inner, 1, "running", "local")
-            running[0] = identity_of(reducer, inner)
-            if is_cut:
-                with ib.if_scope(part > 0):
-                    running[0] = ib.buffer_ptr(ins[1])[(line * full + part - 1) * stride + column]
-            with ib.for_range(0, least(length - part * chunk, chunk) if is_cut else length, "k", "int64") as k:
-                at = (line * length + part * chunk + k) * stride + column
-                running[0] = reducer(running[0], source[at].astype(result).astype(inner))
-                target[at] = running[0].astype(result)
+        width = 1 if not is_for_cpu() else max(min(stride, _STRIP), 1) if is_known(stride) else _STRIP
+        with work_items(ib, (outer, parts, tidy(ceildiv(stride, width))), is_long=True) as (line, part, strip):
+            running, first = ib.allocate(inner, width, "running", "local"), strip * width
+
+            def columns() -> contextlib.AbstractContextManager[Any]:
+                count = width if same(stride, width) else least(stride - first, width)
+                return contextlib.nullcontext(0) if width == 1 else ib.for_range(0, count, "column", "int64")
+
+            with columns() as column:
+                running[column] = identity_of(reducer, inner)
+                if is_cut:
+                    with ib.if_scope(part > 0):
+                        running[column] = ib.buffer_ptr(ins[1])[(line * full + part - 1) * stride + first + column]
+            steps = least(length - part * chunk, chunk) if is_cut else length
+            with ib.for_range(0, steps, "k", "int64") as k, columns() as column:
+                at = (line * length + part * chunk + k) * stride + first + column
+                running[column] = reducer(running[column], source[at].astype(result).astype(inner))
+                target[at] = running[column].astype(result)
         return ib.get()
 
     scanned: Tensor = te.extern([shape], inputs, code, name=call.name, dtype=str(result))

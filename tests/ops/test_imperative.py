@@ -53,6 +53,7 @@ def test_scans_of_every_kind():
     like_numpy(
         """
         long.cumsum(); long.reshape(-1, 2).cumsum(0, "int16"); (x > 0).cumsum(1); x.cumprod(0); x[:0].cumsum(0)
+        long[:39000].reshape(130, 300).cumsum(0); x[:, :0].cumsum(0)
         x[:0].cumsum(1); x.cumsum(); xp.cummin(long) -> np.minimum.accumulate(long)
         xp.cumsum(x, 1, reverse=True) -> x[:, ::-1].cumsum(1)[:, ::-1]; np.maximum.accumulate(x)
         xp.cumsum(long, exclusive=True) -> long.cumsum() - long; h.cumsum() -> np.float16(h.cumsum(dtype="float32"))
