@@ -45,11 +45,15 @@ def _radices(n: int) -> list[int] | None:
     return found if n == 1 else None
 
 
+def _root_values(shape: Sequence[int], turns: Callable[..., Any], parts: int) -> Any:
+    angles = turns(*np.indices(shape, sparse=True)) % parts * (-2j * math.pi / parts)
+    return np.exp(np.broadcast_to(angles, shape))
+
+
 def _roots(call: OpCall, shape: Sequence[int], turns: Callable[..., Any], parts: int, dtype: DType) -> Tensor:
     """`exp(-2 pi i turns / parts)` at each place, for whole turns. A jitted function holds them as a constant."""
     if context.current().trace is not None:
-        angles = turns(*np.indices(shape, sparse=True)) % parts * (-2j * math.pi / parts)
-        return constant(np.exp(np.broadcast_to(angles, shape)).astype(dtype.numpy()), "roots")
+        return constant(_root_values(shape, turns, parts).astype(dtype.numpy()), "roots")
 
     def root(*i: Any) -> Any:
         nearest = (turns(*(each.astype("int64") for each in i)) + parts // 2) % parts - parts // 2
@@ -120,8 +124,15 @@ def _by_convolution(call: OpCall, x: Any, axis: int) -> Any:
     rows, n = _shapes.moveaxis(x, axis, -1), shape_of(x)[axis]
     size, last, dtype = 1 << (2 * n - 2).bit_length(), x.ndim - 1, types.type_of(x)
     chirp = _roots(call, (n,), lambda k: k * k, 2 * n, dtype)
-    around = _roots(call, (size,), lambda k: -((size // 2 - abs(k - size // 2)) ** 2), 2 * n, dtype)
-    both = _forward(call, _fitted(call, rows * chirp, last, size), last) * _forward(call, around, 0)
+
+    def turns(k: Any) -> Any:
+        return -((size // 2 - abs(k - size // 2)) ** 2)
+
+    if context.current().trace is not None:
+        around = constant(np.fft.fft(_root_values((size,), turns, 2 * n)).astype(dtype.numpy()), "filter")
+    else:
+        around = _forward(call, _roots(call, (size,), turns, 2 * n, dtype), 0)
+    both = _forward(call, _fitted(call, rows * chirp, last, size), last) * around
     return _shapes.moveaxis(_forward(call, both.conj(), last)[..., :n].conj() * (chirp / size), -1, axis)
 
 
