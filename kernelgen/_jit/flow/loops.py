@@ -41,6 +41,8 @@ from kernelgen._language.tensor.update import Update
 
 # What an unrolled loop may cost, in element-wise stages. Nothing fuses across other stages, so those count for more.
 _MOST_WORK, _OTHER_STAGE, _SCALAR_PASS = 1024, 128, 112
+# Where all stages fuse, a kept loop is as fast, and a long chain of them is slow to compile.
+_PLAIN_STAGE = 4
 # The passes that Python may run on constants before the kernels take over.
 _MOST_PLAIN_PASSES = 100_000
 # The passes with tensors that are unrolled where a loop cannot be kept, and where the function has failed with it kept.
@@ -203,6 +205,8 @@ def _cost(region: FlowRegion, earlier: OlderProducers, carried: set[Buffer]) -> 
     others = len(stages) - len(fusing) + _mixes_elements(fusing, carried)
     carried.update(each for each in found if isinstance(each, Buffer))
     has_arrays = any(each.outputs[0].shape for each in stages)
+    if has_arrays and not others:
+        return _PLAIN_STAGE * len(fusing)
     return max(len(fusing) + _OTHER_STAGE * others, 0 if has_arrays else _SCALAR_PASS)
 
 
