@@ -30,7 +30,7 @@ LEAST_SKIPPED_TERMS = 256  # with fewer, the kernels that test masks and values 
 MAX_TILE_OPERAND_OPERATIONS = 2  # in a stage that every tile computes again, as it does a scaling or a cast
 
 # By hand: short axes, and broadcasts that are reduced again.
-MAX_SHORT_AXIS, MAX_SHORT_ROW = 27, 15  # positions that are unrolled; side by side, fewer than fill a vector
+MAX_SHORT_AXIS, MAX_SHORT_ROW = 27, 9  # positions that are unrolled; side by side, as many as are cheap to pick apart
 MAX_COORDINATES = 4  # an axis that is too short for any vector, tile or matrix instruction
 LEAST_LONG_AXIS = 64  # elements that are left for vectors and threads
 MAX_WRITTEN_TERMS, MAX_MERGED = 128, 12  # of the results that share them; partial results in registers at once

@@ -13,6 +13,7 @@ from kernelgen._auto import cpu, dispatch, gpu
 from kernelgen._auto.analysis.describe import Analysis
 from kernelgen._auto.analysis.plans import open_plans, read_by_streams, streaming_plans
 from kernelgen._auto.analysis.sizes import Sizes
+from kernelgen._auto.costs import LEAST_HUGE_ELEMENTS
 from kernelgen._auto.decisions import Decisions
 from kernelgen._auto.dot_products import use_dot_products
 from kernelgen._auto.fusion.broadcasts import Broadcasts
@@ -149,7 +150,8 @@ def _groups(s: Schedule, sizes: Sizes, kept: Collection[Plan] = ()) -> tuple[Ana
     free = [plan for plan in plans if plan not in kept and plan.outputs[0] not in time_dimensions]
     defined = set(plans)
     short = restate(s, free, broadcasts, sizes)
-    whole |= set(open_plans(s)) - defined  # what that adds stores little, and has work for a kernel
+    # What that adds has work for a kernel, and stores little unless it is a huge product in pieces.
+    whole |= {plan for plan in {*open_plans(s)} - defined if sizes.elements(plan.outputs[0]) < LEAST_HUGE_ELEMENTS}
     plans = open_plans(s)
     inlining = Inlining(plans, whole, sizes, limits, broadcasts.passing, short)
     for plan in inlining.inlined:

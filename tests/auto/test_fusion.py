@@ -93,6 +93,17 @@ def test_distances_among_long_vectors_are_kept_a_piece_of_a_row_at_a_time(monkey
     assert (jitted(a, b) == nearest(a, b)).all() and "per_piece" in jitted.source(a, b)
 
 
+@pytest.mark.parametrize(
+    "reduced",
+    [lambda p: np.sqrt(abs(p)).sum(1), lambda p: (p[:, 1:] - p[:, :-1]).max(1), lambda p: np.pad(p + 1, 2).sum()],
+)
+def test_a_huge_product_in_pieces_has_register_tiles(monkeypatch, reduced):
+    monkeypatch.setattr(costs, "LEAST_HUGE_ELEMENTS", 2**15)
+    a, b = np.split(np.random.default_rng(0).random((2150, 20)), [50])
+    np.testing.assert_allclose(kg.jit(lambda a, b: reduced(a @ b.T), "c")(a, b), reduced(a @ b.T))
+    assert "panel" in built(HOST, nearest, (50, 20), (2100, 20)).get_source()
+
+
 def check(row, target):
     *inputs, _ = row.arrays()
     result = kg.jit(row.spellings["kernelgen"], target)(*inputs)
@@ -161,6 +172,17 @@ def test_a_transposed_block_of_bytes_is_not_gathered():
     module = built(AVX512, lambda x: x.T + 1, ("n", 31, "uint8"))
     assert len(program_of(module).kernels) == 1 and workspace_bytes(module) == 0
     assert "(uint8x32){" not in module.get_source()
+
+
+@pytest.mark.parametrize("moved", [lambda x: x[::-1, ::-1].T + 1, lambda x: np.roll(x.T, 3, 1)], ids=["flip", "roll"])
+def test_a_transposition_that_also_moves_elements_is_done_in_registers(moved):
+    x = np.random.default_rng(0).random((75, 37), np.float32)
+    jitted = kg.jit(moved, "c")
+    assert (jitted(x) == moved(x)).all() and "_mixed" in jitted.source(x)
+
+
+def test_a_sum_over_two_dynamic_axes_gathers_nothing():
+    assert not re.search(r"x16\)\{\s*\w+\[", built(AVX512, lambda x: x.sum(), ("m", "n")).get_source())
 
 
 def test_reductions_are_written_out_and_merged_by_hand():

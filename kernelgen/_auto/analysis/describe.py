@@ -184,6 +184,7 @@ class Analysis:
                 return
 
     def _read(self, load: Load, extents: Mapping[Axis, int], facts: Facts) -> Read:
+        facts = facts.assume(make.all_of(make.op("lt", 0, size) for size in load.buffer.shape))  # or nothing is read
         address = Poly.of(self._simplify(unclamped(make.flatten(load.args, load.buffer.shape)), facts))
         strides: dict[Axis, int | None] = {}
         for axis in extents:

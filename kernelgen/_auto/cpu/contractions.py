@@ -72,6 +72,8 @@ def _is_skinny(part: Part) -> bool:
         axis for axis, step in heavy.strides.items() if step == 1 and unit.extents[axis] >= costs.LEAST_STREAMED_RUN
     ]
     is_contiguous = any(axis in along for axis in unit.reduced)
+    if is_contiguous and unit.size(unit.reduced) < costs.LEAST_DOT_TERMS:
+        return False
     light = [term for term in unit.terms if term is not heavy]
     if is_contiguous and not all(any(term.strides.get(axis) == 1 for axis in unit.reduced) for term in light):
         return False

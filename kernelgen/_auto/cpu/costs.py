@@ -29,6 +29,7 @@ RUN_START_CYCLES = 300
 MAX_TILE_ROWS, MAX_TILE_VECTORS = 12, 4  # every usual height divides the first
 LEAST_PACKED_ROWS = 9  # with fewer, packing the other operand takes longer than it saves
 LEAST_STREAMED_RUN = 32  # elements side by side, for an operand to be read where it lies
+LEAST_DOT_TERMS = 128  # with fewer side by side, adding up each result's lanes takes longer than packing
 LEAP_BYTES = 256  # a step between terms from which rows are packed
 STREAMED_CACHES = 4  # an operand of this many second caches comes from memory
 PANEL_CACHE_SHARE = 3 / 4  # a panel that takes more of the second cache is cut along the reduction

@@ -22,14 +22,15 @@ def schedule_elements(part: Part) -> None:
     # The wide integers that look up an unrolled position fold away.
     lanes = part.lanes([read.load for read in part.unit.reads] if part.unit.unrolled else part.unit.values)
     choosers = _choosers(part) if part.size(runs[-1]) >= lanes else []
-    if (part.unit.unrolled and set(choosers).issubset(part.unit.unrolled)) or _wraps_round(part, lanes):
+    heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
+    across = _contiguous_run(heavy, runs) if heavy and part.unit.is_main(heavy) else None
+    is_unrolled = part.unit.unrolled and set(choosers).issubset(part.unit.unrolled)
+    if is_unrolled or (across is None and _wraps_round(part, lanes)):
         _vector_by_vector(part, lanes)
         return
     if choosers:
         _unroll_choices(part, [run for run in runs if run[0] not in choosers], choosers, lanes)
         return
-    heavy = max(part.unit.reads, key=lambda read: read.bytes, default=None)
-    across = _contiguous_run(heavy, runs) if heavy and part.unit.is_main(heavy) else None
     if across is not None and part.size(runs[-1]) >= lanes // 2:
         _transpose(part, runs, across, lanes)
         return
@@ -129,7 +130,7 @@ def _contiguous_run(read: Read, runs: list[list[Axis]]) -> int | None:
     stride = read.strides.get(runs[-1][-1], 0)
     if stride is not None and abs(stride) <= costs.SHORT_STRIDE:
         return None
-    return next((k for k, run in enumerate(runs[:-1]) if read.strides.get(run[-1]) == 1), None)
+    return next((k for k, run in enumerate(runs[:-1]) if read.strides.get(run[-1]) in (1, -1)), None)
 
 
 def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> None:

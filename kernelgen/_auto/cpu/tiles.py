@@ -86,6 +86,9 @@ def _tile(whole: Part, group: Group) -> Tile:
         while tile[last] > costs.LEAST_TILE_COLUMNS and (group.bytes(tile) > most or group.count(tile) < least_count):
             tile[last] //= 2
         tile[last] = min(even_size(root.extents[last], tile[last], costs.COLUMN_MULTIPLE), root.extents[last])
+    for axis in (axis for axis in tile if axis is not root.long_axes[-1] and _is_read_along(group, axis)):
+        lines = tile | {axis: min(root.extents[axis], ceildiv(costs.LINE_BYTES, root.itemsize))}
+        tile = lines if group.bytes(lines) <= whole.machine.second_cache // 2 else tile
     if group.has_halo:
         grown = {kib: group.grown(tile, kib * KIB, least_count) for kib in _TILE_KIB}
         cheap = [kib for kib in grown if is_narrow and group.redundancy(grown[kib]) <= costs.CHEAP_REDUNDANCY]
@@ -100,6 +103,17 @@ def _tile(whole: Part, group: Group) -> Tile:
         multiple = costs.COLUMN_MULTIPLE if tile[axis] > costs.LEAST_TILE_COLUMNS else 1
         tile[axis] = dividing_size(root.extents[axis], tile[axis], multiple)
     return tile
+
+
+def _is_read_along(group: Group, axis: Axis) -> bool:
+    """Whether a large input lies along an axis of the output, so that a thin tile would use part of each line."""
+    inner = {output for unit in group.members for output in producer_of(unit.tensor).outputs}
+    return any(
+        read.strides.get(group.followers[unit][axis].axis) == 1
+        for unit in group.units
+        for read in (*unit.reads, *unit.terms)
+        if read.buffer not in inner and group.root.is_main(read) and len(read.strides) > 1
+    )
 
 
 def _wants_narrow_tiles(group: Group) -> bool:

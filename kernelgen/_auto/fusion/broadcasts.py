@@ -95,4 +95,5 @@ def stacked_axes(definition: Definition) -> list[Axis]:
     choices = [node.args for node in postorder(definition.values) if is_op(node, "select")]
     tests: list[Expr] = [test for test, a, b in choices if test.is_pure and not a.is_pure and not b.is_pure]
     tested = [used[0] for test in tests if len(used := variables(test)) == 1]
-    return [a for a in definition.axes if a.var in tested and length(definition, [a]) <= costs.MAX_SHORT_AXIS]
+    most = {a: costs.MAX_SHORT_ROW if a is definition.axes[-1] else costs.MAX_SHORT_AXIS for a in definition.axes}
+    return [a for a in definition.axes if a.var in tested and length(definition, [a]) <= most[a]]

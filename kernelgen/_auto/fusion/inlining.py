@@ -142,7 +142,9 @@ class Inlining:
             is_short = extent > 1 and (extent in short or extent <= costs.MAX_COORDINATES)
             if is_short and together <= min(costs.MAX_SHORT_AXIS, elements / costs.LEAST_LONG_AXIS):
                 unrolled.append(axis)
-        return unrolled
+        # Vectors need a long axis to be left, which an array of many short ones does not have.
+        is_left = any(length(definition, [a]) > costs.MAX_COORDINATES for a in definition.axes if a not in unrolled)
+        return unrolled if is_left else []
 
     def _copies(self, reader: Definition) -> int:
         """How many statements a stored stage has."""
@@ -195,8 +197,8 @@ class Inlining:
         nested = [place for place in places if place.conditions >= _MAX_CONDITIONS]
         if any(root.has_branch for place in nested for root in self._body_at(definition, place)):
             return False
-        # A vector would run a check lane by lane, where data decides whether it is reached.
-        unrolled = [place for place in places if place.conditions and self._copies(place.reader) > 1]
+        # A vector runs a check lane by lane, which each unrolled position would spell out again.
+        unrolled = [place for place in places if self._copies(place.reader) > 1]
         if any(has_effects(self._body_at(definition, place)) for place in unrolled):
             return False
         # Formulas that an index chooses among, inside other such formulas, multiply in number.

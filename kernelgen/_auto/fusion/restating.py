@@ -23,15 +23,16 @@ from kernelgen._auto.fusion.broadcasts import (
 from kernelgen._auto.machine import Machine
 from kernelgen._core.arith.poly import is_invariant
 from kernelgen._core.ir.expr import Buffer, is_op
-from kernelgen._core.ir.walk import loads, postorder
+from kernelgen._core.ir.walk import always_evaluated, loads, postorder
 from kernelgen._language.schedule import merging
 from kernelgen._language.schedule.operands import depending, has_effects, is_indexing, largest_parts
 from kernelgen._language.schedule.plan import Plan
 from kernelgen._language.schedule.planning import paths_of
 from kernelgen._language.schedule.schedule import Schedule, planning_of
+from kernelgen._language.schedule.stage import plan_of
 from kernelgen._language.tensor.axis import Axis
 from kernelgen._language.tensor.definition import Definition
-from kernelgen._language.tensor.tensor import tensor_of
+from kernelgen._language.tensor.tensor import Tensor, tensor_of
 
 # For some stages, the extents of the short axes that they or their producers have a formula for each position of.
 ShortExtents = dict[Buffer, frozenset[float]]
@@ -73,8 +74,8 @@ def _extents_to_write_out(plan: Plan, broadcasts: Broadcasts, sizes: Sizes) -> s
         is_few = count <= costs.MAX_COORDINATES or (plan.outputs[0] in broadcasts.paired and not is_product)
         return {count} if is_broadcast and is_few else set()
     is_row = any(axis.var is index for axis in terms for index in read.args[-1:])
-    if is_product and is_row and min(count, length(definition, sharing)) > costs.MAX_COORDINATES:
-        return set()  # a contraction needs no gathers for such rows
+    if is_product and is_row and length(definition, [*terms, *sharing]) > costs.MAX_SHORT_AXIS:
+        return set()  # a contraction needs no gathers for such rows, and far less source
     is_small = length(definition, [*terms, *sharing]) <= costs.MAX_WRITTEN_TERMS
     return {length(definition, [axis]) for axis in (*terms, *sharing)} if is_small else set()
 
@@ -114,7 +115,8 @@ def _short_results(definition: Definition) -> list[Axis]:
 
 
 def _is_shared_along(definition: Definition, axis: Axis) -> bool:
-    return axis is definition.axes[-1] and length(definition, [axis]) > 1 and len(definition.axes) > 1
+    is_last = axis is definition.axes[-1] and any(axis.var in read.args[-1:] for read in loads(*definition.values))
+    return is_last and length(definition, [axis]) > 1 and len(definition.axes) > 1
 
 
 def _results(members: dict[Plan, list[Axis]]) -> float:
@@ -138,6 +140,20 @@ def _cut_reductions_of_huge_products(s: Schedule, plans: Collection[Plan], sizes
                 tensor = first_tensor(s.rfactor(tensor, piece, role="per_piece"))
                 for axis in filter(None, others):
                     tensor = first_tensor(s.rfactor(tensor, axis.public, factor_axis=-1, role="per_row"))
+                _compute_in_pieces(s, tensor, products)
+
+
+def _compute_in_pieces(s: Schedule, reader: Tensor, products: Collection[Buffer]) -> None:
+    """The pieces become an axis of the product too, since a register tile needs columns that are not cut."""
+    definition = plan_of(s[reader]).definition
+    assert definition is not None
+    reads = [read for read in loads(*definition.values) if read.buffer in products]
+    is_plain = len(reads) == 1 and reads[0] in always_evaluated(definition.values, lambda node: node.is_pure)
+    if is_plain and all(index.is_pure for index in reads[0].args) and not reusing_axes(definition, reads[0]):
+        source = tensor_of(reads[0].buffer)
+        made = first_tensor(s.pack(source, "global", reader, s[reader].leaf_iter_vars, recompute=True))
+        if not s[made].op.reduce_axis:
+            _compute_in_pieces(s, made, products)
 
 
 def _store_costly_scalars(s: Schedule, plan: Plan, sizes: Sizes) -> None:

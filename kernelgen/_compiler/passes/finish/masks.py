@@ -41,6 +41,8 @@ class Masks:
         if node.name in ("broadcast", "pack"):
             return Op(node.name, INT32.with_lanes(lanes), *(make.op("neg", make.cast(arg, INT32)) for arg in args))
         if node.name == "cast":
+            if node.dtype.is_float and first.dtype.bits < 32:  # gcc converts narrower integers lane by lane
+                first = make.cast(first, INT32.with_lanes(lanes))
             return make.cast(Op("neg", first.dtype, first), node.dtype)
         if node.name == "select":
             then, otherwise = args[1], make.cast(args[2], args[1].dtype)

@@ -30,10 +30,10 @@ class Transposer:
     def __init__(self, outer: For, inner: For, store: Store, simplify: Simplifier, capabilities: Capabilities) -> None:
         self.row_loop, self.vector_loop, self._store = outer, inner, store
         self._simplify, self._capabilities = simplify, capabilities
-        self._stores_across = self._runs_across(store.indices[0])
+        self._stores_across = self._runs_across(store.indices[0], (1,))
         certain = always_evaluated([store.value], lambda node: node.is_pure or node.dtype.is_index)
         self._loads = [node for node in certain if isinstance(node, Load) and node.args]
-        self._loads = [load for load in self._loads if self._runs_across(load.args[0])]
+        self._loads = [load for load in self._loads if self._runs_across(load.args[0], (1, -1))]
 
     @staticmethod
     def of(loop: Stmt, simplify: Simplifier, capabilities: Capabilities) -> Transposer | None:
@@ -103,8 +103,9 @@ class Transposer:
             return transposed([named(row, "row") for row in rows], named)
 
         for load in self._loads if height == width else ():
-            across = [vector_at(load.buffer, at(load.args[0], 0, k), width) for k in range(width)]
-            for down, vector in enumerate(transpose(across, load.buffer.name)):
+            downs = range(height)[:: self._step(load.args[0], self.row_loop.var)]
+            across = [vector_at(load.buffer, at(load.args[0], downs[0], k), width) for k in range(width)]
+            for down, vector in zip(downs, transpose(across, load.buffer.name), strict=True):
                 values.provide(at(load, down, lane), vector)
         results = [values.vector(at(self._store.value, down, lane)) for down in range(height)]
         if self._stores_across:
@@ -120,10 +121,10 @@ class Transposer:
         step, rest = Poly.of(index).split(var)
         return None if mentions(rest.expr(), {var}) else step.constant
 
-    def _runs_across(self, index: Expr) -> bool:
+    def _runs_across(self, index: Expr, steps: Sequence[int]) -> bool:
         along = self._step(index, self.vector_loop.var)
         is_leap = along is None or abs(along) > MAX_STRIDE or abs(along) >= (int_value(self.row_loop.stop) or 0) >= 4
-        return index.is_pure and self._step(index, self.row_loop.var) == 1 and is_leap
+        return index.is_pure and self._step(index, self.row_loop.var) in steps and is_leap
 
 
 def _power_below(count: int) -> int:

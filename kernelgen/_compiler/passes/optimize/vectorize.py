@@ -50,6 +50,8 @@ _MAX_UNROLLED_VECTORS = 8
 _SHORT_ROW, _MAX_CUTS = 16, 2
 # Lanes that branch one by one are written out up to this size.
 _MAX_BRANCH_NODES = 2000
+# From so many iterations, a loop around guarded vectors is not unrolled.
+_LEAST_EDGE_COPIES = 8
 # OpenCL has no longer vector types.
 _MAX_DEVICE_LANES = 16
 
@@ -109,8 +111,18 @@ class _Vectorizer:
             elif transposer := Transposer.of(stmt, self.simplify, self.capabilities):
                 result.extend(self._transposed(transposer, facts))
             else:
+                stmt = replace(stmt, kind="rolled") if isinstance(stmt, For) and self._is_long_edge(stmt) else stmt
                 result.append(with_scoped_bodies(stmt, inner_facts(stmt, facts), self.body))
         return tuple(result)
+
+    def _is_long_edge(self, loop: For) -> bool:
+        """Whether a CPU's compiler would copy guarded lanes many times, with no array in registers to gain by it."""
+        if self.capabilities.is_gpu or loop.kind != "unrolled" or (trip_count(loop) or 0) < _LEAST_EDGE_COPIES:
+            return False
+        vectors = [each for each in statements(loop.body) if isinstance(each, For) and each.kind in VECTOR_KINDS]
+        held = [a for a in _accesses(loop.body) if a.buffer.scope == "local" and a.buffer not in self.in_memory]
+        is_guarded = any(isinstance(each, If) for each in statements(loop.body))
+        return bool(vectors) and is_guarded and not any(mentions(access, {loop.var}) for access in held)
 
     def _transposed(self, transposer: Transposer, facts: Facts) -> Body:
         self.honoured.add(transposer.vector_loop.var)
