@@ -46,6 +46,10 @@ def _goal(name: str, limit: float, figures: Mapping[str, float | None], pick: st
     return Goal(name, limit, figure, ", ".join([source, *failed]), is_met, unit)
 
 
+def _teraflops(row: Comparison) -> float:
+    return row.operations / row.timings[OWN].median / 1e12
+
+
 def goals(results: Results) -> Iterator[Goal]:
     def goal(
         name: str, limit: float, figure: Figure, kind: str | None = None, pick: str = "least", unit: str = "{:.2f}x"
@@ -65,6 +69,8 @@ def goals(results: Results) -> Iterator[Goal]:
         yield goal("The fused chain, of copy bandwidth", 0.85, share_of_copy, "chain", unit="{:.0%}")
         yield goal("Large float32 matmuls, against cuBLAS", 0.8, cublas, "large matmul")
         yield goal("The float16 matmul, against cuBLAS", 0.6, cublas, "half matmul")
+        if any(row.kind == "half attention" for row in results.workloads.values()):
+            yield goal("float16 attention, in TFLOP/s", 300, _teraflops, "half attention", unit="{:.0f}")
     else:
         share = roofline.share if roofline else lambda row: None
         yield goal("Geometric mean", 1.0, Comparison.speedup, pick="mean")

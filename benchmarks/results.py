@@ -94,7 +94,7 @@ class Roofline:
 
     def share(self, row: Comparison) -> float | None:
         """The least time that arithmetic or traffic allows, over kernelgen's."""
-        if OWN not in row.timings or row.kind in ("half matmul", "narrow", "program"):
+        if OWN not in row.timings or row.kind in ("half matmul", "half attention", "narrow", "program"):
             return None
         # A smaller footprint is at least as fast, so the bound errs against kernelgen.
         level = [self.bandwidths[0], *(one for one in self.bandwidths if one.footprint <= row.bytes * row.sets)][-1]

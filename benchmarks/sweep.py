@@ -48,7 +48,7 @@ WORKLOADS = {one.name: one for one in (*BY_NAME.values(), *_MORE) if one.kind no
 ROWS = (
     *("matmul-4096", "matmul-1024", "matmul-256", "matmul-primes", "matmul-few-rows", "matmul-deep", "matmul-batched"),
     *("matmul-float16", "matmul-float16-2048", "matmul-float16-1024", "conv-batch", "conv-3x3-14"),
-    *("attention-batch", "softmax", "sum-all", "chain"),
+    *("attention-float16", "attention-batch", "softmax", "sum-all", "chain"),
 )
 
 

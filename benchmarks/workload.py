@@ -17,7 +17,7 @@ Spelling = Callable[..., Any]
 # Which goals a row counts toward.
 Kind = Literal[
     "general", "memory", "large matmul", "half matmul", "chain", "scheduled", "model", "backward", "narrow",
-    "small weights", "simulation", "program",
+    "small weights", "simulation", "program", "half attention",
 ]  # fmt: skip
 # PyTorch's kernels for these are a processor's, so a GPU sits them out.
 NARROW = ("narrow", "small weights")

@@ -387,6 +387,7 @@ def test_a_gpu_is_judged_against_copies_and_cublas():
         timed("sum", "memory", {"kernelgen": 1}, read=80, written=0),
         timed("single", "large matmul", {"kernelgen": 10, "NumPy": 1, "PyTorch": 7}),
         timed("half", "half matmul", {"kernelgen": 10, "PyTorch": 7}),
+        replace(timed("flash", "half attention", {"kernelgen": 2}), operations=500 * 10**12),
         is_gpu=True,
         roofline=Roofline(1e3, [Bandwidth(10, 900, 900), Bandwidth(10**9, 100, 100)]),
     )
@@ -394,6 +395,7 @@ def test_a_gpu_is_judged_against_copies_and_cublas():
     assert found["Memory-bound rows, of copy bandwidth"] == (0.8, False)
     assert found["Large float32 matmuls, against cuBLAS"] == (0.7, False)
     assert found["The float16 matmul, against cuBLAS"] == (0.7, True)
+    assert found["float16 attention, in TFLOP/s"] == (250, False)
     measured.contestants["PyTorch"] = "2 on the CPU"
     assert verdicts(measured)["The float16 matmul, against cuBLAS"] == (None, False)
 

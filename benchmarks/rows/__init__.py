@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.models.quantized import minilm_file, resnet18_file
-from benchmarks.rows.chains import log_sum_exp, long_attention
+from benchmarks.rows.chains import half_attention, log_sum_exp, long_attention
 from benchmarks.rows.convolutions import convolution, convolution_in_te, depthwise, in_a_batch
 from benchmarks.rows.gradients import attention_backward, convolution_backward, matmul_backward
 from benchmarks.rows.images import edges, stencil, transpose
@@ -26,6 +26,8 @@ GPU_WORKLOADS = (
     matmul("matmul-4096", 4096, 4096, 4096),
     in_a_batch(convolution("conv-batch", 64, 64, size=56, window=3), 32),
     attention("attention-batch", 96, 512, 64),
+    half_attention("attention-float16", 16, 4096, 128),
+    half_attention("attention-float16-causal", 16, 4096, 128, causal=True),
 )
 
 WORKLOADS = (
@@ -149,6 +151,7 @@ SMALL_WORKLOADS = tuple(
         edges("image-edges", 12, 68),
         attention("attention", 2, 16, 8),
         long_attention("attention-grouped-causal", 4, 16, 8, groups=2, causal=True),
+        half_attention("attention-float16", 1, 64, 16),
         log_sum_exp("log-sum-exp", 5, 40, 8),
         chain("chain", 1001),
         n_body("n-body", 70),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,19 @@ def long_attention(
             "torch.compile": in_torch,
         },
     )
+
+
+def half_attention(name: str, heads: int, length: int, width: int, causal: bool = False) -> Workload:
+    """Only the two products count as operations, as is usual for tensor cores."""
+    plain = long_attention(name, heads, length, width, causal=causal)
+
+    def in_numpy(*arrays: Array) -> None:
+        wide = np.promote_types(arrays[0].dtype, np.float32)  # BLAS has no float16.
+        plain.spelled_for("NumPy")[0](*(each.astype(wide) for each in arrays[:-1]), arrays[-1])
+
+    operations = plain.operations // (4 * width + 5) * 4 * width
+    spellings = {**plain.spellings, "NumPy": in_numpy}
+    return replace(plain, kind="half attention", operations=operations, spellings=spellings, dtype="float16")
 
 
 def log_sum_exp(name: str, rows: int, classes: int, depth: int) -> Workload:

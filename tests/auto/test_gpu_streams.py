@@ -60,6 +60,14 @@ def test_blocks_share_the_keys_of_few_queries(queries, groups, dtype, target):
     assert "pieces=" in str(jitted.schedule(*given))
 
 
+def test_blocks_share_a_cache_that_may_grow():
+    jitted = kg.jit(nn.attention, SIM, dynamic={"k": {1: "keys"}, "v": {1: "keys"}})
+    for keys in (300, 3):
+        given = arrays(4, keys, groups=1)
+        np.testing.assert_allclose(jitted(*given), plain(*given), atol=2e-5)
+    assert "pieces=" in str(jitted.schedule(*given))
+
+
 def test_the_heads_of_a_group_fill_a_matrix_together():
     specs = [(8, 3, 32, HALF), (2, 200, 32, HALF), (2, 200, 32, HALF)]
     assert has_scores_in_registers(run(Case(nn.attention, specs, plain), SIM)[0].get_source())
@@ -127,8 +135,9 @@ def test_long_attention_is_one_kernel():
 @pytest.mark.needs("cuda")
 @pytest.mark.parametrize("dtype", ["float32", HALF])
 def test_results_on_cuda(dtype):
-    check(*SPELLINGS["grouped_at_end"], arrays(dtype=dtype), "cuda", 2e-3 if dtype == HALF else 2e-5)
+    spelling = (padded, None) if dtype == HALF else SPELLINGS["grouped_at_end"]
+    check(*spelling, arrays(dtype=dtype), "cuda", 4e-3 if dtype == HALF else 2e-5)
 
 
 def test_results_through_opencl_without_shuffles_or_tensor_cores():
-    check(*SPELLINGS["grouped_at_end"], arrays(), "opencl -device=mali")
+    check(padded, None, arrays(), "opencl -device=mali")

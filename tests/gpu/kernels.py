@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import kernelgen as kg
 from benchmarks.compare import check
+from benchmarks.rows.chains import half_attention
 from benchmarks.rows.convolutions import convolution, depthwise
 from benchmarks.rows.images import edges, stencil, transpose
 from benchmarks.rows.products import attention, half_matmul, matmul
@@ -27,6 +28,7 @@ KERNELS = {
         convolution("convolution", 9, 20, size=15, window=3, stride=2),
         depthwise("depthwise", 5, size=19),
         attention("attention", 2, 100, 32),
+        half_attention("attention-tensor-cores", 1, 150, 32, causal=True),
         softmax("softmax", 9, 1003),
         layer_norm("layer-norm", 9, 1024),
         sums("sum-all", 301, 1003, axis=None),

@@ -11,6 +11,7 @@ from tests.gpu.kernels import KERNELS, PLANTED
 from tests.gpu.step import FAILED, SKIPPED, WORKERS, last_words, read_lines, status_of, worst
 
 ROWS = ["matmul-4096", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain", "attention-batch"]
+ROWS += ["attention-float16", "attention-float16-causal", "attention-decoding"]
 SMALL_ROWS = [f"small-{row}" for row in ("matmul", "matmul-float16", "conv-batch", "softmax", "sum-all", "chain")]
 OTHER_SUITES = ("auto", "runtime", "jit", "graph", "compiler", "properties")
 SANITIZER_FOUND_ERRORS = 86

@@ -77,3 +77,4 @@ STREAM_COLUMNS, STREAM_DEPTHS = (256, 128, 64, 32, 16), (64, 32, 16)  # of a blo
 SCORE_CYCLES, ROW_CYCLES = 24 / 128, 60 / 128  # for a score and its weight; for each thread's row of a tile
 LEAST_STREAM_PIECES, MAX_STREAM_PIECES = 4, 128  # fewer do not pay for the kernels that merge them
 STREAM_SUMS_GROWTH, PLAIN_SUMS_SHARE = 9 / 8, 5 / 9  # beside a product's registers; of those, without tensor cores
+GROWING_LENGTH = 8192  # what a cache may reach, whose length alone is symbolic

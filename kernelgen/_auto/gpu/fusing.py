@@ -9,7 +9,7 @@ from kernelgen._auto import dispatch
 from kernelgen._auto.fusion.grouping import Limits, find_groups
 from kernelgen._auto.fusion.groups import Group
 from kernelgen._auto.gpu import costs, tiles
-from kernelgen._auto.gpu.attention import chain_products
+from kernelgen._auto.gpu.bands import chain_products
 from kernelgen._auto.gpu.costs import WARP
 from kernelgen._auto.gpu.device import Block, Gpu, round_up
 from kernelgen._auto.gpu.maps import stored_lanes

@@ -53,7 +53,7 @@ def stream(found: Streamable, choose: Choose, kernel_of: Callable[[Tensor], Assi
         and not (found.picks and ranked[0].pieces(gpu) > costs.LEAST_STREAM_PIECES)
         and choose("streamed", 1, [0, 1])
     ):
-        tiling = ranked[choose("tile", 0, range(len(ranked[:8])))]
+        tiling = ranked[choose("layout", 0, range(len(ranked[:8])))]
         _StreamRule(found, gpu, shape, tiling, pieces(tiling), kernel_of).schedule()
 
 
@@ -62,6 +62,8 @@ class _Shape:
 
     def __init__(self, found: Streamable, gpu: Gpu, has_matrices: bool) -> None:
         chain, self._found, self.length = found.chain, found, found.sizes(found.chain.length)
+        if int_value(chain.length) is None and all(int_value(axis.extent) for axis in chain.rows):
+            self.length = max(self.length, costs.GROWING_LENGTH)
         sharing = found.sharing
         self.rows = sorted(sharing, key=lambda axis: found.size([axis]))[-1:]
         # A few queries fill a block together with the other heads of their group.

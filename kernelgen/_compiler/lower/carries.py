@@ -104,12 +104,13 @@ class _Skipping:
         if not self._has_threads:
             return (*start, *search, If(Load(flag, ()), body))
         # Every thread finds the same answer. Barriers are placed in loops, and never in branches.
-        count = Let(Var("passes", INDEX), make.select(Load(flag, ()), make.ONE, make.ZERO))
+        found = Let(Var("has_work", BOOL), Load(flag, ()))
+        once = make.select(found.var, make.ONE, make.ZERO)
         return (
             *start,
             *search,
-            count,
-            For(Var("if_needed", INDEX), make.ZERO, count.var, body, "serial", self._origin),
+            found,
+            For(Var("if_needed", INDEX), make.ZERO, once, body, "serial", self._origin),
         )
 
 

@@ -49,7 +49,7 @@ class HeldFactor:
         nests = [stmt for stmt in homes[0] if buffer in written_buffers((stmt,))]
         if buffer.stages > 1 or len(nests) != 1 or not set(readers) <= set(statements((reader,))):
             return None
-        *around, store = statements(nests)
+        *around, store = statements(tuple(nests))
         loops = [s for s in around if isinstance(s, For) and s.kind == "unrolled" and s.start is make.ZERO]
         if loops != around or not isinstance(store, Store) or not all(int_value(loop.stop) for loop in loops):
             return None

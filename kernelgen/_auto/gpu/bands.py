@@ -1,4 +1,4 @@
-"""Matrix products and the work on their rows in one kernel, as in attention. A block keeps a few whole rows."""
+"""Matrix products and the work on their rows in one kernel, as in `softmax(x @ w)`. A block keeps a few whole rows."""
 
 from __future__ import annotations
 
