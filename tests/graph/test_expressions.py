@@ -14,7 +14,7 @@ IMAGE = graph.var("image", shape=(2, 4, 9, 7))
 
 
 def test_every_operator_is_in_the_graph():
-    assert set(kg.ops.__all__) - set(graph.__all__) == {"random"}
+    assert set(kg.ops.__all__) - set(graph.__all__) == {"fft", "linalg", "random"}
     assert set(kg.ops.nn.__all__) <= set(nn.__all__)
     assert isinstance(graph.var("x"), graph.Var)
     assert graph.variance(IMAGE, axis=1, ddof=1).shape == (2, 9, 7)

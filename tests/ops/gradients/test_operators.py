@@ -237,6 +237,21 @@ def test_pooling_and_norms():
 
 
 @with_torch
+def test_statistics_and_sampled_functions():
+    check(
+        """
+        xp.cov(x); xp.corrcoef(x); xp.cross(x[:, :3], x[:, 1:]) -> xp.linalg.cross(x[:, :3], x[:, 1:]); xp.kron(v, v)
+        xp.gradient(v) -> xp.gradient(v)[0]; xp.quantile(v, 0.4); xp.percentile(v, 40) -> v.quantile(0.4); xp.real(v)
+        xp.conjugate(v) -> v + 0; xp.interp(u, xp.arange(4.0), v) -> v[1] + (u - 1) * (v[2] - v[1])
+        xp.histogram(u, 2, (1, 2), weights=v[:2])[0] -> v[:2]
+        """,
+        x=normal(2, 4),
+        v=normal(4),
+        u=np.float32([1.25, 1.75]),
+    )
+
+
+@with_torch
 def test_quantized_weights():
     check(
         "nn.quantized_dense(x, q, s) -> x @ (q * s.repeat_interleave(3, 1)).T",
@@ -276,7 +291,7 @@ def test_no_operator_is_left_out():
         all any arange argmax argmin argsort bitwise_and bitwise_count bitwise_or bitwise_xor count_nonzero equal eye
         greater greater_equal invert isclose isfinite isinf isnan left_shift less less_equal linspace logical_and
         logical_not logical_or logical_xor not_equal one_hot ones ones_like reinterpret right_shift searchsorted signbit
-        quantize_weights zeros zeros_like
+        quantize_weights zeros zeros_like angle argwhere complex flatnonzero imag nonzero unique
     """
     checked = {*re.findall(r"(?:xp|nn)\.(\w+)\(", pathlib.Path(__file__).read_text()), *without_gradient.split()}
 
