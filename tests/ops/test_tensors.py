@@ -97,7 +97,7 @@ REFUSED = {
     "1 if A.sum() > 0 else 0": "cannot test a tensor",
     "1 if Scalar == 0 else 0": "cannot test a tensor",
     "np.asarray(A)": "holds no values",
-    "np.unwrap(A)": "has no counterpart",
+    "np.trim_zeros(A)": "has no counterpart",
     "np.add(A, A, out=np.zeros(1))": "cannot be stored in this NumPy array",
     "np.add(A, A, where=A > 0)": "On tensors this is add(x1, x2)",
     "np.linalg.norm(A, 2)": "needs singular values",

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import time
 import traceback
 
 import numpy as np
@@ -103,7 +104,7 @@ def test_an_axis_that_indexes_a_numpy_array():
 
 def test_a_jitted_function_names_the_element_that_it_cannot_convert():
     with pytest.raises(kg.DefinitionError, match=r":\d+: a\[1\]\n  A tensor's values are known only"):
-        kg.jit(lambda a: [1.0, 2.0][a[1]] * a, "c")(np.ones(2, int))
+        kg.jit(lambda a: time.sleep(a[1]), "c")(np.ones(2, int))
 
 
 def test_a_jitted_function_is_blamed_without_the_frames_of_the_tracer():
