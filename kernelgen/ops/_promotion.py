@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen._core.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, parse_dtype
+from kernelgen._core.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, parse_dtype
 from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.expression import PrimExpr, constant_of, expr_of, held_node
 from kernelgen._language.tensor.scalars import Element, HostScalar, WeakElement, example_of, unwrapped
@@ -58,6 +58,8 @@ def promoted(name: str, operands: Sequence[Any]) -> tuple[list[Any], list[DType 
         loop = [common_type([*kinds, types.quotient(kinds[1]) if isinstance(kinds[1], DType) else float])] * 2
     if name in _COMPARISONS and int in kinds and loop[0].is_integer:
         # These are exact even where the integer does not fit the other's type.
+        if any(isinstance(x, WeakElement) for x in values) and loop[0] != INT32 and loop[0].bits < 64:
+            return values, [INT64, INT64]
         values = [PrimExpr(unwrapped(expr_of(x))) if isinstance(x, HostScalar) else x for x in values]
         return values, [None, None]
     if name in _COMPARISONS and (_is_decided_in_float32(*values) or _is_decided_in_float32(*values[::-1])):

@@ -124,6 +124,14 @@ def test_a_test_guards_the_reads_after_it():
     builds(walk, (np.eye(6)[:, :1] + np.zeros(6), 2), target="sim", dynamic={"a": {0: "n", 1: "n"}})
 
 
+def test_an_index_is_compared_with_narrow_integers_exactly():
+    def count(x, steps):
+        for i in range(steps):
+            x[i] = (x > i * 200 - 100).sum() + (x[i] == i * 256)
+
+    builds(count, (np.arange(4, dtype="uint8"), 3), target="sim")
+
+
 def test_a_loop_of_no_steps_leaves_the_type_alone():
     def grow(x, n):
         s = 0

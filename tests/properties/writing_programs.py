@@ -29,7 +29,7 @@ COPIES = _each("""
     np.zeros_like(V); np.ones(X.shape, T); np.full((3, 4), P); np.eye(4); np.arange(12.0).reshape(3, 4); np.tile(V, 1)
     np.zeros((2, 3), T, order="F"); np.array([[1, 2], [3, 4]]).T; np.roll(V, 0); V.sum(0); V.sum(()); np.pad(V, 0)
     np.where(V.real > 0, 1, 2); X.flat[K]; np.stack([V], -1); np.take(V, 0, 0); copy.copy(V)
-    np.repeat(V, 1, 0); V.conj()
+    np.repeat(V, 1, 0); V.conj(); (m := X)[m.real > P]; (m := X)[m.real[:, 0] >= 0]
 """)
 PARTS = _each("""
     I; I; I; :; :; 1:; 1:; :-1; :-1; 1:-1; ::2; ::-1; -2::-2; 1:3; I:; :I; I:I; 5:; None; ...; J; J; [True, False, True]
