@@ -142,7 +142,7 @@ def converted(x: Tensor, dtype: DType, name: str = "astype") -> Tensor:
 def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
     """Converted to another type, as by NumPy. A float that is out of an integer's range gives an unspecified value."""
     if isinstance(x, Masked):
-        return x.like(astype(x.full, dtype))
+        return x if (full := astype(x.full, dtype, copy=copy)) is x.full else x.like(full)
     if isinstance(x, Element):
         return Element(node_of(PrimExpr(held_node(x)).astype(types.parsed(dtype))))
     if is_scalar(x):

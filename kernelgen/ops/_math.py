@@ -221,8 +221,10 @@ def _part(name: str) -> Callable[..., Any]:
 
     @functools.wraps(plain)
     def part(x: Any) -> Any:
-        if not (context.stands_for_arrays() and isinstance(x, Whole) and is_array(x)) or isinstance(x, Masked):
+        if not (context.stands_for_arrays() and isinstance(x, Whole) and is_array(x)):
             return plain(x)
+        if isinstance(x, Masked):
+            return Masked(part(x.full), x.mask, x.axis, is_view=True)
         if not held_type(x).is_complex:
             return x if name == "real" else plain(x)
         call = OpCall(name, gives_a_view=True)

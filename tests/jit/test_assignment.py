@@ -51,6 +51,7 @@ WRITES = [
     "m = k > -4; k[1] = 99; a[k[m]] += b[m]; np.subtract.at(v, k[m], v[m]); b[k[m], k[m]] = 1",
     "y = a[k > 1]; c, r = y[:, 0], y[1:]; y += 1; c *= 2; y.T[2] = 0; np.sqrt(y, y); return y, c, r",
     "y = v[k > 0]; y[y > v[0]] = 0; y[1:] += y[:-1]; return y, y[y > 0]",
+    "z = (v * 1j)[k > 0]; z.imag -= 1; z.real[0] = 2; z.astype(complex, copy=False)[1] = 3; return z",
     "v[k[3] : k[0]] = 0; a[k[1] :, : -k[3]] += 1; b[0, :: k[0]] = 0; return v[k[3] : 9 * k[0]].sum()",
     "y = np.concatenate([a]); y[0] = 0; y = a.astype('f'); y[1] = 0; y = a[k]; y[2] = 0; y = +a; y[3] = 0; return y",
 ]
