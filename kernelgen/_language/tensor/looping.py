@@ -184,7 +184,7 @@ class Fork:
             return list(thens if fixed else elses)
         chosen = [self._selected(then, otherwise) for then, otherwise in zip(thens, elses, strict=True)]
         rest = [k for k, value in enumerate(chosen) if value is None]
-        arms = []
+        arms: list[list[Buffer]] = []
         for values in (thens, elses):
             with self.arm(not arms):  # a scalar may read what is in range only there
                 arms.append([as_buffer(values[k]) for k in rest])
