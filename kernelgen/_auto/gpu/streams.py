@@ -36,13 +36,13 @@ _NARROWEST = 2
 
 def stream(found: Streamable, choose: Choose, kernel_of: Callable[[Tensor], Assignment]) -> None:
     gpu = Gpu()
-    shape = _Shape(found, gpu, has_matrices=True)
+    shape = _StreamShape(found, gpu, has_matrices=True)
     # A picked score must be summed in the order of the others, which only plain threads can repeat.
     is_small = found.size(found.chain.rows) * shape.length < costs.MAX_STORED_PRODUCT
     if found.picks and shape.problem.instruction and is_small:
         return
     if found.picks or not any(stream_tilings(gpu, shape.problem)):
-        shape = _Shape(found, gpu, has_matrices=False)
+        shape = _StreamShape(found, gpu, has_matrices=False)
 
     def pieces(tiling: StreamTiling) -> int:
         return 1 if found.picks else tiling.pieces(gpu)
@@ -54,10 +54,10 @@ def stream(found: Streamable, choose: Choose, kernel_of: Callable[[Tensor], Assi
         and choose("streamed", 1, [0, 1])
     ):
         tiling = ranked[choose("layout", 0, range(len(ranked[:8])))]
-        _StreamRule(found, gpu, shape, tiling, pieces(tiling), kernel_of).schedule()
+        _BlockStream(found, gpu, shape, tiling, pieces(tiling), kernel_of).schedule()
 
 
-class _Shape:
+class _StreamShape:
     """The axes that a block takes a part of, and the products of a tile. None stands for one that is no matmul."""
 
     def __init__(self, found: Streamable, gpu: Gpu, has_matrices: bool) -> None:
@@ -125,12 +125,12 @@ class _Shape:
         return TileProduct(left, right, next(suited, None))
 
 
-class _StreamRule:
+class _BlockStream:
     def __init__(
         self,
         found: Streamable,
         gpu: Gpu,
-        shape: _Shape,
+        shape: _StreamShape,
         tiling: StreamTiling,
         pieces: int,
         kernel_of: Callable[[Tensor], Assignment],
