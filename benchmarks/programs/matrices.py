@@ -34,7 +34,7 @@ def substitution(LU, b):
     y, x = np.zeros(n), np.zeros(n)
     for i in range(n):
         y[i] = b[i] - LU[i, :i] @ y[:i]
-    for i in reversed(range(n)):
+    for i in range(n - 1, -1, -1):
         x[i] = (y[i] - LU[i, i + 1 :] @ x[i + 1 :]) / LU[i, i]
     return x
 
