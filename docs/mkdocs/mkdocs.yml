@@ -60,6 +60,7 @@ nav:
   - Learning:
       - first-kernel.md
       - matmul.md
+      - from-numpy.md
       - from-tvm.md
   - Guides:
       - jit.md
