@@ -5,7 +5,7 @@ import numpy as np
 import kernelgen as kg
 from benchmarks.programs.networks import lstm
 from benchmarks.rows import BY_NAME
-from tests.jit.helpers import random
+from tests.jit.helpers import may_be_serial, random
 
 
 def orthogonalise(A):
@@ -38,3 +38,10 @@ def test_passes_that_invert_small_matrices_share_the_cores():
     row = BY_NAME["program-greens-function"]
     source = kg.jit(row.spellings["kernelgen"], "c -num-cores=2").source(*row.arguments())
     assert source.count("// Called as") == 2 and "The cores share" in source
+
+
+@may_be_serial
+def test_the_rows_of_a_sparse_matrix_each_have_a_thread():
+    row = BY_NAME["small-program-conjugate-gradients"]
+    source = kg.jit(row.spellings["kernelgen"], "cuda -arch=sm_80").source(*row.arguments())
+    assert "long long end," not in source  # as it would be if the host read each row's ends back

@@ -99,7 +99,8 @@ class LoopRules:
 
     def _widest(self, path: Path) -> int:
         """The most threads that something inside a loop could use."""
-        units = [unit.points for unit in self._units[path] if not self._is_little([unit])]
+        large = [unit for unit in self._units[path] if not self._is_little([unit])]
+        units = [unit.points for unit in large if not _is_a_gathered_sum(unit)]
         inner = [(loop, (*path, loop)) for loop in self._loops_in(path)]
         return max([1, *units, *(self._count(loop) if self._pays(own) else self._widest(own) for loop, own in inner)])
 
