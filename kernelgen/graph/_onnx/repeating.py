@@ -76,12 +76,14 @@ class Repetition:
             return self._kept()
 
     def _unrolled(self) -> list[Value]:
-        if not isinstance(self.count, int | None) or (self.enters is None and self.count > MOST_STEPS):
+        if not isinstance(self.count, int | None):
             raise Unsupported
+        count = MOST_STEPS + 1 if self.count is None else self.count
+        steps_of(count if self.enters is None else 0)
         goes_on, states, rows = self.enters, list(self.states), list[Sequence[Value]]()
-        while (self.count is None or len(rows) < self.count) and (self.enters is None or self._holds(goes_on)):
+        while len(rows) < count and (self.enters is None or self._holds(goes_on)):
             steps_of(len(rows) + 1)
-            index = self.count - 1 - len(rows) if self.backwards else len(rows)
+            index = count - 1 - len(rows) if self.backwards else len(rows)
             goes_on, *results = self.step(scalar(index, "int64"), *states, *(along(x, 0, index) for x in self.scanned))
             states = results[: len(states)]
             rows.append(results[len(states) :])
@@ -109,7 +111,7 @@ class Repetition:
         own = {k: var("state", shape=_tensor(state).shape, dtype=state.dtype) for k, state in tensors.items()}
         index = var("step", shape=(), dtype="int64")
         items = [var("row", shape=shape_of(x)[1:], dtype=x.dtype) for x in self.scanned]
-        given = [own[k] if k in own else Stacks([object()]) for k in range(len(self.states))]
+        given: list[Value] = [own[k] if k in own else Stacks([object()]) for k in range(len(self.states))]
         goes_on, *results = self.step(index, *given, *items)
         nexts = [self._like(own[k], results[k]) for k in own]
         added = {k: _added(given[k], results[k]) for k in range(len(given)) if k not in own}
