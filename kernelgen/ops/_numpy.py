@@ -155,9 +155,10 @@ def _stored(call: OpCall, name: str, args: Sequence[Any], options: dict[str, Any
     where = options.pop("where", True) if is_elementwise else True
     result = _apply(call, name, args, options)
     if not is_elementwise and isinstance(out, Whole):
-        if np.ndim(result) != out.ndim:
+        batches = max(out.ndim - np.ndim(result), 0) if name == "matmul" else 0  # which NumPy broadcasts to
+        if np.ndim(result) != out.ndim - batches:
             call.refuse(f"The result has the shape {np.shape(result)}, but out= has {out.shape}.")
-        for size, wanted in zip(shape_of(asarray(result)), shape_of(asarray(out)), strict=True):
+        for size, wanted in zip(shape_of(asarray(result)), shape_of(asarray(out))[batches:], strict=True):
             call.agree(size, wanted, "The sizes of the result and of out=")
     return store(call, out, result, where, casting)
 
