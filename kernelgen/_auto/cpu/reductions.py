@@ -324,6 +324,9 @@ def _window_tile(part: Part, extent: int, has_reuse: bool, lanes: int) -> tuple[
         rows, vectors = costs.SMALL_WINDOW_ROWS, even_size(ceildiv(extent, lanes), costs.SMALL_WINDOW_VECTORS)
     else:
         chains = 1 if not is_light else 2 if is_small else costs.WINDOW_CHAINS
+        assert part.unit.core_definition is not None
+        if not (is_light or is_small) and operations_in(part.unit.core_definition.values) < costs.LIGHT_OPERATIONS:
+            chains = min(costs.LIGHT_CHAINS, ceildiv(extent, lanes))  # each step of an argmax waits long for the last
         vectors = even_size(ceildiv(extent, lanes), chains)
         rows = ceildiv(chains, 2 * vectors) if extent < costs.LONG_ROW_VECTORS * lanes else 1
     vectors = next((n for n in range(vectors, vectors // 2, -1) if extent % (n * lanes) == 0), vectors)
