@@ -70,7 +70,7 @@ def _sets_of(arrays: Sequence[Array], clock: DeviceClock | None, copy: Callable[
 def _program(function: Spelling, arguments: Sequence[Any], device: Any = None) -> Prepared:
     """The arrays are NumPy's, or else the device's. Only those that the first call changes are restored."""
     copy = partial(kg.nd.array, device=device) if device else np.copy
-    own = [copy(one) if isinstance(one, np.ndarray) else one for one in arguments]
+    own: list[Any] = [copy(one) if isinstance(one, np.ndarray) else one for one in arguments]
     results: list[Any] = [None]
 
     @cache
@@ -103,7 +103,7 @@ class Kernelgen:
             return
         if isinstance(workload, ScientificProgram):
             device = None if self.device == kg.cpu() else self.device
-            yield _program(self.jit(workload.spelled_for(OWN)[0], arrays[:-1]), arrays[:-1], device)
+            yield _program(self.jit(workload.spelled_for(OWN)[0], ()), arrays[:-1], device)
             return
         for spelling in workload.spelled_for(OWN):
             sets = _sets_of(arrays, self.clock, lambda array: kg.nd.array(array, self.device))

@@ -46,7 +46,7 @@ def _uniform(*shape: int, low: float = 0, high: float = 1) -> Array:
     return np.random.default_rng([*shape, int(100 * high)]).uniform(low, high, shape)
 
 
-def _weights(*shape: int, dtype: str = "float64") -> Array:
+def _weights(*shape: int, dtype: str = "float64") -> Any:
     """Of a size that keeps a layer's results near one."""
     return (np.random.default_rng(shape).standard_normal(shape) / np.sqrt(np.prod(shape[:-1]))).astype(dtype)
 
@@ -55,7 +55,7 @@ def _integers(count: int, low: int, high: int) -> Array:
     return np.random.default_rng(count).integers(low, high, count)
 
 
-def _positive_definite(n: int) -> Array:
+def _positive_definite(n: int) -> Any:
     return (half := _weights(n, n)) + half.T + 4 * np.eye(n)
 
 
@@ -70,7 +70,7 @@ def _poisson(side: int) -> Arguments:
 
 
 def _sod(n: int) -> Arguments:
-    return np.where(np.arange(n) < n // 2, [[1], [0], [2.5]], [[0.125], [0], [0.25]]), 1 / n
+    return np.where(np.arange(n) < n // 2, [[1.0], [0.0], [2.5]], [[0.125], [0.0], [0.25]]), 1 / n
 
 
 def _wire(length: int, width: int) -> Arguments:
@@ -160,7 +160,7 @@ def _in_numba(function: Spelling, is_parallel: bool) -> Any:
     if function in SAME_IN_NUMBA:
         return in_numba.serial(function)
     loops = getattr(in_numba, function.__name__)
-    return loops if is_parallel else in_numba.without_threads(loops)
+    return loops if is_parallel else in_numba.without_threads(loops)  # type: ignore[no-untyped-call]
 
 
 def programs(is_small: bool = False) -> list[ScientificProgram]:

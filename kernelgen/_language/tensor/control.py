@@ -109,8 +109,8 @@ def find_paths(
         if reads := [read_at[output] for output in each.outputs if output in read_at]:
             path = _common(reads)
         else:  # a schedule has left it unread, but what it requires must still be checked
-            own = [loop for loop in loops if loop in needs[first] or loop.arm in arms]
-            path = max(((*paths[loop], loop) for loop in own if loop in paths), key=len, default=())
+            needed = [loop for loop in loops if loop in needs[first] or loop.arm in arms]
+            path = max(((*paths[loop], loop) for loop in needed if loop in paths), key=len, default=())
         if not needs[first].issubset(path):
             raise _escaped(each)
         while path and path[-1] not in around and not _is_a_fill(each):
