@@ -114,7 +114,7 @@ def attention_backward(
             rows, g = slice(start * _BLOCK, (start + 1) * _BLOCK), h // step
             scores = q[0, h, rows] @ k[0, g].T * scale
             if causal:
-                scores[~np.tri(*scores.shape, rows.start, dtype=bool)] = -np.inf
+                scores[~np.tri(len(scores), scores.shape[1], rows.start, dtype=bool)] = -np.inf
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights /= weights.sum(axis=-1, keepdims=True)
             of_weights = head[0, h, rows] @ v[0, g].T

@@ -210,7 +210,8 @@ def _collided(f: Any, is_solid: Any) -> Any:
 
 def lattice_boltzmann(axis: int, streams_first: bool) -> Any:
     """One pass. The ends of a row are apart, and indices are unsigned, so that the rest of it can be vectors."""
-    at, unsigned = _inlined((lambda i, y, x: (i, y, x)) if axis == 0 else (lambda i, y, x: (y, x, i))), np.uint64
+    at: Any = _inlined((lambda i, y, x: (i, y, x)) if axis == 0 else (lambda i, y, x: (y, x, i)))
+    unsigned = np.uint64
 
     @_inlined
     def cell(f: Any, solid: Any, out: Any, y: Any, up: Any, down: Any, x: Any, left: Any, right: Any) -> None:
@@ -225,7 +226,7 @@ def lattice_boltzmann(axis: int, streams_first: bool) -> Any:
         out[at(5, n, w)], out[at(6, s, w)], out[at(7, s, e)], out[at(8, n, e)] = new[5:]
 
     @_compiled
-    def one_row(f: Any, solid: Any, out: Any, row: int) -> None:
+    def one_row(f: Any, solid: Any, out: Any, row: Any) -> None:
         rows, columns = solid.shape
         y, up, down = unsigned(row), unsigned((row - 1) % rows), unsigned((row + 1) % rows)
         for x in range(1, columns - 1):

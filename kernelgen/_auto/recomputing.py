@@ -125,7 +125,7 @@ class Recomputable:
             raise NotSharedError from error
         inner = []
         for reader, shared in zip(readers, tiles.loops, strict=True):
-            row = [split.children[1] for split in reader.plan.relations if split.parents == (reader.row,)]
+            row = [split.children[-1] for split in reader.plan.relations if split.parents == (reader.row,)]
             own = [leaf for leaf in reader.plan.leaves[len(shared) :] if leaf.extent is not make.ONE]
             inner.append([leaf.public for leaf in sorted(own, key=lambda leaf: leaf not in row)])
         places = (plan_of(self.s[operand]).attachment for operand in tiles.operands)
@@ -185,7 +185,7 @@ class Recomputing:
 
     def _region(self, product: Plan, plans: Sequence[Plan]) -> tuple[list[Plan], list[Plan]]:
         """The product with the element-wise stages after it that need not be stored, and the readers of those."""
-        wide, readers, count = [product], [], self._sizes.elements(product.outputs[0])
+        wide, readers, count = [product], list[Plan](), self._sizes.elements(product.outputs[0])
         whole = {buffer for plan in planning_of(self._s).plans if not plan.definition for buffer in plan.inputs}
         for plan in (plan for plan in plans if any(self._by_buffer[buffer] in wide for buffer in plan.inputs)):
             is_inner = is_map(plan) and not plan.is_output and whole.isdisjoint(plan.outputs)
@@ -255,7 +255,7 @@ class Recomputing:
             del left[:count]
         if left:
             return None
-        batch = []
+        batch: list[Axis] = []
         for axis, run in zip(reader.batch, runs, strict=True):
             loops = [axis.public]
             for extent in reversed(run[1:]):

@@ -13,9 +13,9 @@ from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.elements import schedule_elements
 from kernelgen._auto.cpu.fields import packed_fields, unpacked_term
 from kernelgen._auto.cpu.part import (
-    Loop,
     Part,
     Place,
+    SizedLoop,
     dividing_size,
     fuse,
     loop_over,
@@ -180,7 +180,7 @@ class _Contraction:
         count = part.choose("panels", count, [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n <= panels])
         return _CacheBlocks(count, part.choose("row_blocks", row_blocks, heights[:5]), depth, level)
 
-    def _cut_rows(self, loops: list[Loop], blocks: _CacheBlocks) -> tuple[list[Loop], list[Loop]]:
+    def _cut_rows(self, loops: list[SizedLoop], blocks: _CacheBlocks) -> tuple[list[SizedLoop], list[SizedLoop]]:
         """The loop over blocks of rows, if there are several, and the loops inside a block."""
         stage, is_fixed = self._part.stage, all(loop.is_fixed for loop in loops)
         if blocks.row_blocks == 1 and (is_fixed or blocks.depth is None):
@@ -263,7 +263,7 @@ class _Contraction:
         if is_long and (factor := self._part.choose("unroll", factor, [1, 2, 4, 8])) > 1:
             stage.unroll(split(stage, loops[-1], factor, "depth_group", "step")[1].var)
         tile: list[IterVar] = stage.op.axis[-2:]
-        order(stage, [Loop(axis, 0, True) for axis in tile])
+        order(stage, [SizedLoop(axis, 0, True) for axis in tile])
         self._mark_tile(stage)
 
     def _mark_tile(self, stage: Stage) -> None:

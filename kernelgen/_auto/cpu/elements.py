@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read
 from kernelgen._auto.cpu import costs
-from kernelgen._auto.cpu.part import Loop, Part, dividing_size, even_size, fuse, size_of, split
+from kernelgen._auto.cpu.part import Part, SizedLoop, dividing_size, even_size, fuse, size_of, split
 from kernelgen._auto.fusion.unrolling import unroll_innermost
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.ir.expr import Var, is_op
@@ -86,7 +86,7 @@ def _vector_by_vector(part: Part, lanes: int) -> None:
     unroll_innermost(stage, short)
 
 
-def _is_plain_stencil(part: Part, rows: Loop) -> bool:
+def _is_plain_stencil(part: Part, rows: SizedLoop) -> bool:
     """Whether a large stage reads several rows of one tensor, with no test or clamp to copy for each."""
     unit = part.unit
     is_short = operations_in(unit.values) <= costs.MAX_STENCIL_OPERATIONS
@@ -117,7 +117,7 @@ def _unroll_choices(part: Part, runs: list[list[Axis]], choosers: list[Axis], la
     part.stage.vectorize(row.var)
 
 
-def _cut_row(part: Part, row: Loop, pieces: int, lanes: int) -> tuple[list[Loop], Loop]:
+def _cut_row(part: Part, row: SizedLoop, pieces: int, lanes: int) -> tuple[list[SizedLoop], SizedLoop]:
     if row.is_fixed and pieces <= 1:
         return [], row
     size = even_size(row.extent, ceildiv(row.extent, pieces), costs.PIECE_VECTORS * lanes)
@@ -139,7 +139,7 @@ def _transpose(part: Part, runs: list[list[Axis]], across: int, lanes: int) -> N
     line = max(costs.LINE_BYTES // part.unit.itemsize, lanes)
     part.splits_lines = lanes < line
 
-    def cut(loop: Loop, name: str, lines: int) -> tuple[Loop, Loop]:
+    def cut(loop: SizedLoop, name: str, lines: int) -> tuple[SizedLoop, SizedLoop]:
         most = part.choose(f"block_{name}s", lines, [1, 2, 4, 8, 16]) * line
         size = dividing_size(loop.extent, most, line) if loop.is_fixed else most
         return split(stage, loop, size, f"{name}_block", name)

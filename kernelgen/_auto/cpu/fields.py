@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.cpu import costs
-from kernelgen._auto.cpu.part import Loop, fuse, loop_over, order, split
+from kernelgen._auto.cpu.part import SizedLoop, fuse, loop_over, order, split
 from kernelgen._core.arith.facts import Facts
 from kernelgen._core.arith.poly import Poly
 from kernelgen._core.arith.simplify import Simplifier
@@ -28,7 +28,7 @@ class Fields(NamedTuple):
     per_word: int
     distance: int
 
-    def loops(self, unit: Unit, stage: Stage) -> tuple[list[Loop], list[Loop]]:
+    def loops(self, unit: Unit, stage: Stage) -> tuple[list[SizedLoop], list[SizedLoop]]:
         """The loop over the words, and the innermost, over the fields of one."""
         whole = loop_over(unit, self.axis)._replace(is_fixed=False)
         words, field = split(stage, whole, self.per_word * self.distance, "term", "field")

@@ -23,7 +23,7 @@ from kernelgen._language.tensor.tensor import Tensor
 _MAX_SIZES_TRIED = 4096
 
 
-class Loop(NamedTuple):
+class SizedLoop(NamedTuple):
     var: IterVar
     extent: int
     # False where `extent` is only an estimate.
@@ -35,34 +35,34 @@ class Place(NamedTuple):
     loop: IterVar
 
 
-def loop_over(unit: Unit, axis: Axis) -> Loop:
-    return Loop(axis.public, unit.extents[axis], not unit.is_symbolic([axis]))
+def loop_over(unit: Unit, axis: Axis) -> SizedLoop:
+    return SizedLoop(axis.public, unit.extents[axis], not unit.is_symbolic([axis]))
 
 
-def size_of(loops: Sequence[Loop]) -> int:
+def size_of(loops: Sequence[SizedLoop]) -> int:
     return math.prod(loop.extent for loop in loops)
 
 
-def fuse(stage: Stage, loops: Sequence[Loop], name: str) -> Loop:
+def fuse(stage: Stage, loops: Sequence[SizedLoop], name: str) -> SizedLoop:
     if len(loops) == 1:
         return loops[0]
     fused = stage.fuse(*(loop.var for loop in loops), name=name)
-    return Loop(fused, size_of(loops), all(loop.is_fixed for loop in loops))
+    return SizedLoop(fused, size_of(loops), all(loop.is_fixed for loop in loops))
 
 
-def split(stage: Stage, loop: Loop, factor: int, *names: str) -> tuple[Loop, Loop]:
+def split(stage: Stage, loop: SizedLoop, factor: int, *names: str) -> tuple[SizedLoop, SizedLoop]:
     """The inner loop is no longer than the whole."""
     factor = max(min(factor, loop.extent) if loop.is_fixed else factor, 1)
     outer, inner = stage.split(loop.var, factor=factor, names=names)
-    return Loop(outer, ceildiv(loop.extent, factor), loop.is_fixed), Loop(inner, factor, True)
+    return SizedLoop(outer, ceildiv(loop.extent, factor), loop.is_fixed), SizedLoop(inner, factor, True)
 
 
-def split_into(stage: Stage, loop: Loop, parts: int, *names: str) -> tuple[Loop, Loop]:
+def split_into(stage: Stage, loop: SizedLoop, parts: int, *names: str) -> tuple[SizedLoop, SizedLoop]:
     """About `parts` outer iterations, with no tail if a divisor is near."""
     return split(stage, loop, dividing_size(loop.extent, ceildiv(loop.extent, parts)), *names)
 
 
-def order(stage: Stage, loops: Sequence[Loop]) -> None:
+def order(stage: Stage, loops: Sequence[SizedLoop]) -> None:
     """Makes these the innermost loops, in this order."""
     wanted = [axis_of(loop.var) for loop in loops]
     wanted = [*(axis for axis in plan_of(stage).leaves if axis not in wanted), *wanted]
@@ -91,7 +91,7 @@ class Part:
     s: Schedule
     kernel: Assignment
     unit: Unit
-    loops: dict[Axis, Loop]
+    loops: dict[Axis, SizedLoop]
     # Where each tile starts; None for a unit that is alone, and so is spread over the cores itself.
     tile: Place | None = None
     # The axes of which a tile has only a piece, and what is computed in the tile.
@@ -114,7 +114,7 @@ class Part:
         self.s[tensor].compute_at(*place)
         cut = {unit.loops[dimension]: extent for dimension, extent in extents.items()}
         loops = {axis: loop_over(unit, axis) for axis in unit.axes}
-        loops |= {axis: Loop(axis.public, extent, True) for axis, extent in cut.items() if axis in loops}
+        loops |= {axis: SizedLoop(axis.public, extent, True) for axis, extent in cut.items() if axis in loops}
         return Part(self.s, self.kernel, unit, loops, place, frozenset(cut), self.in_tile, f"{self.name}packed.")
 
     @property
@@ -163,14 +163,14 @@ class Part:
                 runs[-1].append(axis)
         return runs
 
-    def fused(self, runs: Sequence[Sequence[Axis]]) -> list[Loop]:
+    def fused(self, runs: Sequence[Sequence[Axis]]) -> list[SizedLoop]:
         """One loop for each run, in the given order. The last two are the rows and the columns."""
         order(self.stage, [self.loops[axis] for run in runs for axis in run])
         names = dimension_names(len(runs))
         return [fuse(self.stage, [self.loops[a] for a in run], name) for run, name in zip(runs, names, strict=True)]
 
     def spread(
-        self, outer: Sequence[Loop], inner: Sequence[Loop], work: int | None = None, are_tasks: bool = False
+        self, outer: Sequence[SizedLoop], inner: Sequence[SizedLoop], work: int | None = None, are_tasks: bool = False
     ) -> None:
         """Orders the loops, and deals the outer ones to the cores: all of them if they `are_tasks`, else enough."""
         stage, outer, self._inner_count = self.stage, list(outer), len(inner)

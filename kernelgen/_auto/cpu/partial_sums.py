@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.cpu.part import (
-    Loop,
     Part,
+    SizedLoop,
     dividing_size,
     even_size,
     fuse,
@@ -36,7 +36,7 @@ def rounds(part: Part) -> bool:
     return any(is_op(node, "add", "sub", "mul") and node.dtype.is_float for node in postorder(results))
 
 
-def reduction_loops(part: Part, core: Tensor) -> list[Loop]:
+def reduction_loops(part: Part, core: Tensor) -> list[SizedLoop]:
     """Orders a reduction's loops as its largest read lies in memory, and fuses what can be."""
     unit, stage = part.unit, part.s[core]
     if unit.ragged:
@@ -50,13 +50,15 @@ def reduction_loops(part: Part, core: Tensor) -> list[Loop]:
     return [fuse(stage, [loop_over(unit, axis) for axis in run], "term") for run in unit.runs(axes, unit.terms)]
 
 
-def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> tuple[list[Tensor], list[Loop]]:
+def into_blocks(
+    part: Part, core: Tensor, loops: Sequence[SizedLoop], terms: int
+) -> tuple[list[Tensor], list[SizedLoop]]:
     """Makes a stage that reduces one block of about `terms` points, and levels above it.
 
     Gives the stages, `core` first, each of which reduces the next over its one reduction axis; and the
     loops of the last. Each stage has one more dimension, in front, than the one above.
     """
-    s, stage, outer, inner = part.s, part.s[core], list(loops), list[Loop]()
+    s, stage, outer, inner = part.s, part.s[core], list(loops), list[SizedLoop]()
     while len(outer) > 1 and outer[-1].is_fixed and size_of([outer[-1], *inner]) <= terms:
         inner.insert(0, outer.pop())
     if (share := terms // size_of(inner)) > 1:
@@ -73,6 +75,6 @@ def into_blocks(part: Part, core: Tensor, loops: Sequence[Loop], terms: int) -> 
     return [core, *stages], inner
 
 
-def _block_size(loop: Loop, most: int) -> int:
+def _block_size(loop: SizedLoop, most: int) -> int:
     """A divisor if one is near, and otherwise a size that whole vectors fill."""
     return dividing_size(loop.extent, most, max(most // _BLOCK_SIZES, 1)) if loop.is_fixed else most

@@ -11,7 +11,7 @@ from kernelgen._auto.analysis.sizes import ceildiv, operations_in
 from kernelgen._auto.analysis.units import Read, Unit
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.fields import Fields, has_fields, packed_fields, unpacked_term
-from kernelgen._auto.cpu.part import Loop, Part, Place, even_size, order, size_of, split
+from kernelgen._auto.cpu.part import Part, Place, SizedLoop, even_size, order, size_of, split
 from kernelgen._auto.cpu.partial_sums import MAX_CHAIN, into_blocks, reduction_loops, rounds
 from kernelgen._core.arith.ranges import is_bounded
 from kernelgen._core.ir.walk import loads, mentions
@@ -144,7 +144,7 @@ def _along_reduction(part: Part, heavy: Read | None, lanes: int) -> None:
         stage.vectorize(axes[-1])
         if width == lanes and vectors > 1 and loop.extent == vectors * lanes:
             stage.unroll(stage.op.reduce_axis[-1])
-        loop = Loop(s[core].op.reduce_axis[0], width, True)
+        loop = SizedLoop(s[core].op.reduce_axis[0], width, True)
     if loop is not None and loop.is_fixed and loop.extent <= lanes:
         s[core].unroll(loop.var)
 
@@ -164,7 +164,7 @@ def _along_narrow_rows(part: Part, heavy: Read, lanes: int, fields: Fields | Non
     tile = _dot_tile(part, heavy, costs.NARROW_STREAMS)
     rows = [axis for axis in part.axes if axis in heavy.strides][-1:]
     others = [term for term in unit.terms if rows and rows[0] not in term.strides]
-    tiles, inner = [part.loops[axis] for axis in part.axes if axis not in tile], list[Loop]()
+    tiles, inner = [part.loops[axis] for axis in part.axes if axis not in tile], list[SizedLoop]()
     for axis, name in zip(tile, ("row", "column"), strict=False):
         loop, size = part.loops[axis], tile[axis]
         is_streamed = axis in heavy.strides and heavy.bytes >= costs.LEAST_STREAMED_BYTES and part.tile is None
@@ -246,7 +246,7 @@ def _is_light(unit: Unit) -> bool:
 def _reduce_outermost(stage: Stage) -> Place:
     loops = stage.leaf_iter_vars
     reduced = [loop for loop in loops if axis_of(loop).is_reduction]
-    order(stage, [Loop(loop, 0, False) for loop in loops if not axis_of(loop).is_reduction])
+    order(stage, [SizedLoop(loop, 0, False) for loop in loops if not axis_of(loop).is_reduction])
     return Place(stage, reduced[-1] if reduced else loops[0])
 
 
@@ -290,7 +290,7 @@ def _along_elements(part: Part, heavy: Read | None, across: Axis | None, lanes: 
     _mark_tile(stage, tile, is_unrolled=not is_long)
     place, loops = part.place(), reduction_loops(part, core)
 
-    def tile_of(tensor: Tensor) -> list[Loop]:
+    def tile_of(tensor: Tensor) -> list[SizedLoop]:
         return [loop._replace(var=tensor.op.axis[d]) for d, loop in zip(dimensions, tile, strict=True)]
 
     if is_long:
@@ -347,13 +347,13 @@ def _windows_overlap(part: Part) -> bool:
     return is_fixed and all(term.elements < part.unit.points for term in part.unit.terms)
 
 
-def _mark_tile(stage: Stage, tile: Sequence[Loop], is_unrolled: bool) -> None:
+def _mark_tile(stage: Stage, tile: Sequence[SizedLoop], is_unrolled: bool) -> None:
     for loop in tile[:-1] if is_unrolled else ():
         stage.unroll(loop.var)
     stage.vectorize(tile[-1].var)
 
 
-def _unroll_window(part: Part, stage: Stage, loops: Sequence[Loop], vectors: int) -> None:
+def _unroll_window(part: Part, stage: Stage, loops: Sequence[SizedLoop], vectors: int) -> None:
     assert part.unit.core_definition is not None
     size = vectors * (1 + operations_in(part.unit.core_definition.values))
     if has_fields(part.unit):

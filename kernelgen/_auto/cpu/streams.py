@@ -13,7 +13,7 @@ from kernelgen._auto.analysis.describe import first_tensor
 from kernelgen._auto.analysis.sizes import ceildiv
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.elements import schedule_elements
-from kernelgen._auto.cpu.part import Loop, Part, Place, dividing_size, order, split
+from kernelgen._auto.cpu.part import Part, Place, SizedLoop, dividing_size, order, split
 from kernelgen._auto.kernel import Assignment
 from kernelgen._auto.machine import Machine
 from kernelgen._auto.streams import Choose, Streamable
@@ -115,12 +115,12 @@ class _StreamRule:
         extents += [self.found.size([axis]) for axis in rest] + ([self.blocks[self.last]] if self.last else [])
         self.extents |= dict(zip(axes[first:], extents, strict=True))
 
-    def axes(self, tensor: Tensor) -> list[Loop]:
+    def axes(self, tensor: Tensor) -> list[SizedLoop]:
         """Those that have several iterations in a tile."""
         axes = [axis_of(axis) for axis in self.s[tensor].op.axis]
-        return [Loop(a.public, self.extents[a], True) for a in axes if self.extents.get(a, 1) > 1]
+        return [SizedLoop(a.public, self.extents[a], True) for a in axes if self.extents.get(a, 1) > 1]
 
-    def finish(self, loops: Mapping[Axis, Loop], across: Axis | None) -> list[Loop]:
+    def finish(self, loops: Mapping[Axis, SizedLoop], across: Axis | None) -> list[SizedLoop]:
         """The reader's loops in a task. Where the carries lie `across` its rows, squares are transposed."""
         # Lanes that each check an index take long to compile, and gain nothing.
         if not loops or has_effects(self.part.unit.values):
@@ -138,7 +138,7 @@ class _StreamRule:
     def schedule_tile(self) -> None:
         raise NotImplementedError
 
-    def pack(self, reader: Tensor, wanted: Callable[[Load, bool], bool], last: Loop) -> None:
+    def pack(self, reader: Tensor, wanted: Callable[[Load, bool], bool], last: SizedLoop) -> None:
         """Copies what a stage reads and is `wanted`, given whether it is converted on the way, with an axis last."""
         done, simplified = set[Load](), self.part.kernel.analysis.simplified
         inside = {output for tensor in self.inside for output in producer_of(tensor).outputs}
@@ -183,7 +183,7 @@ class _StreamRule:
     def multiply(self, outer: Tensor, sums: Sequence[Tensor], height: int, width: int) -> None:
         """Cuts the last two axes of `outer` into register tiles, in each of which the `sums` are computed."""
         stage, (*others, column) = self.s[outer], self.axes(outer)
-        tiles, tile = others[:-1], list[Loop]()
+        tiles, tile = others[:-1], list[SizedLoop]()
         for loop, size, name in zip([column, *others[-1:]], (width, height), ("column", "row"), strict=False):
             pair = split(
                 stage,
@@ -299,7 +299,7 @@ class _AlongTerms(_StreamRule):
             _, lane = s[partial].split(s[partial].op.reduce_axis[0], factor=self.lanes, names=("step", "lane"))
             per_lane = first_tensor(s.rfactor(partial, lane, factor_axis=-1, role="per_lane"))
             s[per_lane].compute_at(*self.loop)
-            order(s[per_lane], [Loop(per_lane.op.axis[-1], self.lanes, True)])
+            order(s[per_lane], [SizedLoop(per_lane.op.axis[-1], self.lanes, True)])
             s[per_lane].vectorize(per_lane.op.axis[-1])
             s[partial].unroll(s[partial].op.reduce_axis[0])
 
@@ -309,7 +309,7 @@ def _skips_tiles(carry: Stage) -> bool:
     return definition is not None and definition.reduction is not None and definition.reduction.where is not make.TRUE
 
 
-def _mark(stage: Stage, tile: Sequence[Loop]) -> None:
+def _mark(stage: Stage, tile: Sequence[SizedLoop]) -> None:
     for loop in tile[:-1]:
         stage.unroll(loop.var)
     for loop in tile[-1:]:

@@ -7,7 +7,7 @@ from kernelgen._auto.analysis.units import Unit
 from kernelgen._auto.cpu import costs
 from kernelgen._auto.cpu.contractions import schedule_contraction
 from kernelgen._auto.cpu.elements import schedule_elements
-from kernelgen._auto.cpu.part import Loop, Part, Place, dividing_size, even_size, loop_over, split
+from kernelgen._auto.cpu.part import Part, Place, SizedLoop, dividing_size, even_size, loop_over, split
 from kernelgen._auto.cpu.reductions import schedule_reduction
 from kernelgen._auto.fusion.groups import Group, Tile
 from kernelgen._auto.kernel import Assignment
@@ -45,7 +45,7 @@ def schedule_tiles(s: Schedule, kernel: Assignment) -> None:
     parts[0].stream()
 
 
-def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops: dict[Axis, Loop] | None) -> Part:
+def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops: dict[Axis, SizedLoop] | None) -> Part:
     region, root = group.region(unit, tile), group.root
     cut = frozenset(
         group.followers[unit][axis].axis
@@ -53,7 +53,7 @@ def _part(whole: Part, group: Group, unit: Unit, tile: Tile, place: Place, loops
         if tile[axis] < root.extents[axis] or int_value(axis.extent) is None
     )
     if loops is None:
-        loops = {a: Loop(a.public, region[a], True) if a in cut else loop_over(unit, a) for a in unit.axes}
+        loops = {a: SizedLoop(a.public, region[a], True) if a in cut else loop_over(unit, a) for a in unit.axes}
     in_tile = frozenset(output for each in group.members for output in producer_of(each.tensor).outputs)
     return Part(whole.s, whole.kernel, unit, loops, place, cut, in_tile, f"stage{group.units.index(unit)}.")
 
