@@ -157,6 +157,18 @@ def test_data_may_give_a_count_that_nothing_limits(where):
     assert x.tolist() == [1, 8, 8, 8, 8, 8, 7, 8]
 
 
+def test_the_first_pass_of_a_loop_keeps_its_sizes_to_itself():
+    def spread(a, p):
+        for i in range(1, len(a)):
+            for j in range(i):
+                a[p[j - 1] : p[j], 2 * i % len(a)] = a[1, p[j - 1] : p[j]].copy()
+
+    ours, theirs = (np.arange(324.0).reshape(18, 18).T for _ in range(2))
+    kg.jit(spread, "c")(ours, ends := np.arange(18) * 7 % 18)
+    spread(theirs, ends)
+    np.testing.assert_array_equal(ours, theirs)
+
+
 def test_what_each_pass_stores_is_not_stored_for_all():
     def powers(a, out):
         for i in range(len(out)):

@@ -23,11 +23,11 @@ from kernelgen._core.arith.poly import Poly, is_invariant
 from kernelgen._core.arith.scoped import inner_facts, with_scoped_bodies
 from kernelgen._core.arith.simplify import Simplifier, at_least_zero, iterations_where
 from kernelgen._core.ir import make
-from kernelgen._core.ir.expr import Expr
+from kernelgen._core.ir.expr import Expr, Var
 from kernelgen._core.ir.instructions import takes_whole_warp
 from kernelgen._core.ir.program import Kernel
 from kernelgen._core.ir.size import size_of
-from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, If, Stmt, is_parallel
+from kernelgen._core.ir.stmt import VECTOR_KINDS, Allocate, Body, For, If, Let, Stmt, is_parallel
 from kernelgen._core.ir.walk import (
     allocations,
     expressions,
@@ -35,6 +35,7 @@ from kernelgen._core.ir.walk import (
     map_statements,
     mentions,
     statements,
+    substitute_in,
     synchronizes,
     used_buffers,
 )
@@ -82,6 +83,16 @@ def _declared_once(body: Body, large: list[Allocate], original: Body) -> Body:
         return [replace(stmt, body=(*(a for a in large if a.buffer in used), *stmt.body))]
 
     return (*(a for a in large if a.buffer not in per_iteration), *map_statements(body, declare))
+
+
+def _with_own_names(body: Body) -> Body:
+    """A piece of one iteration is no loop, so what it binds is still in scope for the pieces after it."""
+    own = {stmt.var: Var(stmt.var.name, stmt.var.dtype) for stmt in statements(body) if isinstance(stmt, Let)}
+
+    def renamed(stmt: Stmt) -> list[Stmt]:
+        return [replace(stmt, var=own[stmt.var]) if isinstance(stmt, Let) else stmt]
+
+    return substitute_in(map_statements(body, renamed), {**own}) if own else body
 
 
 def _may_copy_barriers(kernel: Kernel, capabilities: Capabilities) -> bool:
@@ -169,7 +180,7 @@ class _Partitioner:
         for start, stop, condition in pieces:
             allowed = share if condition is make.TRUE else copies - share * (len(pieces) - 1)
             # The bounds imply the condition, but through minima that a proof may not see past.
-            body = self._simplify.body(loop.body, inside.assume(condition))
+            body = self._simplify.body(_with_own_names(loop.body), inside.assume(condition))
             for piece in self._simplify.body((replace(loop, start=start, stop=stop, body=body),), facts):
                 change = functools.partial(self.branch, lanes=lanes, copies=allowed)
                 result.append(with_scoped_bodies(piece, inner_facts(piece, facts), change))
