@@ -126,6 +126,11 @@ class Writer:
 
         return _SHARED.sub(part, template)
 
+    def _simple(self, indices):
+        """Where two vectors of different strides overlap, NumPy's `=` may read what it has just written."""
+        template = re.sub(r" ([O=]) (R|[UA]\[(I, )?K1\])$", r" \1 np.copy(\2)", self._random.choice(STATEMENTS))
+        return self._filled(template, indices)
+
     def _block(self, indices, depth):
         count = self._random.choice([1, 1, 1, 2, 2, 3])
         return [f"    {line}" for _ in range(count) for line in self._statement(indices, depth + 1)]
@@ -138,7 +143,7 @@ class Writer:
             head = [self._filled(line, [*indices, index] if "while" in line else indices) for line in head]
             return [*head, *self._block([*indices, index], depth), *tail]
         if chance < 0.8 or depth > 3:
-            return [self._filled(self._random.choice(STATEMENTS), indices)]
+            return [self._simple(indices)]
         test = [self._filled("if C:", indices)]
         if chance < 0.87:
             return [*test, *self._block(indices, 3)[: self._random.randint(0, 1)], f"    {self._random.choice(JUMPS)}"]
@@ -168,7 +173,7 @@ class Writer:
         self.add(lambda: self._statement([], 0))
 
     def add_a_statement(self):
-        self.add(lambda: [self._filled(self._random.choice(STATEMENTS), [])])
+        self.add(lambda: [self._simple([])])
 
 
 def _is_exact(program):
