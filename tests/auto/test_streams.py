@@ -120,6 +120,24 @@ def test_every_spelling_is_streamed(name):
     check(*SPELLINGS[name], arrays(), "c")
 
 
+def test_entropy_where_the_first_tiles_are_masked_by_the_least_float():
+    def entropy(q, k, v):
+        scores = np.where(np.arange(KEYS) >= 200, q @ k.mT, np.finfo(np.float32).min)
+        scores = scores - scores.max(-1, keepdims=True)
+        logs = scores - np.log(np.exp(scores).sum(-1, keepdims=True))
+        return -(np.exp(logs) * logs).sum(-1)
+
+    check(entropy, None, arrays(16, heads=1, groups=1), "c")
+
+
+def test_a_count_of_scores_includes_those_that_are_only_low():
+    def counted(q, k, v):
+        scores = np.where(seen(q, k), q @ k.mT, -1e4)
+        return np.exp(scores - scores.max(-1, keepdims=True)).sum(-1) + (scores > -1e5).sum(-1)
+
+    check(counted, None, arrays(16, heads=1, groups=1), "c")
+
+
 @pytest.mark.parametrize(("queries", "heads", "groups"), [(3, 4, 1), (1, 1, 1)])
 def test_cores_share_the_keys_of_few_queries(queries, heads, groups):
     function, in_numpy = SPELLINGS["grouped_at_end"]

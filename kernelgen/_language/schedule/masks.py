@@ -34,7 +34,8 @@ class Mask:
         self._chain, self.floor = chain, -math.inf
         # Each with the extents of the variables that it has besides the chain's.
         self.operands: dict[Expr, Mapping[Var, Expr]] = {}
-        self.live = chain.simplified(rewrite(self._live(chain.scores, True), _plain_condition))
+        live = self._live(chain.scores, chain.rescaling.ignores_low_scores)
+        self.live = chain.simplified(rewrite(live, _plain_condition))
 
     def _is_known(self, node: Expr) -> bool:
         """Whether it can be found without multiplying anything out."""

@@ -93,6 +93,8 @@ class Rescaling:
         self.folds: list[Fold] = []
         # What must be finite for a score of -inf to change nothing. None if such a score does matter.
         self.operands: list[Expr] | None = []
+        # Whether a score that is merely far below the maximum changes nothing either.
+        self.ignores_low_scores = True
         # The least factor of the offset in an exponent.
         self.steepness = math.inf
         self._greatest, self._results = _scaled(self._as_term(self.top), -1 if is_negated else 1), {self.top}
@@ -111,6 +113,7 @@ class Rescaling:
             results = self._fold(name, terms, reduction.combiner, reduction.combiner.left)
             at_least = [substitute(term, {self.score: make.constant(-math.inf, self.dtype)}) for term in terms]
             self.operands = self.operands if tuple(at_least) == reduction.combiner.identities else None
+            self.ignores_low_scores = False
         elif operation_of(member) == "add":
             results = [self._summed(name, terms[0])]
         else:
@@ -277,7 +280,8 @@ def _product(many: _Sums, one: _Sums) -> _Sums:
 
     return _Sums(
         tuple(map(times, many.terms)),
-        lambda sums: [one.rescale([each])[0] for each in many.rescale(sums)],
+        # A power goes first, since it makes zero of sums that a huge gap would make infinite.
+        lambda sums: many.rescale([one.rescale([each])[0] for each in sums]),
         lambda sums: one.finish([many.finish(sums)]),
         many.vanishes or one.vanishes,
         (*many.operands, *one.operands),
