@@ -27,6 +27,7 @@ COLUMN_SUMS_SLOWDOWN = 2  # summing a factor down its columns, beside along its 
 # By hand: streams.
 LEAST_STREAMED_SCORES = 2**12  # fewer stay in the first cache anyway
 LEAST_SKIPPED_TERMS = 256  # with fewer, the kernels that test masks and values cost more than skipping saves
+MAX_STREAM_TERMS = 256  # in the largest tile
 MAX_TILE_OPERAND_OPERATIONS = 2  # in a stage that every tile computes again, as it does a scaling or a cast
 
 # By hand: short axes, and broadcasts that are reduced again.

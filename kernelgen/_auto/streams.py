@@ -13,8 +13,10 @@ from typing import Any
 from kernelgen._auto import costs
 from kernelgen._auto.analysis.plans import is_needed_anyway, needed_plans, reached, streaming_plans
 from kernelgen._auto.analysis.sizes import Sizes, operations_in
+from kernelgen._core.arith.facts import negate
+from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Expr, Load, int_value, is_op
-from kernelgen._core.ir.walk import loads, mentions, postorder, sources_first
+from kernelgen._core.ir.walk import always_evaluated, loads, mentions, postorder, sources_first, substitute
 from kernelgen._core.origin import user_origin
 from kernelgen._language.schedule.chains import Chain
 from kernelgen._language.schedule.plan import Plan
@@ -157,6 +159,8 @@ class _HostSearch:
             return None
         if chain.rescaling.steepness == math.inf:
             return None  # with no exponentials nothing waits for the maximum, and the general rules serve
+        if _singles_out_a_tile(chain):
+            return None
         products = {self._by_buffer[load.buffer] for load in _products(chain)}
         members = {self._by_buffer[load.buffer]: load for load in chain.finished}
         others = [self._by_buffer[x.buffer] for x in loads(*chain.values) if self._by_buffer[x.buffer] not in products]
@@ -175,6 +179,27 @@ class _HostSearch:
         columns = {axis.var for axis in chain.axes if axis not in chain.rows}
         is_repeated = found.size(chain.rows) > self._sizes.elements(self._maximum.outputs[0])
         return None if is_repeated or any(mentions(load, columns) for load in found.picks) else found
+
+
+def _singles_out_a_tile(chain: Chain) -> bool:
+    """Whether scores are read both in every tile and under a condition that holds in just one, such as `j < 4`.
+
+    The second read is simplified to that tile's number, so every tile would compute all the others again.
+    """
+    block = chain.simplified(make.op("floordiv", chain.position, costs.MAX_STREAM_TERMS))
+    terms = [term for fold in chain.folds for term in fold.terms]
+    tiled = {chain.rescaling.score, chain.rescaling.offset, *_products(chain)}
+    for node in postorder([chain.scores, *terms]) if block is not make.ZERO else ():
+        if not is_op(node, "select") or not mentions(node.args[0], {chain.position}):
+            continue
+        test, yes, no = node.args
+        read = tiled.difference(always_evaluated([node], lambda _: False))
+        for condition, side, other in ((test, yes, no), (negate(test), no, yes)):
+            is_alone = int_value(chain.simplify(block, chain.facts.assume(condition))) is not None
+            is_read_twice = node in postorder(terms) or mentions(substitute(chain.scores, {node: other}), read)
+            if is_alone and is_read_twice and mentions(side, read):
+                return True
+    return False
 
 
 def _divisions(chain: Chain) -> Iterator[tuple[Axis, int]]:

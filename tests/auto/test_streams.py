@@ -138,6 +138,20 @@ def test_a_count_of_scores_includes_those_that_are_only_low():
     check(counted, None, arrays(16, heads=1, groups=1), "c")
 
 
+def test_weights_that_are_chosen_in_one_tile_alone():
+    def masked_again(q, k, v):
+        keep = np.arange(k.shape[1]) <= np.arange(q.shape[1])[:, None]
+        return np.where(keep, softmax(np.where(keep, q @ k.mT, -np.inf)), 0) @ v
+
+    def on_tensors(q, k, v):
+        keep = ops.arange(k.shape[1]) <= ops.arange(q.shape[1])[:, None]
+        return ops.where(keep, softmax(ops.where(keep, q @ k.mT, -np.inf)), 0) @ v
+
+    check(on_tensors, masked_again, arrays(32, 192, heads=1, groups=1), "c")
+    q, k, v = (te.placeholder((1, length, WIDTH)) for length in (32, 4096, 4096))
+    assert ".stream(" not in str(kg.auto_schedule(on_tensors(q, k, v), "c"))
+
+
 @pytest.mark.parametrize(("queries", "heads", "groups"), [(3, 4, 1), (1, 1, 1)])
 def test_cores_share_the_keys_of_few_queries(queries, heads, groups):
     function, in_numpy = SPELLINGS["grouped_at_end"]

@@ -167,7 +167,9 @@ class _StreamRule:
         source, loops = tensor_of(read.buffer), [axis.public for axis in axes]
         packed = first_tensor(self.s.pack(source, "global", reader, loops, alone=is_alone, role="packed"))
         cut = {d: self.extents.get(axis, 1) for d, axis in enumerate(axes) if not axis.is_reduction}
-        part = self.part.attached(packed, self.loop if definition.axes[0] in axes else self.task, cut)
+        # Under a mask that leaves one tile, a read of what the tile has computed no longer mentions its number.
+        is_per_tile = definition.axes[0] in axes or planning_of(self.s).by_buffer[read.buffer].attachment is not None
+        part = self.part.attached(packed, self.loop if is_per_tile else self.task, cut)
         if any(mentions(inner, {last.var}) for inner in loads(*read.args)):
             # Rows that data chooses are copied one by one.
             part.stage.reorder(*reversed(packed.op.axis))
