@@ -500,6 +500,6 @@ def test_command_gives_peers_their_best_kernels_and_the_same_threads(tmp_path):
 
 
 def test_unknown_row_is_an_error():
-    done = run_harness("matmul", "convolution")
+    done = run_harness("matmul", "convolutions")
     assert done.returncode == 1
-    assert "no row's name contains 'convolution'" in done.stderr
+    assert "no row's name contains 'convolutions'" in done.stderr
