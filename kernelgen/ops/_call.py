@@ -20,11 +20,12 @@ from kernelgen._language.tensor import context, promote
 from kernelgen._language.tensor.constants import MOST_LITERALS, constant, require_plain
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, uses_an_axis, value_of, whole_operation
 from kernelgen._language.tensor.looping import known
+from kernelgen._language.tensor.scalars import MixedElement
 from kernelgen._language.tensor.tensor import Tensor, make_view, producer_of
 from kernelgen._language.tensor.whole import Whole, as_tensor, constant_array, held_type, is_array
 from kernelgen._language.tensor.wording import counted, shown
 from kernelgen.errors import DefinitionError
-from kernelgen.ops._promotion import alone
+from kernelgen.ops._promotion import alone, common_type, kind_of
 from kernelgen.ops._sizes import Shape, Size, flatten, index, is_known, same, same_shape, shape_of, simplest, tidy
 
 Axes = int | Sequence[int] | None
@@ -82,6 +83,9 @@ class OpCall:
         tensors = [OpCall(self.name).tensor(row) for row in rows]
         if not all(same_shape(shape_of(row), shape_of(tensors[0])) for row in tensors):
             self.refuse("A list must hold rows of real numbers, all of one length.", "Join tensors with kg.ops.stack.")
+        if any(isinstance(row, MixedElement) for row in rows):  # its own type may have rounded it
+            dtype, pairs = common_type(list(map(kind_of, tensors))), zip(rows, tensors, strict=True)
+            tensors = [as_tensor(row.astype(dtype)) if isinstance(row, MixedElement) else x for row, x in pairs]
         stacked: Tensor = whole_operation("stack")(tensors)
         return stacked
 

@@ -21,7 +21,7 @@ from kernelgen._language.tensor.expression import (
     uses_an_axis,
 )
 from kernelgen._language.tensor.gradients import differentiated_as
-from kernelgen._language.tensor.scalars import Element, HostScalar, WeakElement, is_known_now, unwrapped
+from kernelgen._language.tensor.scalars import Element, HostScalar, MixedElement, WeakElement, is_known_now, unwrapped
 from kernelgen._language.tensor.tensor import Tensor, memory_of, unshared
 from kernelgen._language.tensor.whole import UsuallyTensor, Whole, held_type, is_array
 from kernelgen.ops import _types as types
@@ -53,16 +53,23 @@ def elementwise(name: str, function: Callable[..., Any], *operands: object) -> A
     given: list[Any] = [x if is_scalar(x) and not uses_an_axis(x) else call.tensor(x) for x in operands]
     shape = call.broadcast(*(shape_of(x) for x in given if isinstance(x, Tensor)))
 
-    def element(*i: Any) -> Any:
+    def value_at(i: Sequence[Any], *given: Any) -> Any:
         values, dtypes = _classic(given) if context.current().is_classic else promoted(name, given)
         values = [broadcast_read(x, i) if isinstance(x, Tensor) else x for x in values]
         return function(
             *(x if dtype is None else types.cast(x, dtype) for x, dtype in zip(values, dtypes, strict=True))
         )
 
+    def element(*i: Any) -> Any:
+        mixed = next((x for x in given if isinstance(x, MixedElement)), None)
+        if mixed is None or context.current().is_classic:
+            return value_at(i, *given)
+        number = mixed.over_cases(lambda *case: Element(node_of(value_at(i, *case))), *given)
+        return number if are_scalars else PrimExpr(node_of(number))
+
     if are_scalars:
         with context.changed(is_in_element=True):
-            return Element(node_of(element()))
+            return scalar if isinstance(scalar := element(), MixedElement) else Element(node_of(scalar))
     return call.compute(shape, element)
 
 
@@ -144,7 +151,8 @@ def astype(x: object, dtype: object, *, copy: bool = True) -> UsuallyTensor:
     if isinstance(x, Masked):
         return x if (full := astype(x.full, dtype, copy=copy)) is x.full else x.like(full)
     if isinstance(x, Element):
-        return Element(node_of(PrimExpr(held_node(x)).astype(types.parsed(dtype))))
+        own = x if isinstance(x, MixedElement) else PrimExpr(held_node(x))
+        return Element(node_of(own.astype(types.parsed(dtype))))
     if is_scalar(x):
         return types.cast(x, dtype)
     result = converted(tensor := asarray(x), types.parsed(dtype))

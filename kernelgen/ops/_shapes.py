@@ -198,9 +198,10 @@ def squeeze(x: object, axis: Axes = None) -> Tensor:
     # A rank cannot follow data. A model's is fixed, as is that of a PyTorch operator, which is traced with no sizes.
     is_fixed = context.current().is_classic and not context.decide(make.TRUE)
     for d in [d for d in kept if axis is None and (is_fixed or is_varying(index(shape[d])))]:
-        call.require(
-            shape[d], "ne", 1, f"Axis {d} has the size 1 in this call, but was kept. Name the axes to squeeze."
-        )
+        rule = f"Axis {d} has the size 1 in this call, but was kept. Name the axes to squeeze."
+        call.require(shape[d], "ne", 1, rule)
+        if not is_fixed and (trace := context.current().trace):  # the function may read only the rank
+            trace.require(make.op("ne", index(shape[d]), 1), rule)
     if not dropped:
         return call.unchanged(tensor)
     return call.compute(

@@ -188,6 +188,76 @@ def test_a_property_runs_in_every_pass():
     builds(weighted, (X,), target="sim")
 
 
+def test_a_class_of_the_functions_own_acts_in_every_pass():
+    def by_property(x):
+        class Ticks:
+            count = 0
+
+            @property
+            def another(self):
+                self.count += 1
+                return self.count
+
+        ticks = Ticks()
+        return sum(value * ticks.another for value in x)
+
+    def by_operator(x):
+        class Ticks(list):
+            def __neg__(self):
+                self.append(0)
+                return len(self)
+
+        ticks = Ticks()
+        return sum(value * -ticks for value in x)
+
+    builds(by_property, (X,), target="sim")
+    builds(by_operator, (X,), target="sim")
+
+
+def of_narrow_integers(t, k, f, out):
+    c, u = 100 if t else k[0], 3 if t else np.uint8(k[1])
+    out[:8] = c * 3, c + c, -u, u - 5, np.square(c), max(k[0], 100) * 2, c * k[1], 120 // c
+    out[8:10] = k[:2] * (100 if t else np.int64(3))
+
+
+def of_bools(t, k, f, out):
+    b = True if t else k[0] > 0
+    out[:5] = b + b, ~b, b is True, isinstance(b, bool), (k[0] > 0 or t) + b
+
+
+def of_floats(t, k, f, out):
+    c, huge, half = 0.1 if t else f[0], 1e300 if t else f[0], 0.5 if t else k[0]
+    out[0] = c
+    out[1:8] = c * np.float64(f[1]), c * 3, huge * 2, float(c), math.sqrt(c), isinstance(c, float), half * 100
+    out[8:10] = f[:2].astype("float64") * c
+
+
+def of_passes(t, k, f, out):
+    best, total = 100, 0.1
+    for i in range(len(k)):
+        best = max(best, k[i] - t * k[i])
+        if t:
+            total += 0.1
+        else:
+            total += f[i]
+        out[0] += best * 3
+    out[1:3] = best + best, total
+
+
+@pytest.mark.parametrize("function", [of_narrow_integers, of_bools, of_floats, of_passes])
+def test_a_number_is_pythons_or_numpys_as_the_data_decides(function):
+    def run(t, k, f, out):
+        function(bool(t[0]), k, f, out)
+
+    jitted, k, f = kg.jit(run, "sim"), np.int8([90, 2, 120] * 4), np.float32([0.3, 0.7] * 6)
+    for t in np.array([[True], [False]]):
+        ours, theirs = np.zeros((2, 10))
+        jitted(t, k, f, ours)
+        with np.errstate(over="ignore"):
+            run(t, k, f, theirs)
+        assert_allclose(ours, theirs, 1e-12)
+
+
 def test_a_function_that_reads_too_much_to_check_keeps_its_tests(monkeypatch):
     monkeypatch.setattr("kernelgen._jit.reach._MOST_NODES", 10)
     many = [[each] for each in range(20)]
@@ -249,6 +319,8 @@ def changes_either_list(x):
         (overflows, "63 bits"),
         (changes_either_list, "Which list"),
         (lambda x: x[x == x[0]].squeeze(), "Name the axes"),
+        (lambda x: x * x[x == x[0]].squeeze().ndim, "Name the axes"),
+        (lambda x: 1 / max(0.0, -abs(x[0])), "ZeroDivisionError"),
         (unbound, "UnboundLocalError"),
         (lambda x: raises(abs(x)) if x[0] else None, "raises an exception"),
         (lambda x: sum(math.sqrt(value) for value in x), "math.sqrt"),

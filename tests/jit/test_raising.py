@@ -38,6 +38,22 @@ def statistics(a, b, k):
     return total, count, top, bottom, last
 
 
+def limited_step(a, b, k):
+    fastest = 0
+    for i in range(N):
+        for j in range(M):
+            fastest = max(fastest, a[i, j])
+    return 0.5 / fastest
+
+
+def clipped(a, b, k):
+    for i in range(N):
+        x = a[i, 0] - 0.5
+        if x < 0:
+            x = 0
+        b[i, 0], k[i] = 2 * x, max(0, k[i] - 3)
+
+
 def scatters(a, b, k):
     for i in range(N):
         a[k[i], 0] += b[i, 0]
@@ -96,6 +112,7 @@ def triangle(a, b, k):
 
 LOOPS_LEFT = {
     **dict.fromkeys([product, stencil_by_columns, statistics, scatters, guarded, sums_of_rows], 0),
+    **dict.fromkeys([limited_step, clipped], 0),
     **dict.fromkeys([sweep_down, prefix, shifted, chased, scaled_sum, triangle], 1),
 }
 

@@ -14,7 +14,7 @@ from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr
 from kernelgen._core.origin import Origin, origin_of, user_origin
 from kernelgen._jit.effects import refusing_caught_errors
-from kernelgen._jit.flow import values
+from kernelgen._jit.flow import mixed, values
 from kernelgen._jit.flow.doubles import Sameness, is_spoiled
 from kernelgen._jit.flow.python_numbers import LIMIT, checked, magnitude, node_as, number_of, python_type
 from kernelgen._jit.flow.rewriter import FlowSite
@@ -227,6 +227,8 @@ class _Join:
 
     def _scalar(self, a: Any, b: Any) -> Callable[[], Any]:
         kind = values.common_kind(a, b)
+        if mixed.are_mixed(a, b):
+            return self._mixed(a, b, kind)
         are_the_hosts = all(isinstance(each, RuntimeNumber) or not values.is_traced(each) for each in (a, b))
         if isinstance(self._test, RuntimeNumber) and are_the_hosts:
             cls = kind if isinstance(kind, type) else kind.numpy().type
@@ -234,6 +236,14 @@ class _Join:
         node = self._pair(None, node_as(a, values.dtype_of(kind)), node_as(b, values.dtype_of(kind)))
         bound = max(magnitude(a), magnitude(b)) if kind is int else LIMIT
         return lambda: values.scalar_of(node(), kind, bound)
+
+    def _mixed(self, a: Any, b: Any, kind: values.Kind) -> Callable[[], Any]:
+        test, dtype = node_as(self._test, BOOL), values.dtype_of(kind)
+        cases = mixed.cases_where(test, a), mixed.cases_where(make.op("not", test), b)
+        known = mixed.widened((), [*cases[0], *cases[1]], kind)
+        sides = ([node_as(x, dtype), *mixed.parts(own, known, kind)] for x, own in zip((a, b), cases, strict=True))
+        node, *parts = (self._pair(None, *pair) for pair in zip(*sides, strict=True))
+        return lambda: mixed.from_parts(node(), kind, known, [part() for part in parts])
 
     def _left_in(self, array: Tensor, is_taken: bool) -> Buffer:
         whole = self._arms[not is_taken].buffers.get(memory_of(array), memory_of(array).buffer)

@@ -16,8 +16,7 @@ from kernelgen._core.dtype import BOOL, FLOAT64, INT64
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Buffer, Const, Expr, Fault, Load
 from kernelgen._core.ir.walk import loads, postorder
-from kernelgen._core.target.target import Target, capabilities_of
-from kernelgen._jit.flow import values
+from kernelgen._jit.flow import mixed, values
 from kernelgen._jit.flow.branches import refusing_errors
 from kernelgen._jit.flow.counters import conjuncts_of, counter, is_of_a_pass, stop_of, stride_of
 from kernelgen._jit.flow.doubles import chosen, is_spoiled, spoiled
@@ -39,6 +38,8 @@ from kernelgen.ops._sizes import index
 Slot = tuple[HeldPlace, int]
 
 _MOST_ATTEMPTS = 12
+# Each new constant that a mixed number may be takes another attempt.
+_MOST_CONSTANTS = 3
 # Up to this count, a loop whose integers may outgrow 64 bits is left to Python's.
 _MOST_EXACT_PASSES = 1000
 
@@ -101,6 +102,8 @@ class Carrier:
         arrays = [values.array_of(each) for each in loop.targets if values.is_traced_array(each)]
         self._written = dict.fromkeys(memory_of(each) for each in arrays if not memory_of(each).protection)
         self._kinds: dict[Slot, Kind] = {}
+        # For the numbers whose type follows data.
+        self._cases: dict[Slot, list[mixed.NumberCase]] = {}
         self._fixed = set[Slot]()
         self._strides: dict[Slot, Expr] = {}
         # The arrays that may be a memory, or each other, and whether they may also be a part of it.
@@ -163,12 +166,18 @@ class Carrier:
             is_changed_in_place = slot[0] in self._loop.variables and name not in self._loop.site.rebound
             if kind and slot not in self._fixed:
                 kind = self._kinds.setdefault(slot, kind)
+                if slot not in self._cases and isinstance(leaf, mixed.MixedNumber):
+                    self._cases[slot] = mixed.widened((), leaf.cases, kind)
                 first = attempt.carry(slot, init := node_as(leaf, values.dtype_of(kind)), name)
                 if slot in self._strides:
                     first = counter(
                         init, self._strides[slot], make.op("sub", attempt.looping.index, index(self._loop.start))
                     )
-                leaf = values.scalar_of(first, kind)
+                if known := self._cases.get(slot):
+                    parts = enumerate(mixed.parts(mixed.cases_of(leaf), known, kind))
+                    leaf = mixed.from_parts(first, kind, known, [attempt.carry((*slot, k), x, name) for k, x in parts])
+                else:
+                    leaf = values.scalar_of(first, kind)
             elif values.is_an_array(leaf) and slot not in self._fixed and not is_changed_in_place:
                 arrays[slot] = values.array_of(leaf)
                 leaf = values.new_array(attempt.carry(slot, buffer_of(arrays[slot]), name))
@@ -240,6 +249,7 @@ class Carrier:
             is_unsure = init is not MISSING or place.name in site.unsure
             self._inits[place] = values.as_maybe(init, last) if is_unsure else values.blank_like(last)
             self._kinds = {slot: kind for slot, kind in self._kinds.items() if slot[0] != place}
+            self._cases = {slot: known for slot, known in self._cases.items() if slot[0] != place}
             self._has_learned = True
             return
         last = values.as_maybe(last, init) if type(init) is Maybe else init if last is MISSING else last
@@ -256,6 +266,8 @@ class Carrier:
                 kind = values.common_kind(first, leaf)
                 self._has_learned |= kind != self._kinds[slot]
                 self._kinds[slot], attempt.nexts[slot] = kind, node_as(leaf, values.dtype_of(kind))
+                if slot in self._cases or mixed.are_mixed(first, leaf):
+                    self._take_cases(slot, first, leaf, attempt)
             elif slot in self._kinds or not (
                 values.is_an_array(leaf) and values.are_alike(start, values.array_of(leaf))
             ):
@@ -266,6 +278,16 @@ class Carrier:
                 self._has_learned = True
             else:
                 attempt.nexts[slot] = buffer_of(values.array_of(leaf))
+
+    def _take_cases(self, slot: Slot, init: Any, last: Any, attempt: _Attempt) -> None:
+        kind, cases, before = self._kinds[slot], mixed.cases_of(last), self._cases.get(slot)
+        # Until now the pass has not known the first value, so what it has made of that says nothing.
+        news = cases if before else [each for each in cases if each[0].kind != values.scalar_kind(init)]
+        known = mixed.widened(before or (), [*mixed.cases_of(init), *news], kind, _MOST_CONSTANTS)
+        self._cases[slot] = known
+        self._has_learned |= known != before
+        for k, part in enumerate(mixed.parts(cases, known, kind)):
+            attempt.nexts[*slot, k] = mixed.untied(attempt.firsts[slot], part)
 
     def _follow_arrays(self, attempt: _Attempt, region: FlowRegion) -> None:
         """Arrays that only change places, as in `u, v = v, u`, need not be written under their first names too."""
@@ -312,7 +334,10 @@ class Carrier:
             runs = make.TRUE
         results = self._results(attempt, node_as(values.truth_of(runs), BOOL))
         for slot, leaf in slots.items():
-            if slot in results and results[slot] is not attempt.inits[slot]:
+            if slot in results and slot in self._cases:
+                parts = [results[key] for key in attempt.states if isinstance(key, tuple) and key[:-1] == slot]
+                slots[slot] = mixed.from_parts(results[slot], self._kinds[slot], self._cases[slot], parts)
+            elif slot in results and results[slot] is not attempt.inits[slot]:
                 kind = self._kinds.get(slot)
                 bound = max(magnitude(leaf), magnitude(attempt.lasts[slot])) if kind is int else LIMIT
                 slots[slot] = values.scalar_of(results[slot], kind, bound) if kind else values.new_array(results[slot])
@@ -390,7 +415,7 @@ class Carrier:
 
 def _require_float64(attempt: _Attempt, site: FlowSite) -> None:
     """Where kernels lack it, Python's floats can only be the host's, as they are in a loop that is unrolled."""
-    if (target := Target.current(allow_none=True)) is None or capabilities_of(target).has_float64:
+    if mixed.has_float64():
         return
     results = [attempt.continues, *(attempt.nexts[key] for key in attempt.states)]
     exprs = [expr for stage in producers_of(results, attempt.earlier) for expr in stage.expressions]

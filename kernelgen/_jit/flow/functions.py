@@ -14,10 +14,10 @@ import numpy as np
 from kernelgen import ops
 from kernelgen._core.arith.exact import as_index
 from kernelgen._core.arith.simplify import simplify
-from kernelgen._core.dtype import COMPLEX128, FLOAT32, FLOAT64, INT64, DType, parse_dtype
+from kernelgen._core.dtype import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType, parse_dtype
 from kernelgen._core.ir import make
 from kernelgen._core.ir.expr import Expr, is_op
-from kernelgen._jit.flow import values
+from kernelgen._jit.flow import mixed, values
 from kernelgen._jit.flow.branches import choice
 from kernelgen._jit.flow.python_numbers import (
     checked,
@@ -57,6 +57,9 @@ def extreme(function: Any, a: Any, b: Any) -> Any:
         node = make.op(function.__name__, *(node_as(each, values.dtype_of(kind)) for each in (a, b)))
         if node.is_pure and kind is int:
             node = simplify(as_index(node), facts_about(node))
+        if mixed.are_mixed(a, b):
+            is_beyond = node_as(b < a if function is min else b > a, BOOL)
+            return mixed.one_of(node, kind, [(is_beyond, b), (make.op("not", is_beyond), a)])
         return values.scalar_of(node, kind, max(magnitude(a), magnitude(b)))
     return choice(b < a if function is min else b > a, lambda: b, lambda: a)
 
@@ -173,6 +176,8 @@ def for_scalars(function: Any) -> Callable[..., Any] | None:
         are_numbers = all(scalar_kind(each) or (is_an_array(each) and not each.ndim) for each in args)
         if not any(is_later) or not (are_numbers or function is bool or is_numpys) or context.is_in_element():
             return as_traced(function, *args, **options)
+        if are_numbers and any(isinstance(each, mixed.MixedNumber) for each in args):
+            return mixed.over_cases(functools.partial(call, **options), *args)
         if are_numbers and not any(is_traced(each) and not isinstance(each, RuntimeNumber) for each in args):
             if scalar_kind(args[0]) is function:
                 return args[0]

@@ -7,7 +7,7 @@ import dis
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from kernelgen._core.origin import setting
@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 # The special methods that Python calls by itself, but for those of an assignment.
 _IMPLICIT = re.compile(r"__(?!init|post_init|new|call|set|del|i(add|sub|mul|truediv|or)_)\w+__")
+_OF_EVERY_CLASS = {"__name__", "__module__", "__qualname__", "__doc__", "__annotations__", "__classcell__"}
 _CHANGING = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "next", "print", "setattr"}
 _CHANGING |= {"append", "extend", "insert", "pop", "popleft", "remove", "update", "setdefault"}
 
@@ -49,14 +50,31 @@ chosen_manner = contextvars.ContextVar[Manner | None]("kernelgen_manner", defaul
 def acts_unseen(reached: Sequence[Any], is_users: Callable[[Any], bool]) -> bool:
     """Whether a property or an operator of the user's may have an effect. Rewritten code is not asked about those."""
     functions = [each for each in reached if type(each) is FunctionType and is_users(each.__globals__)]
-    pending = [each.fget for each in reached if type(each) is property and each.fget in functions]
-    pending += [each for each in functions if _IMPLICIT.fullmatch(each.__name__)]
-    for function in pending:
-        names = function.__code__.co_names
-        if not _CHANGING.isdisjoint([*names, *(step.opname for step in dis.get_instructions(function))]):
+    codes = [each.__code__ for each in functions]
+    for code in codes:  # a class that a function defines is only code as yet
+        codes += _defined_in(code)
+    pending = [each.fget.__code__ for each in reached if type(each) is property and each.fget in functions]
+    pending += [each for each in codes if _IMPLICIT.fullmatch(each.co_name)]
+    pending += [each for code in codes for each in _unnamed_in(code)]
+    for code in pending:
+        names = (*code.co_names, *code.co_freevars)
+        if not _CHANGING.isdisjoint([*code.co_names, *(step.opname for step in dis.get_instructions(code))]):
             return True
-        pending += [each for each in functions if each.__name__ in names and each not in pending]
+        pending += [each for each in codes if each.co_name in names and each not in pending]
     return False
+
+
+def _defined_in(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
+def _unnamed_in(code: CodeType) -> list[CodeType]:
+    """The functions that some code makes a property of, or gives an operator's name, as in `__radd__ = add`."""
+    words = {name for name in code.co_names if name == "property" or _IMPLICIT.fullmatch(name)} - _OF_EVERY_CLASS
+    steps = [(x.positions and x.positions.lineno, x.argval) for x in dis.get_instructions(code)] if words else []
+    lines = {line for line, word in steps if type(word) is str and word in words}
+    names = [word for line, word in steps if line in lines]
+    return [each for each in _defined_in(code) if each.co_firstlineno in lines or each.co_name in names]
 
 
 def in_any_manner(

@@ -27,7 +27,7 @@ from kernelgen._jit.numbers import RuntimeNumber
 from kernelgen._language.tensor import arithmetic, context
 from kernelgen._language.tensor.expression import NotConstantError, PrimExpr, expr_of, held_node
 from kernelgen._language.tensor.looping import facts_about
-from kernelgen._language.tensor.scalars import Element, WeakElement, example_of
+from kernelgen._language.tensor.scalars import Element, MixedElement, WeakElement, example_of
 from kernelgen._language.tensor.whole import Whole, held_type
 from kernelgen.ops import _types as types
 from kernelgen.ops._promotion import common_type, is_plain_expression
@@ -61,7 +61,7 @@ def node_as(value: Any, dtype: DType) -> Expr:
     """Any scalar, converted."""
     if type(value) is int and dtype == INT64 and abs(value) > LIMIT:
         raise NotConstantError(user_origin(str(value)).explain(TOO_LARGE))
-    if isinstance(value, Whole) and not isinstance(value, PythonNumber):
+    if isinstance(value, Whole) and not isinstance(value, PythonNumber | MixedElement):
         return make.cast(expr_of(value), dtype)
     return held_node(types.cast(value, dtype))
 
@@ -178,6 +178,8 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
     def apply(self: PythonNumber, other: Any) -> Any:
         if python_type(other):
             return _arithmetic(name, other, self) if reflected else _arithmetic(name, self, other)
+        if isinstance(other, MixedElement) and not context.is_in_element():
+            return NotImplemented
         if is_plain_expression(other) or (context.is_in_element() and isinstance(other, Whole) and not other.ndim):
             dtype = held_type(other).scalar
             own = self.astype(common_type([dtype, type(self._example)]))

@@ -371,6 +371,12 @@ class _Expressions(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("super"), [], []) if self._instance:
                 node.args = [_name("__class__"), _name(self._instance[0])]
+            case ast.Call(ast.Name("isinstance"), [value, classes], []) if not (
+                _binds(classes) or isinstance(value, ast.Starred)
+            ):
+                name = value.id if isinstance(value, ast.Name) else _ITEM
+                node.args = [_at(node, _name(name)), self.visit(classes)]
+                return _flow(node, "over_cases", _lazy(node, name), self.visit(value))
             case ast.Call(
                 ast.Name(name), [ast.GeneratorExp(term, [over]) | ast.ListComp(term, [over]) as whole, *more], []
             ) if name in _FOLDS and not _binds(whole) and not any(isinstance(x, ast.Starred) for x in more):

@@ -22,6 +22,7 @@ from kernelgen._jit.flow.branches import branch as if_
 from kernelgen._jit.flow.calls import callee, fold, iterable, rewritten_function
 from kernelgen._jit.flow.loops import consuming, for_, while_
 from kernelgen._jit.flow.manners import Manner, chosen_manner
+from kernelgen._jit.flow.mixed import MixedNumber, over_cases
 from kernelgen._jit.flow.python_numbers import TYPES, checked, node_as, number_of, python_type
 from kernelgen._jit.flow.scopes import HeldPlace, Tracing, active, as_traced, cells_of, tracing
 from kernelgen._jit.flow.values import (
@@ -48,7 +49,7 @@ from kernelgen._language.tensor.whole import Whole
 from kernelgen.errors import DefinitionError
 
 __all__ = ["and_", "callee", "choice", "consuming", "fold", "for_", "if_", "iterable", "not_", "or_", "truth"]
-__all__ += ["unless_jumped", "while_"]
+__all__ += ["over_cases", "unless_jumped", "while_"]
 
 BREAK, CONTINUE, Failure = Jump(breaks=make.TRUE), Jump(continues=make.TRUE), AssertionError
 
@@ -57,6 +58,9 @@ class FlowTrace(SizeTrace):
     def size(self, extent: Expr) -> Any:
         """One that follows a loop or data is a number of the kernels'."""
         return found if isinstance(found := super().size(extent), RuntimeNumber) else number_of(extent)
+
+    def require(self, condition: Expr, rule: str) -> None:
+        require(number_of(condition), rule)
 
 
 @contextlib.contextmanager
@@ -109,11 +113,17 @@ def bound(value: Any) -> Any:
     )
     if (decided := context.decide(is_bound)) is False:
         raise UnboundLocalError("cannot access a local variable that is not associated with a value")
-    if decided is None and (kind := scalar_kind(value.value)):
-        return scalar_of(checked(node_as(value.value, dtype_of(kind)), is_bound, rule), kind)
+    if decided is None and scalar_kind(value.value):
+        return over_cases(_checked_number, value.value, is_bound, rule)
     if decided is None:
         require(value.is_bound, rule)
     return value.value
+
+
+def _checked_number(number: Any, holds: Expr, rule: str) -> Any:
+    kind = scalar_kind(number)
+    assert kind
+    return scalar_of(checked(node_as(number, dtype_of(kind)), holds, rule), kind)
 
 
 def contains(item: Any, items: Any) -> Any:
@@ -139,6 +149,8 @@ def identical(a: Any, b: Any, *_: bool) -> Any:
     """`a is b`, where data may have chosen either."""
     if a is b:
         return True
+    if MixedNumber in (type(a), type(b)):
+        return over_cases(identical, a, b)
     if python_type(a) is python_type(b) is bool:
         return truth(a == b)
     doubles = tracing().doubles

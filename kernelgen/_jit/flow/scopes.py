@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ def _call(function: Any, /, *args: Any, **options: Any) -> Any:
 
 
 # Calls a function on behalf of the traced code. Stand-ins answer that as arrays would, which they do not for us.
-as_traced: Any = FunctionType(_call.__code__, {"__name__": "traced code"})
+as_traced: Any = FunctionType(_call.__code__, {"__name__": "traced code", "__builtins__": builtins})
 
 
 class HeldPlace:

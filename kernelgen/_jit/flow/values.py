@@ -24,7 +24,7 @@ from kernelgen._language.tensor import context
 from kernelgen._language.tensor.constants import constant
 from kernelgen._language.tensor.expression import ExprLike, PrimExpr, constant_of, expr_of, held_node, value_of
 from kernelgen._language.tensor.looping import facts_about
-from kernelgen._language.tensor.scalars import Element, is_known_now
+from kernelgen._language.tensor.scalars import Element, MixedElement, is_known_now
 from kernelgen._language.tensor.tensor import Tensor, buffer_of, memory_of
 from kernelgen._language.tensor.whole import Whole, as_tensor, constant_array, is_array
 from kernelgen.errors import DefinitionError
@@ -76,6 +76,8 @@ def truth(value: Any) -> Any:
         return as_traced(bool, value)
     if isinstance(value, RuntimeNumber):
         return value if python_type(value) is bool else value.derived(bool)
+    if isinstance(value, MixedElement):
+        return truth_of(node_as(value, BOOL))
     node = expr_of(as_tensor(value)(*[0] * value.ndim) if isinstance(value, Whole) and value.ndim else value)
     return truth_of(make.cast(node, BOOL))
 
@@ -150,7 +152,7 @@ def scalar_of(node: Expr, kind: Kind, bound: float = LIMIT) -> Any:
 
 def are_equal(a: Any, b: Any) -> bool:
     """Whether one value can stand for another that is no array."""
-    if a is b or type(a) is not type(b):
+    if a is b or type(a) is not type(b) or isinstance(a, MixedElement):
         return a is b
     if isinstance(a, PythonNumber | Element):
         return held_node(a) is held_node(b)

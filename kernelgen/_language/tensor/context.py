@@ -21,6 +21,9 @@ class JitRun(Protocol):
     def decide(self, condition: Expr) -> bool | None:
         """Whether a condition on sizes holds, here and in each call that uses this build. None if nobody knows."""
 
+    def require(self, condition: Expr, rule: str) -> None:
+        """Makes the call fail unless a condition holds, whether or not any result depends on it."""
+
 
 class SizeError(ArgumentError):
     """The sizes of the traced call break a rule. It may hold once some are fixed: those that broadcast, being 1."""

@@ -137,7 +137,9 @@ class _Raising:
         # With no pass, not even the old element is read.
         where = make.op("and", step.where, simplify(make.op("gt", self._count, 0), self._facts))
         is_whole = step.indices == value.args and value.buffer.shape == base.shape
-        values = self._stage(base, step.axes, combined(step.operation, Load(base, step.indices), value))
+        old = Load(base, step.indices)
+        sides = (value, old) if step.operation in ("and", "or") else (old, value)  # so that an outer loop can follow
+        values = self._stage(base, step.axes, combined(step.operation, *sides))
         return written(base, values, step.indices, step.where if is_whole else where)
 
     def _joined(self, lifter: Lifter, term: Expr, outer: Reduction) -> tuple[Expr, Reduction]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelgen._core.arith.exact import as_index
@@ -82,3 +83,9 @@ class WeakElement(Element):
     """One that is a number of Python's own, such as a loop's index. It takes the type of the tensor that it meets."""
 
     _example: Any
+
+
+class MixedElement(Element):
+    """One whose type follows data. `over_cases(function, *operands)` gives a function's number for every type."""
+
+    over_cases: Callable[..., Any]
