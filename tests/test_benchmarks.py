@@ -295,6 +295,7 @@ def test_a_wrong_result_stops_the_run(spelling):
         compare(replace(workload, spellings={**workload.spellings, "cheat": spelling}), [NumPy(), cheat], rounds=1)
 
 
+@pytest.mark.slow
 def test_every_overhead_is_measured():
     rows = [measure(name, 1) for name, measure in overheads.overheads_for("opencl").items()]
     assert {"overhead-import", "overhead-source", "overhead-call", "overhead-lower-attached"} < {r.name for r in rows}

@@ -134,11 +134,11 @@ def test_fusion_can_be_turned_off():
 
 @pytest.mark.needs("long-models")
 def test_channels_go_last_between_convolutions_on_a_processor():
-    x, w = normal(1, 8, 5, 6), [normal(16, 8, 1, 1), normal(16, 1, 3, 3, seed=1)]
-    first = nn.relu(nn.conv2d(graph.var("x", shape=x.shape), graph.const(w[0])))
+    x, w = normal(1, 8, 5, 6), [normal(16, 8, 3, 3), normal(16, 1, 3, 3, seed=1)]
+    first = nn.relu(nn.conv2d(graph.var("x", shape=x.shape), graph.const(w[0]), padding=1))
     module = graph.GraphModule(graph.build(nn.conv2d(first, graph.const(w[1]), groups=16), "c")["default"]())
     assert any(call.shapes.endswith("1x5x6x16") for call in module.profile(x=x, repeat=1).calls)
-    assert_close(module.get_output(0).numpy(), conv(np.maximum(conv(x, w[0]), 0), w[1], groups=16))
+    assert_close(module.get_output(0).numpy(), conv(np.maximum(conv(x, w[0], padding=1), 0), w[1], groups=16))
 
 
 def test_a_batch_norm_is_not_folded_into_16_bits():

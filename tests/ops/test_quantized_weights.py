@@ -40,6 +40,7 @@ def test_any_width_group_and_number_of_rows(target):
         expect_dense(batch, (), 3, 128, bits=2, group=64, dtype="float16")
 
 
+@pytest.mark.slow
 def test_weights_that_are_streamed():
     """Large enough for rows from far apart, prefetches and a packed input; with and without tails."""
     with Batch("c") as batch:

@@ -25,6 +25,7 @@ def challenger_wins(monkeypatch):
     monkeypatch.setattr(_statistics, "is_faster", lambda samples, position: True)
 
 
+@pytest.mark.slow
 def test_planted_candidates_neither_win_nor_stop_the_run(pool, log):
     kinds = ["slow", "wrong", "lazy", "other", "crash", "hang", "broken", "illegal", "fast"]
     template = planted(kinds)

@@ -40,6 +40,7 @@ class Readers:
 
 
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.slow
 def test_values_are_those_of_the_plain_schedule_at_any_size_and_with_infinities(mask):
     r = Readers(te.var("n"), te.var("m"), mask) if mask == "none" else Readers(9, 11, mask)
     outputs = [r.across, r.down, r.total, *[r.most] * (mask == "none")]
