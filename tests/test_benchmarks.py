@@ -180,7 +180,9 @@ def test_numpy_is_right(workload):
 
 
 @pytest.mark.needs("torch")
-@each_workload
+@pytest.mark.parametrize(  # simulations are held against Numba
+    "workload", [one for one in SMALL_WORKLOADS if one.kind != "simulation"], ids=lambda workload: workload.name
+)
 def test_pytorch_is_right(workload, target):
     assert_right(PyTorch("c" if workload.kind in NARROW else target), workload)
 

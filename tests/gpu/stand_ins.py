@@ -157,6 +157,8 @@ class Tensor(Strided):
     def is_neg(self):
         return False
 
+    is_conj = is_neg
+
     def is_inference(self):
         return True
 

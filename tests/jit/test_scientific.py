@@ -1,8 +1,9 @@
 """Linear algebra, Fourier transforms, statistics and sparse matrices, against NumPy and SciPy."""
 
+import importlib
+
 import numpy as np
 import pytest
-import scipy.sparse
 
 import kernelgen as kg
 from kernelgen.errors import ArgumentError, DefinitionError
@@ -179,23 +180,29 @@ def sparse_products(a, x):
     return a @ x, a.dot(x[:, 0]), (2 * a).T @ (a @ x), x[:4].T @ -a, a.diagonal()
 
 
-@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
-def test_sparse_products(kind):
+@pytest.fixture
+def sparse():
+    """A GPU machine collects this file, and may have no SciPy."""
+    return importlib.import_module("scipy.sparse")
+
+
+@pytest.mark.parametrize("kind", ["csr_array", "csr_matrix", "csc_array"])
+def test_sparse_products(kind, sparse):
     dense = reals(4, 5) * (reals(4, 5, seed=2) > 0) * [[1], [0], [1], [1]]
-    check(sparse_products, "sim", kind(dense), reals(5, 3))
+    check(sparse_products, "sim", getattr(sparse, kind)(dense), reals(5, 3))
 
 
-def test_a_sparse_matrix_may_be_captured():
-    a, x = scipy.sparse.csr_array(np.triu(reals(4, 4))), reals(4)
-    jitted = kg.jit(lambda x: x @ a + a @ x if scipy.sparse.issparse(a) else x, "sim")
+def test_a_sparse_matrix_may_be_captured(sparse):
+    a, x = sparse.csr_array(np.triu(reals(4, 4))), reals(4)
+    jitted = kg.jit(lambda x: x @ a + a @ x if sparse.issparse(a) else x, "sim")
     for _ in range(2):
         np.testing.assert_allclose(jitted(x), x @ a + a @ x)
         a.data *= 2
 
 
-def test_sparse_refusals():
-    a = scipy.sparse.eye_array(3, format="csr")
-    assert kg.jit(lambda a, x: a * x, "sim")(scipy.sparse.csr_matrix(a), np.ones(3)).shape == (3,)
+def test_sparse_refusals(sparse):
+    a = sparse.eye_array(3, format="csr")
+    assert kg.jit(lambda a, x: a * x, "sim")(sparse.csr_matrix(a), np.ones(3)).shape == (3,)
     for attempt in (lambda a, x: a * x, lambda a, x: x + a, lambda a, x: a.sum()):
         with pytest.raises(DefinitionError, match="sparse matrix has no"):
             kg.jit(attempt, "sim")(a, np.ones(3))

@@ -131,7 +131,8 @@ def test_results_come_from_the_callers_library_on_its_current_stream(cuda, gpuar
         def __init__(self, shape, dtype):
             self.memory, self.shape = gpuarray.to_gpu(GRID.astype(dtype).reshape(shape)), shape
             self.data_ptr, self.stride, self.new_empty = lambda: self.memory.ptr, lambda: (32, 1), Tensor
-            self.is_neg, self.is_inference, self.get_device = lambda: False, lambda: True, lambda: 0
+            self.is_neg = self.is_conj = lambda: False
+            self.is_inference, self.get_device = lambda: True, lambda: 0
 
     current = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda device: stream.handle)
     torch = types.SimpleNamespace(Tensor=Tensor, _C=current, version=types.SimpleNamespace(hip=None), float32="f4")
